@@ -1,0 +1,41 @@
+# uv fetches Python 3.12 itself unless one is installed; pyenv's is hidden behind a shim, so name it.
+PYTHON ?= $(or $(lastword $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12.*/bin/python)),3.12)
+UV := .uv/bin/uv
+BIN := .venv/bin
+
+# Cached bytecode makes every worker start three times faster.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: env demo test test-quick test-gpu lint pins
+
+env: .venv/.installed
+
+$(UV):
+	python3 -m venv .uv
+	.uv/bin/pip install --quiet uv==0.13.15
+
+.venv/.installed: requirements.txt pyproject.toml | $(UV)
+	test -x $(BIN)/python || $(UV) venv --python $(PYTHON) .venv
+	$(UV) pip install --quiet --python $(BIN)/python --requirement requirements.txt --editable .
+	touch $@
+
+demo: env
+	$(BIN)/rlhf train --config-name demo $(ARGS)
+
+test: env
+	$(BIN)/pytest $(ARGS)
+
+test-quick: env
+	$(BIN)/pytest -m 'not slow and not gpu' $(ARGS)
+
+test-gpu: env
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+pins: | $(UV)
+	$(UV) pip compile --quiet --python $(PYTHON) --no-header --no-annotate --group dev pyproject.toml -o requirements.txt

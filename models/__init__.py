@@ -1,0 +1,1 @@
+"""The networks. Nothing here knows Ray, vLLM or reinforcement learning."""

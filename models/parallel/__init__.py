@@ -1,0 +1,1 @@
+"""What all model families share: packing, attention, sharded layers, heads and weight files."""

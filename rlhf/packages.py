@@ -1,0 +1,49 @@
+"""Whose `models` and `workers` a process imports.
+
+Users' repositories have packages of these names too, and Ray puts their folder first on the path.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+ROOT = Path(__file__).resolve().parents[1]
+_CONTESTED = ("models", "workers")
+
+
+class _Finder:
+    ours = True
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _CONTESTED:
+            return None
+        # Order alone would not do: a folder without __init__.py loses to a package anywhere on the path.
+        folders = [str(ROOT)] if cls.ours else [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+        return PathFinder.find_spec(name, folders)
+
+
+def prefer_ours() -> None:
+    """From now on, `import models` and `import workers` find the packages beside this one."""
+    _prefer(ours=True)
+
+
+def prefer_users() -> None:
+    """From now on they find the user's. Modules that already imported the others keep working."""
+    _prefer(ours=False)
+
+
+def _prefer(ours: bool) -> None:
+    _Finder.ours = ours
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    for package in _CONTESTED:
+        file = getattr(sys.modules.get(package), "__file__", None)
+        is_ours = file is not None and Path(file).resolve() == ROOT / package / "__init__.py"
+        if is_ours != ours:
+            for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+                del sys.modules[name]

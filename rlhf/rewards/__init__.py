@@ -1,0 +1,1 @@
+"""Reward plugins, their process pool, built-in graders and reward models."""

@@ -1,0 +1,164 @@
+"""The ragged batch: flat tensors with lengths, each prompt stored once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+type Ids = Sequence[int] | np.ndarray
+type Columns = dict[str, Tensor]
+type Loss = Callable[[Mapping[str, Tensor], "Batch"], tuple[Tensor, Columns]]
+"""From a model's outputs for one micro-batch to a scalar and metrics.
+
+Workers only add these up, over micro-batches and ranks, so any denominator belongs inside the loss.
+A language model gives `logprobs` and `entropy` for each token; a value model gives `values` for each
+token (the state before it) and `scores` for each response (the state after its last token).
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    prompt_ids: Tensor  # (prompt tokens,)
+    prompt_lengths: Tensor  # (prompts,)
+    response_ids: Tensor  # (tokens,)
+    response_lengths: Tensor  # (responses,)
+    group: Tensor  # (responses,) the index of each response's prompt
+    per_token: Columns = field(default_factory=dict)  # each (tokens,)
+    per_response: Columns = field(default_factory=dict)  # each (responses, ...)
+    unit: int = 1  # so many consecutive responses of one prompt are never separated; 2 for pairs
+
+    @staticmethod
+    def of(prompts: Sequence[Ids], responses: Sequence[Ids], group: Ids, unit: int = 1) -> "Batch":
+        return Batch(*_flatten(prompts), *_flatten(responses), torch.tensor(group).long(), unit=unit)
+
+    @staticmethod
+    def sharing_prefixes(groups: Sequence[Sequence[list[int]]], unit: int = 1) -> "Batch":
+        """Whole sequences, with the start that each group has in common as its prompt."""
+        prompts = [commonprefix([ids[:-1] for ids in group]) for group in groups]  # type: ignore[type-var]
+        rows = [(index, ids) for index, group in enumerate(groups) for ids in group]
+        responses = [ids[len(prompts[index]) :] for index, ids in rows]
+        return Batch.of(prompts, responses, [index for index, _ in rows], unit)
+
+    @staticmethod
+    def concatenate(batches: Sequence["Batch"]) -> "Batch":
+        first = batches[0]
+        if len(batches) == 1:
+            return first
+        offsets = np.cumsum([0, *(len(batch.prompt_lengths) for batch in batches)])
+        return Batch(
+            torch.cat([batch.prompt_ids for batch in batches]),
+            torch.cat([batch.prompt_lengths for batch in batches]),
+            torch.cat([batch.response_ids for batch in batches]),
+            torch.cat([batch.response_lengths for batch in batches]),
+            torch.cat([batch.group + int(offsets[index]) for index, batch in enumerate(batches)]),
+            {name: torch.cat([batch.per_token[name] for batch in batches]) for name in first.per_token},
+            {name: torch.cat([batch.per_response[name] for batch in batches]) for name in first.per_response},
+            first.unit,
+        )
+
+    def __len__(self) -> int:
+        return len(self.response_lengths)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.per_token[name] if name in self.per_token else self.per_response[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.per_token or name in self.per_response
+
+    def with_per_token(self, **columns: Tensor) -> "Batch":
+        return replace(self, per_token=self.per_token | _checked(columns, len(self.response_ids)))
+
+    def with_per_response(self, **columns: Tensor) -> "Batch":
+        return replace(self, per_response=self.per_response | _checked(columns, len(self)))
+
+    def bare(self) -> "Batch":
+        """The token ids without any column."""
+        return replace(self, per_token={}, per_response={})
+
+    def prompts(self) -> tuple[Tensor, ...]:
+        return self.prompt_ids.split(self.prompt_lengths.tolist())
+
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Per-token values as one tensor for each response."""
+        return values.split(self.response_lengths.tolist())
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Per-response values repeated for each of the response's tokens."""
+        return values.index_select(0, self._response_of_token)
+
+    def sum_responses(self, values: Tensor) -> Tensor:
+        """Per-token values added up for each response, differentiably."""
+        return values.new_zeros(len(self)).index_add(0, self._response_of_token, values)
+
+    @cached_property
+    def _response_of_token(self) -> Tensor:
+        # With the size given, a GPU need not report back to the host.
+        return torch.repeat_interleave(self.response_lengths.int(), output_size=len(self.response_ids))
+
+    def select(self, rows: Ids | Tensor) -> "Batch":
+        """These responses in this order, with all their columns and only the prompts that they use."""
+        rows = torch.as_tensor(rows, dtype=torch.long)
+        if torch.equal(rows, torch.arange(len(self))):
+            return self
+        prompts, group = self.group[rows].unique(return_inverse=True)
+        take = _ragged_take(self.response_lengths, rows)
+        return Batch(
+            _ragged_take(self.prompt_lengths, prompts)(self.prompt_ids),
+            self.prompt_lengths[prompts],
+            take(self.response_ids),
+            self.response_lengths[rows],
+            group,
+            {name: take(column) for name, column in self.per_token.items()},
+            {name: column[rows] for name, column in self.per_response.items()},
+            self.unit,
+        )
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*_convert(self._fields(), lambda tensor: tensor.to(device, non_blocking=True)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Ray moves arrays as plain buffers, but sends tensors through torch.save.
+        return _from_arrays, tuple(_convert(self._fields(), Tensor.numpy))
+
+    def _fields(self) -> list[Any]:
+        return [getattr(self, name) for name in self.__dataclass_fields__]
+
+
+def _from_arrays(*fields: Any) -> Batch:
+    # Ray's buffers are read-only and pin its object store, hence the copy.
+    return Batch(*_convert(fields, lambda array: torch.from_numpy(array.copy())))
+
+
+def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    *arrays, per_token, per_response, unit = fields
+    tables = ({name: convert(column) for name, column in each.items()} for each in (per_token, per_response))
+    return list(chain(map(convert, arrays), tables, [unit]))
+
+
+def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
+    flat = np.concatenate([np.asarray(row, dtype=np.int32) for row in (*rows, ())])
+    return torch.from_numpy(flat), torch.tensor([len(row) for row in rows], dtype=torch.long)
+
+
+def _ragged_take(lengths: Tensor, rows: Tensor) -> Callable[[Tensor], Tensor]:
+    stops = lengths.cumsum(0)[rows]
+    spans = [slice(0), *map(slice, (stops - lengths[rows]).tolist(), stops.tolist())]
+
+    def take(flat: Tensor) -> Tensor:
+        array = flat.numpy()
+        return torch.from_numpy(np.concatenate([array[span] for span in spans]))
+
+    return take
+
+
+def _checked(columns: Columns, length: int) -> Columns:
+    for name, column in columns.items():
+        if len(column) != length:
+            raise ValueError(f"column {name!r} has {len(column)} entries where the batch has {length}")
+    return columns

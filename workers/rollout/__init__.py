@@ -1,0 +1,1 @@
+"""vLLM: sampling responses."""

@@ -1,0 +1,1 @@
+"""Megatron: schedules, the optimizer, offloading and checkpoints."""
