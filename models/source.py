@@ -1,0 +1,89 @@
+"""A model's folder, config, tokenizer and stop tokens."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from models.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+def locate(path: str, key: str, weights: bool = True) -> Path:
+    """The folder of a local model, or of a hub model after downloading it. `key` is for errors."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        # `runs/mistyped` has the shape of a hub id, but is none where `runs` exists.
+        if not _HUB_ID.fullmatch(path) or Path(folder.parts[0]).exists():
+            raise UserError(f"{key}: there is no folder {path}")
+        folder = _download(path, key, [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{key}: {path} has no config.json; it must hold a model in Hugging Face format")
+    if weights and not any(folder.glob("*.safetensors")):
+        raise UserError(f"{key}: {path} has no safetensors weights; write them with save_pretrained")
+    return folder.resolve()
+
+
+def _download(name: str, key: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{key}: {name} is no folder, and the hub did not supply it: {reason}") from error
+
+
+def read_config(folder: Path, overrides: dict[str, Any], key: str) -> "PreTrainedConfig":
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(f"{key}: cannot read {folder / 'config.json'}: {error}") from error
+    if not overrides:
+        return config
+    values, changes = config.to_dict(), dict(overrides)
+    if "rope_parameters" in values:
+        # transformers 5 would drop the 4.x spellings silently beside its own.
+        rope = {**(changes.pop("rope_scaling", None) or {}), **(changes.pop("rope_parameters", None) or {})}
+        if "type" in rope:
+            rope["rope_type"] = rope.pop("type")
+        if "rope_theta" in changes:
+            rope["rope_theta"] = changes.pop("rope_theta")
+        if overrides.get("rope_scaling", {}) is None:
+            values["rope_parameters"] = {"rope_theta": values["rope_parameters"]["rope_theta"]}
+        values["rope_parameters"] |= rope
+    for name in changes.keys() - values.keys():
+        raise UserError(f"model.config.{name}: the model's config has only {', '.join(sorted(values))}")
+    try:
+        return type(config).from_dict(values | changes)
+    except Exception as error:
+        raise UserError(f"model.config: {error}") from error
+
+
+def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise UserError(f"{key}: {folder} has no tokenizer; add it with tokenizer.save_pretrained")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UserError(f"{key}: cannot load the tokenizer in {folder}: {error}") from error
+
+
+def stop_ids(folder: Path, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
+    """Every token that the tokenizer, the config or `generation_config.json` calls an end."""
+    file = folder / "generation_config.json"
+    try:
+        generation = json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError as error:
+        raise UserError(f"cannot read {file}: {error}") from error
+    named = (tokenizer.eos_token_id, config.eos_token_id, generation.get("eos_token_id"))
+    return sorted({token for ids in named for token in (ids if isinstance(ids, list) else [ids])} - {None})
