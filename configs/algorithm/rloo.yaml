@@ -1,0 +1,3 @@
+# RLOO: each response's baseline is the mean reward of the others in its group.
+advantage: rloo
+whiten: false

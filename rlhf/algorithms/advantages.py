@@ -1,0 +1,68 @@
+"""Advantage estimators.
+
+Each sees only scored responses and only the policy's own tokens. `token_rewards` holds the KL penalty
+with the score on the last token, and `reward` is its sum over the response. An estimator returns
+advantages for each response or each token; with a critic it also returns the critic's targets.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.ragged import discount_, spread
+from rlhf.algorithms.settings import AlgorithmSettings
+from workers.batch import Batch
+
+type Estimator = Callable[[Batch, AlgorithmSettings], Tensor | tuple[Tensor, Tensor]]
+
+
+def gae(batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    values, rewards = batch["values"], batch["token_rewards"]
+    last = batch.response_lengths.cumsum(0) - 1
+    errors = rewards - values
+    final_errors = errors[last]  # what follows a response's last token is another response
+    errors[:-1].add_(values[1:], alpha=settings.gamma)
+    errors[last] = final_errors
+    advantages = discount_(batch, errors, settings.gamma * settings.lam)
+    return advantages, advantages + values
+
+
+def grpo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+    centred, size = _centred(batch)
+    variance = _group_sum(batch, centred.square()) / (size - 1).clamp(min=1)
+    return centred / (variance.sqrt() + 1e-6)
+
+
+def dr_grpo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+    return _centred(batch)[0]
+
+
+def rloo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+    centred, size = _centred(batch)
+    return centred * size / (size - 1).clamp(min=1)
+
+
+def reinforce(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+    return discount_(batch, batch["token_rewards"].clone(), settings.gamma)
+
+
+def remax(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+    return discount_(batch, batch["token_rewards"].clone(), 1.0).sub_(spread(batch, batch["greedy_reward"]))
+
+
+def _centred(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each reward minus its group's mean, and the size of that group."""
+    # In float32 the mean of equal rewards is off by a rounding, which GRPO would divide by 1e-6.
+    reward = batch["reward"].double()
+    size = _group_sum(batch, torch.ones_like(reward))
+    return reward - _group_sum(batch, reward) / size, size
+
+
+def _group_sum(batch: Batch, values: Tensor) -> Tensor:
+    return torch.bincount(batch.group, values)[batch.group]
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    estimator.__name__: estimator for estimator in (gae, grpo, dr_grpo, rloo, reinforce, remax)
+}

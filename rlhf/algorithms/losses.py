@@ -1,0 +1,110 @@
+"""Policy and value losses. They run on the workers, one micro-batch at a time, and never wait for the device.
+
+A micro-batch brings each response's `weight` and a loss knows its update's number of `tokens`, so the
+results of any split of the update add up to those of the whole.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.kl import KL_ESTIMATORS, MAX_LOG_RATIO
+from rlhf.algorithms.settings import AlgorithmSettings
+from workers.batch import Batch, Columns
+
+type Surrogate = Callable[[Tensor, Tensor, Batch, AlgorithmSettings], tuple[Tensor, Tensor]]
+"""From new and old log-probs to each token's loss, and whether the token was clipped."""
+
+
+def ppo(logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    return _clipped(_ratio(logprobs - old), batch["advantages"], settings)
+
+
+def gspo(logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    lengths = batch.sum_responses(batch["mask"].to(logprobs.dtype)).clamp(min=1)
+    mean_log_ratio = batch.spread(batch.sum_responses(logprobs.detach() - old) / lengths)
+    # The response's ratio with the token's own gradient, which also serves advantages that vary by token.
+    return _clipped(_ratio(mean_log_ratio + (logprobs - logprobs.detach())), batch["advantages"], settings)
+
+
+def cispo(logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    ratio = _ratio(logprobs.detach() - old)
+    bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    return -bounded * batch["advantages"] * logprobs, bounded != ratio
+
+
+SURROGATES: dict[str, Surrogate] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+
+
+def _ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    """PPO's pessimistic minimum, written as the one bound that applies for each sign of the advantage."""
+    if_negative = ratio.clamp(1 - settings.clip_low, settings.dual_clip)
+    bounded = torch.where(advantages < 0, if_negative, ratio.clamp(max=1 + settings.clip_high))
+    return -advantages * bounded, (bounded != ratio) & (advantages != 0)
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    surrogate: Surrogate
+    settings: AlgorithmSettings
+    kl_coef: float
+    tokens: int
+
+    def __call__(self, outputs: Mapping[str, Tensor], batch: Batch) -> tuple[Tensor, Columns]:
+        settings, mask = self.settings, batch["mask"]
+        # Masking the inputs, and not just the result, keeps whatever a dead token holds out of the gradient.
+        logprobs, entropy = outputs["logprobs"].where(mask, 0), outputs["entropy"].where(mask, 0)
+        old = batch["old_logprobs"].where(mask, 0) if "old_logprobs" in batch else logprobs.detach()
+        gap = old - batch["sampler_logprobs"].where(mask, 0)
+
+        losses, clipped = self.surrogate(logprobs, old, batch, settings)
+        measures = {
+            "actor/entropy": entropy,
+            "actor/old_kl": KL_ESTIMATORS["k3"](old - logprobs.detach()),
+            "actor/clip_fraction": clipped,
+            "rollout/logprob_gap": gap.abs(),
+        }
+        if settings.sampler_cap is not None:
+            importance = _ratio(gap)
+            losses = losses * importance.clamp(max=settings.sampler_cap)
+            measures["rollout/capped_fraction"] = importance > settings.sampler_cap
+        if "ref_logprobs" in batch:
+            kl = KL_ESTIMATORS[settings.kl_estimator](logprobs - batch["ref_logprobs"].where(mask, 0))
+            measures["actor/ref_kl"] = kl
+            if settings.kl_in == "loss":
+                losses = losses + self.kl_coef * kl
+        if settings.entropy_coef:
+            losses = losses - settings.entropy_coef * entropy
+        return _reduce("actor/loss", losses, measures, batch, self.tokens)
+
+
+@dataclass(frozen=True)
+class ValueLoss:
+    clip: float | None
+    tokens: int
+
+    def __call__(self, outputs: Mapping[str, Tensor], batch: Batch) -> tuple[Tensor, Columns]:
+        values, returns = outputs["values"].where(batch["mask"], 0), batch["returns"]
+        errors = (values - returns).square()
+        measures = {"critic/value": values, "critic/return": returns}
+        if self.clip is not None:
+            old = batch["values"]
+            bounded_errors = (values.clamp(old - self.clip, old + self.clip) - returns).square()
+            measures["critic/clip_fraction"] = clipped = bounded_errors > errors
+            errors = bounded_errors.where(clipped, errors)
+        return _reduce("critic/loss", errors / 2, measures, batch, self.tokens)
+
+
+def _reduce(
+    name: str, losses: Tensor, measures: Columns, batch: Batch, tokens: int
+) -> tuple[Tensor, Columns]:
+    mask = batch["mask"]
+    loss = (losses.where(mask, 0) * batch.spread(batch["weight"])).sum()
+    means = {key: measure.detach().where(mask, 0).sum() / tokens for key, measure in measures.items()}
+    return loss, {name: loss.detach(), **means}

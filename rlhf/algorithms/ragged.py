@@ -1,0 +1,98 @@
+"""Arithmetic on a whole step's tokens, on the controller's CPU, in time and memory linear in their number.
+
+At millions of tokens the cost lies in allocating, so these work in place or on pieces that fit the cache,
+and use NumPy where torch would first build an index for every token.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.batch import Batch
+
+PIECE = 1 << 18
+
+
+def zeros(length: int) -> Tensor:
+    # NumPy asks the system for huge pages, and touches none until it is written.
+    return torch.from_numpy(np.zeros(length, np.float32))
+
+
+def total(batch: Batch, values: Tensor) -> Tensor:
+    """Per-token values added up for each response. No response may be empty."""
+    starts = batch.response_lengths.cumsum(0) - batch.response_lengths
+    return torch.from_numpy(np.add.reduceat(values.numpy(), starts.numpy()))
+
+
+def spread(batch: Batch, values: Tensor) -> Tensor:
+    """Per-response values repeated for each of the response's tokens."""
+    return torch.from_numpy(np.repeat(values.numpy(), batch.response_lengths.numpy()))
+
+
+def count(batch: Batch, mask: Tensor) -> Tensor:
+    """How many of each response's tokens the mask keeps."""
+    flat, stops = mask.numpy(), batch.response_lengths.cumsum(0).tolist()
+    counts = [np.count_nonzero(flat[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)]
+    return torch.tensor(counts, dtype=torch.long)
+
+
+def compact(batch: Batch, mask: Tensor) -> Batch:
+    """Only the tokens of the mask, and only the responses that have some. Prompts keep their numbers."""
+    lengths = count(batch, mask)
+    rows, keep = lengths > 0, mask.numpy()
+    if rows.all() and keep.all():
+        return batch
+    return replace(
+        batch,
+        response_ids=torch.from_numpy(batch.response_ids.numpy()[keep]),
+        response_lengths=lengths[rows],
+        group=batch.group[rows],
+        per_token={name: torch.from_numpy(column.numpy()[keep]) for name, column in batch.per_token.items()},
+        per_response={name: column[rows] for name, column in batch.per_response.items()},
+    )
+
+
+def expand(values: Tensor, mask: Tensor) -> Tensor:
+    """The values of a compacted batch back in their places, with zeros between."""
+    if len(values) == len(mask):
+        return values
+    full = zeros(len(mask))
+    full.numpy()[mask.numpy()] = values.numpy()
+    return full
+
+
+def discount_(batch: Batch, values: Tensor, factor: float) -> Tensor:
+    """In place, from each response's end to its start: values[t] += factor * values[t + 1]."""
+    stops = batch.response_lengths.cumsum(0).numpy()
+    start = 0
+    for ends in np.split(stops, np.flatnonzero(np.diff(stops // PIECE)) + 1):  # pieces of whole responses
+        piece = values.numpy()[start : ends[-1]]
+        factors = np.full_like(piece, factor)
+        factors[ends - start - 1] = 0
+        _scan(piece, factors)
+        start = ends[-1]
+    return values
+
+
+def _scan(values: np.ndarray, factors: np.ndarray) -> None:
+    # Folding each odd entry into the even one before it leaves the same recurrence at half the length.
+    # A running total minus its value at each response's end would be shorter, but loses float32's digits.
+    if len(values) < 2:
+        return
+    even, odd, pairs = values[::2], values[1::2], len(values) // 2
+    even_factors, odd_factors = factors[::2].copy(), factors[1::2]
+    even[:pairs] += even_factors[:pairs] * odd
+    even_factors[:pairs] *= odd_factors
+    _scan(even, even_factors)
+    odd[: len(even) - 1] += odd_factors[: len(even) - 1] * even[1:]
+
+
+def whiten_(values: Tensor, mask: Tensor) -> Tensor:
+    """In place, to mean 0 and variance 1 over the mask. Values outside it must be 0, and stay so."""
+    tokens = np.count_nonzero(mask.numpy())
+    mean = values.sum() / max(tokens, 1)
+    pieces = zip(values.split(PIECE), mask.split(PIECE), strict=True)
+    squares = sum(float(piece.sub_(mean).mul_(live).square().sum()) for piece, live in pieces)
+    return values.mul_((squares / max(tokens - 1, 1) + 1e-8) ** -0.5)

@@ -1,0 +1,58 @@
+"""The losses of the stages before RL. Each takes one update's batch, and gives what the workers need."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from workers.batch import Batch, Columns, Loss
+
+
+def sft_loss(batch: Batch) -> tuple[Batch, Loss]:
+    """Cross-entropy, averaged over the tokens of `mask`."""
+    tokens = max(int(batch["mask"].count_nonzero()), 1)
+    return batch.bare().with_per_token(mask=batch["mask"]), partial(_sft, tokens=tokens)
+
+
+def reward_model_loss(batch: Batch) -> tuple[Batch, Loss]:
+    """Bradley-Terry, averaged over pairs of a chosen response and then a rejected one."""
+    return batch.bare(), partial(_reward_model, pairs=_count_pairs(batch))
+
+
+def dpo_loss(batch: Batch, beta: float) -> tuple[Batch, Loss]:
+    """DPO on such pairs, against `ref_logprobs`, over the tokens of `mask` if there is one."""
+    names = ["ref_logprobs", "mask"] if "mask" in batch else ["ref_logprobs"]
+    columns = {name: batch[name] for name in names}
+    return batch.bare().with_per_token(**columns), partial(_dpo, beta=beta, pairs=_count_pairs(batch))
+
+
+def _count_pairs(batch: Batch) -> int:
+    if batch.unit != 2 or len(batch) % 2:
+        raise ValueError(f"expected pairs with unit=2, not {len(batch)} responses with unit={batch.unit}")
+    return max(len(batch) // 2, 1)
+
+
+def _sft(outputs: Mapping[str, Tensor], batch: Batch, tokens: int) -> tuple[Tensor, Columns]:
+    loss = -outputs["logprobs"].where(batch["mask"], 0).sum() / tokens
+    return loss, {"sft/loss": loss.detach()}
+
+
+def _reward_model(outputs: Mapping[str, Tensor], batch: Batch, pairs: int) -> tuple[Tensor, Columns]:
+    return _bradley_terry("rm", outputs["scores"], pairs)
+
+
+def _dpo(outputs: Mapping[str, Tensor], batch: Batch, beta: float, pairs: int) -> tuple[Tensor, Columns]:
+    # Subtracting before summing keeps the digits that two long sums would lose.
+    log_ratio = outputs["logprobs"] - batch["ref_logprobs"]
+    if "mask" in batch:
+        log_ratio = log_ratio.where(batch["mask"], 0)
+    return _bradley_terry("dpo", beta * batch.sum_responses(log_ratio), pairs)
+
+
+def _bradley_terry(stage: str, rewards: Tensor, pairs: int) -> tuple[Tensor, Columns]:
+    chosen, rejected = rewards[::2], rewards[1::2]
+    losses = -logsigmoid(chosen - rejected)
+    measures = {"loss": losses, "accuracy": chosen > rejected, "chosen": chosen, "rejected": rejected}
+    metrics = {f"{stage}/{name}": measure.detach().sum() / pairs for name, measure in measures.items()}
+    return losses.sum() / pairs, metrics
