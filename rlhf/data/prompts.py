@@ -1,0 +1,212 @@
+"""Tokenised prompts, and their order."""
+
+import hashlib
+import json
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+
+from models.errors import UserError
+from rlhf.data.columns import Row, find, folded, require
+from rlhf.data.rendering import Messages, prompt_content, rendered
+from rlhf.data.rows import read_rows
+from rlhf.data.settings import DataSettings
+
+_ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
+_TOKENISED_AT_ONCE = 250_000  # characters
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    text: str  # as the model reads it
+    source: str | None = None  # the row's data_source
+    answer: Any = None
+    messages: Messages | None = None  # what `text` was rendered from, for a conversation
+    columns: Row | None = None  # the row without its prompt
+    where: str = ""  # file and row
+
+
+class Prompts:
+    """A data set. The rows lie in an unnamed temporary file, so that memory does not grow with the text."""
+
+    def __init__(self, prompts: Iterable[Prompt | None], shuffle: bool = True) -> None:
+        """A `None` stands for a row that was dropped."""
+        self.dropped = 0
+        self.columns: dict[str, None] = {}  # of any row, in order
+        self.sources: dict[str | None, str] = {}  # where each data_source first appears
+        self.unanswered: str | None = None  # where an answer is first missing
+        self.has_messages = False
+        self._shuffle = shuffle
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets, lengths, digest = array("q", [0]), array("q"), hashlib.sha256()
+        for prompt in prompts:
+            if prompt is None:
+                self.dropped += 1
+                continue
+            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(prompt)))
+            lengths.append(len(prompt.ids))
+            digest.update(array("i", prompt.ids))
+            digest.update(_canonical([prompt.answer, prompt.columns]).encode())
+            self.columns |= dict.fromkeys(prompt.columns or ())
+            self.sources.setdefault(prompt.source, prompt.where)
+            self.has_messages |= prompt.messages is not None
+            if self.unanswered is None and prompt.answer in (None, ""):
+                self.unanswered = prompt.where
+        self._file.flush()
+        self.lengths = np.asarray(lengths)
+        self.longest = int(self.lengths.max(initial=0))
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Prompt:
+        index = range(len(self))[index]
+        start, stop = self._offsets[index : index + 2]
+        return pickle.loads(os.pread(self._file.fileno(), stop - start, start))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, cursor: int, count: int, seed: int) -> list[Prompt]:
+        """Positions `cursor` to `cursor + count` of the endless stream of epochs."""
+        places = (divmod(position, len(self)) for position in range(cursor, cursor + count))
+        return [self[_order(len(self), seed, epoch)[at] if self._shuffle else at] for epoch, at in places]
+
+
+_canonical = json.JSONEncoder(sort_keys=True, default=str, skipkeys=True).encode
+
+
+@lru_cache(maxsize=2)
+def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises never to change RandomState's output, unlike Generator's; a resume depends on it.
+    return np.random.RandomState(np.random.PCG64([seed, epoch])).permutation(rows)
+
+
+def load_prompts(
+    settings: DataSettings, split: Literal["train", "val"], tokenizer: Any, room: int
+) -> Prompts:
+    """`room` is the number of tokens that the model's context leaves for a prompt."""
+    key, limit = f"data.{split}", settings.max_prompt_tokens or room
+    if limit > room:
+        raise UserError(
+            f"data.max_prompt_tokens is {limit}, but the model's context leaves {room} tokens for a prompt. "
+            "Lower it, or rollout.max_response_tokens"
+        )
+    _check_templates(settings, tokenizer)
+
+    def fitted(prompt: Prompt) -> Prompt | None:
+        length = len(prompt.ids)
+        if not length:
+            raise UserError(f"{key}: {prompt.where}: the prompt has no tokens")
+        if length <= limit or (split == "val" and settings.overlong == "drop" and length <= room):
+            return prompt
+        if settings.overlong == "truncate":
+            return _truncated(prompt, limit, tokenizer)
+        if settings.overlong == "drop" and split == "train":
+            return None
+        raise UserError(
+            f"{key}: {prompt.where}: the prompt has {length} tokens, data.max_prompt_tokens allows {limit} "
+            f"and the model's context leaves {room}. Shorten it, or set data.overlong=truncate"
+        )
+
+    untokenised = _read(settings, split, tokenizer)
+    try:
+        prompts = Prompts(map(fitted, _tokenised(untokenised, tokenizer)), settings.shuffle)
+    except OSError as error:
+        raise UserError(
+            f"{key}: no room for the prompts in {tempfile.gettempdir()} (TMPDIR): {error}"
+        ) from None
+    if not len(prompts):
+        raise UserError(
+            f"{key} has no prompt of at most {limit} tokens; {prompts.dropped} are longer. Raise "
+            "data.max_prompt_tokens, lower rollout.max_response_tokens, or set data.overlong=truncate"
+        )
+    if split == "train" and settings.chat_template_kwargs and not prompts.has_messages:
+        raise UserError("data.chat_template_kwargs has no effect on string prompts without data.as_chat=true")
+    return prompts
+
+
+def _check_templates(settings: DataSettings, tokenizer: Any) -> None:
+    variables = dict(settings.chat_template_kwargs)
+    template = str(variables.pop("chat_template", tokenizer.chat_template))
+    for name in variables:
+        if name not in template:
+            raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
+    answers = [folded(name) for name in ([settings.answer_key] if settings.answer_key else _ANSWER_COLUMNS)]
+    for name in settings.template_columns():
+        if name != settings.prompt_key and folded(name) in answers:
+            raise UserError(
+                "data.prompt_template would show the model the answer. "
+                f"Write {{{{{name}}}}} for the text {{{name}}}"
+            )
+
+
+def _read(settings: DataSettings, split: str, tokenizer: Any) -> Iterator[Prompt]:
+    key, prompt_key = f"data.{split}", folded(settings.prompt_key)
+    for where, row in read_rows(getattr(settings, split), key, settings.template_columns()[0]):
+        try:
+            content = prompt_content(row, settings)
+            text = rendered(content, settings, tokenizer)
+            answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
+        except UserError as error:
+            raise UserError(f"{key}: {where}: {error}") from None
+        # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
+        columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
+        messages = None if isinstance(content, str) else content
+        yield Prompt(
+            [], text, None if source in (None, "") else str(source), answer, messages, columns, where
+        )
+
+
+def _answer(row: Row, column: str | None) -> Any:
+    if column:
+        return require(row, column, "data.answer_key")
+    return next((value for name in _ANSWER_COLUMNS if (value := find(row, name, None)) is not None), None)
+
+
+def _tokenised(prompts: Iterator[Prompt], tokenizer: Any) -> Iterator[Prompt]:
+    while chunk := _next_chunk(prompts):
+        texts = [prompt.text for prompt in chunk]
+        for prompt, ids in zip(
+            chunk, encode(texts, [not each.messages for each in chunk], tokenizer), strict=True
+        ):
+            prompt.ids.extend(ids)
+            yield prompt
+
+
+def _next_chunk(prompts: Iterator[Prompt]) -> list[Prompt]:
+    chunk, size = [], 0
+    while size < _TOKENISED_AT_ONCE and (prompt := next(prompts, None)):
+        chunk.append(prompt)
+        size += len(prompt.text)
+    return chunk
+
+
+def encode(texts: list[str], plain: list[bool], tokenizer: Any) -> list[list[int]]:
+    """Plain text gets the tokenizer's special tokens. What a chat template wrote has them already."""
+    start = tokenizer.bos_token
+    wants = [bare and not (start and text.startswith(start)) for text, bare in zip(texts, plain, strict=True)]
+    encoded = {}
+    for special in set(wants):
+        chosen = [text for text, want in zip(texts, wants, strict=True) if want == special]
+        output = tokenizer(chosen, add_special_tokens=special, return_attention_mask=False, verbose=False)
+        encoded[special] = iter(output["input_ids"])
+    return [next(encoded[want]) for want in wants]
+
+
+def _truncated(prompt: Prompt, limit: int, tokenizer: Any) -> Prompt:
+    # The end holds the question and the assistant's cue; models also rely on their start token.
+    start = prompt.ids[:1] if prompt.ids[0] == tokenizer.bos_token_id and limit > 1 else []
+    end = prompt.ids[len(start) - limit :]
+    return replace(prompt, ids=start + end, text=tokenizer.decode(end))
