@@ -1,0 +1,90 @@
+"""The controller's half of a reward model: text to its ids, and its logits to a reward."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from models.errors import UserError
+from rlhf.data.prompts import encode
+from rlhf.rewards.contracts import Grade, Sample
+from rlhf.rewards.runner import Failure
+from workers.batch import Batch
+
+type Classify = Callable[[Batch], Tensor]  # to logits (responses, labels)
+
+
+class RewardModel:
+    def __init__(self, path: str, label: str | None) -> None:
+        from transformers import AutoConfig, AutoTokenizer
+
+        from models.source import locate
+
+        folder = locate(path, "reward.model")
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"reward.model: cannot read the config and tokenizer of {path}: {error}"
+            ) from None
+        kinds = config.architectures or []
+        if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
+            raise UserError(f"reward.model: {path} is a {kinds[0]}, not a model for sequence classification")
+        self._label = _label_index(config, label)
+        declared = self._tokenizer.model_max_length
+        self._limit = min(declared, getattr(config, "max_position_embeddings", None) or declared)
+
+    def grade(
+        self, samples: Sequence[Sample], group: Sequence[int], classify: Classify
+    ) -> list[Grade | Failure]:
+        results: dict[int, Grade | Failure] = {}
+        texts, plain = {}, []
+        for row, sample in enumerate(samples):
+            templated = bool(sample.prompt.messages and self._tokenizer.chat_template)
+            try:
+                texts[row] = self._text(sample, templated)
+                plain.append(not templated)
+            except Exception as error:  # a template is a program, and may raise anything
+                results[row] = Failure(f"its chat template refuses the conversation: {error}")
+        groups: dict[int, dict[int, list[int]]] = defaultdict(dict)
+        for row, ids in zip(texts, encode(list(texts.values()), plain, self._tokenizer), strict=True):
+            if 0 < len(ids) <= self._limit:
+                groups[group[row]][row] = ids
+            else:
+                results[row] = Failure(
+                    f"the input has {len(ids)} tokens, and the model takes 1 to {self._limit}"
+                )
+        if groups:
+            logits = classify(
+                Batch.sharing_prefixes([list(each.values()) for each in groups.values()])
+            ).float()
+            scores = logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]
+            rows = [row for each in groups.values() for row in each]
+            results |= {row: (score, {}) for row, score in zip(rows, scores.tolist(), strict=True)}
+        return [results[row] for row in range(len(samples))]
+
+    def _text(self, sample: Sample, templated: bool) -> str:
+        if not sample.prompt.messages:
+            return sample.prompt.text + sample.continuation(False)
+        *messages, last = sample.prompt.messages
+        if last["role"] == "assistant":  # the prompt began the reply
+            messages.append(last | {"content": last["content"] + sample.continuation(False)})
+        else:
+            messages += [last, {"role": "assistant", "content": sample.text}]
+        if templated:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False)
+        return "\n\n".join(message["content"] for message in messages)
+
+
+def _label_index(config: Any, label: str | None) -> int:
+    labels = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if label is None:
+        return len(labels) - 1
+    if len(labels) == 1:
+        raise UserError("reward.model_label has no effect: the model has one output, which is the reward")
+    for names in labels, [name.lower() for name in labels], list(map(str, range(len(labels)))):
+        if label in names:
+            return names.index(label)
+    raise UserError(f"reward.model_label: the model has no label {label!r}. It has: {', '.join(labels)}")

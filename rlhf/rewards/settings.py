@@ -1,0 +1,72 @@
+"""The `reward.*` keys."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from models.settings import Settings
+
+type Name = Annotated[str, Field(min_length=1)]
+
+
+class RewardSettings(Settings):
+    fn: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    """`file.py:name`, `package.module:name`, a built-in's name or a URL; or a list of them."""
+    kwargs: dict[str, Any] | list[dict[str, Any]] = {}
+    """Keyword arguments for the functions that take them; or a list, with one mapping for each function."""
+    model: Name | None = None
+    """A sequence-classification model: a folder or a hub id."""
+    model_label: Name | None = None
+    """For a model with several labels, the one whose probability is the reward; by default the last."""
+    weights: list[float] | None = None
+    """A weight for each function, and then one for the model; by default 1 each."""
+    timeout_s: float = Field(60, gt=0, le=86_400)
+    """The limit for one call of a function, or one request to a URL. Waiting for a turn does not count."""
+    processes: int | None = Field(None, ge=1, le=1024)
+    """Processes that run the functions; by default one for each core, up to 8."""
+    concurrency: int = Field(64, ge=1, le=4096)
+    """The most calls of one function, or requests to one URL, under way at once."""
+    on_failure: float | None = None
+    """The reward of a sample whose scoring failed; by default it has none, and is not trained on."""
+    max_failed: float = Field(0.5, ge=0, le=1)
+    """When a larger share of a step's samples fails, the run saves and stops."""
+    clip: tuple[float, float] | None = None
+    """`[low, high]` for the weighted sum."""
+    length_penalty: float = Field(0, ge=0)
+    """DAPO's soft penalty: what a response of `rollout.max_response_tokens` tokens loses."""
+    length_buffer: float = Field(0.2, gt=0, le=1)
+    """The last share of `rollout.max_response_tokens`, over which that penalty grows from 0."""
+    truncated_score: float | None = None
+    """A fixed reward for a response that was cut off at the limit."""
+    normalise: bool = False
+    """Give each step's rewards mean 0 and deviation 1 before advantages. Logged rewards stay as they are."""
+
+    @property
+    def functions(self) -> list[str]:
+        return [self.fn] if isinstance(self.fn, str) else self.fn or []
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        parts = len(self.functions) + (self.model is not None) or 1
+        if self.weights is not None and len(self.weights) != parts:
+            raise ValueError(
+                f"reward.weights has {len(self.weights)} entries and needs {parts}: "
+                "one for each of reward.fn, then one for reward.model"
+            )
+        if isinstance(self.kwargs, list) and len(self.kwargs) != len(self.functions):
+            raise ValueError(f"reward.kwargs as a list needs {len(self.functions)} entries, like reward.fn")
+        if self.clip is not None and self.clip[0] >= self.clip[1]:
+            raise ValueError("reward.clip must be [low, high], with low below high")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {}
+        if self.model is None:
+            idle["model_label"] = "there is no reward.model"
+        elif self.fn is None:
+            idle |= dict.fromkeys(
+                ("kwargs", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
+            )
+        if not self.length_penalty:
+            idle["length_buffer"] = "reward.length_penalty is 0"
+        return idle

@@ -1,0 +1,52 @@
+"""Metrics from scores."""
+
+from collections.abc import Sequence
+from math import comb
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from rlhf.data.prompts import Prompt
+from rlhf.rewards.scoring import Scores
+
+PASS_MARK = 1.0
+
+
+def reward_metrics(scores: Scores) -> dict[str, float]:
+    columns = {f"reward/{name}": values for name, values in {"mean": scores.reward, **scores.parts}.items()}
+    return _means(columns) | {"reward/failed": int(scores.failed.sum())}
+
+
+def validation_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores) -> dict[str, float]:
+    """Over all rows as `val/...`, and for each data_source as `val/<source>/...`."""
+    subsets = {"val": torch.ones(len(group), dtype=torch.bool)}
+    for source in sorted({prompt.source for prompt in prompts if prompt.source}):
+        subsets[f"val/{source}"] = torch.tensor([prompt.source == source for prompt in prompts])[group]
+    columns = {"reward": scores.reward} | {f"reward/{name}": each for name, each in scores.parts.items()}
+    metrics: dict[str, float] = {}
+    for prefix, rows in subsets.items():
+        own = _means({name: values[rows] for name, values in columns.items()})
+        own["failed"] = int(scores.failed[rows].sum())
+        own |= _pass_rates(group[rows], scores.unshaped[rows])
+        metrics |= {f"{prefix}/{name}": value for name, value in own.items()}
+    return metrics
+
+
+def _means(columns: dict[str, Tensor]) -> dict[str, float]:
+    return {name: each.double().nanmean().item() for name, each in columns.items() if not each.isnan().all()}
+
+
+def _pass_rates(group: Tensor, reward: Tensor) -> dict[str, float]:
+    """The chance that k of a prompt's scored samples, drawn without replacement, hold one that passes."""
+    drawn = int(group.bincount(minlength=1).max())
+    scored, wrong = (
+        group.bincount(each.double()).long().tolist() for each in (~reward.isnan(), reward < PASS_MARK)
+    )
+    counts = [(n, misses) for n, misses in zip(scored, wrong, strict=True) if n]
+    if drawn < 2 or not counts:
+        return {}
+    return {
+        f"pass@{k}": fmean(1 - comb(misses, min(k, n)) / comb(n, min(k, n)) for n, misses in counts)
+        for k in sorted({drawn, *(2**power for power in range(drawn.bit_length()))})
+    }
