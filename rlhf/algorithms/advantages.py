@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.ragged import discount_, spread
+from rlhf.algorithms.ragged import discount_, spread, zeros
 from rlhf.algorithms.settings import AlgorithmSettings
 from workers.batch import Batch
 
@@ -20,12 +20,12 @@ type Estimator = Callable[[Batch, AlgorithmSettings], Tensor | tuple[Tensor, Ten
 def gae(batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
     values, rewards = batch["values"], batch["token_rewards"]
     last = batch.response_lengths.cumsum(0) - 1
-    errors = rewards - values
+    errors = torch.sub(rewards, values, out=zeros(len(values)))
     final_errors = errors[last]  # what follows a response's last token is another response
     errors[:-1].add_(values[1:], alpha=settings.gamma)
     errors[last] = final_errors
     advantages = discount_(batch, errors, settings.gamma * settings.lam)
-    return advantages, advantages + values
+    return advantages, torch.add(advantages, values, out=zeros(len(values)))
 
 
 def grpo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
@@ -44,11 +44,16 @@ def rloo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
 
 
 def reinforce(batch: Batch, settings: AlgorithmSettings) -> Tensor:
-    return discount_(batch, batch["token_rewards"].clone(), settings.gamma)
+    return _to_go(batch, settings.gamma)
 
 
 def remax(batch: Batch, settings: AlgorithmSettings) -> Tensor:
-    return discount_(batch, batch["token_rewards"].clone(), 1.0).sub_(spread(batch, batch["greedy_reward"]))
+    return _to_go(batch, 1.0).sub_(spread(batch, batch["greedy_reward"]))
+
+
+def _to_go(batch: Batch, gamma: float) -> Tensor:
+    rewards = batch["token_rewards"]
+    return discount_(batch, zeros(len(rewards)).copy_(rewards), gamma)
 
 
 def _centred(batch: Batch) -> tuple[Tensor, Tensor]:

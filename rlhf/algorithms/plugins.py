@@ -60,7 +60,10 @@ class PluginSurrogate(_Plugin):
         is_pair = isinstance(result, tuple) and len(result) == 2
         losses, clipped = result if is_pair else (result, torch.zeros_like(batch["mask"]))
         tokens = {"token": len(logprobs)}
-        return self._tensor(losses, "losses", tokens), self._tensor(clipped, "what was clipped", tokens)
+        losses = self._tensor(losses, "losses", tokens)
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise UserError(f"{self.label} returned losses that have no gradient with respect to logprobs.")
+        return losses, self._tensor(clipped, "what was clipped", tokens)
 
 
 def load_estimator(spec: str) -> PluginEstimator:
@@ -103,7 +106,7 @@ def _run(path: Path) -> ModuleType:
 
     cloudpickle sends by value what it cannot find in `sys.modules`, so the workers need none of these files.
     """
-    module = ModuleType(f"rlhf_plugin_{path.stem}")
+    module = ModuleType("rlhf_algorithm_plugin")
     module.__file__ = str(path)
     known = set(sys.modules)
     sys.modules[module.__name__] = module  # dataclasses look for their module there
@@ -111,15 +114,14 @@ def _run(path: Path) -> ModuleType:
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     finally:
-        beside = {name for name in set(sys.modules) - known if _is_in(sys.modules[name], path.parent)}
+        beside = {name for name in set(sys.modules) - known if _is_in(path.parent, name)}
+        beside.add(module.__name__)
         for name in [name for name in sys.modules if name.partition(".")[0] in beside]:
             del sys.modules[name]
         sys.path.remove(str(path.parent))
     return module
 
 
-def _is_in(module: Any, folder: Path) -> bool:
-    # Not getattr: lazy modules answer it by importing more.
-    attributes = getattr(module, "__dict__", {})
-    places = [attributes["__file__"]] if attributes.get("__file__") else []
-    return any(Path(place).parent == folder for place in [*places, *attributes.get("__path__", ())])
+def _is_in(folder: Path, name: str) -> bool:
+    found = getattr(sys.modules[name], "__dict__", {})  # lazy modules answer getattr by importing more
+    return found.get("__file__") == f"{folder / name}.py" or str(folder / name) in found.get("__path__", ())

@@ -53,6 +53,6 @@ def _dpo(outputs: Mapping[str, Tensor], batch: Batch, beta: float, pairs: int) -
 def _bradley_terry(stage: str, rewards: Tensor, pairs: int) -> tuple[Tensor, Columns]:
     chosen, rejected = rewards[::2], rewards[1::2]
     losses = -logsigmoid(chosen - rejected)
-    measures = {"loss": losses, "accuracy": chosen > rejected, "chosen": chosen, "rejected": rejected}
+    measures = {"loss": losses, "accuracy": chosen > rejected, "margin": chosen - rejected, "chosen": chosen}
     metrics = {f"{stage}/{name}": measure.detach().sum() / pairs for name, measure in measures.items()}
     return losses.sum() / pairs, metrics
