@@ -1,5 +1,9 @@
-"""The error that every layer raises for bad input."""
+"""The errors that a user sees as a message, without a traceback."""
 
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the key, file or row, and the cure."""
+
+
+class RunError(Exception):
+    """A run has failed, and the message says why."""

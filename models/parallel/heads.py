@@ -1,0 +1,86 @@
+"""Log-probs and entropy from a vocabulary-parallel head, without ever holding a micro-batch's logits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from models.parallel.layers import fused
+
+# Logits that exist at once. A GPU wants large GEMMs; a CPU wants its temporaries near the cache.
+CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**22}
+
+
+def logprobs_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """(rows, 2) from `hidden` (rows, hidden) and this rank's `weight` (vocab / tp, hidden).
+
+    `targets` count from this rank's first token. The gradient of `hidden` is this rank's part.
+    """
+    return torch.stack(_ChunkedHead.apply(hidden, weight, targets, 1 / temperature), 1)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float) -> Any:
+        hidden, weight = hidden.detach(), weight.detach()  # one compiled variant, whatever needs a gradient
+        local = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
+        for rows in _chunks(hidden, weight):
+            local[rows] = _statistics(hidden[rows] @ weight.T, targets[rows], scale)
+
+        group = parallel_state.get_tensor_model_parallel_group()
+        everyone = local
+        if group.size() > 1:
+            everyone = local.new_empty(group.size() * len(local), 3)
+            torch.distributed.all_gather_into_tensor(everyone, local, group)
+        log_masses, entropies, picked = everyone.view(group.size(), len(local), 3).unbind(2)
+        normaliser = log_masses.logsumexp(0)
+        log_shares = log_masses - normaliser
+        entropy = (log_shares.exp() * (entropies - log_shares)).sum(0)
+
+        ctx.save_for_backward(hidden, weight, targets, normaliser, entropy)
+        ctx.scale = scale
+        return picked.sum(0) - normaliser, entropy
+
+    @staticmethod
+    def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor) -> Any:
+        hidden, weight, targets, normaliser, entropy = (tensor.detach() for tensor in ctx.saved_tensors)
+        per_row = torch.stack([normaliser, entropy, logprob_grad, entropy_grad], 1)
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows in _chunks(hidden, weight):
+            logits_grad = _logits_gradient(hidden[rows] @ weight.T, targets[rows], per_row[rows], ctx.scale)
+            hidden_grad[rows] = logits_grad @ weight
+            if weight_grad is not None and weight.dtype == torch.float32:
+                weight_grad.addmm_(logits_grad.T, hidden[rows])
+            elif weight_grad is not None:
+                weight_grad += logits_grad.T @ hidden[rows]
+        return hidden_grad, weight_grad, None, None
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+    """Even chunks: a last one of a single row would be compiled anew."""
+    rows = len(hidden)
+    count = -(-rows // max(1, CHUNK_LOGITS[hidden.device.type] // len(weight)))
+    return (slice(rows * index // count, rows * (index + 1) // count) for index in range(count))
+
+
+@fused
+def _statistics(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
+    """Over this rank's vocabulary: the log of its mass, its entropy, and the target's logit or 0."""
+    scaled = logits.float() * scale
+    log_mass = scaled.logsumexp(1)
+    logprobs = scaled - log_mass[:, None]
+    inside = targets.clamp(0, logits.shape[1] - 1)
+    picked = torch.where(inside == targets, scaled.gather(1, inside[:, None])[:, 0], 0.0)
+    return torch.stack([log_mass, -(logprobs.exp() * logprobs).sum(1), picked], 1)
+
+
+@fused
+def _logits_gradient(logits: Tensor, targets: Tensor, per_row: Tensor, scale: float) -> Tensor:
+    normaliser, entropy, logprob_grad, entropy_grad = per_row[:, :, None].unbind(1)
+    logprobs = logits.float() * scale - normaliser
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    through_softmax = logprobs.exp() * (logprob_grad + entropy_grad * (logprobs + entropy))
+    return ((torch.where(is_target, logprob_grad, 0.0) - through_softmax) * scale).to(logits.dtype)

@@ -1,0 +1,67 @@
+"""The one description of sharding: which slices of which Hugging Face tensors a parameter holds.
+
+Loading, export, re-sharding, checkpoints and the gradient norm all derive from it.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from models.parallel.spans import Span
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str  # the Hugging Face tensor
+    shape: tuple[int, ...]  # its whole shape
+    dim: int  # along which it is sliced, and along which a fused parameter stacks its pieces
+    span: Span  # where the piece lies in that tensor
+    offset: int  # where it begins in the parameter
+
+    def in_parameter(self, local: Tensor) -> Tensor:
+        return local.narrow(self.dim, self.offset, len(self.span))
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        """Selects the piece from the whole tensor."""
+        return (*[slice(None)] * self.dim, slice(self.span.start, self.span.stop))
+
+
+def describe(parameter: Tensor, dim: int, spans: Mapping[str, Span]) -> None:
+    """Record that the parameter stacks these spans of these tensors along `dim`."""
+    pieces, offset = [], 0
+    for name, span in spans.items():
+        shape = (*parameter.shape[:dim], span.whole, *parameter.shape[dim + 1 :])
+        pieces.append(Piece(name, shape, dim, span, offset))
+        offset += len(span)
+    vars(parameter)["pieces"] = pieces
+    if shared := [piece for piece in pieces if piece.span.partial]:
+        parameter.register_hook(partial(_sum_over_copies, shared))
+
+
+def pieces_of(parameter: Tensor) -> list[Piece]:
+    return vars(parameter)["pieces"]
+
+
+def all_pieces(stages: Iterable[nn.Module]) -> Iterator[tuple[Piece, Tensor]]:
+    """Each piece with a view of its current weights."""
+    for stage in stages:
+        for parameter in stage.parameters():
+            for piece in pieces_of(parameter):
+                yield piece, piece.in_parameter(parameter.detach())
+
+
+def _sum_over_copies(pieces: list[Piece], gradient: Tensor) -> Tensor:
+    # megatron-core 0.21 sums such gradients only after the distributed optimizer has scattered them,
+    # which is wrong when ranks hold shards of different sizes. This runs before they are accumulated.
+    gradient = gradient.clone()
+    for piece in pieces:
+        whole = gradient.new_zeros(piece.shape, dtype=torch.float32)
+        whole[piece.index] = piece.in_parameter(gradient)
+        torch.distributed.all_reduce(whole, group=parallel_state.get_tensor_model_parallel_group())
+        piece.in_parameter(gradient).copy_(whole[piece.index])
+    return gradient
