@@ -1,0 +1,67 @@
+"""What transformers computes, one whole sequence at a time: the independent side of the equality tests."""
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from models.source import read_config
+from tests.tiny import VOCAB
+from workers.batch import Batch
+from workers.spec import Role
+
+
+def role_of(folder, head="language", optimizer=None):
+    return Role("model.path", str(folder), folder, read_config(folder, {}, "model.path"), head, optimizer)
+
+
+def load(folder, head="language"):
+    kind = AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def random_batch(group=(0, 1, 0, 2, 0, 3, 3), seed=0, vocab=VOCAB):
+    """Groups of several sizes, interleaved, with a random weight for every output."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def ids(longest):
+        length = int(torch.randint(1, longest, (), generator=generator))
+        return torch.randint(vocab, (length,), generator=generator).tolist()
+
+    batch = Batch.of([ids(14) for _ in range(max(group) + 1)], [ids(9) for _ in group], group)
+    tokens = torch.randn(len(batch.response_ids), 2, generator=generator) / len(batch.response_ids)
+    responses = torch.randn(len(batch), generator=generator) / len(batch)
+    return batch.with_per_token(first=tokens[:, 0], second=tokens[:, 1]).with_per_response(third=responses)
+
+
+def weighted_sum(outputs, batch):
+    """A loss that sends a different gradient into every output."""
+    weights = {"logprobs": "first", "entropy": "second", "values": "first", "scores": "third"}
+    loss = sum((output * batch[weights[name]]).sum() for name, output in outputs.items())
+    return loss, {"loss": loss}
+
+
+def outputs(model, batch, temperature=1.0):
+    columns = {}
+    prompts = batch.prompts()
+    for prompt, response in zip(batch.group.tolist(), batch.split(batch.response_ids), strict=True):
+        ids, before = torch.cat([prompts[prompt], response]).long()[None], len(prompts[prompt]) - 1
+        if hasattr(model, "score"):
+            values = model.score(model.base_model(ids).last_hidden_state)[0, before:, 0]
+            row = {"values": values[:-1], "scores": values[-1:]}
+        else:
+            distribution = torch.distributions.Categorical(
+                logits=model(ids).logits[0, before:-1] / temperature
+            )
+            row = {"logprobs": distribution.log_prob(response), "entropy": distribution.entropy()}
+        for name, column in row.items():
+            columns.setdefault(name, []).append(column)
+    return {name: torch.cat(parts) for name, parts in columns.items()}
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def assert_close(ours, theirs, tolerance=1e-4):
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

@@ -1,0 +1,78 @@
+"""Runs a function on several ranks. They fork from one server, so the libraries are imported once."""
+
+import multiprocessing
+import os
+import queue
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+
+import cloudpickle
+import torch
+
+from workers.settings import ParallelSettings
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["rlhf", "workers.worker", "models.llama.model", "tests.oracle"])
+
+
+def on_ranks(size, layout, function, *arguments, device="cpu"):
+    """Each rank's result of `function(*arguments)`, under Megatron's groups for the layout."""
+    answers = _context.Queue()
+    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+    job = cloudpickle.dumps((ParallelSettings(**layout), function, arguments))
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _context.Process(
+                target=_rank, args=(f"{folder}/store", rank, size, device, job, answers), daemon=True
+            )
+            for rank in range(size)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            results, deadline = {}, time.monotonic() + 300
+            while len(results) < size:
+                try:
+                    rank, failure, result = answers.get(timeout=0.5)
+                except queue.Empty:
+                    assert not any(process.exitcode for process in processes), "a rank crashed"
+                    assert time.monotonic() < deadline, "the ranks hang"
+                    continue
+                assert failure is None, f"rank {rank} failed:\n{failure}"
+                results[rank] = cloudpickle.loads(result)
+            return [results[rank] for rank in range(size)]
+        finally:
+            for process in processes:
+                if process.pid:
+                    process.kill()
+                    process.join()
+
+
+def _rank(store, rank, size, device, job, answers):
+    os.environ.update(
+        CUDA_VISIBLE_DEVICES="-1" if device == "cpu" else str(rank),
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        RANK=str(rank),
+        LOCAL_RANK="0",
+        WORLD_SIZE=str(size),
+    )
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    try:
+        from workers.worker import join_groups
+
+        layout, function, arguments = cloudpickle.loads(job)
+        join_groups(torch.distributed.FileStore(store, size), rank, size, layout, timeout_s=120)
+        result = cloudpickle.dumps(function(*arguments))
+        torch.distributed.barrier()
+        answers.put((rank, None, result))
+    except BaseException:
+        answers.put((rank, traceback.format_exc(), None))
+    time.sleep(600)  # an early exit would show on the other ranks as their own failure

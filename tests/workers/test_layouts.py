@@ -1,0 +1,113 @@
+"""Every layout gives transformers' outputs, gradients and updated weights."""
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.ranks import on_ranks
+from workers.balance import rank_shares
+from workers.settings import AdamSettings, ParallelSettings
+from workers.spec import WorkerSpec
+
+pytestmark = pytest.mark.slow
+
+TEMPERATURE, LR = 0.7, 1e-3
+ADAM = AdamSettings(adam_eps=1e-5, max_grad_norm=0.5, weight_decay=0.1)
+ODD = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 75, "attention_bias": True}
+ODD |= {"mlp_bias": True}
+SMALL_BUCKETS = {"bucket_mb": 0.02}
+
+# name: workers, layout, the model's config
+LAYOUTS = {
+    "one": (1, {}, {}),
+    "tp2": (2, {"tp": 2, "sequence": False}, {}),
+    "tp2-sp": (2, {"tp": 2}, {}),
+    "dp2-offload": (2, {"offload": "all", **SMALL_BUCKETS}, {}),
+    "pp2": (2, {"pp": 2}, {"num_hidden_layers": 3}),
+    "pp2-interleaved-recompute": (2, {"pp": 2, "vpp": 2, "recompute": True}, {"num_hidden_layers": 5}),
+    "pp2-interleaved-dp2": (4, {"pp": 2, "vpp": 2, **SMALL_BUCKETS}, {"num_hidden_layers": 4}),
+    "cp2": (2, {"cp": 2}, ODD),
+    "uneven-tp2-dp2": (4, {"tp": 2, **SMALL_BUCKETS}, ODD),
+    "tp4-two-kv-heads": (4, {"tp": 4}, {}),
+    "tp4-three-kv-heads": (4, {"tp": 4, "sequence": False, "offload": "optimizer"}, ODD),
+    "tp2-cp2-recompute": (4, {"tp": 2, "cp": 2, "recompute": True}, {}),
+    "tp2-pp2-dp2": (8, {"tp": 2, "pp": 2, **SMALL_BUCKETS}, {}),
+}
+# The second has no shared prompt; the third leaves data-parallel ranks without work.
+BATCHES = [oracle.random_batch(), oracle.random_batch((0, 1, 2), seed=1), oracle.random_batch((0,), seed=2)]
+
+
+def three_updates(roles, layout):
+    """For each role and step: this rank's outputs, gradient blocks, norm and loss; then the weights."""
+    from megatron.core import parallel_state
+
+    from workers.worker import Worker
+
+    worker = Worker(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=24))
+    record = {name: [] for name in roles}
+    for name, steps in record.items():
+        optimizer = worker._models[name].optimizer
+        measure = optimizer._gradient_norm
+
+        def keep_gradients(optimizer=optimizer, measure=measure, steps=steps):
+            blocks = optimizer.blocks("gradient")
+            steps[-1]["blocks"] = [(piece.name, origin, values.clone()) for piece, origin, values in blocks]
+            return measure()
+
+        optimizer._gradient_norm = keep_gradients
+        for batch in BATCHES:
+            rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()]
+            share = batch.select(rows)
+            steps.append({"rows": rows, "outputs": worker.forward(name, share, TEMPERATURE)})
+            steps[-1]["update"] = worker.train(name, share, oracle.weighted_sum, LR, TEMPERATURE)
+        with worker._using(name):
+            steps.append(
+                {key: x.clone() for bucket in worker._whole_tensors(name) for key, x in bucket.items()}
+            )
+    return record
+
+
+def check_against_transformers(model, ranks):
+    decayed = [parameter for parameter in model.parameters() if parameter.ndim > 1]
+    others = [parameter for parameter in model.parameters() if parameter.ndim == 1]
+    groups = [{"params": decayed, "weight_decay": ADAM.weight_decay}, {"params": others, "weight_decay": 0}]
+    adam = torch.optim.AdamW(groups, lr=LR, eps=ADAM.adam_eps)
+    for step, batch in enumerate(BATCHES):
+        loss, _ = oracle.weighted_sum(oracle.outputs(model, batch, TEMPERATURE), batch)
+        expected = oracle.gradients(model, loss)
+        unseen = {name: torch.ones_like(gradient, dtype=torch.bool) for name, gradient in expected.items()}
+        answered = []
+        for record in (rank[step] for rank in ranks):
+            if record["outputs"] is not None:
+                answered += record["rows"]
+                for name, column in oracle.outputs(model, batch.select(record["rows"]), TEMPERATURE).items():
+                    oracle.assert_close(record["outputs"][name], column)
+            for name, origin, values in record["blocks"]:
+                where = tuple(slice(at, at + size) for at, size in zip(origin, values.shape, strict=True))
+                oracle.assert_close(values, expected[name][where])
+                unseen[name][where] = False
+        assert sorted(answered) == list(range(len(batch)))
+        assert not any(mask.any() for mask in unseen.values())
+        updates = [rank[step]["update"] for rank in ranks]
+        assert sum(update.metrics.get("loss", 0) for update in updates) == pytest.approx(
+            loss.item(), abs=1e-4
+        )
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), ADAM.max_grad_norm).item()
+        assert norm > ADAM.max_grad_norm
+        assert [update.grad_norm for update in updates] == pytest.approx([norm] * len(ranks), rel=1e-4)
+        adam.step()
+    for rank in ranks:
+        oracle.assert_close(rank[-1], dict(model.named_parameters()), 1e-5)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_equals_transformers(name, tiny):
+    workers, layout, config = LAYOUTS[name]
+    roles = {
+        "untied": oracle.role_of(tiny(**config), "language", ADAM),
+        "tied": oracle.role_of(tiny(**config, tie_word_embeddings=True), "language", ADAM),
+        "critic": oracle.role_of(tiny("value", **config), "value", ADAM),
+    }
+    results = on_ranks(workers, layout, three_updates, roles, layout)
+    for key, role in roles.items():
+        check_against_transformers(oracle.load(role.folder, role.head), [result[key] for result in results])

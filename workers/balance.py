@@ -1,0 +1,80 @@
+"""Dividing a batch among ranks and micro-batches."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Sequence
+from math import inf
+
+from workers.batch import Batch
+
+# A response behind a shared prompt gets a copy of the prompt's keys and values. They are at most about
+# this share of a token's activations, which is reached when there are as many KV heads as heads.
+KV_COPY_COST = 1 / 8
+
+
+def spread_evenly(costs: Sequence[float], bins: int) -> list[list[int]]:
+    """The indices for each bin: the costliest item first, each to the lightest bin."""
+    loads = [(0.0, index) for index in range(bins)]
+    members: list[list[int]] = [[] for _ in range(bins)]
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        load, lightest = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], lightest))
+        members[lightest].append(item)
+    return [sorted(items) for items in members]
+
+
+def rank_shares(batch: Batch, ranks: int) -> list[list[int]]:
+    """The responses of each data-parallel rank. Groups stay whole unless there are too few to balance."""
+    costs, rows = _parts(batch, _total(batch) / (2 * ranks))
+    return [sorted(row for part in parts for row in rows[part]) for parts in spread_evenly(costs, ranks)]
+
+
+def micro_batches(batch: Batch, budget: float, stages: int = 1) -> list[list[int]]:
+    """The responses of each micro-batch. A unit above the budget runs alone."""
+    if stages > 1:
+        budget = min(budget, _total(batch) / stages)  # or some stages would always be idle
+    costs, rows = _parts(batch, budget)
+    members: list[list[int]] = []
+    room: list[tuple[float, int]] = []  # sorted, so that each part finds its tightest fit
+    for part in sorted(range(len(costs)), key=lambda part: -costs[part]):
+        fit = bisect_left(room, (costs[part], 0))
+        if fit == len(room):
+            room.append((budget, len(members)))
+            members.append([])
+        free, index = room.pop(fit)
+        members[index] += rows[part]
+        insort(room, (free - costs[part], index))
+    return members
+
+
+def _total(batch: Batch) -> float:
+    return sum(_parts(batch, inf)[0])
+
+
+def _parts(batch: Batch, limit: float) -> tuple[list[float], list[list[int]]]:
+    """Each group, cut between units wherever it would cost more than `limit`: costs and responses."""
+    prompt_lengths, lengths = batch.prompt_lengths.tolist(), batch.response_lengths.tolist()
+    units = defaultdict(list)
+    for index, prompt in enumerate(batch.group[:: batch.unit].tolist()):
+        units[prompt].append(range(index * batch.unit, (index + 1) * batch.unit))
+
+    def cost(prompt: int, responses: int, tokens: int) -> float:
+        return tokens + prompt_lengths[prompt] * (1 + KV_COPY_COST * responses if responses > 1 else 1)
+
+    costs: list[float] = []
+    rows: list[list[int]] = []
+    for prompt, siblings in units.items():
+        part: list[int] = []
+        tokens = 0
+        for unit in siblings:
+            more = sum(lengths[unit.start : unit.stop])
+            if part and cost(prompt, len(part) + len(unit), tokens + more) > limit:
+                costs.append(cost(prompt, len(part), tokens))
+                rows.append(part)
+                part, tokens = [], 0
+            part += unit
+            tokens += more
+        costs.append(cost(prompt, len(part), tokens))
+        rows.append(part)
+    return costs, rows

@@ -1,0 +1,99 @@
+"""Joining a Ray cluster, or starting a private one that stays on loopback."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import ray
+import torch
+from ray._private import ray_constants
+
+from models.errors import UserError
+from workers.settings import ClusterSettings
+
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray 2.61 swaps 127.0.0.1 for the host's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",  # it can report even that reports are off
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    settings: ClusterSettings
+    workers: int
+    on_gpus: bool
+    environment: dict[str, str]  # for the workers' processes
+
+
+def address_of(settings: ClusterSettings) -> str | None:
+    """Ray sets `RAY_ADDRESS` for a submitted job."""
+    address = settings.address or os.environ.get("RAY_ADDRESS")
+    return None if address in ("", "local") else address
+
+
+def is_temporary(path: Path) -> bool:
+    """Whether this lies in Ray's copy of a job's working directory, which is deleted with the job."""
+    return "working_dir_files" in path.resolve().parts
+
+
+@contextmanager
+def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
+    quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+    environment = {}
+    with ExitStack() as stack:
+        if address := address_of(settings):
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(address, **quiet)
+            except (ConnectionError, ValueError) as error:
+                raise UserError(f"cluster.address: cannot join {address}: {error}") from error
+        else:
+            environment = {"HOME": str(Path.home())}
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf", dir="/tmp")))
+            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            stack.callback(_stop_private)
+            with patch.dict(os.environ, private_environment(folder)):
+                ray.init(
+                    "local",
+                    num_cpus=workers,  # only a count: workers may share cores
+                    num_gpus=local_gpus(settings),
+                    include_dashboard=False,
+                    _temp_dir=str(folder),  # short, since it holds Unix sockets
+                    **quiet,
+                )
+        has_gpus = ray.cluster_resources().get("GPU", 0) > 0
+        on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
+        yield Cluster(settings, workers, on_gpus, environment)
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """Ray 2.61 asks cloud metadata services who hosts it, unless its home has a cluster config."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return LOOPBACK | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def local_gpus(settings: ClusterSettings) -> int:
+    return 0 if settings.device == "cpu" else torch.cuda.device_count()
+
+
+def _stop_private() -> None:
+    """Ray's shutdown does not wait for the raylet's children."""
+    node = ray._private.worker._global_node
+    children = []
+    for info in node.all_processes.values() if node else ():
+        with suppress(psutil.NoSuchProcess):
+            children += psutil.Process(info[0].process.pid).children(recursive=True)
+    ray.shutdown()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()

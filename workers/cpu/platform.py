@@ -1,0 +1,25 @@
+"""The platform under which vLLM 0.26's official wheel runs on a CPU."""
+
+from typing import Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+from workers.cpu import kernels
+
+
+class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        kernels.install()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        kernels.install()
+        torch.compiler.set_stance("force_eager")  # or the sampler compiles for minutes
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "workers.cpu.engine_worker.SleepingWorker"
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]  # norms, RoPE and activations in plain torch
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = 32

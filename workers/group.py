@@ -1,0 +1,127 @@
+"""The workers as one object with a few verbs. Each rank is sent only its share of a batch."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from math import lcm
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+import torch
+
+from workers import process
+from workers.actors import Actors
+from workers.balance import rank_shares, spread_evenly
+from workers.batch import Batch, Loss
+from workers.cluster import Cluster
+from workers.spec import Sampling, Update, WorkerSpec
+
+
+class WorkerGroup:
+    def __init__(self, spec: WorkerSpec, cluster: Cluster, logs: Path, first_import: str = "workers") -> None:
+        self.spec, self.size, self.dtype = spec, cluster.workers, spec.dtype_on(cluster.on_gpus)
+        self._engine_size = spec.rollout.tp if spec.rollout else 1
+        self._actors = Actors(cluster, lcm(spec.parallel.tp, self._engine_size), first_import)
+        ranks = range(self.size)
+        with tempfile.NamedTemporaryFile(dir=logs) as marker:
+            self._actors.run(process.open_log, [(Path(marker.name), rank) for rank in ranks])
+        nodes = self._actors.run(process.node, [()] * self.size)
+        (rendezvous,) = self._actors.run(process.listen, [()])
+        timeout_s = cluster.settings.timeout_s
+        self._replicas = self._actors.run(
+            process.start,
+            [(spec, rank, self.size, nodes.count(nodes[rank]), rendezvous, timeout_s) for rank in ranks],
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._actors.close()
+
+    def sync(self) -> None:
+        """Give the engines the actor's weights now. `generate` does so by itself if it must."""
+        self._tell_all("sync")
+
+    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Batch:
+        """Responses in the prompts' order, with `sampler_logprobs` and `truncated`.
+
+        A prompt's samples go to one engine, which shares their prefill.
+        """
+        costs = [len(prompt) + sampling.samples * sampling.max_tokens for prompt in prompts]
+        shares = spread_evenly(costs, self.size // self._engine_size)
+        calls = [("generate", [prompts[i] for i in own], [seeds[i] for i in own], sampling) for own in shares]
+        parts = self._actors.run(
+            process.call, [calls[rank // self._engine_size] for rank in range(self.size)]
+        )
+        group = torch.tensor([index for own in shares for index in own]).repeat_interleave(sampling.samples)
+        order = group.argsort(stable=True)
+        batch = Batch.concatenate([part for part in parts if part is not None]).select(order)
+        given = Batch.of(prompts, [], [])
+        return replace(
+            batch, prompt_ids=given.prompt_ids, prompt_lengths=given.prompt_lengths, group=group[order]
+        )
+
+    def forward(self, role: str, batch: Batch, temperature: float = 1.0) -> dict[str, torch.Tensor]:
+        """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`."""
+        replicas = list(range(self.size)) if self.spec.roles[role].head == "classifier" else self._replicas
+        rows, shares = self._share(batch.bare(), replicas)
+        parts = self._actors.run(process.call, [("forward", role, share, temperature) for share in shares])
+        answered = [(rows[replicas[rank]], part) for rank, part in enumerate(parts) if part is not None]
+        order = torch.tensor([row for own, _ in answered for row in own]).argsort()
+        result = Batch.concatenate([part for _, part in answered]).select(order)
+        return result.per_token | result.per_response
+
+    def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0) -> Update:
+        """One optimizer step on the sum of the loss over the batch."""
+        _, shares = self._share(batch, self._replicas)
+        updates = self._actors.run(
+            process.call, [("train", role, share, loss, lr, temperature) for share in shares]
+        )
+        metrics: Counter[str] = Counter()
+        for update in updates:
+            metrics.update(update.metrics)
+        return Update(dict(metrics), updates[0].grad_norm)
+
+    def save(self, role: str, folder: Path) -> None:
+        """Master weights and optimizer state, which any layout can load."""
+        self._tell_all("save", role, folder.resolve())
+
+    def load(self, role: str, folder: Path) -> None:
+        self._tell_all("load", role, folder.resolve())
+
+    def export(self, role: str, folder: Path) -> None:
+        """The weights as Hugging Face safetensors, into a folder that exists."""
+        self._tell_all("export", role, folder.resolve())
+
+    def peak_bytes(self) -> int:
+        """The most memory that any worker has used since this was last asked."""
+        return max(self._tell_all("peak_bytes"))
+
+    def map[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Spread plain work over the workers' processes."""
+        shares = self._actors.run(_apply, [(function, items[rank :: self.size]) for rank in range(self.size)])
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+    @contextmanager
+    def profile(self, file: Path) -> Iterator[None]:
+        """Trace rank 0 into a file in Chrome's trace format."""
+        self._actors.run(process.start_profile, [()])
+        yield
+        self._actors.run(process.stop_profile, [(file.resolve(),)])
+
+    def _tell_all(self, verb: str, *arguments: Any) -> list[Any]:
+        return self._actors.run(process.call, [(verb, *arguments)] * self.size)
+
+    def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], list[Any]]:
+        """Each replica's rows, and for each rank a reference to its replica's batch."""
+        rows = rank_shares(batch, max(replicas) + 1)
+        shares = [ray.put(batch.select(own)) for own in rows]
+        return rows, [shares[replica] for replica in replicas]
+
+
+def _apply(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [function(item) for item in items]

@@ -1,0 +1,90 @@
+"""Which layouts a set of models can run under."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import lcm
+from typing import TYPE_CHECKING
+
+from models.errors import UserError
+from models.parallel.spans import split_heads
+from workers.cluster import address_of, local_gpus
+from workers.settings import ClusterSettings, ParallelSettings
+from workers.spec import WorkerSpec
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def count_workers(spec: WorkerSpec, settings: ClusterSettings) -> int:
+    """How many workers a run gets, found and checked against its layout without starting Ray."""
+    if address_of(settings):
+        if settings.workers is None:
+            raise UserError(
+                "cluster.workers is required on an existing cluster: the number of devices to use"
+            )
+        workers = settings.workers
+    else:
+        gpus = local_gpus(settings)
+        workers = (
+            settings.workers
+            or gpus
+            or lcm(spec.parallel.replica_size, spec.rollout.tp if spec.rollout else 1)
+        )
+        if workers > gpus and (gpus or settings.device == "cuda"):
+            raise UserError(f"cluster.workers: the run needs {workers} GPUs, and this machine has {gpus}")
+    check_layout(spec, workers)
+    return workers
+
+
+def check_layout(spec: WorkerSpec, workers: int) -> None:
+    """Refuse a layout that cannot work, with those that can."""
+    if reason := _obstacle(spec, spec.parallel, workers):
+        options = [f"{each.tp}/{each.pp}/{each.cp}" for each in trainer_layouts(spec, workers)]
+        raise UserError(f"{reason}.\nWith {workers} workers, parallel.tp/pp/cp can be {', '.join(options)}.")
+    if spec.rollout and spec.rollout.tp not in (sizes := engine_sizes(spec.roles["actor"].config, workers)):
+        raise UserError(
+            f"rollout.tp={spec.rollout.tp} must divide the workers ({workers}) and, for vLLM, the model's "
+            f"heads and widths.\nIt can be {', '.join(map(str, sizes))}."
+        )
+
+
+def trainer_layouts(spec: WorkerSpec, workers: int) -> Iterator[ParallelSettings]:
+    for tp, pp, cp in product(_divisors(workers), repeat=3):
+        layout = spec.parallel.model_copy(update={"tp": tp, "pp": pp, "cp": cp, "vpp": 1})
+        if not _obstacle(spec, layout, workers):
+            yield layout
+
+
+def engine_sizes(config: "PreTrainedConfig", workers: int) -> list[int]:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    widths = (heads, config.intermediate_size, -(-config.vocab_size // 64) * 64)  # as vLLM pads it
+    return [
+        tp
+        for tp in _divisors(workers)
+        if all(width % tp == 0 for width in widths) and max(tp, kv_heads) % min(tp, kv_heads) == 0
+    ]
+
+
+def _obstacle(spec: WorkerSpec, layout: ParallelSettings, workers: int) -> str | None:
+    if workers % layout.replica_size:
+        return f"parallel.tp x pp x cp is {layout.replica_size}, which must divide the workers ({workers})"
+    if layout.vpp > 1 and layout.pp == 1:
+        return "parallel.vpp interleaves pipeline stages, so it needs parallel.pp of 2 or more"
+    for role in spec.roles.values():
+        if role.head == "classifier":
+            continue
+        heads, layers = role.config.num_attention_heads, role.config.num_hidden_layers
+        if layout.pp * layout.vpp > layers:
+            return f"parallel.pp x vpp is {layout.pp * layout.vpp}, but {role.key} has only {layers} layers"
+        if layout.tp > heads:
+            return f"parallel.tp is {layout.tp}, but {role.key} has only {heads} attention heads"
+        fewest = min(
+            len(queries) for queries, _ in split_heads(heads, role.config.num_key_value_heads, layout.tp)
+        )
+        if layout.cp > fewest:
+            return f"parallel.cp is {layout.cp}, but a tensor-parallel rank has only {fewest} heads of {role.key}"
+    return None
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,101 @@
+"""A vLLM engine inside the worker's process. It has weights only while it is awake."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+from vllm import LLM, EngineArgs
+
+from models.errors import UserError
+from workers.batch import Batch
+from workers.rollout.core import sample
+from workers.settings import RolloutSettings
+from workers.spec import Sampling
+
+_CPU_SEQUENCES = 64
+_CPU_CACHE_BYTES = 2**31
+
+
+class Engine:
+    def __init__(
+        self, config: PreTrainedConfig, settings: RolloutSettings, dtype: torch.dtype, context: int
+    ) -> None:
+        known = [field.name for field in fields(EngineArgs)]
+        for name in settings.engine.keys() - known:
+            nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise UserError(f"rollout.engine.{name} is no argument of vLLM's. Did you mean {nearest}?")
+        self.tp = settings.tp
+        on_gpu = torch.cuda.is_available()
+        defaults = _gpu_defaults(settings) if on_gpu else _cpu_defaults(config, dtype, context)
+        # The engine reads the very config that the trainer uses, and nothing else from a disk.
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            self.llm = LLM(
+                folder,
+                dtype=dtype,
+                tensor_parallel_size=settings.tp,
+                max_model_len=context,
+                distributed_executor_backend="external_launcher",
+                load_format="dummy",
+                skip_tokenizer_init=True,
+                generation_config="vllm",
+                logprobs_mode="processed_logprobs",  # after the temperature
+                enable_sleep_mode=on_gpu,
+                **defaults | settings.engine,
+            )
+        self.awake = True
+        self.sleep()
+
+    def sleep(self) -> None:
+        """Give up the weights and the KV cache."""
+        if self.awake:
+            self.llm.sleep(level=2)
+            self.awake = False
+
+    def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        """Take whole tensors under Hugging Face names; vLLM's loaders keep this rank's slices."""
+        self.llm.wake_up(tags=["weights"])
+        (model,) = self.llm.apply_model(lambda model: model)
+        loaded: set[str] = set()
+        for bucket in buckets:
+            loaded |= model.load_weights(bucket.items())
+        if missing := dict(model.named_parameters()).keys() - loaded:
+            raise RuntimeError(f"the trainer gave the engine no weights for {sorted(missing)}")
+
+    def wake(self) -> None:
+        """After `load`: take the KV cache back, empty."""
+        self.llm.wake_up(tags=["kv_cache"])
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM did not reset its prefix cache, which holds keys of the old weights")
+        self.awake = True
+
+    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Batch:
+        return sample(self.llm, prompts, seeds, sampling)
+
+
+def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
+    return {
+        "gpu_memory_utilization": 0.4,
+        "max_num_seqs": 512,
+        "max_num_batched_tokens": 16384,
+        # Ray shows each worker only its own GPU, and vLLM's own all-reduce needs to see its peers'.
+        "disable_custom_all_reduce": settings.tp > 1,
+    }
+
+
+def _cpu_defaults(config: PreTrainedConfig, dtype: torch.dtype, context: int) -> dict[str, Any]:
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
+    sequence_bytes = token_bytes * (context + 64)  # blocks are rounded up, and one is reserved
+    return {
+        "enforce_eager": True,
+        "max_num_seqs": _CPU_SEQUENCES,
+        "kv_cache_memory_bytes": max(sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES)),
+        # vLLM 0.26 crashes on a CPU when a seeded request's prefill is chunked.
+        "enable_chunked_prefill": False,
+        "max_num_batched_tokens": max(context, 2048),
+    }

@@ -1,0 +1,99 @@
+"""The keys that say where and how the work runs. Importing this loads no heavy library."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+
+from models.settings import Settings
+
+# vLLM's arguments that decide what is sampled or how weights arrive, with the key to use instead.
+_OWNED_BY_US = {
+    **dict.fromkeys(("model", "tokenizer", "revision", "hf_config_path"), "model.path"),
+    **dict.fromkeys(("dtype", "quantization", "quantization_config"), "model.dtype"),
+    **dict.fromkeys(("generation_config", "override_generation_config"), "rollout.temperature"),
+    "hf_overrides": "model.config",
+    "max_model_len": "data.max_prompt_tokens and rollout.max_response_tokens",
+    "seed": "run.seed",
+    "tensor_parallel_size": "rollout.tp",
+    "data_parallel_size": "cluster.workers",
+    **dict.fromkeys(
+        (
+            *(
+                "load_format",
+                "skip_tokenizer_init",
+                "logprobs_mode",
+                "logits_processors",
+                "enable_sleep_mode",
+            ),
+            *("distributed_executor_backend", "pipeline_parallel_size", "worker_cls", "speculative_config"),
+        )
+    ),
+}
+
+
+class RolloutSettings(Settings):
+    max_response_tokens: PositiveInt = 512
+    """A response that reaches this length is cut off and flagged as truncated."""
+    temperature: float = Field(1.0, ge=0.01)
+    """Logits are divided by this, in the sampler and the trainer alike. vLLM goes no lower than 0.01."""
+    tp: PositiveInt = 1
+    """The engine's tensor-parallel size."""
+    engine: dict[str, Any] = {}
+    """Further arguments for vLLM, such as `gpu_memory_utilization` or `max_num_seqs`."""
+
+    @field_validator("engine")
+    @classmethod
+    def _not_ours(cls, engine: dict[str, Any]) -> dict[str, Any]:
+        for name in engine.keys() & _OWNED_BY_US.keys():
+            cure = f"use {_OWNED_BY_US[name]}" if _OWNED_BY_US[name] else "leave it out"
+            raise ValueError(f"rollout.engine.{name} is set by the trainer; {cure}")
+        return engine
+
+
+class ParallelSettings(Settings):
+    tp: PositiveInt = 1
+    """Tensor-parallel size. Heads, widths and the vocabulary need not divide by it."""
+    pp: PositiveInt = 1
+    """Pipeline stages. The layers need not divide by it."""
+    vpp: PositiveInt = 1
+    """Interleaved chunks of layers on each pipeline stage."""
+    cp: PositiveInt = 1
+    """Context-parallel size: how many workers share each micro-batch's tokens."""
+    sequence: bool = True
+    """Under tensor parallelism, also divide the norms and residuals by token."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute the layer again for the backward pass."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What waits in host memory while unused: nothing, optimizer state, or that and idle models."""
+    bucket_mb: PositiveFloat = 256
+    """MiB of weights or gradients that are sent between workers at a time."""
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pp * self.cp
+
+
+class ClusterSettings(Settings):
+    workers: PositiveInt | None = None
+    """One for each device. Required on an existing cluster; else every GPU, or what the layout needs."""
+    address: str | None = None
+    """A Ray cluster's address. By default the job's cluster or `RAY_ADDRESS`, else a private local Ray."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` is `cuda` if the cluster has a GPU at the start. Name `cuda` if it scales up from none."""
+    wait_s: NonNegativeFloat = 30
+    """How long to wait for resources, at the start and after a failure. Raise it for an autoscaler."""
+    timeout_s: PositiveFloat = 7200
+    """The limit for one phase of a step on the workers, and for any collective within it."""
+
+
+class AdamSettings(Settings):
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the first moment."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the second moment."""
+    adam_eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay, on matrices only."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Gradients are scaled down to this norm."""

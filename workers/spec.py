@@ -1,0 +1,58 @@
+"""What the controller tells the workers, and what they answer."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from models.source import locate
+from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+@dataclass(frozen=True)
+class Role:
+    """One model that the workers hold."""
+
+    key: str  # the setting that named it
+    path: str  # as the user gave it
+    folder: Path  # where the controller found it
+    config: "PreTrainedConfig"
+    # A classifier is any transformers model for sequence classification, whole on each worker.
+    head: Literal["language", "value", "classifier"]
+    optimizer: AdamSettings | None = None  # frozen without one
+
+    def local_folder(self) -> Path:
+        """Another node has its own copy of the working directory and its own hub cache."""
+        return self.folder if self.folder.is_dir() else locate(self.path, self.key)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    roles: dict[str, Role]  # the engine samples from "actor"
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    dtype: str = "auto"
+    micro_tokens: int | None = None
+    rollout: RolloutSettings | None = None  # no engine without it
+    context: int = 0  # the most tokens of a prompt with its response
+
+    def dtype_on(self, gpu: bool) -> str:
+        return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    samples: int  # for each prompt
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Update:
+    """The result of one optimizer step. If `grad_norm` is not finite, the step was skipped."""
+
+    metrics: dict[str, float]  # the loss's, summed over the whole batch
+    grad_norm: float  # before clipping

@@ -1,0 +1,137 @@
+"""Megatron's distributed optimizer, with its state seen as blocks of Hugging Face tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import isfinite, prod
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from torch import Tensor
+
+from models.parallel.shards import Piece, pieces_of
+from workers.settings import AdamSettings
+from workers.training.offload import Offload
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Block(NamedTuple):
+    piece: Piece
+    origin: tuple[int, ...]  # in the whole Hugging Face tensor
+    values: Tensor  # a view
+
+
+class Optimizer:
+    def __init__(self, chunks: list[Any], settings: AdamSettings, offload: bool) -> None:
+        self._chunks, self._settings, self._offload = chunks, settings, offload
+        self._device = next(chunks[0].parameters()).device
+        dtype = chunks[0].config.params_dtype
+        config = OptimizerConfig(
+            lr=0.0, bf16=dtype == torch.bfloat16, params_dtype=dtype, use_distributed_optimizer=True
+        )
+        (self._sharded,) = get_megatron_optimizer(config, chunks).chained_optimizers
+        # Megatron picks its Adam by what is installed. Torch's fused one behaves alike everywhere.
+        groups = [
+            {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
+            for group in self._sharded.optimizer.param_groups
+        ]
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        self._adam = torch.optim.AdamW(groups, betas=betas, eps=settings.adam_eps, fused=True)
+        self._sharded.optimizer = self._adam
+        self.updates = 0
+
+        # This rank updates a flat run of each of these parameters, in a float32 master copy.
+        self._masters = {
+            parameter: groups[group]["params"][place]
+            for parameter, (group, place) in self._sharded.model_param_group_index_map.items()
+        }
+        state = []
+        for master in self._masters.values():
+            moments = {name: torch.zeros_like(master) for name in MOMENTS}
+            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
+            # In float32 the master is a view of the weights themselves.
+            state += moments.values() if dtype == torch.float32 else [master, *moments.values()]
+        self._state = Offload(state)
+        self._rest()
+
+    def zero_grad(self) -> None:
+        for chunk in self._chunks:
+            chunk.restore_grad_buffers(synchronize=False)
+            chunk.zero_grad_buffer()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Clip and apply the gradients, unless their norm, which is returned, is not finite."""
+        with self.resident():
+            self._sharded.prepare_grads()
+            norm = self._gradient_norm()
+            if not isfinite(norm):
+                return norm
+            if norm > self._settings.max_grad_norm and self._masters:
+                gradients = [master.grad for master in self._masters.values()]
+                torch._foreach_mul_(gradients, self._settings.max_grad_norm / (norm + 1e-6))
+            for group in self._adam.param_groups:
+                group["lr"] = lr
+            self._sharded.step_with_ready_grads()
+            self.updates += 1
+            return norm
+
+    def _gradient_norm(self) -> float:
+        """Megatron's own counts whole parameters or none of them, so it would count copied KV heads twice."""
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        for block in self.blocks("gradient"):
+            if block.piece.span.owner:
+                total += torch.linalg.vector_norm(block.values, dim=-1).double().square().sum()
+        torch.distributed.all_reduce(total)
+        return float(total.sqrt())
+
+    def blocks(self, kind: str) -> Iterator[Block]:
+        """This rank's share of the `weights`, the `gradient` or one of the moments."""
+        for parameter, master in self._masters.items():
+            flat = {"weights": master, "gradient": master.grad, **self._adam.state[master]}[kind]
+            start = self._sharded._get_model_param_range_map(parameter)["param"].start
+            for origin, values in _rectangles(flat.detach(), start, parameter.shape):
+                for piece in pieces_of(parameter):
+                    dim = piece.dim
+                    low = max(origin[dim], piece.offset)
+                    high = min(origin[dim] + values.shape[dim], piece.offset + len(piece.span))
+                    if low < high:
+                        corner = (*origin[:dim], piece.span.start + low - piece.offset, *origin[dim + 1 :])
+                        yield Block(piece, corner, values.narrow(dim, low - origin[dim], high - low))
+
+    def adopt(self, updates: int) -> None:
+        """Go on from blocks that were overwritten with the state after so many updates."""
+        self.updates = updates
+        for state in self._adam.state.values():
+            state["step"].fill_(updates)
+        self._sharded._copy_main_params_to_model_params()
+        for chunk in self._chunks:
+            chunk.start_param_sync(force_sync=True)
+
+    @contextmanager
+    def resident(self) -> Iterator[None]:
+        self._state.to_device()
+        try:
+            yield
+        finally:
+            self._rest()
+
+    def _rest(self) -> None:
+        if self._offload:
+            self._state.to_host()
+            for chunk in self._chunks:
+                chunk.offload_grad_buffers(empty_cache=False)
+
+
+def _rectangles(flat: Tensor, start: int, shape: torch.Size) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """A flat run through a matrix is the end of one row, some whole rows, and the start of another."""
+    if len(shape) == 1:
+        yield (start,), flat
+        return
+    _, width = shape
+    while left := len(flat):
+        row, column = divmod(start, width)
+        size = (left // width, width) if column == 0 and left >= width else (1, min(width - column, left))
+        yield (row, column), flat[: prod(size)].view(size)
+        start, flat = start + prod(size), flat[prod(size) :]

@@ -1,0 +1,50 @@
+"""A model that learns: Megatron's DDP around it, and its optimizer."""
+
+from collections import defaultdict
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from torch import nn
+
+from workers.batch import Batch, Loss
+from workers.spec import Role, Update
+from workers.training.network import Network
+from workers.training.optimizer import Optimizer
+
+
+class Trainer(Network):
+    def _wrap(self, role: Role) -> list[nn.Module]:
+        assert role.optimizer
+        reduction = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1,
+            bucket_size=max(1, int(self.layout.bucket_mb * 2**20) // 4),
+        )
+        chunks = [DistributedDataParallel(self.config, reduction, stage) for stage in self.stages]
+        self.config.no_sync_func = (
+            [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
+        )
+        self.config.finalize_model_grads_func = _finish_without_averaging
+        self.optimizer = Optimizer(chunks, role.optimizer, offload=self.layout.offload != "none")
+        return chunks
+
+    def train(self, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
+        """One optimizer step. The metrics are this rank's share."""
+        self.optimizer.zero_grad()
+        results = self._run(batch, loss, temperature, forward_only=False)
+        grad_norm = self.optimizer.step(lr)
+        sums: dict[str, Any] = defaultdict(float)
+        for _, _, metrics in results:
+            for name, value in metrics.items():
+                sums[name] += value.double()
+        return Update({name: float(value) for name, value in sums.items()}, grad_norm)
+
+
+def _finish_without_averaging(chunks: list[nn.Module], token_count: Any, **groups: Any) -> None:
+    finalize_model_grads(chunks, None, **groups)
