@@ -1,0 +1,78 @@
+"""What a run shows. Users' and models' text is printed as text: no markup, no control characters."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+_console = Console(soft_wrap=True, highlight=False)
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+# metric -> its label and format in a step's line
+_SHOWN = {
+    "reward/mean": ("reward", ".3f"),
+    "actor/ref_kl": ("kl", ".4f"),
+    "actor/entropy": ("entropy", ".2f"),
+    "response/mean_tokens": ("length", ".1f"),
+    "critic/loss": ("critic", ".3f"),
+    "actor/grad_norm": ("grad", ".3g"),
+    "rollout/logprob_gap": ("gap", ".0e"),
+    "val/reward": ("validation", ".3f"),
+    "perf/tokens_per_s": ("tokens/s", ",.0f"),
+}
+
+
+def printable(text: str) -> str:
+    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+
+
+def say(text: str, style: str = "") -> None:
+    _console.print(Text(printable(text), style))
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", "yellow")
+
+
+@contextmanager
+def working(text: str, lasting: bool = True) -> Iterator[None]:
+    """A spinner on a terminal. Elsewhere a line, if `lasting`."""
+    if _console.is_terminal:
+        with _console.status(Text(printable(text))):
+            yield
+        return
+    if lasting:
+        say(f"{text} ...")
+    yield
+
+
+def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
+    cells = [f"step {step:>{len(str(steps))}}/{steps}"]
+    cells += [f"{label} {metrics[name]:{form}}" for name, (label, form) in _SHOWN.items() if name in metrics]
+    if unscored := metrics.get("reward/failed", 0) + metrics.get("val/failed", 0):
+        cells.append(f"failed {unscored:g}")
+    if seconds := metrics.get("time/step"):
+        cells.append(f"{seconds:.1f} s")
+        if step < steps:
+            cells.append(f"{timedelta(seconds=round(seconds * (steps - step)))} left")
+    say("  ".join(cells))
+
+
+@contextmanager
+def noise_to(log: Path) -> Iterator[None]:
+    """Libraries write to standard error from C++ and from child processes too, so the descriptor moves."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, 2)
+        os.close(original)

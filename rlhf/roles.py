@@ -1,0 +1,43 @@
+"""Which models the workers hold for RL."""
+
+from models.errors import UserError
+from models.families import require_supported, unsupported
+from models.source import load_tokenizer, locate, read_config
+from rlhf.policy import Policy
+from rlhf.settings import Config
+from workers.spec import Role
+
+
+def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> dict[str, Role]:
+    roles = {"actor": policy.role("language", config.actor if training else None)}
+    if training and config.algorithm.kl_coef:
+        roles["reference"] = policy.role("language")
+    if training and config.algorithm.needs_critic:
+        roles["critic"] = _critic(config, policy, weights)
+    if config.reward.model:
+        roles["reward"] = _reward_model(config.reward.model, weights)
+    return roles
+
+
+def _critic(config: Config, policy: Policy, weights: bool) -> Role:
+    path = config.critic.path
+    if path is None:
+        return policy.role("value", config.critic)
+    folder = locate(path, "critic.path", weights)
+    architecture = read_config(folder, {}, "critic.path")
+    require_supported(architecture, "critic.path")
+    if load_tokenizer(folder, "critic.path").get_vocab() != policy.tokenizer.get_vocab():
+        raise UserError(
+            f"critic.path: {path} has another tokenizer than the policy, whose tokens it must read"
+        )
+    if architecture.vocab_size < policy.config.vocab_size:
+        raise UserError(f"critic.path: {path} embeds fewer tokens than the policy can sample")
+    return Role("critic.path", path, folder, architecture, "value", config.critic)
+
+
+def _reward_model(path: str, weights: bool) -> Role:
+    """A ported family with one output is sharded like the trainer. Any other runs whole on each worker."""
+    folder = locate(path, "reward.model", weights)
+    architecture = read_config(folder, {}, "reward.model")
+    sharded = not unsupported(architecture) and architecture.num_labels == 1
+    return Role("reward.model", path, folder, architecture, "value" if sharded else "classifier")

@@ -1,0 +1,106 @@
+"""A checkpoint's folder: the controller's state, the model's description, and each trained role's files."""
+
+import json
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from models.errors import UserError
+from models.weights import write_weights
+from rlhf.runs import files
+from rlhf.runs.step import Progress
+
+FORMAT_VERSION = 1
+DESCRIPTION = "description"  # config and tokenizer
+_STATE = "state.json"
+
+type Map = Callable[[Callable[[Path], Any], Sequence[Path]], Iterable[Any]]
+
+
+class Damaged(UserError):
+    """A checkpoint's files are not those that were written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    identity: dict[str, Any]
+    checksums: dict[str, Any]  # a file's name -> [its size, its CRC-32]
+
+    @staticmethod
+    def read(path: Path) -> "Checkpoint":
+        try:
+            state = json.loads((path / _STATE).read_bytes())
+            if state["format"] > FORMAT_VERSION:
+                raise UserError(f"{path} has format {state['format']}, which needs a newer release")
+            if state.pop("crc32") != _crc_of(state):
+                raise ValueError("its content has changed")
+            return Checkpoint(path, Progress(**state["progress"]), state["identity"], state["files"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{path} is no whole checkpoint: cannot read {_STATE}: {error}") from None
+
+    def verify(self, spread: Map = map, only: tuple[str, ...] = ("",)) -> None:
+        """Compare the files whose names begin with one of `only` with their checksums."""
+        names = [name for name in self.checksums if name.startswith(only)]
+        for name, found in zip(names, spread(checksum, [self.path / name for name in names]), strict=True):
+            if found != self.checksums[name]:
+                raise Damaged(f"{self.path} is damaged: {name} {'has changed' if found else 'is missing'}")
+
+    def has(self, role: str) -> bool:
+        return any(name.startswith(f"{role}/") for name in self.checksums)
+
+
+def seal(folder: Path, progress: Progress, identity: dict[str, Any], spread: Map) -> None:
+    """Make a checkpoint of a folder that holds everything else."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    sums = {
+        str(path.relative_to(folder)): each for path, each in zip(paths, spread(checksum, paths), strict=True)
+    }
+    if unread := [name for name, each in sums.items() if each is None]:
+        raise OSError(f"a worker cannot read {folder / unread[0]} back")
+    state = {"format": FORMAT_VERSION, "progress": asdict(progress), "identity": identity, "files": sums}
+    (folder / _STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
+
+
+def checksum(path: Path) -> list[int] | None:
+    try:
+        with path.open("rb") as file:
+            crc = 0
+            while block := file.read(2**24):
+                crc = zlib.crc32(block, crc)
+            return [file.tell(), crc]
+    except FileNotFoundError:
+        return None
+
+
+def _crc_of(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+def find(path: Path, key: str) -> Checkpoint:
+    """The checkpoint at this path, or the newest of the run there."""
+    path = path.expanduser().resolve()
+    newest = list((files.by_step(path / "checkpoints") or files.by_step(path)).values())[-1:]
+    if not newest and not (path / _STATE).exists():
+        raise UserError(f"{key}: {path} is neither a checkpoint nor a run folder with one")
+    return Checkpoint.read(newest[0] if newest else path)
+
+
+def export(checkpoint: str | Path, out: str | Path) -> None:
+    """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB at most."""
+    from workers.training.checkpoint_weights import read_weights
+
+    source, target = find(Path(checkpoint), "CHECKPOINT"), Path(out).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"OUT: {out} exists and is not an empty folder")
+    source.verify(only=("actor/", f"{DESCRIPTION}/"))
+    with files.publishing(target) as folder:
+        shutil.copytree(source.path / DESCRIPTION, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
+        write_weights(folder, read_weights(source.path / "actor", dtype))

@@ -1,0 +1,80 @@
+"""Writing so that a crash at any moment leaves the old or the new, never a part."""
+
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_PARTIAL, _REPLACED = ".partial", ".replaced"
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity; they become null."""
+    odd = {name for name, value in row.items() if isinstance(value, float) and not math.isfinite(value)}
+    return json.dumps({**row, **dict.fromkeys(odd)}) + "\n"
+
+
+def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+    """The entries called `step_N`, in the order of N."""
+    matches = ((re.fullmatch(rf"step_(\d+){suffix}", path.name), path) for path in folder.glob("step_*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = _beside(path, _PARTIAL)
+    partial.write_text(text)
+    flush(partial)
+    partial.replace(path)
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """An empty folder that becomes `target` once the block has ended well."""
+    partial, replaced = _beside(target, _PARTIAL), _beside(target, _REPLACED)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            flush(path)
+        if target.exists():
+            target.rename(replaced)
+        partial.rename(target)
+        flush(target.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder never passes for a whole one."""
+    shutil.rmtree(folder.rename(_beside(folder, _PARTIAL)))
+
+
+def recover(folder: Path) -> None:
+    """Clear up after a `publishing` or `remove` in this folder that was killed."""
+    for replaced in folder.glob(f".*{_REPLACED}"):
+        target = replaced.with_name(replaced.name[1:].removesuffix(_REPLACED))
+        if target.exists():
+            shutil.rmtree(replaced)
+        else:
+            replaced.rename(target)
+    for partial in folder.glob(f".*{_PARTIAL}"):
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}{suffix}")

@@ -1,0 +1,97 @@
+"""The run folder."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from models.errors import UserError
+from rlhf.config import as_written
+from rlhf.runs import files, lock
+from rlhf.runs.samples import SampleFolder
+from rlhf.runs.settings import RunSettings
+from rlhf.settings import BaseConfig
+from workers.cluster import is_temporary
+
+_LOCK = "run.lock"  # which also marks a folder as a run's
+_WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")
+_PACKAGES = ("rlhf", "torch", "megatron-core", "vllm", "ray", "transformers", "hydra-core")
+
+
+class RunFolder:
+    def __init__(self, settings: RunSettings) -> None:
+        fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        self.path = Path(settings.dir or fresh).expanduser().resolve()
+        self.logs, self.checkpoints = self.path / "logs", self.path / "checkpoints"
+        self._metrics, self._settings = self.path / "metrics.jsonl", settings
+        if is_temporary(self.path):
+            raise UserError(
+                "run.dir would lie in Ray's temporary copy of the working directory, and be lost with it. "
+                "Give an absolute path on storage that every node sees."
+            )
+        taken = [name for name in _WRITTEN if (self.path / name).exists()]
+        ours = (self.path / _LOCK).exists() or any(self.checkpoints.glob("step_*/state.json"))
+        if taken and not ours:
+            raise UserError(
+                f"run.dir: {self.path} is no run's folder, and its {taken[0]} would be overwritten"
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                self.logs.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(lock.holding(self.path / _LOCK))
+            except OSError as error:
+                raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
+            yield
+
+    def write_config(self, config: BaseConfig) -> None:
+        versions = {name: _version(name) for name in _PACKAGES}
+        text = yaml.safe_dump(
+            as_written(config) | {"versions": versions}, sort_keys=False, allow_unicode=True
+        )
+        files.write_atomically(self.path / "config.yaml", text)
+
+    def rewind(self, step: int) -> None:
+        """Forget what was written after this step, since it will be written again. 0 forgets all."""
+        for folder in (self.path, self.checkpoints, self.path / "exports"):
+            files.recover(folder)
+        kept = [row for row in read_metrics(self.path) if step and row["step"] <= step]
+        files.write_atomically(self._metrics, "".join(map(files.json_line, kept)))
+        for number, path in files.by_step(self.path / "samples", ".jsonl").items():
+            if number > step:
+                path.unlink()
+        self._samples = SampleFolder(self.path / "samples", self._settings.samples_mb * 2**20)
+
+    def record(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
+        self._samples.write(step, samples)
+        with self._metrics.open("a") as file:
+            file.write(files.json_line({"step": step, **dict(sorted(metrics.items()))}))
+        files.flush(self._metrics)  # a checkpoint may follow, and its step must be on record
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Each step's metrics. A last line that is still being written, or never was finished, is left out."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise UserError(f"{path}: line {number} is not JSON; mend or delete that line") from None
+    return rows
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,61 @@
+"""What a kind of training gives the loop, which brings layouts, checkpoints and the run folder."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from rlhf.policy import Policy, fingerprint
+from rlhf.runs.step import Progress, Step
+from rlhf.settings import BaseConfig
+from workers.group import WorkerGroup
+from workers.spec import WorkerSpec
+
+
+class Rows(Protocol):
+    dropped: int
+    fingerprint: str
+
+    def __len__(self) -> int: ...
+
+
+class Method(ABC):
+    """The role called `actor` is the one that is exported, with `policy`'s config and tokenizer."""
+
+    def __init__(
+        self,
+        config: BaseConfig,
+        policy: Policy,
+        spec: WorkerSpec,
+        train: Rows,
+        val: Rows | None,
+        per_step: int,
+    ) -> None:
+        self.config, self.policy, self.spec, self.train_rows, self.val_rows = config, policy, spec, train, val
+        self._rows_to_draw = math.ceil((config.run.epochs or 1) * len(train))
+        self.steps = config.run.steps or math.ceil(self._rows_to_draw / per_step)  # at most
+
+    @abstractmethod
+    def step(self, workers: WorkerGroup, step: Step) -> None:
+        """Draw rows with `step.advance`, and update with `step.train`."""
+
+    @abstractmethod
+    def validate(self, workers: WorkerGroup, step: int) -> tuple[dict[str, float], float | None]:
+        """The metrics, and the score whose highest `run.keep_best` keeps."""
+
+    @contextmanager
+    def running(self, logs: Path) -> Iterator[None]:
+        """Holds whatever the method needs besides the workers. It is entered before they start."""
+        yield
+
+    def is_finished(self, progress: Progress) -> bool:
+        return progress.step >= self.steps if self.config.run.steps else progress.cursor >= self._rows_to_draw
+
+    def contents(self) -> dict[str, str]:
+        """A fingerprint for each key that names a model or data."""
+        folders = {role.key: role.folder for role in self.spec.roles.values()}
+        data = {"data.train": self.train_rows, "data.val": self.val_rows}
+        models = {key: fingerprint(folder) for key, folder in folders.items()}
+        return models | {key: rows.fingerprint for key, rows in data.items() if rows}

@@ -1,0 +1,59 @@
+"""The samples that a run writes out, in a folder of bounded size."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlhf.data.prompts import Prompt
+from rlhf.runs.files import by_step, json_line
+from workers.batch import Batch
+
+# the name in the file -> the batch's column
+_PER_TOKEN = {"logprobs": "sampler_logprobs", "advantages": "advantages", "values": "values"}
+
+
+def sample_rows(prompts: Sequence[Prompt], batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]]:
+    """The batch's first responses. `raw_reward` is their reward before normalisation and any KL penalty."""
+    rows = []
+    stop = 0
+    for index in range(min(count, len(batch))):
+        start, stop = stop, stop + int(batch.response_lengths[index])
+        prompt, ids = prompts[batch.group[index]], batch.response_ids[start:stop].tolist()
+        reward = float(batch["raw_reward"][index])
+        rows.append(
+            {
+                "prompt": prompt.text,
+                "response": tokenizer.decode(
+                    ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                ),
+                "prompt_ids": prompt.ids,
+                "response_ids": ids,
+                "reward": None if math.isnan(reward) else reward,
+                "truncated": bool(batch["truncated"][index]),
+                **{name: batch[key][start:stop].tolist() for name, key in _PER_TOKEN.items() if key in batch},
+            }
+        )
+    return rows
+
+
+class SampleFolder:
+    def __init__(self, folder: Path, cap_bytes: float) -> None:
+        self._folder, self._cap_bytes = folder, cap_bytes
+        self._files = deque((path, path.stat().st_size) for path in by_step(folder, ".jsonl").values())
+        self._bytes = sum(size for _, size in self._files)
+
+    def write(self, step: int, rows: list[dict[str, Any]]) -> None:
+        if not rows:
+            return
+        self._folder.mkdir(exist_ok=True)
+        path = self._folder / f"step_{step}.jsonl"
+        size = path.write_bytes("".join(map(json_line, rows)).encode())
+        self._files.append((path, size))
+        self._bytes += size
+        while self._bytes > self._cap_bytes and len(self._files) > 2:  # the first and the newest stay
+            path, size = self._files[1]
+            del self._files[1]
+            path.unlink(missing_ok=True)
+            self._bytes -= size

@@ -1,0 +1,48 @@
+"""The `run.*` keys."""
+
+from typing import Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from models.settings import Settings
+
+
+class RunSettings(Settings):
+    dir: str | None = Field(None, min_length=1)
+    """The run folder; the same command with the same folder resumes. By default a new one in `runs/`."""
+    steps: PositiveInt | None = None
+    """The run's length in steps. A larger number continues a finished run."""
+    epochs: PositiveFloat | None = None
+    """The run's length in passes over the data, in place of `run.steps`. With neither, one epoch."""
+    seed: NonNegativeInt = 0
+    """Decides the order of the data and every sample."""
+    save_every: NonNegativeInt = 0
+    """Save a checkpoint every so many steps; 0 is never. The last step is always saved."""
+    save_minutes: PositiveFloat = 30
+    """Save a checkpoint when the last one is this old."""
+    keep: PositiveInt = 2
+    """How many checkpoints are kept."""
+    eval_every: NonNegativeInt = 0
+    """Validate every so many steps. Before the first step and after the last, validation always runs."""
+    export_every: NonNegativeInt = 0
+    """Keep the weights of every so many steps in `exports/`; 0 is never."""
+    keep_best: bool = False
+    """Keep the weights with the best validation result in `best/`."""
+    logged_samples: NonNegativeInt = 32
+    """How many samples of each step are written to `samples/`."""
+    samples_mb: PositiveFloat = 256
+    """The cap on `samples/` in MiB. Beyond it the oldest steps go, except the first."""
+    allow_changes: list[str] = []
+    """Keys, or sections, that may differ from the checkpoint's when the run resumes."""
+    fork_from: str | None = None
+    """A checkpoint whose weights and optimizer state start this new run, at step 1."""
+    max_restarts: NonNegativeInt = 3
+    """How often the workers are rebuilt after one has died, without a new checkpoint in between."""
+    profile: PositiveInt | None = None
+    """A step to trace on rank 0, into `trace_step_N.json` for Perfetto."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("run.steps and run.epochs both give the length; set one of them to null")
+        return self

@@ -1,0 +1,79 @@
+"""One step while it runs: what it moves on, and what it measures."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from models.errors import RunError
+from rlhf.settings import ActorSettings
+from workers.batch import Batch, Loss
+from workers.group import WorkerGroup
+
+
+class RunStopped(RunError):
+    """The run cannot usefully go on, but its state after the last whole step is sound and gets saved."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that the controller must remember. Learning rates and seeds follow from the step."""
+
+    step: int = 0  # steps done
+    cursor: int = 0  # rows drawn from the endless stream of epochs
+    kl_scale: float = 1.0  # what an adaptive KL coefficient has made of `algorithm.kl_coef`
+
+
+class Step:
+    def __init__(self, before: Progress) -> None:
+        self.number, self._cursor, self.kl_scale = before.step + 1, before.cursor, before.kl_scale
+        self.metrics: dict[str, float] = {}
+        self.samples: list[dict[str, Any]] = []
+        self.tokens = 0  # of every sample, its prompt included
+        self.applied: list[tuple[str, bool]] = []  # for each update: the role, and whether it was finite
+        self._of_updates: dict[str, list[float]] = defaultdict(list)
+        self._start = time.perf_counter()
+
+    def advance(self, rows: int) -> int:
+        """Claim the next rows of the data; returns where they begin."""
+        self._cursor += rows
+        return self._cursor - rows
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.metrics[f"time/{phase}"] = self.metrics.get(f"time/{phase}", 0) + time.perf_counter() - start
+
+    def train(
+        self,
+        workers: WorkerGroup,
+        role: str,
+        batch: Batch,
+        loss: Loss,
+        settings: ActorSettings,
+        temperature: float = 1.0,
+    ) -> None:
+        """One update at this step's learning rate. Its metrics are averaged with the step's other updates."""
+        lr = settings.rate(self.number)
+        with self.timed(f"train_{role}"):
+            update = workers.train(role, batch, loss, lr, temperature)
+        finite = math.isfinite(update.grad_norm)
+        self.applied.append((role, finite))
+        self.metrics[f"{role}/lr"] = lr
+        self.metrics[f"{role}/skipped"] = self.applied.count((role, False))
+        if finite:
+            for name, value in (update.metrics | {f"{role}/grad_norm": update.grad_norm}).items():
+                self._of_updates[name].append(value)
+
+    def finish(self, workers: WorkerGroup) -> Progress:
+        self.metrics |= {name: fmean(values) for name, values in self._of_updates.items()}
+        self.metrics["perf/peak_memory_gib"] = workers.peak_bytes() / 2**30
+        self.metrics["time/step"] = seconds = time.perf_counter() - self._start
+        self.metrics["perf/tokens_per_s"] = self.tokens / seconds
+        self.metrics["perf/tokens_per_s_per_gpu"] = self.tokens / seconds / workers.size
+        return Progress(self.number, self._cursor, self.kl_scale)

@@ -1,0 +1,149 @@
+"""All keys, section by section. Importing this loads no heavy library."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
+
+from models.settings import ModelSettings, Settings
+from rlhf.algorithms.settings import AlgorithmSettings
+from rlhf.data.settings import DataSettings
+from rlhf.rewards.settings import RewardSettings
+from rlhf.runs.settings import RunSettings
+from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
+
+_DECAYS = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+class ActorSettings(AdamSettings):
+    lr: NonNegativeFloat = 1e-6
+    """The learning rate, after warm-up and before decay."""
+    warmup_steps: NonNegativeInt = 0
+    """Step n of these uses n / warmup_steps of the rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    decay_steps: PositiveInt | None = None
+    """The step after which the schedule has reached `min_lr`. It does not follow `run.steps`."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the schedule ends."""
+
+    @model_validator(mode="after")
+    def _has_horizon(self) -> Self:
+        if self.schedule != "constant" and (self.decay_steps or 0) <= self.warmup_steps:
+            raise ValueError(f"schedule={self.schedule} needs decay_steps, larger than warmup_steps")
+        if self.min_lr > self.lr:
+            raise ValueError("min_lr is larger than lr")
+        return self
+
+    def rate(self, step: int) -> float:
+        """Steps count from 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.schedule == "constant" or not self.decay_steps:
+            return self.lr
+        progress = min(1, (step - 1 - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
+        return self.min_lr + (self.lr - self.min_lr) * _DECAYS[self.schedule](progress)
+
+    def idle_keys(self) -> dict[str, str]:
+        constant = self.schedule == "constant"
+        return dict.fromkeys(("decay_steps", "min_lr") if constant else (), "the schedule is constant")
+
+
+class CriticSettings(ActorSettings):
+    lr: NonNegativeFloat = 1e-5
+    """The learning rate, after warm-up and before decay."""
+    path: str | None = None
+    """A language or reward model with the policy's tokenizer; by default `model.path`."""
+
+
+class BatchSettings(Settings):
+    prompts: PositiveInt = 64
+    """Prompts in a step."""
+    micro_tokens: PositiveInt | None = None
+    """Tokens in a micro-batch, which changes memory and speed only: 8,192 on a GPU, 2,048 on a CPU."""
+
+
+class SampledBatchSettings(BatchSettings):
+    samples_per_prompt: PositiveInt = 8
+    """Responses to each prompt."""
+    prompts_per_update: PositiveInt | None = None
+    """Prompts in one optimizer step; by default all of the step's."""
+    passes: PositiveInt = 1
+    """Passes over the step's samples."""
+
+    @model_validator(mode="after")
+    def _update_within_step(self) -> Self:
+        if (self.prompts_per_update or 0) > self.prompts:
+            raise ValueError(f"batch.prompts_per_update is larger than batch.prompts ({self.prompts})")
+        return self
+
+
+class ValSettings(Settings):
+    samples_per_prompt: PositiveInt = 1
+    """Responses to each validation prompt. Several need a temperature."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this much probability."""
+    shown: NonNegativeInt = 0
+    """How many responses each validation prints."""
+
+    @model_validator(mode="after")
+    def _sampling_needs_temperature(self) -> Self:
+        if 0 < self.temperature < 0.01:
+            raise ValueError("val.temperature must be 0, or at least 0.01")
+        if self.temperature == 0 and (self.samples_per_prompt > 1 or self.top_p < 1):
+            raise ValueError("val.samples_per_prompt and val.top_p need a val.temperature above 0")
+        return self
+
+
+class BaseConfig(Settings):
+    """What every kind of training has."""
+
+    model: ModelSettings
+    actor: ActorSettings = ActorSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    run: RunSettings = RunSettings()
+
+    # Keys whose value came from the environment and may be a secret, with what the user wrote.
+    _written: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    def idle_keys(self) -> dict[str, str]:
+        """Keys that have no effect given the others, with the reason. A section's name stands for all its keys."""
+        return {
+            f"{name}.{key}": reason
+            for name, section in self
+            for key, reason in getattr(section, "idle_keys", dict)().items()
+        }
+
+
+class Config(BaseConfig):
+    """The settings of `rlhf train`."""
+
+    data: DataSettings
+    reward: RewardSettings = RewardSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    batch: SampledBatchSettings = SampledBatchSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    val: ValSettings = ValSettings()
+    critic: CriticSettings = CriticSettings()
+
+    @model_validator(mode="after")
+    def _groups_have_members(self) -> Self:
+        if self.algorithm.needs_groups and self.batch.samples_per_prompt < 2:
+            raise ValueError(
+                "batch.samples_per_prompt must be at least 2: this algorithm compares a prompt's responses"
+            )
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if not self.algorithm.needs_critic:
+            idle["critic"] = f"algorithm.advantage={self.algorithm.advantage} has no critic"
+        if self.data.val is None:
+            idle |= dict.fromkeys(("val", "run.eval_every", "run.keep_best"), "there is no data.val")
+        return idle

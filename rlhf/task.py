@@ -1,0 +1,92 @@
+"""What RL is run on: a policy, prompts and rewards. Building this starts no process and loads no weights."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from models.errors import UserError
+from rlhf import console
+from rlhf.data.prompts import Prompt, load_prompts
+from rlhf.policy import Policy
+from rlhf.rewards.scoring import Rewards, Scores
+from rlhf.rewards.summary import validation_metrics
+from rlhf.roles import roles_for
+from rlhf.settings import Config
+from workers.batch import Batch
+from workers.group import WorkerGroup
+from workers.spec import Sampling, WorkerSpec
+
+
+class Task:
+    def __init__(self, config: Config, weights: bool = True, training: bool = True) -> None:
+        """Without `weights` none need exist. Without `training` the workers hold only what sampling needs."""
+        self.config = config
+        self.policy = policy = Policy.open(config.model, weights)
+        limit, context = config.rollout.max_response_tokens, policy.config.max_position_embeddings
+        if limit >= context:
+            raise UserError(f"rollout.max_response_tokens is {limit}, but the model's context is {context}")
+        read = partial(load_prompts, config.data, tokenizer=policy.tokenizer, room=context - limit)
+        self.prompts = read("train")
+        self.val_prompts = read("val") if config.data.val else None
+        self._sets = [each for each in (self.prompts, self.val_prompts) if each]
+        self.sampling = Sampling(
+            config.batch.samples_per_prompt, limit, policy.stop_ids, config.rollout.temperature
+        )
+        self.spec = WorkerSpec(
+            roles_for(config, policy, weights, training),
+            config.parallel,
+            config.model.dtype,
+            config.batch.micro_tokens,
+            config.rollout,
+            context=max(each.longest for each in self._sets) + limit,
+        )
+
+    def rewards(self, log: Path | None, steps: int = 0, in_process: bool = False) -> Rewards:
+        """To be entered, which starts the reward functions' processes."""
+        limit, tokenizer = self.sampling.max_tokens, self.policy.tokenizer
+        return Rewards(
+            self.config.reward, self._sets, tokenizer, limit, log, steps=steps, in_process=in_process
+        )
+
+    def generate(
+        self, workers: WorkerGroup, prompts: Sequence[Prompt], sampling: Sampling, *occasion: object
+    ) -> Batch:
+        """The samples depend on the run's seed, the occasion and each prompt's place, and on no layout."""
+        seeds = [_seed(self.config.run.seed, *occasion, place) for place in range(len(prompts))]
+        return workers.generate([prompt.ids for prompt in prompts], seeds, sampling)
+
+    def score(
+        self, workers: WorkerGroup, rewards: Rewards, prompts: Sequence[Prompt], batch: Batch, step: int
+    ) -> Scores:
+        def classify(sequences: Batch) -> Tensor:
+            outputs = workers.forward("reward", sequences)
+            return outputs["logits"] if "logits" in outputs else outputs["scores"][:, None]
+
+        return rewards.score(prompts, batch, step, classify)
+
+    def evaluate(
+        self, workers: WorkerGroup, rewards: Rewards, prompts: Sequence[Prompt], step: int
+    ) -> tuple[Batch, Scores, dict[str, float]]:
+        """Sample and score these prompts as `val.*` says."""
+        val, usual = self.config.val, self.sampling
+        sampling = Sampling(
+            val.samples_per_prompt, usual.max_tokens, usual.stop_ids, val.temperature, val.top_p
+        )
+        batch = self.generate(workers, prompts, sampling, "validation", step)
+        scores = self.score(workers, rewards, prompts, batch, step)
+        if scores.first_error:
+            console.warn(
+                f"{int(scores.failed.sum())} validation samples failed. The first: {scores.first_error}"
+            )
+        for row in range(0, len(batch), val.samples_per_prompt)[: val.shown]:
+            prompt = prompts[row // val.samples_per_prompt].text
+            console.say(f"  {scores.reward[row]:6.2f}  {prompt[-200:]!r} -> {scores.texts[row]!r}", "dim")
+        return batch, scores, validation_metrics(prompts, batch.group, scores)
+
+
+def _seed(*parts: object) -> int:
+    """62 bits, which leaves room to add a sample's number."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
