@@ -44,7 +44,7 @@ def _arrow_rows(batches: Any) -> Rows:
 def read_text(file: io.BufferedReader, column: str) -> Rows:
     for number, line in enumerate(_lines(file), 1):
         if line.strip():
-            yield f"line {number}", {column: line.removesuffix("\n")}
+            yield f"line {number}", {column: line.rstrip()}
 
 
 def read_json(file: io.BufferedReader, column: str) -> Rows:

@@ -163,10 +163,9 @@ def _read(settings: DataSettings, split: str, tokenizer: Any) -> Iterator[Prompt
             raise UserError(f"{key}: {where}: {error}") from None
         # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
         columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
+        source = "" if source is None else str(source).strip()
         messages = None if isinstance(content, str) else content
-        yield Prompt(
-            [], text, None if source in (None, "") else str(source), answer, messages, columns, where
-        )
+        yield Prompt([], text, source or None, answer, messages, columns, where)
 
 
 def _answer(row: Row, column: str | None) -> Any:
