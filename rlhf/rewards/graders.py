@@ -1,13 +1,14 @@
 """The built-in graders that need no library. They are ordinary functions in verl's contract."""
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 _NUMBER = r"[-\u2212]?\\?\$?(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
-_LAST = re.compile(rf"(?<![\d.]){_NUMBER}")
+_ANY = re.compile(rf"(?<![\d.]){_NUMBER}")
 # Words and decoration may come first, but no other digits or line. What goes on as a sum is no answer.
-_FIRST = re.compile(rf"\s*[^\d\n]{{0,80}}?((?>{_NUMBER}))(?![,.]?\d| ?[-+*/^] ?\d|[+*/^]\w)")
+_LEADING = re.compile(rf"\s*+[^\d\n]{{0,80}}?((?>{_NUMBER}))(?![,.e]?\d| ?[-+*/^] ?\d|[+*/^]\w)")
 
 _SOURCES = {
     "gsm8k": r"(.*/)?gsm8k",
@@ -21,22 +22,24 @@ def grader_for(source: str) -> str | None:
 
 
 def gsm8k(solution_str: str, ground_truth: Any, marker: str = "####") -> float:
-    """1 if the number after the last `marker` is the answer. With an empty marker, the last number counts."""
-    expected = _leading_number(reference(ground_truth))
-    if expected is None:
-        raise ValueError(f"the reference answer {ground_truth!r:.200} is not a number")
+    """1 if the last number that follows a `marker` is the answer. An empty marker takes the last of all."""
+    expected = []
+    for answer in references(ground_truth):
+        numbers = _ANY.findall(answer.rpartition(marker or "####")[2])
+        if len(numbers) != 1 or (value := _value(numbers[0])) is None:
+            raise ValueError(f"the reference answer {answer!r:.200} is not one number")
+        expected.append(value)
     if marker:
-        _, found, tail = solution_str.rpartition(marker)
-        return float(bool(found) and _leading_number(tail) == expected)
-    numbers = _LAST.findall(solution_str)
-    return float(bool(numbers) and _value(numbers[-1]) == expected)
+        given = [match[1] for tail in solution_str.split(marker)[1:] if (match := _LEADING.match(tail))]
+    else:
+        given = _ANY.findall(solution_str)
+    return float(bool(given) and _value(given[-1]) in expected)
 
 
 def exact_match(solution_str: str, ground_truth: Any, ignore_case: bool = False) -> float:
-    """1 if the response is the answer, or one of a list of answers, but for space at either end."""
+    """1 if the response is the answer, but for space at either end."""
     fold = str.casefold if ignore_case else str
-    answers = ground_truth if isinstance(ground_truth, list) else [ground_truth]
-    return float(fold(solution_str.strip()) in [fold(str(answer).strip()) for answer in answers])
+    return float(fold(solution_str.strip()) in map(fold, references(ground_truth)))
 
 
 def regex(solution_str: str, pattern: str) -> float:
@@ -44,13 +47,11 @@ def regex(solution_str: str, pattern: str) -> float:
     return float(re.search(str(pattern), solution_str, re.DOTALL) is not None)
 
 
-def reference(ground_truth: Any) -> str:
-    """The answer itself, where the column holds a whole GSM8K solution."""
-    return str(ground_truth).rpartition("####")[2].strip()
-
-
-def _leading_number(text: str) -> Fraction | None:
-    return _value(match[1]) if (match := _FIRST.match(text)) else None
+def references(ground_truth: Any) -> list[str]:
+    """The accepted answers as text. A column may hold a list of them, or a whole GSM8K solution."""
+    answers = ground_truth if isinstance(ground_truth, list) else [ground_truth]
+    texts = [f"{Decimal(str(each)):f}" if isinstance(each, float) else str(each) for each in answers]
+    return [text.rpartition("####")[2].strip() for text in texts]
 
 
 def _value(number: str) -> Fraction | None:

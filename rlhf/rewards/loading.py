@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from contextlib import suppress
 from difflib import get_close_matches
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -51,10 +52,8 @@ def _find(entry: str) -> tuple[Any, str]:
         return _entry_point(entry), entry
     names = [name] if name else _USUAL_NAMES
     for each in names:
-        if (
-            function := reduce(lambda owner, part: getattr(owner, part, None), each.split("."), module)
-        ) is not None:
-            return function, each
+        with suppress(AttributeError):
+            return attrgetter(each)(module), each
     own = [
         key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
     ]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from models.errors import UserError
+from models.source import locate, read_config
 from rlhf.data.prompts import encode
 from rlhf.rewards.contracts import Grade, Sample
 from rlhf.rewards.runner import Failure
@@ -17,18 +18,17 @@ type Classify = Callable[[Batch], Tensor]  # to logits (responses, labels)
 
 class RewardModel:
     def __init__(self, path: str, label: str | None) -> None:
-        from transformers import AutoConfig, AutoTokenizer
-
-        from models.source import locate
+        from transformers import AutoTokenizer
 
         folder = locate(path, "reward.model")
+        config = read_config(folder, {}, "reward.model")
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            raise UserError(
-                f"reward.model: cannot read the config and tokenizer of {path}: {error}"
-            ) from None
+            raise UserError(f"reward.model: cannot load the tokenizer of {path}: {error}") from None
+        # Where the files are missing, transformers 5.17 makes up a tokenizer that knows no word.
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+            raise UserError(f"reward.model: {path} has no tokenizer; add it with tokenizer.save_pretrained")
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise UserError(f"reward.model: {path} is a {kinds[0]}, not a model for sequence classification")

@@ -93,6 +93,7 @@ class Pool:
     def __init__(self, setup: Setup, size: int, log: Path | None) -> None:
         self._setup, self._size = setup, size
         self._processes: list[_Process] = []
+        self._copier: threading.Thread | None
         self._output, self._copier = _start_log(log) if log else (os.dup(2), None)
         try:
             for _ in range(size):

@@ -135,11 +135,14 @@ def serve(descriptor: int) -> None:
         return
 
     def report(index: int, outcome: Outcome) -> None:
+        if not runner.signatures[calls[index].function].is_async:
+            signal.alarm(0)  # one that a call left behind would ring in the next
         controller.send((index, outcome))
 
     controller.send(runner.signatures)
     while True:
-        runner.run(controller.recv(), report)
+        calls = controller.recv()
+        runner.run(calls, report)
 
 
 class InProcess:

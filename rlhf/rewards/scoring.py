@@ -119,11 +119,10 @@ class Rewards:
         return whole[len(before) :] if whole.startswith(before) else self._decode([ids], special)[0]
 
     def _decode(self, ids: list[list[int]], special: bool) -> list[str]:
-        if not ids:
-            return []
-        return self._tokenizer.batch_decode(
-            ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
+        if self._tokenizer.is_fast:  # transformers 5.17's batch_decode checks the type of every id in Python
+            return self._tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=not special)
+        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        return [decode(each, skip_special_tokens=not special) for each in ids]
 
 
 def _combined(

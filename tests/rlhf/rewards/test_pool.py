@@ -1,0 +1,222 @@
+"""Functions that raise, hang, crash, print and get signals."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from models.errors import UserError
+from rlhf.packages import ROOT
+from rlhf.rewards import pool
+
+either_kind = pytest.mark.parametrize("define", ["def", "async def"])
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_gone(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] in ("", "Z")
+
+
+@either_kind
+def test_missing_is_never_zero(judge, listed, define):
+    source = f"""
+    import sys
+    {define} f(solution_str):
+        number = int(solution_str[1:])
+        if number == 20: raise KeyError("my fault")
+        if number == 21: sys.exit(1)
+        return [1, None, 0, float("nan"), float("inf"), 1e39, "1", {{"acc": 1}}][number - 10]
+    """
+    score = judge(source, fn=["plugin.py:f", "exact_match"])
+    scores = score("w20", "w21", *(f"w{number}" for number in range(10, 18)))
+    assert listed(scores.reward) == [None, None, 1, None, 0, None, None, None, None, None]
+    assert scores.failed.tolist() == scores.reward.isnan().tolist()
+    assert scores.first_error.startswith("a.jsonl, line 1: f: Traceback")
+    assert 'plugin.py", line 5' in scores.first_error and scores.first_error.endswith("KeyError: 'my fault'")
+
+
+def test_signal_alarm_works(judge, listed):
+    source = """
+    import signal, time
+    def ring(*_): raise TimeoutError
+    def f(solution_str):
+        signal.signal(signal.SIGALRM, ring)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        try: time.sleep(600)
+        except TimeoutError: return 1
+    """
+    assert listed(judge(source)("w7", "w7").reward) == [1, 1]
+
+
+def test_an_alarm_left_behind_hits_no_other_sample(judge, listed):
+    source = "import signal\ndef f(solution_str): return signal.alarm(600)"
+    assert listed(judge(source)("w7", "w7").reward) == [0, 0]
+
+
+def test_three_of_eight_calls_loop_for_ever(judge, listed):
+    source = """
+    def f(solution_str):
+        while solution_str == "w8": pass
+        return 1
+    """
+    score = judge(source, timeout_s=1, processes=2)
+    scores = score("w8", "w8", "w7", "w7", "w8", "w7", "w7", "w7")
+    assert listed(scores.reward) == [None, None, 1, 1, None, 1, 1, 1]
+    assert "no result within reward.timeout_s=1" in scores.first_error
+    assert listed(score("w7").reward) == [1]
+
+
+@either_kind
+def test_queueing_does_not_count(judge, define):
+    pause = "time.sleep(0.04)" if define == "def" else "await asyncio.sleep(0.04)"
+    score = judge(
+        f"import asyncio, time\n{define} f(solution_str): {pause}; return 1", timeout_s=1, concurrency=1
+    )
+    assert score(*["w7"] * 30).reward.tolist() == [1] * 30
+
+
+@either_kind
+def test_a_crash_costs_its_own_sample(judge, listed, define):
+    source = f"""
+    import asyncio, os
+    {define} f(solution_str):
+        {"await asyncio.sleep(0)" if define != "def" else ""}
+        if solution_str == "w20": os.kill(os.getpid(), 9)
+        return int(solution_str[1:])
+    """
+    scores = judge(source, concurrency=4)(*(f"w{number}" for number in range(6, 46)))
+    assert listed(scores.reward) == [None if number == 20 else number for number in range(6, 46)]
+    assert "signal 9" in scores.first_error
+
+
+@pytest.mark.parametrize("stall", ["await asyncio.sleep(600)", "time.sleep(600)"])
+def test_an_async_call_that_stalls_costs_its_own_sample(judge, listed, stall):
+    source = f"""
+    import asyncio, time
+    async def f(solution_str):
+        if solution_str == "w8": {stall}
+        return 1
+    """
+    scores = judge(source, timeout_s=0.3)("w7", "w8", "w7")
+    assert listed(scores.reward) == [1, None, 1]
+    assert "reward.timeout_s=0.3" in scores.first_error
+
+
+def test_async_calls_fill_the_limit_on_one_lasting_loop(judge):
+    source = """
+    import asyncio
+    barrier, inside = asyncio.Barrier(5), 0
+    async def f(solution_str):
+        global inside
+        inside += 1
+        await barrier.wait()
+        seen, inside = inside, inside - 1
+        return seen
+    """
+    score = judge(source, concurrency=5, processes=2)
+    for _ in range(2):
+        assert score(*["w7"] * 20).reward.max() == 5
+
+
+def test_one_bad_sample_does_not_fail_its_batch(judge, listed):
+    score = judge("def f(completions): return [1 / (int(text[1:]) - 8) for text in completions]")
+    assert listed(score("w7", "w8", "w10").reward) == [-1, None, 0.5]
+
+
+def test_a_list_of_the_wrong_length_fails_its_batch(judge):
+    scores = judge("def f(completions): return [1]")("w7", "w8")
+    assert scores.failed.all() and "one score for each of 2 samples" in scores.first_error
+
+
+def test_a_function_that_never_answers_is_given_up(judge, monkeypatch):
+    monkeypatch.setattr(pool, "GIVE_UP_AFTER", 2)
+    source = "import time\ndef f(solution_str): print('called'); time.sleep(600)"
+    score = judge(source, fn=["plugin.py:f", "exact_match"], timeout_s=0.5)
+    scores = score(*["w7"] * 100)
+    score.rewards.__exit__()
+    assert scores.failed.all() and scores.parts["exact_match"].tolist() == [1] * 100
+    assert Path("rewards.log").read_text() == "called\n" * 2
+
+
+def test_a_plugin_broken_in_mid_run_gives_failures(judge):
+    score = judge("import os\ndef f(solution_str): os.remove(__file__); os._exit(1)")
+    assert score("w7", "w7").failed.all()
+    assert "no Python file" in score("w7").first_error
+
+
+def test_an_import_that_hangs_is_refused(judge, monkeypatch):
+    monkeypatch.setattr(pool, "IMPORT_LIMIT_S", 0.3)
+    with pytest.raises(UserError, match="importing it took more than"):
+        judge("import time; time.sleep(600)")
+
+
+def test_prints_go_to_a_bounded_log(judge, capfd):
+    score = judge("def f(solution_str): print(solution_str * 500_000); return 1")
+    assert score(*["w7"] * 20, "w8").reward.sum() == 21
+    score.rewards.__exit__()
+    logs = sorted(Path().glob("rewards.log*"))
+    assert [0 < log.stat().st_size <= pool.LOG_BYTES for log in logs] == [True, True]
+    assert logs[0].read_text().endswith("w8\n") and capfd.readouterr() == ("", "")
+
+
+def test_signals_spare_the_process_but_not_its_children(judge):
+    source = """
+    import multiprocessing, os, signal, subprocess, time
+    def sleep(begun): begun.set(); time.sleep(600)
+    def f(solution_str):
+        for number in signal.SIGINT, signal.SIGTERM: os.killpg(0, number)
+        begun = multiprocessing.Event()
+        forked = multiprocessing.Process(target=sleep, args=[begun])
+        started = subprocess.Popen(["sleep", "600"])
+        forked.start(); begun.wait(); forked.terminate(); started.terminate(); forked.join()
+        return {"score": os.getpid(), "ends": forked.exitcode + started.wait()}
+    """
+    score = judge(source)
+    first, second = score("w7"), score("w7")
+    assert first.parts["f/ends"].item() == -2 * signal.SIGTERM
+    assert first.reward.item() == second.reward.item()
+
+
+def test_a_process_killed_between_steps_is_replaced(judge):
+    score = judge("import os\ndef f(solution_str): return os.getpid()")
+    pid = int(score("w7").reward)
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: is_gone(pid))
+    replacement = int(score("w7").reward)
+    score.rewards.__exit__()
+    assert replacement != pid and is_gone(replacement)
+
+
+def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
+    (tmp_path / "plugin.py").write_text(
+        "import os, re, subprocess\n"
+        "def f(solution_str):\n"
+        "    print(os.getpid(), subprocess.Popen(['sleep', '600']).pid)\n"
+        "    re.match('(a+)+$', 'a' * 99 + 'b')  # holds the GIL\n"
+    )
+    (tmp_path / "script.py").write_text(
+        "import pickle\n"
+        "from rlhf.rewards.pool import Call, Pool, Setup\n"
+        "open('runs', 'a').write('x')\n"
+        "call = Call(0, (0,), pickle.dumps({'solution_str': ''}))\n"
+        "Pool(Setup(['plugin.py:f'], 600, 1), 1, None).run([call])\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, env=environment, stderr=-1) as script:
+        try:
+            plugin, child = map(int, script.stderr.readline().split())
+        finally:
+            script.kill()
+    assert eventually(lambda: is_gone(plugin) and is_gone(child))
+    assert (tmp_path / "runs").read_text() == "x"

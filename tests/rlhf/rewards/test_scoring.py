@@ -1,0 +1,180 @@
+"""Shaping, reward models and metrics."""
+
+import math
+import subprocess
+import sys
+from itertools import combinations
+
+import pytest
+import torch
+from pydantic import ValidationError
+from transformers import AutoModelForSequenceClassification
+
+from models.errors import UserError
+from rlhf.data.prompts import Prompt
+from rlhf.packages import ROOT
+from rlhf.rewards.scoring import Rewards, Scores
+from rlhf.rewards.settings import RewardSettings
+from rlhf.rewards.summary import reward_metrics, validation_metrics
+from tests.tiny import VOCAB, tiny_tokenizer, write_tiny_model
+
+FIRST_WORD = "def f(solution_str): return {'w6': -3, 'w7': 0.5, 'w8': 3}[solution_str[:2]]"
+
+
+def test_clipping_follows_the_weights(judge, listed):
+    scores = judge(FIRST_WORD, weights=[2], clip=[-1, 4])("w6", "w7", "w8", "w9")
+    assert listed(scores.reward) == listed(scores.unshaped) == [-1, 1, 4, None]
+    assert listed(scores.parts["f"]) == [-3, 0.5, 3, None]
+
+
+def test_dapos_length_penalty(judge, listed):
+    scores = judge(FIRST_WORD, length_penalty=2, length_buffer=0.4)(*("w8 " * n for n in (1, 6, 7, 9, 10)))
+    assert listed(scores.parts["length_penalty"]) == [0, 0, -0.5, -1.5, -2]
+    assert (listed(scores.reward), listed(scores.unshaped)) == ([3, 3, 2.5, 1.5, 1], [3] * 5)
+
+
+def test_fixed_scores_for_failure_and_truncation(judge, listed):
+    scores = judge(FIRST_WORD, on_failure=-1, truncated_score=-2)("w8 </s>", "w8", "w9 </s>", "w9")
+    assert (listed(scores.reward), listed(scores.unshaped)) == ([3, -2, -1, -2], [3, 3, -1, -1])
+    assert scores.failed.tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("reward", "expected"),
+    [([1, math.nan, 0], [0.7071, math.nan, -0.7071]), ([2, 2], [0, 0]), ([5], [0]), ([math.nan], [math.nan])],
+)
+def test_normalisation_leaves_out_the_unscored(reward, expected):
+    reward = torch.tensor(reward, dtype=torch.float32)
+    on, off = (Rewards(RewardSettings(normalise=each), [], None, 1, None) for each in (True, False))
+    assert on.normalised(reward).tolist() == pytest.approx(expected, abs=1e-4, nan_ok=True)
+    assert off.normalised(reward) is reward
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"fn": "a", "model": "b", "weights": [1]},
+        {"fn": ["a", "b"], "kwargs": [{}]},
+        {"clip": [1, -1]},
+        {"fn": []},
+        {"timeout_s": 0},
+        {"max_failed": 50},
+    ],
+)
+def test_inconsistent_settings(keys):
+    with pytest.raises(ValidationError):
+        RewardSettings(**keys)
+
+
+def test_idle_keys():
+    assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer"}
+    idle = RewardSettings(model="m", length_penalty=1).idle_keys()
+    assert set(idle) == {"kwargs", "timeout_s", "processes", "concurrency"}
+
+
+def test_settings_import_nothing_heavy():
+    script = "import sys, rlhf.data.settings, rlhf.rewards.settings; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
+    assert not {"torch", "pyarrow", "transformers", "numpy"} & set(modules)
+
+
+def reward_model(folder, labels, template=True):
+    """Its tokenizer has the policy's words in reverse, so `wN` is 66 - N, and a template of its own."""
+    names = {"id2label": dict(enumerate(labels)), "max_position_embeddings": 8}
+    write_tiny_model(folder, AutoModelForSequenceClassification, **names)
+    tokenizer = tiny_tokenizer([f"w{index}" for index in reversed(range(6, VOCAB))])
+    tokenizer.chat_template = "{% for m in messages %}<s> {{ m.content }} {% endfor %}" if template else None
+    (folder / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+
+    def logits(ids):
+        return model(torch.tensor([ids])).logits[0].detach()
+
+    def classify(batch):
+        responses = zip(batch.group, batch.split(batch.response_ids), strict=True)
+        return torch.stack([logits(batch.prompts()[at].tolist() + ids.tolist()) for at, ids in responses])
+
+    return logits, classify
+
+
+ROWS = [{"prompt": "w6 w7"}, {"prompt": [{"role": "user", "content": "w6"}]}]
+
+
+@pytest.mark.parametrize(("template", "conversation"), [(True, [1, 60, 1, 57]), (False, [60, 57])])
+def test_a_reward_model_reads_text_under_its_own_tokenizer(judge, tmp_path, template, conversation):
+    logits, classify = reward_model(tmp_path / "rm", ["only"], template)
+    score = judge(None, ROWS, model="rm")
+    scores = score("w8 </s>", "w9 </s>", "w8 " * 7, "w10 " * 6, group=[0, 1, 0, 0], classify=classify)
+    first, second, fourth = (logits(ids).item() for ids in ([60, 59, 58], conversation, [60, 59, *[56] * 6]))
+    assert scores.reward.tolist() == pytest.approx([first, second, math.nan, fourth], nan_ok=True)
+    assert scores.failed.tolist() == [False, False, True, False]
+    assert "the input has 9 tokens, and the model takes 1 to 8" in scores.first_error
+
+
+@pytest.mark.parametrize(("label", "index"), [(None, 2), ("GOOD", 1), ("good", 1), ("0", 0)])
+def test_several_labels_give_a_probability_beside_a_function(judge, tmp_path, label, index):
+    logits, classify = reward_model(tmp_path / "rm", ["BAD", "GOOD", "FINE"])
+    score = judge(FIRST_WORD, ROWS, model="rm", model_label=label, weights=[1, 10])
+    expected = logits([60, 59, 58]).softmax(0)[index].item()
+    scores = score("w8", classify=classify)
+    assert (scores.parts["model"].item(), scores.reward.item()) == pytest.approx(
+        (expected, 3 + 10 * expected)
+    )
+
+
+def test_a_dead_worker_is_no_unscored_sample(judge, tmp_path):
+    reward_model(tmp_path / "rm", ["only"])
+    with pytest.raises(ZeroDivisionError):
+        judge(model="rm")("w8", classify=lambda batch: 1 / 0)
+
+
+def test_unfit_reward_models_are_refused(judge, tmp_path):
+    write_tiny_model(tmp_path / "lm")
+    reward_model(tmp_path / "one", ["only"])
+    reward_model(tmp_path / "two", ["BAD", "GOOD"])
+    reward_model(tmp_path / "bare", ["only"])
+    for file in (tmp_path / "bare").glob("tokenizer*"):
+        file.unlink()
+    messages = {"lm": "not a model for sequence", "one": "no effect", "two": "BAD, GOOD", "bare": "tokenizer"}
+    for name, message in messages.items():
+        with pytest.raises(UserError, match=message):
+            judge(model=name, model_label="nice")
+
+
+def scored(*reward, **parts):
+    reward = torch.tensor(reward, dtype=torch.float32)
+    return Scores(
+        reward, reward, [], {name: torch.tensor(each) for name, each in parts.items()}, reward.isnan(), None
+    )
+
+
+def test_means_leave_out_what_is_absent():
+    scores = scored(1, math.nan, 0, f=[math.nan, 4, 2], g=[math.nan] * 3)
+    assert reward_metrics(scores) == {"reward/mean": 0.5, "reward/f": 3, "reward/failed": 1}
+    assert reward_metrics(scored(math.nan)) == {"reward/failed": 1}
+
+
+def test_validation_for_each_source():
+    prompts = [Prompt([], "", source) for source in ("a", "a", "b", "b", None, "c")]
+    assert validation_metrics(prompts, torch.tensor([0, 1, 2, 4, 3, 5]), scored(1, 1, 1, 1, 0, math.nan)) == {
+        "val/reward": 0.8,
+        "val/failed": 1,
+        "val/a/reward": 1,
+        "val/a/failed": 0,
+        "val/b/reward": 0.5,
+        "val/b/failed": 0,
+        "val/c/failed": 1,
+    }
+
+
+def test_pass_at_k_equals_trying_every_draw():
+    rewards = [[1, 0, 0.1, 0, 1], [0, 0, 0, 0, 0], [-1, 1, math.nan, math.nan, 0], [math.nan] * 5]
+    scores = scored(*(value for draw in zip(*rewards, strict=True) for value in draw))
+    metrics = validation_metrics([Prompt([], "")] * 4, torch.arange(4).repeat(5), scores)
+    expected = {}
+    for k in 1, 2, 4, 5:
+        known = [[value for value in row if not math.isnan(value)] for row in rewards[:3]]
+        draws = [list(combinations(row, min(k, len(row)))) for row in known]
+        expected[f"val/pass@{k}"] = sum(sum(1 in draw for draw in each) / len(each) for each in draws) / 3
+    assert {name: value for name, value in metrics.items() if "pass" in name} == pytest.approx(expected)
