@@ -20,6 +20,13 @@ class Command:
 
 COMMANDS = {
     "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train", "rlhf.settings:Config"),
+    "sft": Command(
+        "fine-tune a model on demonstrations", "rlhf.stages.methods:sft", "rlhf.stages.settings:SFTConfig"
+    ),
+    "rm": Command("train a reward model on pairs", "rlhf.stages.methods:rm", "rlhf.stages.settings:RMConfig"),
+    "dpo": Command(
+        "train a policy on pairs with DPO", "rlhf.stages.methods:dpo", "rlhf.stages.settings:DPOConfig"
+    ),
     "export": Command(
         "write a checkpoint's model in Hugging Face format",
         "rlhf.runs.checkpoints:export",

@@ -1,0 +1,1 @@
+"""The stages before RL: supervised fine-tuning, reward modelling and DPO."""
