@@ -54,6 +54,12 @@ def working(text: str, lasting: bool = True) -> Iterator[None]:
 def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
     cells = [f"step {step:>{len(str(steps))}}/{steps}"]
     cells += [f"{label} {metrics[name]:{form}}" for name, (label, form) in _SHOWN.items() if name in metrics]
+    cells += [
+        f"{name.replace('/', ' ')} {value:.3f}"
+        for name, value in metrics.items()
+        if name.endswith(("/loss", "/accuracy"))
+        and not name.startswith(("actor/", "critic/", "reward/", "val/reward"))
+    ]
     if unscored := metrics.get("reward/failed", 0) + metrics.get("val/failed", 0):
         cells.append(f"failed {unscored:g}")
     if seconds := metrics.get("time/step"):

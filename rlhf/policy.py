@@ -33,7 +33,7 @@ class Policy:
         tokenizer = load_tokenizer(folder, "model.path")
         if len(tokenizer) > config.vocab_size:
             raise UserError(
-                f"model.path: the tokenizer has {len(tokenizer)} tokens, but the model only {config.vocab_size}"
+                f"model.path: its tokenizer has {len(tokenizer)} tokens, its model only {config.vocab_size}"
             )
         return cls(settings.path, folder, config, tokenizer)
 

@@ -113,7 +113,7 @@ class BaseConfig(Settings):
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def idle_keys(self) -> dict[str, str]:
-        """Keys that have no effect given the others, with the reason. A section's name stands for all its keys."""
+        """Keys, or whole sections, that have no effect given the others, each with the reason."""
         return {
             f"{name}.{key}": reason
             for name, section in self

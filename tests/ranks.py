@@ -1,5 +1,6 @@
 """Runs a function on several ranks. They fork from one server, so the libraries are imported once."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -12,6 +13,7 @@ import warnings
 import cloudpickle
 import torch
 
+from workers.process import share_cores
 from workers.settings import ParallelSettings
 
 _context = multiprocessing.get_context("forkserver")
@@ -63,13 +65,14 @@ def _rank(store, rank, size, device, job, answers):
         LOCAL_RANK="0",
         WORLD_SIZE=str(size),
     )
+    gc.freeze()  # a collection would copy every page that the server shares
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    share_cores(max(size, os.cpu_count()))
     try:
         from workers.worker import join_groups
 
         layout, function, arguments = cloudpickle.loads(job)
-        join_groups(torch.distributed.FileStore(store, size), rank, size, layout, timeout_s=120)
+        join_groups(torch.distributed.FileStore(store, size), rank, size, layout, timeout_s=60)
         result = cloudpickle.dumps(function(*arguments))
         torch.distributed.barrier()
         answers.put((rank, None, result))

@@ -30,10 +30,10 @@ def rank_shares(batch: Batch, ranks: int) -> list[list[int]]:
     return [sorted(row for part in parts for row in rows[part]) for parts in spread_evenly(costs, ranks)]
 
 
-def micro_batches(batch: Batch, budget: float, stages: int = 1) -> list[list[int]]:
-    """The responses of each micro-batch. A unit above the budget runs alone."""
-    if stages > 1:
-        budget = min(budget, _total(batch) / stages)  # or some stages would always be idle
+def micro_batches(batch: Batch, budget: float, aim: int = 1) -> list[list[int]]:
+    """The responses of each micro-batch; at least `aim` if possible. A unit above the budget runs alone."""
+    if aim > 1:
+        budget = min(budget, _total(batch) / aim)
     costs, rows = _parts(batch, budget)
     members: list[list[int]] = []
     room: list[tuple[float, int]] = []  # sorted, so that each part finds its tightest fit

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ class Batch:
     @staticmethod
     def sharing_prefixes(groups: Sequence[Sequence[list[int]]], unit: int = 1) -> "Batch":
         """Whole sequences, with the start that each group has in common as its prompt."""
-        prompts = [commonprefix([ids[:-1] for ids in group]) for group in groups]  # type: ignore[type-var]
+        prompts = [_common_start([ids[:-1] for ids in group]) for group in groups]
         rows = [(index, ids) for index, group in enumerate(groups) for ids in group]
         responses = [ids[len(prompts[index]) :] for index, ids in rows]
         return Batch.of(prompts, responses, [index for index, _ in rows], unit)
@@ -139,6 +138,11 @@ def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
     *arrays, per_token, per_response, unit = fields
     tables = ({name: convert(column) for name, column in each.items()} for each in (per_token, per_response))
     return list(chain(map(convert, arrays), tables, [unit]))
+
+
+def _common_start(rows: list[list[int]]) -> list[int]:
+    low, high = min(rows), max(rows)  # no two rows part earlier than these
+    return low[: next((index for index, token in enumerate(low) if token != high[index]), len(low))]
 
 
 def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,9 @@
 """Any transformers model for sequence classification, whole on each worker."""
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForSequenceClassification
 
 from models.errors import UserError
 from workers.batch import Batch
@@ -13,7 +13,7 @@ from workers.training.offload import Offload
 
 class Classifier:
     def __init__(self, role: Role, device: torch.device, dtype: torch.dtype, micro_tokens: int) -> None:
-        model, report = AutoModelForSequenceClassification.from_pretrained(
+        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
             role.local_folder(), config=role.config, dtype=dtype, output_loading_info=True
         )
         if missing := report["missing_keys"]:

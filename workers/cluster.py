@@ -18,10 +18,11 @@ from ray._private import ray_constants
 from models.errors import UserError
 from workers.settings import ClusterSettings
 
-LOOPBACK = {
+_PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray 2.61 swaps 127.0.0.1 for the host's address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",  # it can report even that reports are off
+    "THP_MEM_ALLOC_ENABLE": "1",  # large CPU tensors on huge pages, which saves most page faults
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -79,7 +80,7 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
 def private_environment(home: Path) -> dict[str, str]:
     """Ray 2.61 asks cloud metadata services who hosts it, unless its home has a cluster config."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return LOOPBACK | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    return _PRIVATE | {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
 
 
 def local_gpus(settings: ClusterSettings) -> int:

@@ -82,7 +82,7 @@ def _obstacle(spec: WorkerSpec, layout: ParallelSettings, workers: int) -> str |
             len(queries) for queries, _ in split_heads(heads, role.config.num_key_value_heads, layout.tp)
         )
         if layout.cp > fewest:
-            return f"parallel.cp is {layout.cp}, but a tensor-parallel rank has only {fewest} heads of {role.key}"
+            return f"parallel.cp is {layout.cp}, but a TP rank has only {fewest} heads of {role.key}"
     return None
 
 

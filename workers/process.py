@@ -1,8 +1,10 @@
 """What runs in a worker's process around the `Worker`: its log, its rendezvous and its profiler."""
 
+import gc
 import os
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -50,9 +52,8 @@ def start(
     """Returns the data-parallel rank. `neighbours` counts the workers that share this node's cores."""
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
     os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
-    torch.set_num_threads(
-        1 if torch.cuda.is_available() else max(1, len(os.sched_getaffinity(0)) // neighbours)
-    )
+    share_cores(neighbours)
+    gc.disable()  # the imports make a million objects that live for the whole run
     from workers.worker import Worker, join_groups
 
     listener = _held.pop("listener").detach() if rank == 0 else None
@@ -60,7 +61,18 @@ def start(
     store = torch.distributed.TCPStore(*rendezvous, size, rank == 0, timeout, master_listen_fd=listener)
     join_groups(store, rank, size, spec.parallel, timeout_s)
     _held["worker"] = Worker(spec)
+    gc.freeze()
+    gc.enable()
     return _held["worker"].replica()
+
+
+def share_cores(neighbours: int) -> None:
+    cores = len(os.sched_getaffinity(0))
+    torch.set_num_threads(1 if torch.cuda.is_available() else max(1, cores // neighbours))
+    if neighbours > 1 and not torch.cuda.is_available():
+        # Otherwise Gloo's polling thread pre-empts the thread whose lock it then spins on.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def call(verb: str, *arguments: Any) -> Any:

@@ -1,6 +1,5 @@
 """One rank: its share of every role's model and an engine, which take turns on the device."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -58,9 +57,6 @@ class Worker:
         for name, role in spec.roles.items():
             self._models[name] = self._build(role)
             self._offload_all_but(None)
-        # What exists now lives for the whole run, and the collector need not walk it again.
-        gc.collect()
-        gc.freeze()
 
     def _build(self, role: Role) -> Network | Classifier:
         micro_tokens = self._spec.micro_tokens or _MICRO_TOKENS[self._device.type]

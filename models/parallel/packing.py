@@ -12,7 +12,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Pack:
-    """Under context parallelism `ids`, `positions` and `rows` are this rank's; the rest is the whole pack's."""
+    """Under context parallelism `ids`, `positions` and `rows` are this rank's part."""
 
     ids: Tensor  # (tokens / cp,)
     positions: Tensor  # (tokens / cp,)

@@ -93,7 +93,7 @@ def find(path: Path, key: str) -> Checkpoint:
 
 
 def export(checkpoint: str | Path, out: str | Path) -> None:
-    """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB at most."""
+    """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB."""
     from workers.training.checkpoint_weights import read_weights
 
     source, target = find(Path(checkpoint), "CHECKPOINT"), Path(out).expanduser().resolve()

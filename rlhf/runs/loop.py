@@ -128,6 +128,6 @@ class _Run:
                 console.warn(f"the {role}'s gradient was not finite, so that update was skipped")
             if self._skipped[role] >= MAX_SKIPPED:
                 raise RunStopped(
-                    f"the {role}'s gradient was not finite {MAX_SKIPPED} times in a row. Look for huge rewards "
-                    f"in samples/, or lower {role}.lr and resume with run.allow_changes."
+                    f"the {role}'s gradient was not finite {MAX_SKIPPED} times in a row. Look for huge "
+                    f"rewards in samples/, or lower {role}.lr and resume with run.allow_changes."
                 )

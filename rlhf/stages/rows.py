@@ -29,7 +29,7 @@ def split_row(row: Row, settings: StageDataSettings) -> tuple[Content, list[Any]
     given = find(row, settings.prompt_key, None)
     if settings.prompt_key != "prompt":  # the user named it, so a typing error must not pass for "no prompt"
         require(row, settings.prompt_key, "data.prompt_key")
-    shared = None
+    shared: Content | None = None
     if isinstance(responses[0], str):
         as_it_is = not (settings.prompt_template or settings.as_chat or settings.system_prompt)
         if given is None and len(responses) == 2 and as_it_is:

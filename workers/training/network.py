@@ -62,11 +62,12 @@ class Network:
     ) -> list[tuple[list[int], Batch, Columns]]:
         """On the rank that reports: each micro-batch's rows, itself, and its loss's second result."""
         layout = self.layout
-        plan = micro_batches(batch, self.micro_tokens, layout.pp)
+        # An interleaved schedule runs whole rounds, and megatron-core 0.21 deadlocks if there is only one.
+        round_size, fewest = (layout.pp, 2 * layout.pp) if layout.vpp > 1 else (1, 1)
+        plan = micro_batches(batch, self.micro_tokens, aim=max(layout.pp, fewest))
         parts = [batch.select(rows) for rows in plan]
-        # Every rank joins the gradient reduction, and an interleaved schedule runs whole rounds.
-        round_size = layout.pp if layout.vpp > 1 else 1
-        fillers = -len(parts) % round_size if parts else round_size
+        # A rank without work still joins the gradient reduction.
+        fillers = max(-len(parts) % round_size, fewest - len(parts))
         # All go to the device beforehand, so that no micro-batch waits for the host.
         inputs = [self._inputs(part, loss) for part in parts]
         inputs += [self._inputs(_FILLER, _weightless)] * fillers
