@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run has failed, and the message says why."""
+
+
+class RunStopped(RunError):
+    """The run cannot usefully go on, but its state after the last whole step is sound and gets saved."""

@@ -70,7 +70,8 @@ def read_config(folder: Path, overrides: dict[str, Any], key: str) -> "PreTraine
 def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    # Without these files transformers 5.17 makes up a tokenizer that knows no word.
+    if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.*")):
         raise UserError(f"{key}: {folder} has no tokenizer; add it with tokenizer.save_pretrained")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,7 +1,51 @@
-"""RLHF post-training on Ray, Megatron and vLLM."""
+"""RLHF post-training on Ray, Megatron and vLLM. The public Python API is `__all__`, and nothing else."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from rlhf import packages
 
 packages.prefer_ours()
 
-__all__: list[str] = []
+if TYPE_CHECKING:
+    from models.errors import RunError, UserError
+    from rlhf.api import Workers
+    from rlhf.config import load_config
+    from rlhf.evaluation import evaluate
+    from rlhf.ppo import train
+    from rlhf.runs.checkpoints import export
+    from rlhf.stages.methods import dpo, rm, sft
+    from workers.batch import Batch
+
+__all__ = [
+    "Batch",
+    "RunError",
+    "UserError",
+    "Workers",
+    "dpo",
+    "evaluate",
+    "export",
+    "load_config",
+    "rm",
+    "sft",
+    "train",
+]
+
+# Imported on first use, so that `rlhf --help` and a reward's process do not wait for torch.
+_HOMES = {
+    "models.errors": ("RunError", "UserError"),
+    "rlhf.api": ("Workers",),
+    "rlhf.config": ("load_config",),
+    "rlhf.evaluation": ("evaluate",),
+    "rlhf.ppo": ("train",),
+    "rlhf.runs.checkpoints": ("export",),
+    "rlhf.stages.methods": ("dpo", "rm", "sft"),
+    "workers.batch": ("Batch",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return resolve_name(f"{module}:{name}")
+    raise AttributeError(f"module 'rlhf' has no attribute {name!r}")

@@ -4,35 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from pathlib import Path
 from pkgutil import resolve_name
 
 from models.errors import RunError, UserError
-
-
-@dataclass(frozen=True)
-class Command:
-    help: str
-    function: str  # called with the arguments, then with the settings if there is a schema
-    schema: str | None = None
-    arguments: dict[str, str] = field(default_factory=dict)  # name -> help
-
-
-COMMANDS = {
-    "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train", "rlhf.settings:Config"),
-    "sft": Command(
-        "fine-tune a model on demonstrations", "rlhf.stages.methods:sft", "rlhf.stages.settings:SFTConfig"
-    ),
-    "rm": Command("train a reward model on pairs", "rlhf.stages.methods:rm", "rlhf.stages.settings:RMConfig"),
-    "dpo": Command(
-        "train a policy on pairs with DPO", "rlhf.stages.methods:dpo", "rlhf.stages.settings:DPOConfig"
-    ),
-    "export": Command(
-        "write a checkpoint's model in Hugging Face format",
-        "rlhf.runs.checkpoints:export",
-        arguments={"CHECKPOINT": "a checkpoint, or a run folder for its newest", "OUT": "a new folder"},
-    ),
-}
+from rlhf.commands import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,12 +52,18 @@ def _run(name: str, argv: Sequence[str]) -> None:
         from rlhf.config import load
 
         schema = resolve_name(command.schema)
-        arguments.append(load(schema, options.overrides, options.config_name, options.config_dir))
+        run = _run_holding(Path(options.FILE)) if "FILE" in command.arguments else None
+        arguments.append(load(schema, options.overrides, options.config_name, options.config_dir, run))
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ.update(quiet | dict(os.environ))
     resolve_name(command.function)(*arguments)
+
+
+def _run_holding(file: Path) -> Path | None:
+    samples = file.resolve().parent
+    return samples.parent if samples.name == "samples" and (samples.parent / "run.lock").exists() else None
 
 
 def _fail(message: str, status: int) -> int:

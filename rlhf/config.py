@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import yaml
@@ -15,8 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from models.errors import UserError
+from rlhf.commands import COMMANDS
 from rlhf.packages import ROOT
-from rlhf.settings import BaseConfig, Config
+from rlhf.settings import BaseConfig
 
 BUNDLED = ROOT / "configs"
 _GROUP = "algorithm"
@@ -24,19 +26,35 @@ _GROUP = "algorithm"
 OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / name), replace=True)
 
 
-def load_config(overrides: Sequence[str] = (), name: str | None = None, folder: str | None = None) -> Config:
-    """The settings of `rlhf train [--config-name NAME] [--config-dir FOLDER] OVERRIDES`."""
-    return load(Config, overrides, name, folder)
+def load_config(
+    overrides: Sequence[str] = (),
+    *,
+    command: str = "train",
+    name: str | None = None,
+    folder: str | None = None,
+) -> Any:
+    """The settings of `rlhf COMMAND [--config-name NAME] [--config-dir FOLDER] OVERRIDES`."""
+    schemas = {key: each.schema for key, each in COMMANDS.items() if each.schema}
+    if command not in schemas:
+        raise UserError(f"command must be one of {', '.join(schemas)}, not {command!r}")
+    return load(resolve_name(schemas[command]), overrides, name, folder)
 
 
 def load[Schema: BaseConfig](
-    schema: type[Schema], overrides: Sequence[str], name: str | None = None, folder: str | None = None
+    schema: type[Schema],
+    overrides: Sequence[str],
+    name: str | None = None,
+    folder: str | None = None,
+    run: Path | None = None,
 ) -> Schema:
+    """With `run`, the settings in that run folder lie beneath the others."""
     typed = {_key_of(override): override for override in overrides}
     for key in typed.keys() - {_GROUP} if _GROUP in schema.model_fields else typed:
         _require_known(key, schema)
     try:
-        tree = _compose(overrides, name, folder)
+        tree: Any = _compose(overrides, name, folder)
+        if run:
+            tree = _on_top_of(run, tree)
         written: Any = OmegaConf.to_container(tree)
         values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
@@ -49,10 +67,14 @@ def load[Schema: BaseConfig](
     except ValidationError as error:
         raise UserError("\n".join(dict(_explain(error, schema)).values())) from None
 
-    for idle, reason in config.idle_keys().items():
-        for key in typed:
-            if within(key, idle) and not typed[key].startswith("~"):
-                raise UserError(f"{key} would have no effect: {reason}. Leave it out.")
+    refused = {
+        key: f"{key} would have no effect: {reason}. Leave it out."
+        for idle, reason in config.idle_keys().items()
+        for key in typed
+        if within(key, idle) and not typed[key].startswith("~")
+    }
+    if refused:
+        raise UserError("\n".join(refused.values()))
     # An interpolation may also lead to the environment by way of another key.
     sources = flatten(written)
     if "oc.env" in str(sources):
@@ -141,6 +163,14 @@ def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> 
             if not choices or "No match in the defaults list" not in str(error):
                 raise
             return compose(stem, [search, f"+{choices[-1]}", *values])
+
+
+def _on_top_of(run: Path, tree: DictConfig) -> Any:
+    stored = yaml.safe_load((run / "config.yaml").read_bytes())
+    del stored["versions"]
+    if "fn" in tree.get("reward", {}):  # these belonged to the run's functions
+        stored["reward"] |= {"kwargs": {}, "weights": None}
+    return OmegaConf.merge(stored, tree)
 
 
 def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple[str, str]]:

@@ -6,9 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from rlhf.rewards.scoring import Scores
 
 _console = Console(soft_wrap=True, highlight=False)
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -67,6 +71,17 @@ def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
         if step < steps:
             cells.append(f"{timedelta(seconds=round(seconds * (steps - step)))} left")
     say("  ".join(cells))
+
+
+def show_scores(places: list[str], scores: "Scores") -> None:
+    for row, place in enumerate(places):
+        parts = [f"{name} {each[row]:g}" for name, each in scores.parts.items() if not each[row].isnan()]
+        reward = "failed" if scores.failed[row] else f"reward {scores.reward[row]:g}"
+        text = scores.texts[row]
+        shown = text if len(text) <= 80 else f"...{text[-77:]}"
+        say(f"{place}: {'  '.join([reward, *parts])}  {shown!r}")
+    if scores.first_error:
+        warn(f"{int(scores.failed.sum())} failed. The first: {scores.first_error}")
 
 
 @contextmanager

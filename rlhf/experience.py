@@ -9,7 +9,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.data.prompts import Prompt
 from rlhf.rewards.scoring import Rewards, Scores
 from rlhf.rewards.summary import reward_metrics
-from rlhf.runs.step import RunStopped, Step
+from rlhf.runs.step import Step
 from rlhf.task import Task
 from workers.batch import Batch
 from workers.group import WorkerGroup
@@ -18,7 +18,6 @@ from workers.group import WorkerGroup
 class Collector:
     def __init__(self, task: Task, rewards: Rewards, algorithm: Algorithm) -> None:
         self._task, self._rewards, self._algorithm = task, rewards, algorithm
-        self._error_shown = False
 
     def collect(self, workers: WorkerGroup, step: Step) -> tuple[list[Prompt], Batch]:
         """The batch's prompts, and the batch with `reward`, `raw_reward` and what the algorithm needs."""
@@ -73,14 +72,6 @@ class Collector:
     def _score(self, workers: WorkerGroup, step: Step, prompts: list[Prompt], batch: Batch) -> Scores:
         with step.timed("reward"):
             scores = self._task.score(workers, self._rewards, prompts, batch, step.number)
-        failed, limit = int(scores.failed.sum()), self._rewards.settings.max_failed
-        step.metrics["reward/failed"] = step.metrics.get("reward/failed", 0) + failed
-        if failed > limit * len(batch):
-            raise RunStopped(
-                f"the reward failed for {failed} of {len(batch)} samples in step {step.number}, more than "
-                f"reward.max_failed={limit:g} allows. The first failure: {scores.first_error}"
-            )
-        if failed and not self._error_shown:
-            console.warn(f"the reward failed for {failed} samples. The first failure: {scores.first_error}")
-            self._error_shown = True
+        step.metrics["reward/failed"] = step.metrics.get("reward/failed", 0) + int(scores.failed.sum())
+        self._rewards.check(scores, step.number)
         return scores

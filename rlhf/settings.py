@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, Priva
 
 from models.settings import ModelSettings, Settings
 from rlhf.algorithms.settings import AlgorithmSettings
-from rlhf.data.settings import DataSettings
+from rlhf.data.settings import DataSettings, Sources
 from rlhf.rewards.settings import RewardSettings
 from rlhf.runs.settings import RunSettings
 from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
@@ -147,3 +147,51 @@ class Config(BaseConfig):
         if self.data.val is None:
             idle |= dict.fromkeys(("val", "run.eval_every", "run.keep_best"), "there is no data.val")
         return idle
+
+    def _all_but(self, used: tuple[str, ...], reason: str) -> dict[str, str]:
+        keys = (f"{name}.{key}" for name, section in self for key in type(section).model_fields)
+        return {key: reason for key in keys if not f"{key}.".startswith(tuple(f"{each}." for each in used))}
+
+
+class OptionalDataSettings(DataSettings):
+    train: Sources | None = None  # type: ignore[assignment]
+    """The prompts of training."""
+
+
+class EvalConfig(Config):
+    """The settings of `rlhf eval`."""
+
+    data: OptionalDataSettings
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if self.data.val is None:
+            raise ValueError("data.val is required: the prompts to answer")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        used = ("model", "data", "reward", "val", "rollout", "parallel", "cluster", "run.dir", "run.seed")
+        idle = self._all_but((*used, "batch.micro_tokens"), "rlhf eval trains nothing")
+        idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
+        return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}
+
+
+class OptionalModelSettings(ModelSettings):
+    path: str | None = None  # type: ignore[assignment]
+    """The model whose tokenizer and chat template are used."""
+
+
+class ScoreConfig(Config):
+    """The settings of `rlhf score`."""
+
+    model: OptionalModelSettings
+    data: OptionalDataSettings
+
+    def idle_keys(self) -> dict[str, str]:
+        used = ("model.path", "data", "reward", "rollout.max_response_tokens")
+        pool = ("reward.timeout_s", "reward.processes", "reward.max_failed", "reward.normalise")
+        return (
+            super().idle_keys()
+            | self._all_but(used, "rlhf score only grades")
+            | dict.fromkeys(pool, "rlhf score calls each function itself, and shows its result")
+        )

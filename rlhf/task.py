@@ -22,15 +22,15 @@ from workers.spec import Sampling, WorkerSpec
 
 class Task:
     def __init__(self, config: Config, weights: bool = True, training: bool = True) -> None:
-        """Without `weights` none need exist. Without `training` the workers hold only what sampling needs."""
+        """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
         self.config = config
         self.policy = policy = Policy.open(config.model, weights)
         limit, context = config.rollout.max_response_tokens, policy.config.max_position_embeddings
         if limit >= context:
             raise UserError(f"rollout.max_response_tokens is {limit}, but the model's context is {context}")
         read = partial(load_prompts, config.data, tokenizer=policy.tokenizer, room=context - limit)
-        self.prompts = read("train")
-        self.val_prompts = read("val") if config.data.val else None
+        self.prompts = read("train" if training else "val")
+        self.val_prompts = read("val") if training and config.data.val else None
         self._sets = [each for each in (self.prompts, self.val_prompts) if each]
         self.sampling = Sampling(
             config.batch.samples_per_prompt, limit, policy.stop_ids, config.rollout.temperature

@@ -40,6 +40,9 @@ class WorkerSpec:
     def dtype_on(self, gpu: bool) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"
 
+    def micro_tokens_on(self, gpu: bool) -> int:
+        return self.micro_tokens or (8192 if gpu else 2048)
+
 
 @dataclass(frozen=True)
 class Sampling:

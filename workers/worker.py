@@ -23,8 +23,6 @@ from workers.training import checkpoint
 from workers.training.network import Network
 from workers.training.trainer import Trainer
 
-_MICRO_TOKENS = {"cuda": 8192, "cpu": 2048}
-
 
 def join_groups(store: Any, rank: int, size: int, layout: ParallelSettings, timeout_s: float) -> None:
     cpu_shims.install()
@@ -59,7 +57,7 @@ class Worker:
             self._offload_all_but(None)
 
     def _build(self, role: Role) -> Network | Classifier:
-        micro_tokens = self._spec.micro_tokens or _MICRO_TOKENS[self._device.type]
+        micro_tokens = self._spec.micro_tokens_on(self._device.type == "cuda")
         if role.head == "classifier":
             return Classifier(role, self._device, self._dtype, micro_tokens)
         kind = Trainer if role.optimizer else Network

@@ -114,11 +114,11 @@ class Stage(nn.Module):
     def set_input_tensor(self, received: list[Tensor]) -> None:
         self._received = received[0]
 
-    def load(self, folder: Path) -> None:
-        """Read this rank's slices and nothing else. A value head that the files lack starts at zero."""
+    def load(self, folder: Path, trained: bool = False) -> None:
+        """Read this rank's slices and nothing else. A value head that will be `trained` may start at zero."""
         tensors = open_weights(folder)
         for piece, view in all_pieces([self]):
-            if piece.name == VALUE_HEAD and piece.name not in tensors:
+            if trained and piece.name == VALUE_HEAD and piece.name not in tensors:
                 view.zero_()
             elif piece.name not in tensors:
                 raise UserError(f"the weights in {folder} lack {piece.name}")

@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from models.errors import UserError
-from models.source import locate, read_config
+from models.families import unsupported
+from models.source import load_tokenizer, locate, read_config
 from rlhf.data.prompts import encode
 from rlhf.rewards.contracts import Grade, Sample
 from rlhf.rewards.runner import Failure
@@ -18,17 +19,10 @@ type Classify = Callable[[Batch], Tensor]  # to logits (responses, labels)
 
 class RewardModel:
     def __init__(self, path: str, label: str | None) -> None:
-        from transformers import AutoTokenizer
-
-        folder = locate(path, "reward.model")
+        folder = locate(path, "reward.model", weights=False)
         config = read_config(folder, {}, "reward.model")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(f"reward.model: cannot load the tokenizer of {path}: {error}") from None
-        # Where the files are missing, transformers 5.17 makes up a tokenizer that knows no word.
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
-            raise UserError(f"reward.model: {path} has no tokenizer; add it with tokenizer.save_pretrained")
+        self._tokenizer = load_tokenizer(folder, "reward.model")
+        self._pad = None if unsupported(config) else config.pad_token_id
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise UserError(f"reward.model: {path} is a {kinds[0]}, not a model for sequence classification")
@@ -51,7 +45,7 @@ class RewardModel:
         groups: dict[int, dict[int, list[int]]] = defaultdict(dict)
         for row, ids in zip(texts, encode(list(texts.values()), plain, self._tokenizer), strict=True):
             if 0 < len(ids) <= self._limit:
-                groups[group[row]][row] = ids
+                groups[group[row]][row] = without_padding(ids, self._pad)
             else:
                 results[row] = Failure(
                     f"the input has {len(ids)} tokens, and the model takes 1 to {self._limit}"
@@ -76,6 +70,11 @@ class RewardModel:
         if templated:
             return self._tokenizer.apply_chat_template(messages, tokenize=False)
         return "\n\n".join(message["content"] for message in messages)
+
+
+def without_padding(ids: list[int], pad: int | None) -> list[int]:
+    """transformers scores a sequence at its last token that is not the pad id, and our head at its last."""
+    return ids[: next((stop for stop in range(len(ids), 0, -1) if ids[stop - 1] != pad), 1)]
 
 
 def _label_index(config: Any, label: str | None) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from models.errors import RunStopped
+from rlhf import console
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.rewards.contracts import Sample
 from rlhf.rewards.functions import Functions, Part
@@ -57,6 +59,7 @@ class Rewards:
         self._start_functions = partial(Functions, settings, prompts, log, in_process)
         self._functions: Functions | None = None
         self._model: RewardModel | None = None
+        self._failure_shown = False
 
     def __enter__(self) -> Self:
         if self.settings.model:
@@ -70,10 +73,23 @@ class Rewards:
             self._functions.close()
         self._functions = self._model = None
 
-    def score(self, prompts: Sequence[Prompt], batch: Batch, step: int, classify: Classify | None) -> Scores:
-        """Without `classify`, as in a check that loads no weights, a reward model is left out."""
+    def score(
+        self,
+        prompts: Sequence[Prompt],
+        batch: Batch,
+        step: int,
+        classify: Classify | None,
+        texts: Sequence[str] = (),
+    ) -> Scores:
+        """Without `classify`, as in a check that loads no weights, a reward model is left out.
+
+        `texts` are for responses that were written and not sampled, which a tokenizer might not give back.
+        """
         group = batch.group.tolist()
         samples = self._samples([prompts[index] for index in group], batch)
+        for row, text in enumerate(texts):
+            if text != samples[row].text:
+                samples[row] = replace(samples[row], text=text, continuation=partial(_as_written, text))
         parts = []
         if self._functions:
             # TRL counts the steps that are done.
@@ -96,6 +112,18 @@ class Rewards:
         if settings.truncated_score is not None:
             reward = reward.masked_fill(batch["truncated"].bool(), settings.truncated_score)
         return Scores(reward, unshaped, [sample.text for sample in samples], columns, failed, first_error)
+
+    def check(self, scores: Scores, step: int) -> None:
+        """Stop the run if too many samples failed. Otherwise show the run's first failure."""
+        failed, samples, limit = int(scores.failed.sum()), len(scores.failed), self.settings.max_failed
+        if failed > limit * samples:
+            raise RunStopped(
+                f"the reward failed for {failed} of {samples} samples in step {step}, more than "
+                f"reward.max_failed={limit:g} allows. The first failure: {scores.first_error}"
+            )
+        if failed and not self._failure_shown:
+            console.warn(f"the reward failed for {failed} samples. The first failure: {scores.first_error}")
+            self._failure_shown = True
 
     def normalised(self, reward: Tensor) -> Tensor:
         scored = reward[~reward.isnan()].double()
@@ -123,6 +151,10 @@ class Rewards:
             return self._tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=not special)
         decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
         return [decode(each, skip_special_tokens=not special) for each in ids]
+
+
+def _as_written(text: str, special: bool) -> str:
+    return text
 
 
 def _combined(

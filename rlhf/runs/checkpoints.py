@@ -96,9 +96,7 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
     """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB."""
     from workers.training.checkpoint_weights import read_weights
 
-    source, target = find(Path(checkpoint), "CHECKPOINT"), Path(out).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"OUT: {out} exists and is not an empty folder")
+    source, target = find(Path(checkpoint), "CHECKPOINT"), files.vacant(out, "OUT")
     source.verify(only=("actor/", f"{DESCRIPTION}/"))
     with files.publishing(target) as folder:
         shutil.copytree(source.path / DESCRIPTION, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from models.errors import UserError
+
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 
 
@@ -23,6 +25,14 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """The entries called `step_N`, in the order of N."""
     matches = ((re.fullmatch(rf"step_(\d+){suffix}", path.name), path) for path in folder.glob("step_*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def vacant(path: str | Path, key: str) -> Path:
+    """The path in full, if a new folder there would replace nothing."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{key}: {path} exists and is not an empty folder")
+    return target
 
 
 def write_atomically(path: Path, text: str) -> None:

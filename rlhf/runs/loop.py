@@ -5,14 +5,14 @@ from collections import Counter
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-from models.errors import UserError
+from models.errors import RunStopped, UserError
 from rlhf import console
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import identity_of
 from rlhf.runs.method import Method
 from rlhf.runs.saving import Saver, every
 from rlhf.runs.signals import StopRequest, on_signals
-from rlhf.runs.step import Progress, RunStopped, Step
+from rlhf.runs.step import Progress, Step
 from workers.actors import WorkerLost
 from workers.cluster import Cluster, connect
 from workers.group import WorkerGroup

@@ -28,6 +28,7 @@ def sample_rows(prompts: Sequence[Prompt], batch: Batch, tokenizer: Any, count: 
                 "response": tokenizer.decode(
                     ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
                 ),
+                "row": prompt.where,
                 "prompt_ids": prompt.ids,
                 "response_ids": ids,
                 "reward": None if math.isnan(reward) else reward,

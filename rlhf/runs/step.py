@@ -9,14 +9,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from models.errors import RunError
 from rlhf.settings import ActorSettings
 from workers.batch import Batch, Loss
 from workers.group import WorkerGroup
-
-
-class RunStopped(RunError):
-    """The run cannot usefully go on, but its state after the last whole step is sound and gets saved."""
 
 
 @dataclass(frozen=True)

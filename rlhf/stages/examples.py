@@ -11,6 +11,7 @@ from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.data.rows import read_rows
 from rlhf.policy import Policy
+from rlhf.rewards.model import without_padding
 from rlhf.stages.rows import common_length, response_columns, split_row
 from rlhf.stages.settings import StageDataSettings
 from rlhf.stages.tokens import masked_ids, scored_ids
@@ -73,7 +74,7 @@ def _example(
                 f"the row has {length} tokens, and data.max_tokens or the context allows {limit}. {cure}"
             )
     if not masked:
-        sequences = [_without_padding(ids, policy.config.pad_token_id) for ids in sequences]
+        sequences = [without_padding(ids, policy.config.pad_token_id) for ids in sequences]
 
     # No token before `start` is learnt or differs between the two, so those are computed once.
     common = common_length([ids[:-1] for ids in sequences])
@@ -86,11 +87,6 @@ def _example(
     return Prompt(
         sequences[0][:start], "", answer=answer, messages=None if isinstance(prompt, str) else prompt
     )
-
-
-def _without_padding(ids: list[int], pad: int | None) -> list[int]:
-    """transformers scores a sequence at its last token that is not the pad id, and our head at its last."""
-    return ids[: next((stop for stop in range(len(ids), 0, -1) if ids[stop - 1] != pad), 1)]
 
 
 def batch_of(examples: Sequence[Prompt]) -> Batch:

@@ -30,7 +30,7 @@ class Network:
             for chunk in (range(layout.vpp) if layout.vpp > 1 else [None])
         ]
         for stage in self.stages:
-            stage.load(role.local_folder())
+            stage.load(role.local_folder(), trained=role.optimizer is not None)
         self.device = next(self.stages[0].parameters()).device
         self.chunks = self._wrap(role)
         self.weights = Offload(parameter for stage in self.stages for parameter in stage.parameters())
