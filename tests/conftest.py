@@ -1,8 +1,12 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForSequenceClassification
 
+from tests.cluster import Cluster
+from tests.runs import write_task
 from tests.tiny import write_tiny_model
 
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
@@ -21,3 +25,25 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # short, for Unix sockets
+        started = Cluster(Path(folder))
+        yield started
+        started.close()
+
+
+@pytest.fixture(scope="session")
+def task(tiny, tmp_path_factory):
+    """Its model has four tied layers, which suit every layout."""
+    return write_task(tmp_path_factory.mktemp("task"), tiny(num_hidden_layers=4, tie_word_embeddings=True))
+
+
+@pytest.fixture(scope="session")
+def unbroken(cluster, task, tmp_path_factory):
+    """The folder of six steps of the task on one worker, with the weights after each in `exports/`."""
+    run = tmp_path_factory.mktemp("unbroken")
+    cluster.run("train", *task, f"run.dir={run}", "run.steps=6", "run.export_every=1", "run.profile=2")
+    return run
