@@ -94,9 +94,9 @@ def _host_nodes(folder):
     import ray.cluster_utils
 
     real = Path(ray.__file__).parent / "_private" / "workers" / "default_worker.py"
+    command = [sys.executable, str(FORKS), str(folder / "forks"), str(real)]
     (worker := folder / "worker.py").write_text(
-        "import os, sys\n"
-        f"os.execv(sys.executable, [sys.executable, *{[str(FORKS), str(folder / 'forks'), str(real)]}, *sys.argv[1:]])"
+        f"import os, sys\nos.execv(sys.executable, {command} + sys.argv[1:])"
     )
     node = {"num_cpus": NODE_CPUS, "worker_path": str(worker), "dashboard_agent_listen_port": 0}
     cluster = ray.cluster_utils.Cluster()

@@ -12,6 +12,11 @@ from tests.tiny import write_tiny_model
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the others are in float32 on the CPU, on any machine
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(head, **config)` is the folder of a tiny model, written once."""

@@ -22,12 +22,13 @@ _context.set_forkserver_preload(["rlhf", "workers.worker", "models.llama.model",
 
 def on_ranks(size, layout, function, *arguments, device="cpu"):
     """Each rank's result of `function(*arguments)`, under Megatron's groups for the layout."""
-    answers = _context.Queue()
+    context = _context if device == "cpu" else multiprocessing.get_context("spawn")  # CUDA cannot fork
+    answers = context.Queue()
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     job = cloudpickle.dumps((ParallelSettings(**layout), function, arguments))
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _context.Process(
+            context.Process(
                 target=_rank, args=(f"{folder}/store", rank, size, device, job, answers), daemon=True
             )
             for rank in range(size)

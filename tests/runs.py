@@ -10,7 +10,7 @@ REWARD = '''
 def compute_score(data_source, solution_str, ground_truth, extra_info):
     """The share of even words."""
     words = solution_str.split()
-    return sum(int(word[1:]) % 2 == 0 for word in words) / max(len(words), 1)
+    return sum(word[-1] in "02468" for word in words) / max(len(words), 1)
 '''
 
 

@@ -34,7 +34,7 @@ class Batch:
 
     @staticmethod
     def of(prompts: Sequence[Ids], responses: Sequence[Ids], group: Ids, unit: int = 1) -> "Batch":
-        return Batch(*_flatten(prompts), *_flatten(responses), torch.tensor(group).long(), unit=unit)
+        return Batch(*_flatten(prompts), *_flatten(responses), torch.as_tensor(group).long(), unit=unit)
 
     @staticmethod
     def sharing_prefixes(groups: Sequence[Sequence[list[int]]], unit: int = 1) -> "Batch":
@@ -103,9 +103,9 @@ class Batch:
     def select(self, rows: Ids | Tensor) -> "Batch":
         """These responses in this order, with all their columns and only the prompts that they use."""
         rows = torch.as_tensor(rows, dtype=torch.long)
-        if torch.equal(rows, torch.arange(len(self))):
-            return self
         prompts, group = self.group[rows].unique(return_inverse=True)
+        if len(prompts) == len(self.prompt_lengths) and torch.equal(rows, torch.arange(len(self))):
+            return self
         take = _ragged_take(self.response_lengths, rows)
         return Batch(
             _ragged_take(self.prompt_lengths, prompts)(self.prompt_ids),

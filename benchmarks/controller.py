@@ -1,0 +1,126 @@
+"""The controller's own work in a step of samples of 2,000 tokens: `python -m benchmarks.controller`.
+
+The real step runs over Ray, against eight workers that hold no model and answer at once. Rank 0 packs its
+share as a real rank does; the others would do so at the same time, on cores of their own.
+"""
+
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import cloudpickle
+import numpy as np
+import torch
+
+import rlhf
+from benchmarks.workloads import WORKLOADS
+from rlhf.ppo import PPO
+from rlhf.rewards.scoring import Scores
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.step import Progress, Step
+from workers import process
+from workers.balance import micro_batches
+from workers.batch import Batch
+from workers.cluster import connect
+from workers.group import WorkerGroup
+from workers.spec import Update
+
+WORKERS, PROMPT_TOKENS, RESPONSE_TOKENS = 8, 200, 1800
+
+
+def start_without_models(spec: Any, rank: int, *_: Any) -> int:
+    torch.set_num_threads(1)
+    if rank == 0:
+        from models.parallel import packing
+
+        alone = SimpleNamespace(size=lambda: 1, rank=lambda: 0)
+        groups = {
+            "get_context_parallel_group": lambda: alone,
+            "get_tensor_model_parallel_world_size": lambda: 1,
+        }
+        packing.parallel_state = SimpleNamespace(**groups)
+
+    def generate(prompts: list[list[int]], seeds: Any, sampling: Any) -> Batch:
+        group = np.arange(len(prompts)).repeat(sampling.samples)
+        batch = Batch.of(prompts, [np.full(sampling.max_tokens, 5, np.int32)] * len(group), group)
+        batch = batch.with_per_token(sampler_logprobs=torch.full((len(batch.response_ids),), -1.0))
+        return batch.with_per_response(truncated=torch.ones(len(batch), dtype=torch.bool))
+
+    def pack_all(batch: Batch) -> None:
+        for part in map(batch.select, micro_batches(batch, 16384)) if rank == 0 else ():
+            packing.pack(part.prompts(), part.split(part.response_ids), part.group.tolist())
+
+    def forward(role: str, batch: Batch, temperature: float) -> Batch:
+        pack_all(batch)
+        names = ["values"] if role == "critic" else ["logprobs", "entropy"]
+        return batch.with_per_token(**{name: torch.full((len(batch.response_ids),), -1.1) for name in names})
+
+    def train(role: str, batch: Batch, *_: Any) -> Update:
+        pack_all(batch)
+        return Update({}, 1.0)
+
+    verbs = {"generate": generate, "forward": forward, "train": train, "sync": int, "peak_bytes": int}
+    sys.modules["workers.process"]._held["worker"] = SimpleNamespace(**verbs)
+    return rank
+
+
+def random_scores(prompts: Any, batch: Batch, *_: Any) -> Scores:
+    reward = torch.rand(len(batch))
+    return Scores(reward, reward, [], {}, reward.isnan(), None)
+
+
+def seconds(method: PPO, workers: WorkerGroup) -> float:
+    folder, times = RunFolder(method.config.run), []
+    with folder.locked(), method.running(folder.logs), patch.object(method.rewards, "score", random_scores):
+        folder.rewind(0)
+        for number in range(6):
+            start, step = time.perf_counter(), Step(Progress(number))
+            method.step(workers, step)
+            step.finish(workers)
+            folder.record(step.number, step.metrics, step.samples)
+            times.append(time.perf_counter() - start)
+    print(
+        "   ",
+        "  ".join(f"{key[5:]} {value:.2f}" for key, value in step.metrics.items() if key.startswith("time/")),
+    )
+    return median(times[1:])
+
+
+def main() -> None:
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    workload = replace(WORKLOADS["tiny"], prompt_tokens=(PROMPT_TOKENS,) * 2, response_tokens=RESPONSE_TOKENS)
+    met = True
+    with tempfile.TemporaryDirectory() as place, patch.object(process, "start", start_without_models):
+        folder = Path(place)
+        workload.write(folder)
+        given = [
+            *workload.overrides(folder),
+            f"run.dir={folder}/run",
+            "cluster.address=local",
+            "cluster.device=cpu",
+        ]
+        first = PPO(rlhf.load_config(given))
+        with (
+            connect(first.config.cluster, WORKERS) as cluster,
+            WorkerGroup(first.spec, cluster, folder) as workers,
+        ):
+            for algorithm in "grpo", "ppo":
+                for samples in 2048, 4096, 8192:
+                    method = PPO(
+                        rlhf.load_config([*given, f"algorithm={algorithm}", f"batch.prompts={samples // 8}"])
+                    )
+                    workers.spec = method.spec
+                    took = seconds(method, workers)
+                    print(f"{algorithm}, {samples:,} samples: {took:.2f} s")
+                met &= took < 2
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Workloads: a model with random weights, random prompts, and a reward. Nothing is downloaded."""
+
+import json
+import random
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+
+def _llama(
+    vocab: int, hidden: int, width: int, layers: int, heads: int, kv_heads: int, **more: Any
+) -> LlamaConfig:
+    sizes = {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+    }
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 8192}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return LlamaConfig(**sizes | tokens | attention | more, tie_word_embeddings=True, rms_norm_eps=1e-5)
+
+
+_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+LLAMA_3_2_1B = _llama(128256, 2048, 8192, 16, 32, 8, rope_parameters=_ROPE, max_position_embeddings=131072)
+SMOLLM2_135M = _llama(49152, 576, 1536, 30, 9, 3)
+TINY = _llama(64, 32, 64, 2, 4, 2)
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: LlamaConfig
+    prompt_tokens: tuple[int, int]  # the shortest and the longest
+    prompts: int  # in a step
+    samples: int
+    response_tokens: int  # the limit
+    stop_one_in: int  # so many token ids hold one that ends a response, which makes lengths geometric
+    algorithm: str = "grpo"
+    kl_coef: float = 0.001
+    lr: float = 1e-6
+
+    def write(self, folder: Path) -> None:
+        """`model/`, `prompts.jsonl` and `reward.py`."""
+        torch.manual_seed(0)
+        size, on_gpu = self.config.vocab_size, torch.cuda.is_available()
+        with torch.device("cuda" if on_gpu else "cpu"):
+            model = AutoModelForCausalLM.from_config(
+                self.config, dtype=torch.bfloat16 if on_gpu else torch.float32
+            )
+        model.generation_config.eos_token_id = list(range(2, size, self.stop_one_in))
+        model.save_pretrained(folder / "model")
+
+        special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+        words = list(special.values()) + [f"w{index}" for index in range(4, size)]
+        core = Tokenizer(models.WordLevel(dict(zip(words, range(size), strict=True)), unk_token="<unk>"))
+        core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        template = "{{ messages | map(attribute='content') | join(' ') }}"
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+        tokenizer.save_pretrained(folder / "model")
+
+        draw = random.Random(0)
+        with (folder / "prompts.jsonl").open("w") as file:
+            for _ in range(8 * self.prompts):
+                prompt = [words[draw.randrange(4, size)] for _ in range(draw.randint(*self.prompt_tokens))]
+                print(json.dumps({"prompt": " ".join(prompt)}), file=file)
+        shutil.copyfile(Path(__file__).with_name("reward.py"), folder / "reward.py")
+
+    def overrides(self, folder: Path) -> list[str]:
+        """For `rlhf train`."""
+        return [
+            *(f"model.path='{folder}/model'", f"data.train='{folder}/prompts.jsonl'"),
+            *(f"reward.fn='{folder}/reward.py'", f"algorithm={self.algorithm}", f"actor.lr={self.lr}"),
+            *(f"batch.prompts={self.prompts}", f"batch.samples_per_prompt={self.samples}"),
+            *(f"rollout.max_response_tokens={self.response_tokens}", f"algorithm.kl_coef={self.kl_coef}"),
+        ]
+
+    def flops(self, prompt_tokens: float, response_tokens: float) -> float:
+        """Of the matmuls in a forward pass that computes each prompt once, and no logits for it."""
+        config = self.config
+        heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
+        layer = config.hidden_size * (heads * config.head_dim + 3 * config.intermediate_size)
+        tokens = prompt_tokens / self.samples + response_tokens
+        return 2 * (
+            tokens * layer * config.num_hidden_layers
+            + response_tokens * config.hidden_size * config.vocab_size
+        )
+
+
+_YARDSTICK = Workload(LLAMA_3_2_1B, (128, 896), prompts=64, samples=8, response_tokens=1024, stop_one_in=400)
+_TINY = Workload(TINY, (4, 12), prompts=4, samples=8, response_tokens=8, stop_one_in=64)
+WORKLOADS = {
+    "yardstick": _YARDSTICK,
+    "yardstick-ppo": replace(_YARDSTICK, algorithm="ppo"),
+    "short": replace(_YARDSTICK, prompt_tokens=(64, 136)),
+    "long": replace(_YARDSTICK, prompt_tokens=(3900, 4100), prompts=16),
+    "cpu": Workload(SMOLLM2_135M, (32, 96), prompts=4, samples=8, response_tokens=32, stop_one_in=400),
+    "cpu-short": Workload(SMOLLM2_135M, (4, 8), prompts=8, samples=4, response_tokens=16, stop_one_in=400),
+    "tiny": _TINY,
+    "tiny-ppo": replace(_TINY, algorithm="ppo"),
+}

@@ -1,0 +1,74 @@
+"""PPO's own loss as a plugin, which brings about failures from inside a worker.
+
+`SABOTAGE` names a folder. A file there called `WHAT-N` makes WHAT happen at or after update N of rank 1.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from rlhf.algorithms.losses import ppo
+
+FOLDER = Path(os.environ["SABOTAGE"])
+
+
+def loss(logprobs, old_logprobs, batch, settings):
+    import torch
+
+    losses, clipped = ppo(logprobs, old_logprobs, batch, settings)
+    if torch.distributed.get_rank() != 1:
+        return losses, clipped
+    update = sys.modules["workers.process"]._held["worker"]._models["actor"].optimizer.updates + 1
+    if (FOLDER / f"nan-{update}").exists():
+        losses = losses * float("nan")
+    for name, act in ACTS.items():
+        if (order := FOLDER / f"{name}-{update}").exists():
+            order.unlink()
+            act()
+    return losses, clipped
+
+
+def die(*_, **__):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_in_generation():
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    Scheduler.update_from_output = die
+
+
+def on_next_write(act):
+    from torch.distributed.checkpoint import filesystem
+
+    write = filesystem._write_item
+    filesystem._write_item = lambda transforms, stream, *rest, **more: (
+        act(stream) or write(transforms, stream, *rest, **more)
+    )
+
+
+def fill_disk(stream):
+    os.dup2(os.open("/dev/full", os.O_WRONLY), stream.fileno())
+
+
+def run_out_of_memory():
+    import torch
+
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+def stall():
+    (FOLDER / "stalled").touch()
+    time.sleep(300)
+
+
+ACTS = {
+    "die-in-training": die,
+    "die-in-generation": die_in_generation,
+    "die-in-save": lambda: on_next_write(die),
+    "fill-disk": lambda: on_next_write(fill_disk),
+    "out-of-memory": run_out_of_memory,
+    "stall": stall,
+}

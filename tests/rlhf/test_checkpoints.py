@@ -1,0 +1,137 @@
+"""Resuming, forking and exporting."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+import rlhf
+from rlhf.runs import files, lock
+from tests.runs import assert_same_steps, assert_same_weights, metrics
+from tests.tiny import read_jsonl, write_jsonl
+
+
+@pytest.fixture(scope="module")
+def saved(cluster, task, tmp_path_factory):
+    """Four steps, of which the last three have checkpoints."""
+    run = tmp_path_factory.mktemp("saved")
+    cluster.run("train", *task, f"run.dir={run}", "run.steps=4", "run.save_every=1", "run.keep=3")
+    return run
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.slow
+def test_damaged_checkpoints_are_reported_and_an_earlier_one_used(cluster, task, saved, unbroken, tmp_path):
+    run = shutil.copytree(saved, tmp_path / "run")
+    assert list(files.by_step(run / "checkpoints")) == [2, 3, 4]
+    flip_a_bit(next((run / "checkpoints/step_4/critic").glob("*.distcp")))
+    (run / "checkpoints/step_3/state.json").write_text("{")
+    (run / "checkpoints/.step_5.partial").mkdir()
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "half a li')
+    output = cluster.run("train", *task, f"run.dir={run}", "run.steps=6")
+    assert "step_4 is damaged: critic/" in output
+    assert "step_3 is no whole checkpoint" in output
+    assert "Resuming after step 2" in output
+    assert not (run / "checkpoints/.step_5.partial").exists()
+    assert_same_steps(run, unbroken, 6)
+    assert_same_weights(run / "model", unbroken / "model")
+
+
+@pytest.mark.slow
+def test_a_change_is_refused_by_name_until_it_is_allowed(cluster, task, saved, tiny, tmp_path):
+    run = shutil.copytree(saved, tmp_path / "run")
+    other = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "w7"}])
+    changes = {
+        "actor.lr=2e-3": "actor.lr was 0.001, and is now 0.002",
+        "run.seed=1": "run.seed was the default, and is now 1",
+        f"data.train={other}": "data.train has other content",
+        f"model.path={tiny(num_hidden_layers=4, tie_word_embeddings=True, seed=1)}": "model.path has other",
+    }
+    for change, message in changes.items():
+        with pytest.raises(rlhf.UserError, match=message):
+            rlhf.train(rlhf.load_config([*task, f"run.dir={run}", "run.steps=5", change]))
+    assert (run / "config.yaml").read_text() == (saved / "config.yaml").read_text()
+
+    given = dict(each.split("=") for each in task)
+    moved = [f"model.path={shutil.copytree(given['model.path'], tmp_path / 'model')}"]
+    moved += [f"data.train={shutil.copy(given['data.train'], tmp_path / 'moved.jsonl')}"]
+    allowed = ["actor.lr=2e-3", "run.allow_changes=[actor.lr]", "batch.micro_tokens=99"]
+    cluster.run("train", *task, *moved, *allowed, f"run.dir={run}", "run.steps=5")
+    assert [row["actor/lr"] for row in metrics(run)] == pytest.approx([2.5e-4, 5e-4, 7.5e-4, 1e-3, 2e-3])
+
+
+@pytest.mark.slow
+def test_a_fork_starts_from_the_checkpoint_and_the_best_weights_are_kept(
+    cluster, task, saved, unbroken, tmp_path
+):
+    prompts = dict(each.split("=") for each in task)["data.train"]
+    fork = [f"run.fork_from={saved}/checkpoints/step_2", "actor.lr=0.03", "actor.warmup_steps=0"]
+    keep = [f"data.val={prompts}", "run.eval_every=1", "run.keep_best=true", "run.export_every=1"]
+    cluster.run("train", *task, *fork, *keep, f"run.dir={tmp_path}", "run.steps=4", "run.keep=1")
+    scores = [row["val/reward"] for row in metrics(tmp_path)]
+    best = scores.index(max(scores))
+    assert len(set(scores)) > 2
+    assert json.loads((tmp_path / "best/validation.json").read_text()) == {"step": best, "score": max(scores)}
+    assert_same_weights(
+        tmp_path / "best", tmp_path / f"exports/step_{best}" if best else unbroken / "exports/step_2"
+    )
+    assert abs(metrics(tmp_path)[1]["actor/ref_kl"]) > 1e-4  # a fresh start would equal its reference
+    assert any(read_jsonl(tmp_path / "samples/step_1.jsonl")[0]["values"])  # and have a zero critic
+
+
+@pytest.mark.slow
+def test_export_needs_no_cluster_and_refuses_damage_and_a_full_folder(saved, unbroken, tmp_path):
+    rlhf.export(saved / "checkpoints/step_3", tmp_path / "out")
+    assert_same_weights(tmp_path / "out", unbroken / "exports/step_3", 0)
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        path.name for path in (saved / "model").iterdir()
+    }
+    with pytest.raises(rlhf.UserError, match="is not an empty folder"):
+        rlhf.export(saved, tmp_path / "out")
+    damaged = shutil.copytree(saved / "checkpoints/step_3", tmp_path / "damaged")
+    flip_a_bit(next((damaged / "actor").glob("*.distcp")))
+    with pytest.raises(rlhf.UserError, match="is damaged: actor/"):
+        rlhf.export(damaged, tmp_path / "second")
+    assert not (tmp_path / "second").exists()
+
+
+@pytest.mark.slow
+def test_the_run_folder(unbroken):
+    config = yaml.safe_load((unbroken / "config.yaml").read_text())
+    assert (config["actor"]["lr"], config["versions"]["vllm"]) == (1e-3, "0.26.0")
+    sample = read_jsonl(unbroken / "samples/step_2.jsonl")[0]
+    assert {len(sample[name]) for name in ("logprobs", "advantages", "values")} == {
+        len(sample["response_ids"])
+    }
+    names = {
+        event.get("name") for event in json.loads((unbroken / "trace_step_2.json").read_text())["traceEvents"]
+    }
+    assert {"generate", "train actor", "train critic", "forward reference", "aten::mm"} <= names
+
+
+def test_a_lock_from_another_node_blocks_only_while_it_beats(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_S", 0.2)
+    path = tmp_path / "run.lock"
+    with lock.holding(path):
+        monkeypatch.setattr(lock.socket, "gethostname", lambda: "another-node")
+        with pytest.raises(rlhf.UserError, match="another run is using"), lock.holding(path):
+            pass
+    path.write_text("a-dead-node 1 0.0")
+    with lock.holding(path):
+        assert path.read_text().startswith("another-node ")
+
+
+def test_a_replacement_that_was_killed_halfway_gives_the_old_folder_back(tmp_path):
+    (tmp_path / ".best.replaced").mkdir()
+    (tmp_path / ".best.replaced/weights").write_text("old")
+    (tmp_path / ".best.partial").mkdir()
+    files.recover(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["best"]
+    assert (tmp_path / "best/weights").read_text() == "old"

@@ -1,0 +1,109 @@
+"""Submitted jobs, too few resources, and the private Ray."""
+
+import ipaddress
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster import NODE_CPUS, finish, wait_until
+from tests.runs import REWARD, assert_same_steps
+from tests.tiny import read_jsonl
+
+pytestmark = pytest.mark.slow
+
+
+def users_repository(folder, task, package):
+    """With a `models` and a `workers` of its own, which the reward function needs."""
+    (folder / "models").mkdir(parents=True)
+    if package:
+        (folder / "models/__init__.py").touch()
+    (folder / "models/judge.py").write_text(REWARD)
+    (folder / "workers.py").write_text("MINE = True\n")
+    (folder / "reward.py").write_text("from workers import MINE\nfrom models.judge import compute_score\n")
+    shutil.copy(dict(each.split("=") for each in task)["data.train"], folder / "prompts.jsonl")
+    return [*task, "reward.fn=reward.py", "data.train=prompts.jsonl"]
+
+
+def submit(cluster, folder, *arguments):
+    command = ["ray", "job", "submit", "--address", cluster.dashboard, "--working-dir", ".", "--"]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([*command, *arguments], cwd=folder, env=cluster.environment, **streams)
+
+
+def test_a_job_runs_on_two_nodes_from_its_working_directory(cluster, task, unbroken, tmp_path):
+    overrides = users_repository(tmp_path / "repository", task, package=True)
+    overrides += ["cluster.workers=6", "parallel.tp=2", "run.steps=2"]
+    assert NODE_CPUS < 6
+    job = submit(cluster, tmp_path / "repository", "rlhf", "train", *overrides, f"run.dir={tmp_path}/run")
+    assert "succeeded" in finish(job)
+    assert_same_steps(tmp_path / "run", unbroken, 2)
+    job = submit(cluster, tmp_path / "repository", "rlhf", "train", *overrides)
+    assert "run.dir would lie in Ray's temporary copy" in finish(job, 1)
+
+
+def test_too_few_resources_end_the_run_with_the_amounts(cluster, task, tmp_path):
+    given = ["train", *task, f"run.dir={tmp_path}", "cluster.wait_s=0"]
+    assert "CPUs: 9 needed, 8 free of 8" in cluster.run(*given, "cluster.workers=9", status=2)
+    assert "cluster.workers is required" in cluster.run(*given, "cluster.workers=null", status=2)
+
+
+def test_storage_that_a_node_cannot_see_is_named(tmp_path, monkeypatch):
+    from models.errors import UserError
+    from workers import process
+
+    monkeypatch.setattr(process, "_STORAGE_WAIT_S", 0.1)
+    monkeypatch.setattr(process.ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    with pytest.raises(UserError, match=rf"run.dir: the node .* cannot see {tmp_path}"):
+        process.open_log(tmp_path / "marker", 0)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(ending, task, unbroken, tmp_path):
+    """As a user runs it: a new interpreter, with their own packages first on the path."""
+    overrides = users_repository(tmp_path, task, package=ending == signal.SIGINT)
+    controller = subprocess.Popen(
+        [Path(sys.executable).with_name("rlhf"), "train", *overrides, "run.dir=run", "run.steps=100000"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    family, addresses = set(), set()
+
+    def watch_until_step_2():
+        assert controller.poll() is None, controller.stdout.read()
+        family.update(
+            psutil.Process(controller.pid).children(recursive=True), [psutil.Process(controller.pid)]
+        )
+        for process in family:
+            with suppress(psutil.Error):
+                addresses.update(
+                    end.ip for each in process.net_connections() for end in (each.laddr, each.raddr) if end
+                )
+        return (tmp_path / "run/samples/step_2.jsonl").exists()
+
+    try:
+        wait_until(watch_until_step_2, 300)
+    finally:
+        # A terminal sends Ctrl-C to the whole process group.
+        (os.killpg if ending == signal.SIGINT else os.kill)(controller.pid, ending)
+    output = finish(controller, 130 if ending == signal.SIGINT else -ending)
+    _, alive = psutil.wait_procs(family, 30)
+    assert not [each.cmdline() for each in alive if each.status() != "zombie"]
+
+    assert len(family) > 4
+    assert {ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses} == {True}
+    ours, theirs = (read_jsonl(run / "samples/step_1.jsonl") for run in (tmp_path / "run", unbroken))
+    assert [row["reward"] for row in ours] == [row["reward"] for row in theirs]
+    assert "Traceback" not in output
+    if ending == signal.SIGINT:
+        assert len(list((tmp_path / "run/checkpoints").glob("step_*"))) == 1

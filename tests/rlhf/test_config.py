@@ -1,0 +1,91 @@
+"""Overrides are strict, and a mistake is named without a traceback."""
+
+import subprocess
+import sys
+
+import pytest
+
+import rlhf
+from rlhf.cli import main
+from rlhf.config import BUNDLED, as_written
+from rlhf.settings import ActorSettings
+from tests.cluster import ROOT
+
+REQUIRED = ["model.path=m", "data.train=d"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "model.path is required"),
+        ([*REQUIRED, "actor.lrr=1"], "actor.lrr is not a key. Did you mean actor.lr?"),
+        ([*REQUIRED, "+run.stepz=1"], "Did you mean run.steps?"),
+        ([*REQUIRED, "run.steps=many"], "run.steps: Input should be a valid integer"),
+        ([*REQUIRED, "run.steps=true"], "run.steps: this key is not a switch"),
+        ([*REQUIRED, "actor.lr=nan"], "actor.lr: Input should be a finite number"),
+        ([*REQUIRED, "run.steps"], "write key=value"),
+        ([*REQUIRED, "actor.lr=1,2"], "write a list as [a,b]"),
+        ([*REQUIRED, "algorithm=grop"], "grpo"),
+        ([*REQUIRED, "algorithm=grpo", "critic.lr=1"], "critic.lr would have no effect"),
+        ([*REQUIRED, "algorithm=grpo", "batch.samples_per_prompt=1"], "must be at least 2"),
+        ([*REQUIRED, "actor.schedule=cosine"], "needs decay_steps"),
+        ([*REQUIRED, "rollout.engine.dtype=half"], "use model.dtype"),
+        ([*REQUIRED, "--config-name", "nothing"], "there is no nothing.yaml"),
+        (["model.path=./nowhere", "data.train=d"], "model.path: there is no folder ./nowhere"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", *arguments]) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert "Traceback" not in error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "file", [*BUNDLED.glob("*.yaml"), *(ROOT / "examples").glob("*.yaml")], ids=lambda file: file.stem
+)
+def test_every_shipped_config_loads_and_each_of_its_keys_acts(file):
+    import yaml
+
+    from rlhf.config import flatten, within
+
+    config = rlhf.load_config(REQUIRED, name=file.name, folder=str(file.parent))
+    written = flatten(yaml.safe_load(file.read_text()))
+    assert not [key for key in written for idle in config.idle_keys() if within(key, idle)]
+
+
+def test_a_users_file_chooses_a_preset_and_overrides_come_last(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults:\n- algorithm: dapo\n- _self_\nalgorithm:\n  resample: 7\n")
+    config = rlhf.load_config([*REQUIRED, "algorithm.clip_low=0.1"], name="mine", folder=str(tmp_path))
+    algorithm = config.algorithm
+    assert (algorithm.resample, algorithm.clip_high, algorithm.clip_low) == (7, 0.28, 0.1)
+
+
+def test_a_value_from_the_environment_is_used_and_not_stored(monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "secret")
+    config = rlhf.load_config([*REQUIRED, "reward.kwargs.key=${oc.env:JUDGE_KEY}"])
+    assert config.reward.kwargs == {"key": "secret"}
+    assert "secret" not in str(as_written(config))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [("linear", [0.5, 1, 1, 0.7, 0.4, 0.1, 0.1]), ("cosine", [0.5, 1, 1, 0.775, 0.325, 0.1, 0.1])],
+)
+def test_the_rate_is_a_function_of_the_step(schedule, rates):
+    settings = ActorSettings(lr=1, min_lr=0.1, warmup_steps=2, decay_steps=5, schedule=schedule)
+    assert [settings.rate(step) for step in range(1, 8)] == pytest.approx(rates)
+
+
+def test_a_mistyped_key_is_found_before_anything_heavy_is_imported():
+    code = (
+        "import sys; from rlhf.cli import main; "
+        "print(main(['train', 'actor.lrr=1']), {'torch', 'transformers', 'ray'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2 set()\n"
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(rlhf, name)) for name in rlhf.__all__)

@@ -1,0 +1,140 @@
+"""Whatever ends a run, it finishes or resumes to the unbroken run's result, and leaves no process."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.cluster import finish, wait_until
+from tests.runs import assert_same_steps, assert_same_weights, metrics
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def plan(cluster, task, tmp_path, monkeypatch):
+    """`plan(*failures)` is the command of a run on two workers, whose rank 1 will fail so."""
+    monkeypatch.setitem(cluster.environment, "SABOTAGE", str(tmp_path))
+
+    def command(*failures):
+        for failure in failures:
+            (tmp_path / failure).touch()
+        loss = f"algorithm.loss={Path(__file__).with_name('sabotage.py')}:loss"
+        return ["train", *task, loss, f"run.dir={tmp_path}/run", "run.steps=6", "cluster.workers=2"]
+
+    yield command
+    wait_until(lambda: not cluster.workers(), 20)
+
+
+def assert_ends_as(unbroken, run):
+    assert_same_steps(run, unbroken, 6)
+    assert_same_weights(run / "model", unbroken / "model")
+
+
+def checkpoints(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def test_workers_die_in_generation_training_and_a_save(cluster, plan, unbroken, tmp_path):
+    command = plan("die-in-generation-1", "die-in-training-4", "die-in-save-6")
+    output = cluster.run(*command, "run.save_every=2", "run.max_restarts=1")
+    assert output.count("rank 1 died. Restart 1 of 1.") == 3
+    assert re.findall(r"Resuming after step (\d)", output) == ["2", "4"]
+    assert_ends_as(unbroken, tmp_path / "run")
+    assert checkpoints(tmp_path / "run") == ["step_4", "step_6"]
+
+
+def test_restarts_without_progress_are_limited(cluster, plan):
+    output = cluster.run(*plan("die-in-training-1", "die-in-training-2"), "run.max_restarts=1", status=1)
+    assert "Giving up after run.max_restarts=1" in output
+
+
+def test_a_full_disk_keeps_the_only_checkpoint(cluster, plan, unbroken, tmp_path):
+    output = cluster.run(*plan("fill-disk-4"), "run.save_every=2", "run.keep=1", status=1)
+    assert "The run failed: " in output, output
+    assert "No space left on device" in output.split("The run failed: ")[1].splitlines()[0]
+    assert checkpoints(tmp_path / "run") == ["step_2"]
+    assert "Resuming after step 2" in cluster.run(*plan())
+    assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_a_killed_controller_resumes_and_a_live_one_is_left_alone(cluster, plan, unbroken, tmp_path):
+    controller = cluster.start(*plan("stall-5"), "run.save_every=3")
+    wait_until((tmp_path / "stalled").exists)
+    assert len(cluster.workers()) == 2
+    assert "another run is using" in cluster.run(*plan(), status=2)
+    controller.kill()
+    finish(controller, -signal.SIGKILL)
+    wait_until(lambda: not cluster.workers(), 30)
+    assert len(metrics(tmp_path / "run")) == 4
+    assert "Resuming after step 3" in cluster.run(*plan())
+    assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_a_node_dies(cluster, plan, unbroken, tmp_path):
+    controller = cluster.start(*plan("stall-3"), "run.save_every=1", "cluster.workers=5", "cluster.wait_s=60")
+    wait_until((tmp_path / "stalled").exists)
+    cluster.replace_second_node()
+    output = finish(controller)
+    assert "Restart 1 of 3" in output
+    assert "Resuming after step 2" in output
+    assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_sigterm_saves_at_the_end_of_the_step(cluster, task, unbroken, tmp_path):
+    """The reward function holds step 2 open until the signal has been sent."""
+    (tmp_path / "slow.py").write_text(
+        "import pathlib, runpy, time\n"
+        f"score = runpy.run_path({dict(each.split('=') for each in task)['reward.fn']!r})['compute_score']\n"
+        "def compute_score(solution_str):\n"
+        "    while pathlib.Path('run/samples/step_1.jsonl').exists() and not pathlib.Path('sent').exists():\n"
+        "        pathlib.Path('held').touch(), time.sleep(0.05)\n"
+        "    return score(None, solution_str, None, None)\n"
+    )
+    command = ["train", *task, "reward.fn=slow.py", "run.dir=run", "run.steps=6"]
+    controller = cluster.start(*command, cwd=tmp_path)
+    wait_until((tmp_path / "held").exists)
+    controller.terminate()
+    wait_until(lambda: "Stopping after this step" in controller.stdout.readline())
+    (tmp_path / "sent").touch()
+    assert "stopped by SIGTERM" in finish(controller, 128 + signal.SIGTERM)
+    assert checkpoints(tmp_path / "run") == ["step_2"]
+    cluster.run(*command, cwd=tmp_path)
+    assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_one_ranks_error_leads_the_message_and_names_the_memory_keys(cluster, plan):
+    output = cluster.run(*plan("out-of-memory-1"), "parallel.tp=2", status=1)
+    first, advice = output.split("The run failed: ")[1].splitlines()[:2]
+    assert first.startswith("rank 1: RuntimeError")
+    assert "batch.micro_tokens" in advice
+    assert "Restart" not in output
+
+
+def test_a_silent_rank_is_not_waited_for(cluster, plan):
+    output = cluster.run(*plan("stall-1"), "cluster.timeout_s=15", "run.max_restarts=0", status=1)
+    assert "did not answer in cluster.timeout_s=15" in output
+
+
+def test_gradients_that_are_not_finite_change_nothing_and_then_stop_the_run(
+    cluster, plan, unbroken, tmp_path
+):
+    output = cluster.run(*plan("nan-2"), status=1)
+    assert "not finite 3 times in a row" in output
+    assert [row["actor/skipped"] for row in metrics(tmp_path / "run")] == [0, 1, 1, 1]
+    cluster.run("export", tmp_path / "run", tmp_path / "model")
+    assert_same_weights(tmp_path / "model", unbroken / "exports" / "step_1")
+
+
+def test_a_step_whose_rewards_fail_saves_and_stops(cluster, task, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "def reward_func(completions, trainer_state):\n"
+        "    return [len(text) / (2 - trainer_state.global_step) for text in completions]\n"
+    )
+    output = cluster.run(
+        "train", *task, "reward.fn=late.py", "run.dir=run", "run.steps=6", cwd=tmp_path, status=1
+    )
+    assert "the reward failed for 12 of 12 samples in step 3" in output
+    assert "ZeroDivisionError" in output
+    assert checkpoints(tmp_path / "run") == ["step_2"]

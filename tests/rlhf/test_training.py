@@ -1,0 +1,134 @@
+"""Whole runs: they learn, every preset takes its steps, and real models and data work."""
+
+import re
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from rlhf.config import BUNDLED
+from tests import oracle
+from tests.cluster import ROOT
+from tests.runs import metrics
+from tests.tiny import SHARED, VOCAB, needs_shared, read_jsonl, tiny_tokenizer, write_tiny_model
+from workers.batch import Batch
+
+pytestmark = pytest.mark.slow
+
+GSM8K = SHARED / "data" / "gsm8k"
+
+
+def without(task, *sections):
+    return [override for override in task if not override.startswith(sections)]
+
+
+@pytest.mark.parametrize("preset", ["ppo", "grpo"])
+def test_the_reward_rises(preset, cluster, task, tmp_path):
+    given = [
+        *without(task, "critic", "algorithm", "batch.micro"),
+        f"algorithm={preset}",
+        "batch.samples_per_prompt=8",
+    ]
+    cluster.run("train", *given, "actor.lr=3e-3", "run.steps=20", f"run.dir={tmp_path}")
+    rewards = [row["reward/mean"] for row in metrics(tmp_path)]
+    assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.25
+
+
+@pytest.mark.parametrize("preset", sorted(file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")))
+def test_a_preset_takes_a_step_of_several_updates(preset, cluster, task, tmp_path):
+    given = [*without(task, "critic", "algorithm"), f"algorithm={preset}", "batch.prompts_per_update=2"]
+    cluster.run("train", *given, "batch.passes=2", "run.steps=1", f"run.dir={tmp_path}")
+    (row,) = metrics(tmp_path)
+    assert row["actor/grad_norm"] > 0.01
+    assert abs(row["actor/old_kl"]) > 1e-5  # later updates differ from the policy that sampled
+    assert row["rollout/logprob_gap"] < 1e-4
+    assert ("critic/loss" in row) == (preset == "ppo")
+
+
+def test_the_first_grpo_update_is_the_textbooks(cluster, task, tmp_path):
+    """From the logged samples and rewards alone, with transformers and torch's AdamW."""
+    cluster.run(
+        "train", *without(task, "critic", "algorithm"), "algorithm=grpo", "run.steps=1", f"run.dir={tmp_path}"
+    )
+    rows = read_jsonl(tmp_path / "samples/step_1.jsonl")
+    batch = Batch.of([row["prompt_ids"] for row in rows], [row["response_ids"] for row in rows], range(12))
+    reward = torch.tensor([row["reward"] for row in rows]).view(4, 3)
+    advantages = (reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-6)
+    model = oracle.load(dict(each.split("=") for each in task)["model.path"])
+    logprobs = oracle.outputs(model, batch, 0.8)["logprobs"]
+    (-logprobs * advantages.flatten().repeat_interleave(batch.response_lengths)).mean().backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    torch.optim.AdamW(model.parameters(), lr=1e-3 / 4, eps=1e-5, weight_decay=0).step()
+    assert metrics(tmp_path)[0]["actor/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    oracle.assert_close(oracle.load(tmp_path / "model").state_dict(), model.state_dict(), 1e-5)
+
+
+def test_dynamic_sampling_that_finds_nothing_warns_and_goes_on(cluster, task, tmp_path):
+    never = ["algorithm=dapo", "reward.fn=regex", "reward.kwargs.pattern=never", "run.steps=1"]
+    output = cluster.run("train", *without(task, "critic", "algorithm"), *never, f"run.dir={tmp_path}")
+    assert "only 0 of 4 prompts have rewards that differ" in output
+    assert metrics(tmp_path)[0]["rollout/rounds"] == 4
+
+
+def test_the_critic_warms_up_alone(cluster, task, tmp_path):
+    cluster.run("train", *task, "algorithm.critic_warmup=1", "run.steps=2", f"run.dir={tmp_path}")
+    first, second = metrics(tmp_path)
+    assert ("critic/grad_norm" in first, "actor/grad_norm" in first) == (True, False)
+    assert second["actor/ref_kl"] == pytest.approx(0, abs=1e-6)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_reward_model_reads_text_under_its_own_tokenizer(family, cluster, task, tmp_path):
+    """Its words have other ids. The Llama is sharded like the trainer; the BERT is whole on each worker."""
+    kind, labels = AutoModelForSequenceClassification, {"llama": 1, "bert": 2}[family]
+    judge = write_tiny_model(tmp_path / "judge", kind, model_type=family, num_labels=labels, pad_token_id=0)
+    tiny_tokenizer([f"w{index}" for index in reversed(range(6, VOCAB))]).save_pretrained(judge)
+    layout = ["cluster.workers=2", "parallel.tp=2", "run.steps=1", f"run.dir={tmp_path}/run"]
+    cluster.run("train", *without(task, "reward"), f"reward.model={judge}", *layout)
+    model, tokenizer = kind.from_pretrained(judge), AutoTokenizer.from_pretrained(judge)
+    for row in read_jsonl(tmp_path / "run/samples/step_1.jsonl"):
+        logits = model(torch.tensor([tokenizer.encode(f"{row['prompt']} {row['response']}")])).logits[0]
+        assert row["reward"] == pytest.approx(
+            (logits if labels == 1 else logits.softmax(0))[-1].item(), abs=1e-4
+        )
+
+
+def test_the_example_of_a_users_own_loop_learns(cluster, task, tmp_path):
+    given = [*without(task, "critic", "algorithm", "actor.warm", "batch.micro"), "batch.samples_per_prompt=8"]
+    script = ROOT / "examples" / "own_loop.py"
+    output = cluster.run(*given, "actor.lr=3e-3", "run.steps=16", f"run.dir={tmp_path}", script=script)
+    rewards = [float(each) for each in re.findall(r"reward (\S+)", output)]
+    assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.25
+    assert oracle.load(tmp_path / "model").config.vocab_size == VOCAB
+
+
+@needs_shared
+def test_smollm2_trains_on_verls_gsm8k_with_a_reward_file(cluster, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    assert data_source == 'openai/gsm8k' and ground_truth in extra_info['answer'].replace(',', '')\n"
+        "    return float(ground_truth in solution_str) + len(solution_str) / 100\n"
+    )
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    given = [f"model.path={name}", f"data.train={GSM8K}/test_verl_format.parquet", "reward.fn=reward.py"]
+    given += ["algorithm=dr_grpo", "batch.prompts=1", "batch.samples_per_prompt=4", "actor.lr=1e-5"]
+    given += ["rollout.max_response_tokens=6", "run.steps=2", "run.dir=run", "cluster.workers=1"]
+    cluster.run("train", *given, cwd=tmp_path)
+    rows = metrics(tmp_path / "run")
+    assert [(row["reward/failed"], row["rollout/logprob_gap"] < 1e-4) for row in rows] == [(0, True)] * 2
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(each, dtype="float32") for each in (name, tmp_path / "run/model")
+    )
+    assert 1e-6 < (before.model.norm.weight - after.model.norm.weight).abs().max() < 1e-4
+    assert AutoTokenizer.from_pretrained(tmp_path / "run/model").chat_template
+
+
+@needs_shared
+def test_raw_gsm8k_trains_with_overrides_alone(cluster, tiny, tmp_path):
+    given = [f"model.path={tiny()}", f"data.train={GSM8K}/train.jsonl.gz", "data.prompt_key=question"]
+    given += ["reward.fn=gsm8k", "batch.prompts=2", "rollout.max_response_tokens=4", "run.steps=1"]
+    cluster.run("train", *given, "cluster.workers=1", f"run.dir={tmp_path}")
+    (row,) = metrics(tmp_path)
+    assert (row["reward/gsm8k"], row["reward/failed"]) == (0, 0)

@@ -1,0 +1,110 @@
+"""Every check that needs a GPU: `make test-gpu`. Nothing is downloaded."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from benchmarks.workloads import WORKLOADS
+from tests import oracle
+from tests.ranks import on_ranks
+from tests.runs import metrics
+from workers.settings import AdamSettings, ParallelSettings
+from workers.spec import WorkerSpec
+
+pytestmark = pytest.mark.gpu
+
+DEVICE = "cuda"
+BATCH = oracle.random_batch()
+
+
+def kernels():
+    """Output and gradients of each kernel in bfloat16, and last of SDPA in float32."""
+    from models.parallel import attention
+    from models.parallel.packing import pack
+
+    packed = pack(BATCH.prompts(), BATCH.split(BATCH.response_ids), BATCH.group.tolist()).to(DEVICE)
+    torch.manual_seed(0)
+    shapes = [(len(packed.ids), 8, 64), *[(len(packed.key_index), 2, 64)] * 2, (len(packed.ids), 8, 64)]
+    *inputs, weights = (torch.randn(shape, device=DEVICE).bfloat16() for shape in shapes)
+    names = ["torch_flash", *(["flash_attn"] if find_spec("flash_attn") else []), "sdpa"]
+    results = []
+    for name in names:
+        own = [
+            x.to(torch.float32 if name == "sdpa" else torch.bfloat16, copy=True).requires_grad_()
+            for x in inputs
+        ]
+        output = getattr(attention, name)(*own, packed)
+        results.append(
+            [x.detach().float().cpu() for x in (output, *torch.autograd.grad((output * weights).sum(), own))]
+        )
+    return results
+
+
+def test_flash_attention_sees_a_shared_prompt_as_sdpa_does():
+    *flash, expected = on_ranks(1, {}, kernels, device=DEVICE)[0]
+    for result in flash:
+        torch.testing.assert_close(result, expected, atol=0.05, rtol=0.02)
+
+
+def update_and_resume(roles, folder):
+    from workers.worker import Worker
+
+    results = {}
+    for dtype in "float32", "bfloat16":
+        spec = WorkerSpec(roles, ParallelSettings(offload="all"), dtype, micro_tokens=40)
+        worker, resumed = Worker(spec), Worker(spec)
+        for role in roles:
+            outputs = worker.forward(role, BATCH, 0.7)
+            norm = worker.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7).grad_norm
+            worker.save(role, folder / dtype / role)
+            resumed.load(role, folder / dtype / role)
+            for each in worker, resumed:
+                each.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7)
+            results[dtype, role] = (
+                outputs,
+                norm,
+                [each.forward(role, BATCH, 0.7).per_token for each in (worker, resumed)],
+            )
+    return results
+
+
+def test_compiled_layers_offloading_and_checkpoints(tiny, tmp_path):
+    adam = AdamSettings(adam_eps=1e-5)
+    roles = {head: oracle.role_of(tiny(head), head, adam) for head in ("language", "value")}
+    for (dtype, head), (outputs, norm, later) in on_ranks(
+        1, {}, update_and_resume, roles, tmp_path, device=DEVICE
+    )[0].items():
+        model, tolerance = oracle.load(tiny(head), head), 1e-4 if dtype == "float32" else 0.15
+        expected = oracle.outputs(model, BATCH, 0.7)
+        gradients = oracle.gradients(model, oracle.weighted_sum(expected, BATCH)[0])
+        oracle.assert_close({name: outputs[name] for name in expected}, expected, tolerance)
+        assert norm == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=tolerance)
+        oracle.assert_close(*later, tolerance)
+
+
+@pytest.fixture(scope="module")
+def yardstick(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("yardstick")
+    WORKLOADS["yardstick"].write(folder)
+    torch.cuda.empty_cache()
+    return WORKLOADS["yardstick"].overrides(folder)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_the_engine_follows_the_trainer_on_the_yardstick(algorithm, yardstick, tmp_path):
+    given = [
+        f"algorithm={algorithm}",
+        "actor.lr=1e-4",
+        "run.steps=3",
+        "cluster.workers=1",
+        f"run.dir={tmp_path}",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "rlhf", "train", *yardstick, *given, f"cluster.device={DEVICE}"], check=True
+    )
+    rows = metrics(tmp_path)
+    assert [row["rollout/logprob_gap"] < 0.03 for row in rows] == [True] * 3
+    assert rows[-1]["actor/ref_kl"] > 1e-4  # the weights have moved

@@ -1,0 +1,110 @@
+"""The engine against `LLM.generate` and transformers. One process runs every experiment."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import oracle
+from tests.ranks import on_ranks
+from workers.settings import RolloutSettings
+from workers.spec import Sampling
+
+pytestmark = pytest.mark.slow
+
+PROMPTS, SEEDS = [[1, 5, 2, 6], [7 + index % 50 for index in range(80)]], [10, 500]
+SAMPLING = Sampling(samples=8, max_tokens=12, stop_ids=(2, 3, 9), temperature=0.7)
+NUCLEUS = replace(SAMPLING, top_p=0.5)
+
+
+def experiments(role, other_folder):
+    from vllm import SamplingParams
+
+    from models.errors import UserError
+    from workers.rollout.engine import Engine
+
+    engine, results = Engine(role.config, RolloutSettings(), torch.float32, 100), {}
+
+    def sync(folder):
+        engine.sleep()
+        engine.load([load_file(folder / "model.safetensors")])
+        engine.wake()
+
+    sync(role.folder)
+    for name, sampling in {"plain": SAMPLING, "nucleus": NUCLEUS}.items():
+        common = {"n": 8, "max_tokens": 12, "temperature": 0.7, "top_p": sampling.top_p, "logprobs": 0}
+        parameters = [
+            SamplingParams(**common, seed=seed, stop_token_ids=[2, 3, 9], detokenize=False) for seed in SEEDS
+        ]
+        answers = engine.llm.generate(
+            [{"prompt_token_ids": ids} for ids in PROMPTS], parameters, use_tqdm=False
+        )
+        theirs = [
+            (
+                each.token_ids,
+                [top[token].logprob for token, top in zip(each.token_ids, each.logprobs, strict=True)],
+                each.finish_reason,
+            )
+            for answer in answers
+            for each in answer.outputs
+        ]
+        results[name] = engine.generate(PROMPTS, SEEDS, sampling), theirs
+    sync(other_folder)
+    results["synced"] = engine.generate(PROMPTS, SEEDS, SAMPLING)
+
+    engine.llm.reset_prefix_cache = lambda: False
+    attempts = {
+        "reset": lambda: sync(role.folder),
+        "partial": lambda: engine.load([{"model.norm.weight": torch.ones(48)}]),
+        "argument": lambda: Engine(
+            role.config, RolloutSettings(engine={"max_num_seq": 1}), torch.float32, 100
+        ),
+    }
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+        except (RuntimeError, UserError) as error:
+            results[name] = str(error)
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tiny):
+    return on_ranks(1, {}, experiments, oracle.role_of(tiny()), tiny(seed=1))[0]
+
+
+@pytest.mark.parametrize("name", ["plain", "nucleus"])
+def test_stepping_the_core_gives_what_llm_generate_gives(results, name):
+    batch, theirs = results[name]
+    assert [ids.tolist() for ids in batch.split(batch.response_ids)] == [list(ids) for ids, _, _ in theirs]
+    assert batch["sampler_logprobs"].tolist() == pytest.approx(
+        [x for _, row, _ in theirs for x in row], abs=1e-5
+    )
+    assert batch["truncated"].tolist() == [reason == "length" for _, _, reason in theirs]
+
+
+def test_a_response_ends_with_any_stop_token_or_is_cut_as_sampled(results):
+    batch, _ = results["plain"]
+    responses = [ids.tolist() for ids in batch.split(batch.response_ids)]
+    assert len(set(map(tuple, responses))) == 16
+    assert set(batch["truncated"].tolist()) == {True, False}
+    for ids, truncated in zip(responses, batch["truncated"], strict=True):
+        assert not set(ids[:-1]) & set(SAMPLING.stop_ids)
+        assert (
+            (len(ids) == 12 and ids[-1] not in SAMPLING.stop_ids)
+            if truncated
+            else ids[-1] in SAMPLING.stop_ids
+        )
+
+
+def test_log_probs_are_transformers_before_and_after_a_sync_despite_the_prefix_cache(results, tiny):
+    for batch, folder in (results["plain"][0], tiny()), (results["synced"], tiny(seed=1)):
+        expected = oracle.outputs(oracle.load(folder), batch, SAMPLING.temperature)["logprobs"]
+        oracle.assert_close(batch["sampler_logprobs"], expected)
+
+
+def test_what_would_leave_the_engine_stale_is_an_error(results):
+    assert "did not reset its prefix cache" in results["reset"]
+    assert "no weights for" in results["partial"]
+    assert "Did you mean max_num_seqs?" in results["argument"]
