@@ -1,6 +1,7 @@
 """Tiny models and tokenizers, and where the public data lies."""
 
 import json
+from copy import copy
 from pathlib import Path
 
 import pytest
@@ -35,8 +36,36 @@ def tiny_tokenizer(words=None):
     )
 
 
+def _only(model_type, **settings):
+    """Without the Llama keys that this family spells otherwise or derives."""
+    return {"model_type": model_type, "head_dim": ..., "num_key_value_heads": ..., **settings}
+
+
+# What `write_tiny_model` needs for each family, with the family's own options switched on.
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.5}
+FAMILIES = {
+    "qwen2": {"model_type": "qwen2", "head_dim": ..., "hidden_size": 128, "tie_word_embeddings": True},
+    "qwen3-yarn": {"model_type": "qwen3", "rope_parameters": _YARN},
+    "mistral": {"model_type": "mistral", "sliding_window": 5},
+    "granite": {
+        "model_type": "granite",
+        "head_dim": ...,
+        "hidden_size": 128,
+        "logits_scaling": 2.0,
+        **_MULTIPLIERS,
+    },
+    "nemotron": {"model_type": "nemotron", "attention_bias": True, "std": 0.1},
+    "gpt2": _only("gpt2", hidden_size=128, intermediate_size=..., n_inner=80),
+    "gpt_neox": _only("gpt_neox", hidden_size=128),
+}
+
+
 def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, **changes):
-    """Weights are large enough, and norms uneven enough, for mistakes in RoPE or QKV to show."""
+    """Weights are large enough, and norms uneven enough, for mistakes in RoPE or QKV to show.
+
+    A change to `...` leaves that key out.
+    """
     settings = {
         "model_type": "llama",
         "vocab_size": VOCAB,
@@ -50,10 +79,12 @@ def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, **chan
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    model = kind.from_config(AutoConfig.for_model(**settings | changes))
+    stated = {key: copy(value) for key, value in (settings | changes).items() if value is not ...}
+    model = kind.from_config(AutoConfig.for_model(**stated))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(float("norm" in name.lower() and "weight" in name), std, generator=generator)
+        gain = ("norm" in name.lower() or ".ln_" in name) and "weight" in name
+        parameter.data.normal_(float(gain), std, generator=generator)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.parallel.spans import split_heads
+from models.sizes import sizes_of
 from workers.cluster import address_of, local_gpus
 from workers.settings import ClusterSettings, ParallelSettings
 from workers.spec import WorkerSpec
@@ -56,8 +57,9 @@ def trainer_layouts(spec: WorkerSpec, workers: int) -> Iterator[ParallelSettings
 
 
 def engine_sizes(config: "PreTrainedConfig", workers: int) -> list[int]:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    widths = (heads, config.intermediate_size, -(-config.vocab_size // 64) * 64)  # as vLLM pads it
+    sizes = sizes_of(config)
+    kv_heads = sizes.kv_heads
+    widths = (sizes.heads, sizes.mlp_width, -(-config.vocab_size // 64) * 64)  # as vLLM pads it
     return [
         tp
         for tp in _divisors(workers)
@@ -79,7 +81,7 @@ def _obstacle(spec: WorkerSpec, layout: ParallelSettings, workers: int) -> str |
         if layout.tp > heads:
             return f"parallel.tp is {layout.tp}, but {role.key} has only {heads} attention heads"
         fewest = min(
-            len(queries) for queries, _ in split_heads(heads, role.config.num_key_value_heads, layout.tp)
+            len(queries) for queries, _ in split_heads(heads, sizes_of(role.config).kv_heads, layout.tp)
         )
         if layout.cp > fewest:
             return f"parallel.cp is {layout.cp}, but a TP rank has only {fewest} heads of {role.key}"

@@ -1,1 +1,1 @@
-"""The Llama family."""
+"""The decoder of every ported family: Llama's, with the options of a `Blueprint`."""

@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions."""
+"""Grouped-query attention, with rotary positions where the family has them."""
 
 import torch
 from megatron.core import parallel_state
@@ -6,39 +6,56 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from models.families.blueprint import Blueprint
+from models.llama.rotary import Rotation
 from models.parallel.attention import attend
-from models.parallel.layers import column_linear, fused, row_linear
+from models.parallel.layers import ColumnLinear, RowLinear, fused
+from models.parallel.norms import RMSNorm
 from models.parallel.packing import Pack
-from models.parallel.spans import split_heads
-
-type Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (tokens, 1, head_dim / 2)
+from models.parallel.spans import split_heads, stacked
+from models.sizes import sizes_of
 
 
 class Attention(nn.Module):
-    def __init__(self, config: PreTrainedConfig, parallel: TransformerConfig, name: str) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, layer: str
+    ) -> None:
         super().__init__()
-        group = parallel_state.get_tensor_model_parallel_group()
-        q, kv = split_heads(config.num_attention_heads, config.num_key_value_heads, group.size())[
-            group.rank()
-        ]
-        self.heads, self.head_dim = (len(q), len(kv), len(kv)), config.head_dim
+        sizes, names, group = sizes_of(config), family.names, parallel_state.get_tensor_model_parallel_group()
+        q, kv = split_heads(sizes.heads, sizes.kv_heads, group.size())[group.rank()]
+        self.family, self.heads, self.head_dim = family, (len(q), len(kv), len(kv)), sizes.head_dim
         q, kv = q * self.head_dim, kv * self.head_dim
-        spans = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = column_linear(parallel, config.hidden_size, spans, config.attention_bias)
-        self.out = row_linear(parallel, f"{name}.o_proj", q, config.hidden_size, config.attention_bias)
+        modules = [f"{layer}.{name}" for name in names.qkv]
+        if len(modules) == 3:
+            spans = list(zip(modules, (q, kv, kv), strict=True))
+        else:
+            spans = [(modules[0], span) for span in ([q * 3] if family.qkv_by_head else stacked(q, kv, kv))]
+        hidden, out = config.hidden_size, f"{layer}.{names.attention_out}"
+        self.qkv = ColumnLinear(parallel, hidden, spans, family.qkv_bias, family.transposed)
+        self.out = RowLinear(parallel, out, q, hidden, family.attention_out_bias, family.transposed)
+        self.qk_norms = nn.ModuleList(  # each rank applies them to its own heads
+            RMSNorm(parallel, f"{layer}.{name}", self.head_dim, family.norm_eps, partial=group.size() > 1)
+            for name in names.qk_norms
+        )
 
-    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation) -> Tensor:
-        qkv, _ = self.qkv(hidden)
-        query, key, value = _split_and_rotate(qkv.view(len(qkv), -1, self.head_dim), self.heads, *rotation)
-        output, _ = self.out(attend(query, key, value, pack).reshape(len(qkv), 1, -1))
-        return output
+    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation | None) -> Tensor:
+        qkv = self.qkv(hidden)
+        if self.family.qkv_by_head:
+            query, key, value = qkv.view(len(qkv), -1, 3, self.head_dim).unbind(2)
+        else:
+            query, key, value = qkv.view(len(qkv), -1, self.head_dim).split(self.heads, 1)
+        if self.qk_norms:
+            query, key = self.qk_norms[0](query), self.qk_norms[1](key)
+        query, key = _rotate(query, key, *rotation) if rotation else (query.contiguous(), key.contiguous())
+        output = attend(query, key, value.contiguous(), pack, self.family.attention_scale, self.family.window)
+        return self.out(output.reshape(len(qkv), 1, -1))
 
 
 @fused
-def _split_and_rotate(qkv: Tensor, heads: tuple[int, ...], cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    def rotate(tensor: Tensor) -> Tensor:
-        first, second = tensor.float().chunk(2, 2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(tensor.dtype)
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def rotate(heads: Tensor) -> Tensor:
+        half = cos.shape[2]
+        first, second, rest = heads.float().tensor_split((half, 2 * half), 2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2).to(heads.dtype)
 
-    query, key, value = qkv.split(heads, 1)
-    return rotate(query), rotate(key), value.contiguous()
+    return rotate(query), rotate(key)

@@ -4,26 +4,33 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from models.llama.attention import Attention, Rotation
+from models.families.blueprint import Blueprint
+from models.llama.attention import Attention
 from models.llama.mlp import MLP
-from models.parallel.layers import RMSNorm
+from models.llama.rotary import Rotation
+from models.parallel.norms import NORMS
 from models.parallel.packing import Pack
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: PreTrainedConfig, parallel: TransformerConfig, name: str) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, name: str
+    ) -> None:
         super().__init__()
-        size, eps = config.hidden_size, config.rms_norm_eps
-        self.attention_norm = RMSNorm(parallel, f"{name}.input_layernorm", size, eps)
-        self.attention = Attention(config, parallel, f"{name}.self_attn")
-        self.mlp_norm = RMSNorm(parallel, f"{name}.post_attention_layernorm", size, eps)
-        self.mlp = MLP(config, parallel, f"{name}.mlp")
+        norm, size, eps = NORMS[family.norm], config.hidden_size, family.norm_eps
+        self.family = family
+        self.attention_norm = norm(parallel, f"{name}.{family.names.attention_norm}", size, eps)
+        self.attention = Attention(config, family, parallel, name)
+        self.mlp_norm = norm(parallel, f"{name}.{family.names.mlp_norm}", size, eps)
+        self.mlp = MLP(config, family, parallel, name)
 
     def forward(
         self,
         hidden: Tensor,  # (tokens / sp, 1, hidden)
         pack: Pack,
-        rotation: Rotation,
+        rotation: Rotation | None,
     ) -> Tensor:
-        hidden = hidden + self.attention(self.attention_norm(hidden), pack, rotation)
-        return hidden + self.mlp(self.mlp_norm(hidden))
+        multiplier = self.family.residual_multiplier
+        attended = hidden.add(self.attention(self.attention_norm(hidden), pack, rotation), alpha=multiplier)
+        mlp_input = hidden if self.family.parallel_residual else attended
+        return attended.add(self.mlp(self.mlp_norm(mlp_input)), alpha=multiplier)

@@ -1,28 +1,46 @@
-"""The SwiGLU feed-forward block."""
+"""The feed-forward block, with or without a gate."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from models.parallel.layers import column_linear, fused, own_part, row_linear
+from models.families.blueprint import Blueprint
+from models.parallel.layers import ColumnLinear, RowLinear, fused, own_part
+from models.sizes import sizes_of
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "relu2": lambda hidden: F.relu(hidden).square(),
+    "gelu": F.gelu,
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(F.gelu, approximate="tanh")),
+}
 
 
 class MLP(nn.Module):
-    def __init__(self, config: PreTrainedConfig, parallel: TransformerConfig, name: str) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, layer: str
+    ) -> None:
         super().__init__()
-        width = own_part(config.intermediate_size)
-        spans = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self.gate_up = column_linear(parallel, config.hidden_size, spans, config.mlp_bias)
-        self.down = row_linear(parallel, f"{name}.down_proj", width, config.hidden_size, config.mlp_bias)
+        names, hidden, width = family.names, config.hidden_size, own_part(sizes_of(config).mlp_width)
+        self.activation, self.gated = family.activation, len(names.mlp_in) == 2
+        spans = [(f"{layer}.{name}", width) for name in names.mlp_in]
+        self.up = ColumnLinear(parallel, hidden, spans, family.mlp_bias, family.transposed)
+        self.down = RowLinear(
+            parallel, f"{layer}.{names.mlp_out}", width, hidden, family.mlp_bias, family.transposed
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate_up, _ = self.gate_up(hidden)
-        output, _ = self.down(_swiglu(gate_up))
-        return output
+        return self.down(_activate(self.up(hidden), self.activation, self.gated))
 
 
 @fused
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate) * up
+def _activate(hidden: Tensor, activation: str, gated: bool) -> Tensor:
+    if not gated:
+        return _ACTIVATIONS[activation](hidden)
+    gate, up = hidden.chunk(2, -1)
+    return _ACTIVATIONS[activation](gate) * up

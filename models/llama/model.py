@@ -1,32 +1,122 @@
-"""Llama as a pipeline stage."""
+"""A ported family as a pipeline stage."""
 
-from functools import cached_property
-
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from torch.utils.checkpoint import checkpoint
 
-from models.llama.attention import Rotation
+from models.families import FAMILIES
 from models.llama.layer import DecoderLayer
-from models.parallel.layers import RMSNorm
-from models.parallel.stage import Stage
+from models.llama.rotary import Rotary
+from models.parallel.embedding import Embedding, tied_copy
+from models.parallel.heads import logprobs_and_entropy
+from models.parallel.layers import join_parts, new_parameter, own_part, replicated
+from models.parallel.norms import NORMS
+from models.parallel.packing import Pack, pack
+from models.parallel.spans import split
+from models.parallel.stage import VALUE_HEAD, Stage, values_of
 
 
 class Model(Stage):
-    embedding_name = "model.embed_tokens.weight"
-    head_name = "lm_head.weight"
+    def build(self) -> None:
+        config, parallel = self.architecture, self.config
+        self.family = family = FAMILIES[config.model_type](config)
+        names, vocab_size, hidden_size = family.names, config.vocab_size, config.hidden_size
+        self.vocab, embedding = own_part(vocab_size), f"{names.embedding}.weight"
+        self.rotary = Rotary(config, family.rotary_share) if family.rotary_share else None
+        tied = self.head == "language" and config.tie_word_embeddings
 
-    def build_layer(self, index: int) -> nn.Module:
-        return DecoderLayer(self.architecture, self.config, f"model.layers.{index}")
-
-    def build_final_norm(self) -> nn.Module:
-        return RMSNorm(
-            self.config, "model.norm", self.architecture.hidden_size, self.architecture.rms_norm_eps
+        if self.pre_process:
+            self.embedding = Embedding(
+                parallel, embedding, vocab_size, hidden_size, family.embedding_multiplier
+            )
+            if names.positions:
+                self.embedding.add_learned_positions(
+                    f"{names.positions}.weight", config.max_position_embeddings
+                )
+        own = split(config.num_hidden_layers, self.count)[self.index]
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, family, parallel, f"{names.layers}.{index}")
+            for index in range(own.start, own.stop)
         )
+        if self.post_process:
+            self.norm = NORMS[family.norm](parallel, names.final_norm, hidden_size, family.norm_eps)
+            if self.head == "value":
+                self.output = new_parameter(parallel, VALUE_HEAD, replicated(1, partial=False), hidden_size)
+            elif not tied:
+                self.output = new_parameter(parallel, f"{names.head}.weight", self.vocab, hidden_size)
+            elif self.pre_process:
+                self.output = self.embedding.weight
+            else:
+                self.output = tied_copy(parallel, embedding, vocab_size, hidden_size)
+        self.share_embeddings_and_output_weights = tied
+        if tied and self.pre_process != self.post_process:
+            # A gradient bucket of its own, so that both copies are scattered alike before they are summed.
+            vars(self.shared_embedding_or_output_weight())["shared_embedding"] = True
 
-    def encode_positions(self, positions: Tensor) -> Rotation:
-        angles = positions.float()[:, None, None] * self._frequencies
-        return angles.cos(), angles.sin()
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.embedding.weight if self.pre_process else self.output
 
-    @cached_property
-    def _frequencies(self) -> Tensor:
-        return LlamaRotaryEmbedding(self.architecture).inv_freq.to(next(self.parameters()).device)
+    def forward(self, pack: Pack, temperature: float = 1.0) -> Tensor | dict[str, Tensor]:
+        hidden = self._decode(pack)
+        if not self.post_process:
+            return hidden
+        hidden = self._head_input(hidden)
+        if self.head == "value":
+            return values_of(hidden.index_select(0, pack.rows), self.output, pack)
+        temperature *= self.family.logits_divisor
+        hidden = hidden.index_select(0, pack.rows[: len(pack.targets)])
+        outputs = logprobs_and_entropy(hidden, self.output, pack.targets - self.vocab.start, temperature)
+        logprobs, entropy = pack.collect(outputs, pack.response_tokens).unbind(1)
+        return {"logprobs": logprobs, "entropy": entropy}
+
+    def logits(
+        self,
+        input_ids: Tensor,  # (batch, length), padded on either side
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        gather: bool = True,
+    ) -> Tensor:
+        """(batch, length, vocabulary or this rank's part of it), as transformers gives them; 0 at padding."""
+        if not (self.pre_process and self.post_process):
+            raise ValueError("a padded batch needs the whole model, not a pipeline stage")
+        ids = input_ids.cpu()
+        mask = (
+            torch.ones_like(ids, dtype=torch.bool) if attention_mask is None else attention_mask.cpu().bool()
+        )
+        positions = (torch.arange(ids.shape[1]) if position_ids is None else position_ids.cpu()).expand_as(
+            ids
+        )
+        lengths = [length for length in mask.sum(1).tolist() if length]
+        sequences = ids[mask].split(lengths)
+        packed = pack([ids[0, :0]], sequences, [0] * len(lengths), positions[mask].split(lengths))
+        logits = F.linear(self._head_input(self._decode(packed.to(self.output.device))), self.output)
+        logits = tensor_parallel.gather_from_sequence_parallel_region(
+            logits, tensor_parallel_output_grad=False, group=parallel_state.get_context_parallel_group()
+        )
+        if self.head == "language":
+            logits = (join_parts(logits, self.vocab) if gather else logits) / self.family.logits_divisor
+        padded = logits.new_zeros(*ids.shape, logits.shape[1])
+        return padded.index_put((mask.to(logits.device),), logits[: sum(lengths)])
+
+    def _decode(self, pack: Pack) -> Tensor:
+        hidden = self.embedding(pack.ids, pack.positions) if self.pre_process else self._received
+        rotation = self.rotary(pack.positions) if self.rotary else None
+        for layer in self.layers:
+            if self.recompute and torch.is_grad_enabled():
+                hidden = checkpoint(
+                    layer, hidden, pack, rotation, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                hidden = layer(hidden, pack, rotation)
+        return hidden
+
+    def _head_input(self, hidden: Tensor) -> Tensor:
+        """(tokens / cp, hidden). Ranks hold parts of a language head, so its input gradient is summed."""
+        hidden, summed = self.norm(hidden), self.head == "language"
+        if self.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, summed)
+        elif summed:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        return hidden.squeeze(1)

@@ -14,11 +14,16 @@ from models.parallel.packing import Pack
 from models.parallel.spans import split_heads
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
-    """Inputs and output are (tokens / cp, this tensor-parallel rank's heads, head_dim)."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float | None, window: int | None
+) -> Tensor:
+    """Inputs and output are (tokens / cp, this tensor-parallel rank's heads, head_dim).
+
+    With a `window`, a token sees so many tokens, itself included.
+    """
     group = parallel_state.get_context_parallel_group()
     if group.size() == 1:
-        return _attend_whole(query, key, value, pack)
+        return _attend_whole(query, key, value, pack, scale, window)
 
     # Trade a part of the tokens with all heads for all tokens with a part of the heads, and back.
     tokens, heads, head_dim = query.shape
@@ -34,7 +39,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
     query, key, value = incoming.view(tokens * group.size(), -1, head_dim).split(
         [len(q), len(kv), len(kv)], 1
     )
-    output = _attend_whole(query.contiguous(), key.contiguous(), value.contiguous(), pack)
+    output = _attend_whole(query.contiguous(), key.contiguous(), value.contiguous(), pack, scale, window)
     sizes = [tokens * len(q) * head_dim for q, _ in shares]
     incoming = tensor_parallel.all_to_all(
         group, output.flatten(), sizes, [sizes[group.rank()]] * group.size()
@@ -42,37 +47,64 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
     return torch.cat([part.view(tokens, -1, head_dim) for part in incoming.split(sizes)], 1)
 
 
-def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+def _attend_whole(
+    query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float | None, window: int | None
+) -> Tensor:
     if pack.key_index is not None:
         key, value = key.index_select(0, pack.key_index), value.index_select(0, pack.key_index)
     # FlashAttention has no float32 kernels.
     kernel = _gpu_kernel() if query.is_cuda and query.dtype != torch.float32 else sdpa
-    return kernel(query, key, value, pack)
+    return kernel(query, key, value, pack, scale, window)
 
 
 @cache
-def _gpu_kernel() -> Callable[[Tensor, Tensor, Tensor, Pack], Tensor]:
+def _gpu_kernel() -> Callable[..., Tensor]:
     return flash_attn if find_spec("flash_attn") else torch_flash
 
 
 # All three align the causal mask at the bottom right, so a response sees the whole of its prompt.
 
 
-def flash_attn(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+def flash_attn(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pack: Pack,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    return flash_attn_varlen_func(query, key, value, *_bounds(pack), causal=True)
+    reach = (window - 1, 0) if window else (-1, -1)
+    return flash_attn_varlen_func(
+        query, key, value, *_bounds(pack), softmax_scale=scale, causal=True, window_size=reach
+    )
 
 
-def torch_flash(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
-    return varlen_attn(query, key, value, *_bounds(pack), window_size=(-1, 0))  # type: ignore[return-value]
+def torch_flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pack: Pack,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
+    reach = (window - 1 if window else -1, 0)
+    return varlen_attn(query, key, value, *_bounds(pack), scale=scale, window_size=reach)  # type: ignore[return-value]
 
 
 def _bounds(pack: Pack) -> tuple[Tensor, Tensor, int, int]:
     return pack.cu_seqlens_q, pack.cu_seqlens_k, max(pack.query_lengths), max(pack.key_lengths)
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
+def sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pack: Pack,
+    scale: float | None = None,
+    window: int | None = None,
+) -> Tensor:
     """One call for each segment, which on a CPU is far faster than one dense mask."""
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     segments = (
@@ -83,7 +115,15 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, pack: Pack) -> Tensor:
     outputs = []
     for q, k, v in zip(*segments, strict=True):
         queries, keys = q.shape[2], k.shape[2]
-        mask = None if queries == keys else q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        mask, reach = None, window or keys
+        if queries < keys or reach < keys:
+            mask = (
+                q.new_ones(queries, keys, dtype=torch.bool)
+                .tril(keys - queries)
+                .triu(keys - queries - reach + 1)
+            )
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

@@ -1,11 +1,10 @@
-"""Megatron's parallel layers with their shard descriptions, and the norm.
+"""Megatron's linear layers with their shard descriptions.
 
 Megatron divides a layer's width by the number of ranks. Each is told its own width times that
 number, which lets the shards be uneven and leaves nothing padded.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from models.parallel.shards import describe
+from models.parallel.shards import Spans, describe
 from models.parallel.spans import Span, split
 
 
@@ -34,70 +33,60 @@ def replicated(whole: int, partial: bool) -> Span:
 def new_parameter(parallel: TransformerConfig, name: str, span: Span, *rest: int) -> nn.Parameter:
     device = "cpu" if parallel.use_cpu_initialization else "cuda"
     parameter = nn.Parameter(torch.empty(len(span), *rest, dtype=parallel.params_dtype, device=device))
-    describe(parameter, 0, {name: span})
+    describe(parameter, 0, [(name, span)])
     return parameter
 
 
-def column_linear(
-    parallel: TransformerConfig, inputs: int, outputs: Mapping[str, Span], bias: bool
-) -> nn.Module:
+class ColumnLinear(tensor_parallel.ColumnParallelLinear):
     """Several projections of one input, fused. The input gradient's reduction overlaps the weight's GEMM."""
-    width = sum(map(len, outputs.values())) * parallel.tensor_model_parallel_size
-    layer = tensor_parallel.ColumnParallelLinear(inputs, width, config=parallel, init_method=None, bias=bias)
-    for kind, parameter in layer.named_parameters():
-        describe(parameter, 0, {f"{name}.{kind}": span for name, span in outputs.items()})
-    return layer
 
-
-def row_linear(parallel: TransformerConfig, name: str, inputs: Span, outputs: int, bias: bool) -> nn.Module:
-    layer = tensor_parallel.RowParallelLinear(
-        len(inputs) * parallel.tensor_model_parallel_size,
-        outputs,
-        config=parallel,
-        init_method=None,
-        bias=False,
-        input_is_parallel=True,
-        skip_bias_add=False,
-    )
-    describe(layer.weight, 1, {f"{name}.weight": inputs})
-    if bias:  # Megatron's own would carry its sequence-parallel flag; see shards._sum_over_copies
-        layer.bias = new_parameter(parallel, f"{name}.bias", replicated(outputs, parallel.sequence_parallel))
-    return layer
-
-
-class Embedding(tensor_parallel.VocabParallelEmbedding):
-    def __init__(self, parallel: TransformerConfig, name: str, vocab_size: int, hidden_size: int) -> None:
-        span = own_part(vocab_size)
-        super().__init__(
-            len(span) * parallel.tensor_model_parallel_size,
-            hidden_size,
-            config=parallel,
-            init_method=None,
-            reduce_scatter_embeddings=parallel.sequence_parallel,
-        )
-        self.vocab_start_index, self.vocab_end_index = span.start, span.stop
-        describe(self.weight, 0, {name: span})
-
-    def forward(self, ids: Tensor) -> Tensor:
-        """From (tokens,) to (tokens / sp, 1, hidden). Megatron transposes only when it scatters."""
-        return super().forward(ids[None] if self.reduce_scatter_embeddings else ids[:, None])
-
-
-def tied_copy(parallel: TransformerConfig, name: str, vocab_size: int, hidden_size: int) -> nn.Parameter:
-    """The last stage's copy of an embedding that the first stage owns."""
-    return new_parameter(parallel, name, replace(own_part(vocab_size), owner=False), hidden_size)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, parallel: TransformerConfig, name: str, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = new_parameter(parallel, f"{name}.weight", replicated(size, parallel.sequence_parallel))
-        self.eps = eps
+    def __init__(
+        self, parallel: TransformerConfig, inputs: int, outputs: Spans, bias: bool, transposed: bool = False
+    ) -> None:
+        width = sum(len(span) for _, span in outputs) * parallel.tensor_model_parallel_size
+        super().__init__(inputs, width, config=parallel, init_method=None, bias=bias)
+        describe(self.weight, 0, [(f"{name}.weight", span) for name, span in outputs], transposed)
+        if bias:
+            describe(self.bias, 0, [(f"{name}.bias", span) for name, span in outputs])
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return _rms_norm(hidden, self.weight, self.eps)
+        output, _ = super().forward(hidden)
+        return output
 
 
-@fused
-def _rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(hidden, weight.shape, weight, eps)
+class RowLinear(tensor_parallel.RowParallelLinear):
+    def __init__(
+        self,
+        parallel: TransformerConfig,
+        name: str,
+        inputs: Span,
+        outputs: int,
+        bias: bool,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__(
+            len(inputs) * parallel.tensor_model_parallel_size,
+            outputs,
+            config=parallel,
+            init_method=None,
+            bias=False,
+            input_is_parallel=True,
+            skip_bias_add=False,
+        )
+        describe(self.weight, 1, [(f"{name}.weight", inputs)], transposed)
+        if bias:  # Megatron's own would carry its sequence-parallel flag; see shards._sum_over_copies
+            self.bias = new_parameter(
+                parallel, f"{name}.bias", replicated(outputs, parallel.sequence_parallel)
+            )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output, _ = super().forward(hidden)
+        return output
+
+
+def join_parts(part: Tensor, span: Span) -> Tensor:
+    """The whole last dimension from each rank's span of it, differentiably, however unevenly it is cut."""
+    if span.whole % parallel_state.get_tensor_model_parallel_world_size() == 0:
+        return tensor_parallel.gather_from_tensor_model_parallel_region(part)
+    padded = F.pad(part, (span.start, span.whole - span.stop))
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(padded)

@@ -3,7 +3,7 @@
 Loading, export, re-sharding, checkpoints and the gradient norm all derive from it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from models.parallel.spans import Span
 
+type Spans = Sequence[tuple[str, Span]]  # a name may come several times, for a tensor that is stored fused
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -21,9 +23,10 @@ class Piece:
     dim: int  # along which it is sliced, and along which a fused parameter stacks its pieces
     span: Span  # where the piece lies in that tensor
     offset: int  # where it begins in the parameter
+    transposed: bool = False  # then all of the above is about the parameter's transpose
 
     def in_parameter(self, local: Tensor) -> Tensor:
-        return local.narrow(self.dim, self.offset, len(self.span))
+        return (local.T if self.transposed else local).narrow(self.dim, self.offset, len(self.span))
 
     @property
     def index(self) -> tuple[slice, ...]:
@@ -31,12 +34,13 @@ class Piece:
         return (*[slice(None)] * self.dim, slice(self.span.start, self.span.stop))
 
 
-def describe(parameter: Tensor, dim: int, spans: Mapping[str, Span]) -> None:
-    """Record that the parameter stacks these spans of these tensors along `dim`."""
+def describe(parameter: Tensor, dim: int, spans: Spans, transposed: bool = False) -> None:
+    """Record that the parameter stacks these spans of these tensors along its dimension `dim`."""
+    sizes, dim = (parameter.shape[::-1], 1 - dim) if transposed else (parameter.shape, dim)
     pieces, offset = [], 0
-    for name, span in spans.items():
-        shape = (*parameter.shape[:dim], span.whole, *parameter.shape[dim + 1 :])
-        pieces.append(Piece(name, shape, dim, span, offset))
+    for name, span in spans:
+        shape = (*sizes[:dim], span.whole, *sizes[dim + 1 :])
+        pieces.append(Piece(name, shape, dim, span, offset, transposed))
         offset += len(span)
     vars(parameter)["pieces"] = pieces
     if shared := [piece for piece in pieces if piece.span.partial]:

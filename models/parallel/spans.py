@@ -1,6 +1,7 @@
 """How a dimension is divided among ranks. Nothing has to divide evenly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ def split(whole: int, parts: int) -> list[Span]:
     size, extra = divmod(whole, parts)
     edges = [index * size + min(index, extra) for index in range(parts + 1)]
     return [Span(edges[index], edges[index + 1], whole) for index in range(parts)]
+
+
+def stacked(*spans: Span) -> list[Span]:
+    """The same parts, once their dimensions are laid end to end in one tensor."""
+    *offsets, whole = accumulate((span.whole for span in spans), initial=0)
+    return [
+        replace(span, start=offset + span.start, stop=offset + span.stop, whole=whole)
+        for span, offset in zip(spans, offsets, strict=True)
+    ]
 
 
 def split_heads(heads: int, kv_heads: int, parts: int) -> list[tuple[Span, Span]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+from models.errors import UserError
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.policy import Policy
 from rlhf.runs.loop import run_to_end
@@ -84,6 +85,11 @@ class RM(Stage):
     def roles(self, policy: Policy) -> dict[str, Role]:
         # The policy's config is the export's, which must load as a classifier with one output.
         config = policy.config
+        if config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+            raise UserError(
+                f"model.path: transformers has no {config.model_type} for sequence classification, so it "
+                "could not load the reward model; start from another family"
+            )
         config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[config.model_type]]
         config.num_labels = 1
         return {"actor": policy.role("value", self.config.actor)}

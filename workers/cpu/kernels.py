@@ -108,6 +108,5 @@ def install() -> None:
     vars(torch.ops._C).update(
         {kernel.__name__: kernel for kernel in kernels},
         init_cpu_memory_env=lambda nodes: None,  # NUMA binding is left to the system
-        silu_and_mul=_looked_up_only,
-        gelu_new=_looked_up_only,
+        **dict.fromkeys(("silu_and_mul", "gelu_new", "gelu_fast", "relu_squared"), _looked_up_only),
     )

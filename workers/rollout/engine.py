@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from vllm import LLM, EngineArgs
+from vllm import LLM, EngineArgs, ModelRegistry
 
 from models.errors import UserError
+from models.sizes import sizes_of
 from workers.batch import Batch
 from workers.rollout.core import sample
 from workers.settings import RolloutSettings
@@ -32,6 +33,7 @@ class Engine:
         self.tp = settings.tp
         on_gpu = torch.cuda.is_available()
         defaults = _gpu_defaults(settings) if on_gpu else _cpu_defaults(config, dtype, context)
+        _import_model_class(config)
         # The engine reads the very config that the trainer uses, and nothing else from a disk.
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
@@ -78,6 +80,12 @@ class Engine:
         return sample(self.llm, prompts, seeds, sampling)
 
 
+def _import_model_class(config: PreTrainedConfig) -> None:
+    """vLLM 0.26 would inspect it in a new process, which imports all of vLLM again."""
+    for name in ModelRegistry.models.keys() & (config.architectures or ()):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
     return {
         "gpu_memory_utilization": 0.4,
@@ -89,7 +97,8 @@ def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
 
 
 def _cpu_defaults(config: PreTrainedConfig, dtype: torch.dtype, context: int) -> dict[str, Any]:
-    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
+    sizes = sizes_of(config)
+    token_bytes = 2 * config.num_hidden_layers * sizes.kv_heads * sizes.head_dim * dtype.itemsize
     sequence_bytes = token_bytes * (context + 64)  # blocks are rounded up, and one is reserved
     return {
         "enforce_eager": True,

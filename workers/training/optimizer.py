@@ -1,6 +1,6 @@
 """Megatron's distributed optimizer, with its state seen as blocks of Hugging Face tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import isfinite, prod
 from typing import Any, NamedTuple
@@ -91,8 +91,9 @@ class Optimizer:
         for parameter, master in self._masters.items():
             flat = {"weights": master, "gradient": master.grad, **self._adam.state[master]}[kind]
             start = self._sharded._get_model_param_range_map(parameter)["param"].start
-            for origin, values in _rectangles(flat.detach(), start, parameter.shape):
+            for first, rectangle in _rectangles(flat.detach(), start, parameter.shape):
                 for piece in pieces_of(parameter):
+                    origin, values = (first[::-1], rectangle.T) if piece.transposed else (first, rectangle)
                     dim = piece.dim
                     low = max(origin[dim], piece.offset)
                     high = min(origin[dim] + values.shape[dim], piece.offset + len(piece.span))
@@ -124,14 +125,16 @@ class Optimizer:
                 chunk.offload_grad_buffers(empty_cache=False)
 
 
-def _rectangles(flat: Tensor, start: int, shape: torch.Size) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """A flat run through a matrix is the end of one row, some whole rows, and the start of another."""
-    if len(shape) == 1:
-        yield (start,), flat
-        return
-    _, width = shape
+def _rectangles(flat: Tensor, start: int, shape: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """A flat run through a tensor is the end of one row, some whole rows, and the start of another."""
+    width = prod(shape[1:])
     while left := len(flat):
         row, column = divmod(start, width)
-        size = (left // width, width) if column == 0 and left >= width else (1, min(width - column, left))
-        yield (row, column), flat[: prod(size)].view(size)
-        start, flat = start + prod(size), flat[prod(size) :]
+        if column == 0 and left >= width:
+            size = left - left % width
+            yield (row, *[0] * len(shape[1:])), flat[:size].view(-1, *shape[1:])
+        else:
+            size = min(width - column, left)
+            for origin, values in _rectangles(flat[:size], column, shape[1:]):
+                yield (row, *origin), values[None]
+        start, flat = start + size, flat[size:]

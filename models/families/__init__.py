@@ -1,26 +1,41 @@
 """Which architectures have a port. Checking a config loads no Megatron."""
 
-from importlib import import_module
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
+from models.families import gpt2, gpt_neox, llama
+from models.families.blueprint import Blueprint
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from models.parallel.stage import Stage
 
-# model_type -> a package with `options.unsupported(config)` and `model.Model`
-FAMILIES = {"llama": "models.llama"}
+# By model_type. Each raises a UserError for an option that it does not cover.
+FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
+    "llama": llama.llama,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "mistral": llama.mistral,
+    "granite": llama.granite,
+    "nemotron": llama.nemotron,
+    "gpt2": gpt2.gpt2,
+    "gpt_neox": gpt_neox.gpt_neox,
+}
 
 
 def unsupported(config: "PreTrainedConfig") -> str | None:
-    """What keeps this model from running here, if anything."""
+    """What keeps this model from running on a port, if anything."""
     if config.model_type not in FAMILIES:
         return f"model_type {config.model_type!r} is not supported; the supported are {', '.join(FAMILIES)}"
     if getattr(config, "quantization_config", None):
         return "quantization_config is not supported; use the unquantised weights"
-    return import_module(f"{FAMILIES[config.model_type]}.options").unsupported(config)
+    try:
+        FAMILIES[config.model_type](config)
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def require_supported(config: "PreTrainedConfig", key: str) -> None:
@@ -29,4 +44,6 @@ def require_supported(config: "PreTrainedConfig", key: str) -> None:
 
 
 def stage_class(config: "PreTrainedConfig") -> type["Stage"]:
-    return import_module(f"{FAMILIES[config.model_type]}.model").Model
+    from models.llama.model import Model
+
+    return Model

@@ -1,0 +1,161 @@
+"""Every ported family against transformers and vLLM. One launch of a layout serves them all."""
+
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from models.errors import UserError
+from models.families import FAMILIES as PORTS
+from models.families import require_supported
+from tests import oracle, updates
+from tests.ranks import on_ranks
+from tests.tiny import FAMILIES
+from workers.settings import ParallelSettings
+from workers.spec import WorkerSpec
+
+CASES = FAMILIES | {
+    "llama": {},
+    "gpt_neox-sequential": FAMILIES["gpt_neox"] | {"use_parallel_residual": False, "attention_bias": False},
+}
+LAYOUTS = {
+    "one": (1, {}),
+    "tp2": (2, {"tp": 2}),
+    "pp2": (2, {"pp": 2}),
+    "uneven-tp3-without-sp": (3, {"tp": 3, "sequence": False, "bucket_mb": 0.02}),
+    "cp2": (2, {"cp": 2}),
+}
+
+
+def run_families(roles, layout, out):
+    from workers.worker import Worker
+
+    records = {}
+    for family, own in roles.items():
+        worker = Worker(WorkerSpec(own, ParallelSettings(**layout), micro_tokens=24))
+        (out / family).mkdir(exist_ok=True)
+        worker.export("actor", out / family)
+        records[family] = {role: updates.update(worker, role) for role in ("actor", "critic")}
+        records[family]["reference"] = updates.forward(worker, "reference")
+    return records
+
+
+@pytest.fixture(scope="module")
+def roles(tiny, tmp_path_factory):
+    def of(language):
+        critic = updates.with_value_head(language, tmp_path_factory.mktemp("critic"))
+        return {
+            "actor": oracle.role_of(language, "language", updates.ADAM),
+            "critic": oracle.role_of(critic, "value", updates.ADAM),
+            "reference": oracle.role_of(language),
+        }
+
+    return {family: of(tiny(**config)) for family, config in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def launched(roles, tmp_path_factory):
+    @cache
+    def launch(name):
+        (size, layout), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
+        return on_ranks(size, layout, run_families, roles, layout, out), out
+
+    return launch
+
+
+def test_every_port_has_a_case():
+    assert {config.get("model_type", "llama") for config in CASES.values()} == PORTS.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_family_equals_transformers_and_exports_what_it_loaded(family, layout, roles, launched):
+    ranks, out = launched(layout)
+    folder, records = roles[family]["actor"].folder, [rank[family] for rank in ranks]
+    model, critic = oracle.load(folder), updates.load_critic(folder, roles[family]["critic"].folder)
+
+    def stored(name):  # transformers renames this one on loading
+        return name.replace("lm_head", "embed_out") if "neox" in family else name
+
+    updates.check_update(model, [record["actor"] for record in records], stored)
+    updates.check_update(critic, [record["critic"] for record in records])
+    updates.check_outputs(model, [record["reference"] for record in records])
+    oracle.assert_close(*(load_file(each / "model.safetensors") for each in (out / family, folder)), 0)
+
+
+def sample_from_families(roles):
+    from workers.worker import Worker
+
+    return {
+        family: updates.sampler_gaps(
+            Worker(WorkerSpec({"actor": role}, ParallelSettings(tp=2), **updates.engine(2)))
+        )
+        for family, role in roles.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def gaps(roles):
+    return on_ranks(2, {"tp": 2}, sample_from_families, {name: own["actor"] for name, own in roles.items()})[
+        0
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CASES)
+def test_the_sampler_follows_an_update(family, gaps):
+    assert gaps[family]["fresh"] < 1e-4
+    assert gaps[family]["stale"] > 0.1
+
+
+def resume_without_prefix(role, out):
+    from workers.worker import Worker
+
+    first, second = (Worker(WorkerSpec({"actor": role})) for _ in range(2))
+    record = updates.update(first, "actor")
+    first.save("actor", out)
+    second.load("actor", out)
+    return record, [
+        updates.update(worker, "actor") and updates.forward(worker, "actor") for worker in (first, second)
+    ]
+
+
+@pytest.mark.slow
+def test_gpt2_loads_without_its_prefix_and_resumes_its_transposed_weights(tiny, tmp_path):
+    folder, bare = tiny(**FAMILIES["gpt2"]), tmp_path / "bare"
+    AutoConfig.from_pretrained(folder).save_pretrained(bare)
+    tensors = {
+        name.removeprefix("transformer."): x for name, x in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors | {"h.0.attn.bias": torch.ones(1, 1, 8, 8).tril()}, bare / "model.safetensors")
+    ranks = on_ranks(
+        2, {}, resume_without_prefix, oracle.role_of(bare, "language", updates.ADAM), tmp_path / "saved"
+    )
+    updates.check_update(oracle.load(folder), [record for record, _ in ranks])
+    for _, (unbroken, resumed) in ranks:
+        oracle.assert_close(resumed["outputs"]["logprobs"], unbroken["outputs"]["logprobs"], 0)
+
+
+YARN = FAMILIES["qwen3-yarn"]["rope_parameters"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "named"),
+    [
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.5}}, "attention_factor"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ("granite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("mistral", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("nemotron", {"rope_parameters": YARN}, "rope_type 'yarn'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights"),
+        ("gpt_neox", {"hidden_act": "mish"}, "hidden_act 'mish'"),
+    ],
+)
+def test_an_option_is_refused_by_name(model_type, settings, named):
+    with pytest.raises(UserError, match=f"model.path: .*{named}"):
+        require_supported(AutoConfig.for_model(model_type, **settings), "model.path")

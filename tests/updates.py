@@ -1,0 +1,102 @@
+"""One update on a rank, recorded, and the comparison of the ranks' records with an unsharded model."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import oracle
+from workers.balance import rank_shares
+from workers.settings import AdamSettings, RolloutSettings
+from workers.spec import Sampling
+
+TEMPERATURE, LR = 0.7, 1e-2
+ADAM = AdamSettings(adam_eps=1e-5)
+BATCH = oracle.random_batch()
+PROMPTS = [[1, 7, 9, 30, 12, 44, 8], [1, 20], list(range(10, 50))]
+
+
+def with_value_head(language, folder):
+    """A copy with `score.weight`. Not every family has a class for sequence classification."""
+    (folder / "config.json").write_bytes((language / "config.json").read_bytes())
+    width = oracle.load(language).get_output_embeddings().in_features
+    head = torch.randn(1, width, generator=torch.Generator().manual_seed(0)) * 0.15
+    tensors = load_file(language / "model.safetensors") | {"score.weight": head}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def load_critic(language, folder):
+    model, head = oracle.load(language), load_file(folder / "model.safetensors")["score.weight"]
+    model.score = torch.nn.Linear(head.shape[1], 1, bias=False)
+    model.score.weight.data = head
+    return model
+
+
+def forward(worker, role):
+    from megatron.core import parallel_state
+
+    rows = rank_shares(BATCH, parallel_state.get_data_parallel_world_size())[worker.replica()]
+    return {"rows": rows, "outputs": worker.forward(role, BATCH.select(rows), TEMPERATURE)}
+
+
+def update(worker, role):
+    """This rank's outputs, gradient blocks and gradient norm."""
+    record, optimizer = forward(worker, role), worker._models[role].optimizer
+
+    def keep_gradients():
+        record["blocks"] = [
+            (piece.name, at, part.clone()) for piece, at, part in optimizer.blocks("gradient")
+        ]
+        return type(optimizer)._gradient_norm(optimizer)
+
+    optimizer._gradient_norm = keep_gradients
+    share = BATCH.select(record["rows"])
+    record["norm"] = worker.train(role, share, oracle.weighted_sum, LR, TEMPERATURE).grad_norm
+    return record
+
+
+def check_outputs(model, records):
+    answered = [record for record in records if record["outputs"] is not None]
+    assert sorted(row for record in answered for row in record["rows"]) == list(range(len(BATCH)))
+    for record in answered:
+        for name, column in oracle.outputs(model, BATCH.select(record["rows"]), TEMPERATURE).items():
+            oracle.assert_close(record["outputs"][name], column)
+
+
+def check_update(model, records, rename=str):
+    """`rename` turns the model's names into ours. Exactly its trained parameters must have a gradient."""
+    check_outputs(model, records)
+    loss, _ = oracle.weighted_sum(oracle.outputs(model, BATCH, TEMPERATURE), BATCH)
+    expected = {rename(name): x for name, x in oracle.gradients(model, loss).items() if x is not None}
+    found = {name: torch.full_like(gradient, torch.nan) for name, gradient in expected.items()}
+    for record in records:
+        for name, origin, values in record["blocks"]:
+            where = tuple(slice(at, at + size) for at, size in zip(origin, values.shape, strict=True))
+            oracle.assert_close(values, expected[name][where])
+            found[name][where] = values
+    oracle.assert_close(found, expected)
+    norm = torch.nn.utils.get_total_norm(expected.values()).item()
+    assert [record["norm"] for record in records] == pytest.approx([norm] * len(records), rel=1e-4)
+
+
+def engine(tp=1):
+    """The arguments of a `WorkerSpec` that can sample from `PROMPTS`."""
+    return {"rollout": RolloutSettings(tp=tp, engine={"max_num_seqs": 8}), "context": 64}
+
+
+def sampler_gaps(worker):
+    """On rank 0: how far the sampler is from the trainer after an update, and from the trainer before it."""
+    sampling = Sampling(2, 12, (), TEMPERATURE)
+
+    def everywhere(batch):
+        held = [batch]
+        torch.distributed.broadcast_object_list(held)
+        return held[0]
+
+    def gap(batch):
+        scored = worker.forward("actor", batch, TEMPERATURE)
+        return scored and (scored["logprobs"] - batch["sampler_logprobs"]).abs().max().item()
+
+    stale = everywhere(worker.generate(PROMPTS, [0, 10, 20], sampling))
+    worker.train("actor", BATCH, oracle.weighted_sum, LR, TEMPERATURE)
+    return {"fresh": gap(everywhere(worker.generate(PROMPTS, [0, 10, 20], sampling))), "stale": gap(stale)}
