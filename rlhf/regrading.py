@@ -32,7 +32,7 @@ def score(file: str, config: ScoreConfig) -> None:
     texts = [_response(where, row) for where, row in rows]
     if config.data.train or config.data.val:
         read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH)
-        data = [read(split) for split in ("train", "val") if getattr(config.data, split)]  # type: ignore[arg-type]
+        data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
         prompts = _looked_up(rows, data)
     else:
         data = [load_prompts(config.data.model_copy(update={"train": file}), "train", tokenizer, _ANY_LENGTH)]

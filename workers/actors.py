@@ -1,5 +1,6 @@
 """Ray actors, one for each device: their placement, calls to all of them, and their failures."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -115,9 +116,7 @@ class Actors:
         broken = any(
             sign in summary for sign in ("Connection closed by peer", "Connection reset", "ncclRemote")
         )
-        return (WorkerLost if broken else WorkerError)(
-            f"rank {rank}: {summary}{advice}\n\n{error.traceback_str}"
-        )
+        return (WorkerLost if broken else WorkerError)(f"rank {rank}: {summary}{advice}\n\n{_plain(error)}")
 
     def close(self) -> None:
         actors, self._actors = self._actors, []
@@ -131,6 +130,11 @@ def _lost(rank: int, error: RayError) -> WorkerError:
     if isinstance(error, ray.exceptions.OutOfMemoryError):
         return WorkerError(f"rank {rank} was killed because its node ran out of memory.\n{_MEMORY_ADVICE}")
     return WorkerLost(f"rank {rank} died.\n\n{error}")
+
+
+def _plain(error: RayError) -> str:
+    """The worker's traceback, which Ray colours even off a terminal."""
+    return re.sub(r"\x1b\[\d+m", "", str(error))
 
 
 def _out_of_memory(text: str) -> bool:

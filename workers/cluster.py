@@ -3,14 +3,15 @@
 import logging
 import os
 import site
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-import psutil
 import ray
 import torch
 from ray._private import ray_constants
@@ -62,7 +63,7 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             environment = {"HOME": str(Path.home())}
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf", dir="/tmp")))
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            stack.callback(_stop_private)
+            stack.callback(ray.shutdown)
             with patch.dict(os.environ, private_environment(folder)):
                 ray.init(
                     "local",
@@ -72,6 +73,8 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
                     _temp_dir=str(folder),  # short, since it holds Unix sockets
                     **quiet,
                 )
+            stack.enter_context(_guardian(folder))
+            stack.callback(ray.shutdown)  # ahead of the guardian; the one above is for a failed start
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
         yield Cluster(settings, workers, on_gpus, environment)
@@ -87,14 +90,11 @@ def local_gpus(settings: ClusterSettings) -> int:
     return 0 if settings.device == "cpu" else torch.cuda.device_count()
 
 
-def _stop_private() -> None:
-    """Ray's shutdown does not wait for the raylet's children."""
-    node = ray._private.worker._global_node
-    children = []
-    for info in node.all_processes.values() if node else ():
-        with suppress(psutil.NoSuchProcess):
-            children += psutil.Process(info[0].process.pid).children(recursive=True)
-    ray.shutdown()
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
+def _guardian(folder: Path) -> subprocess.Popen:
+    """Leaving it as a context closes its input and waits for it."""
+    started = ray._private.worker._global_node.all_processes.values()
+    pids = [str(info.process.pid) for infos in started for info in infos]
+    script = Path(__file__).with_name("guardian.py")
+    return subprocess.Popen(
+        [sys.executable, "-P", script, folder, *pids], stdin=subprocess.PIPE, start_new_session=True
+    )

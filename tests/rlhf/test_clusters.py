@@ -97,7 +97,7 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(ending, task, un
         # A terminal sends Ctrl-C to the whole process group.
         (os.killpg if ending == signal.SIGINT else os.kill)(controller.pid, ending)
     output = finish(controller, 130 if ending == signal.SIGINT else -ending)
-    _, alive = psutil.wait_procs(family, 30)
+    _, alive = psutil.wait_procs(family, 20)
     assert not [each.cmdline() for each in alive if each.status() != "zombie"]
 
     assert len(family) > 4

@@ -52,7 +52,6 @@ def test_restarts_without_progress_are_limited(cluster, plan):
 
 def test_a_full_disk_keeps_the_only_checkpoint(cluster, plan, unbroken, tmp_path):
     output = cluster.run(*plan("fill-disk-4"), "run.save_every=2", "run.keep=1", status=1)
-    assert "The run failed: " in output, output
     assert "No space left on device" in output.split("The run failed: ")[1].splitlines()[0]
     assert checkpoints(tmp_path / "run") == ["step_2"]
     assert "Resuming after step 2" in cluster.run(*plan())
@@ -109,6 +108,7 @@ def test_one_ranks_error_leads_the_message_and_names_the_memory_keys(cluster, pl
     first, advice = output.split("The run failed: ")[1].splitlines()[:2]
     assert first.startswith("rank 1: RuntimeError")
     assert "batch.micro_tokens" in advice
+    assert "in run_out_of_memory" in output
     assert "Restart" not in output
 
 

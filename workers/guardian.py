@@ -1,0 +1,31 @@
+"""`guardian.py FOLDER PID...` clears a private Ray away once standard input closes, as it does on any exit.
+
+Ray 2.61's shutdown does not wait for the raylet's children, and after a SIGKILL its agents stay for a minute.
+"""
+
+import select
+import shutil
+import sys
+from contextlib import suppress
+
+import psutil
+
+
+def guard(folder: str, *pids: str) -> None:
+    roots = [psutil.Process(int(pid)) for pid in pids]
+    family = set(roots)
+    while True:
+        for root in roots:
+            with suppress(psutil.Error):
+                family.update(root.children(recursive=True))
+        family = {each for each in family if each.is_running()}
+        if select.select([sys.stdin], [], [], 1)[0]:
+            break
+    for process in family:
+        with suppress(psutil.Error):  # psutil refuses an id that another process has taken since
+            process.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    guard(*sys.argv[1:])
