@@ -11,6 +11,7 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.rewards.scoring import Rewards, Scores
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.tracking import require_clients
 from rlhf.settings import Config
 from rlhf.task import Task
 from workers.balance import micro_batches, rank_shares
@@ -27,6 +28,7 @@ def check(config: Config) -> None:
     workers = config.cluster.workers or count_workers(task.spec, config.cluster)
     check_layout(task.spec, workers)
     RunFolder(config.run)
+    require_clients(config.run)
 
     for key, prompts in ("data.train", task.prompts), ("data.val", task.val_prompts):
         if prompts:

@@ -37,7 +37,8 @@ def _run(name: str, argv: Sequence[str]) -> None:
     command = COMMANDS[name]
     parser = argparse.ArgumentParser(f"rlhf {name}", description=command.help)
     for argument, text in command.arguments.items():
-        parser.add_argument(argument, help=text)
+        many = argument.endswith("...")
+        parser.add_argument(argument, metavar=argument.rstrip("."), nargs="+" if many else None, help=text)
     if command.schema:
         parser.add_argument(
             "--config-name", "-cn", metavar="NAME", help="a YAML file of settings, such as demo"
@@ -46,7 +47,9 @@ def _run(name: str, argv: Sequence[str]) -> None:
         parser.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="see docs/settings.md"
         )
-    options = parser.parse_intermixed_args(argv)
+    takes_all = any(argument.endswith("...") for argument in command.arguments)  # options of verl's too
+    as_they_are = takes_all and not {"-h", "--help"} & set(argv)
+    options = parser.parse_args(["--", *argv]) if as_they_are else parser.parse_intermixed_args(argv)
     arguments = [getattr(options, argument) for argument in command.arguments]
     if command.schema:
         from rlhf.config import load

@@ -8,7 +8,7 @@ class Command:
     help: str
     function: str  # called with the arguments, then with the settings if there is a schema
     schema: str | None = None
-    arguments: dict[str, str] = field(default_factory=dict)  # name -> help
+    arguments: dict[str, str] = field(default_factory=dict)  # name -> help. A lone `NAME...` takes all
 
 
 COMMANDS = {
@@ -33,6 +33,11 @@ COMMANDS = {
     "rm": Command("train a reward model on pairs", "rlhf.stages.methods:rm", "rlhf.stages.settings:RMConfig"),
     "dpo": Command(
         "train a policy on pairs with DPO", "rlhf.stages.methods:dpo", "rlhf.stages.settings:DPOConfig"
+    ),
+    "report": Command(
+        "write one page with the curves, times and samples of runs",
+        "rlhf.report.page:report",
+        arguments={"RUN_DIR...": "run folders, live or finished; report.html is written into the first"},
     ),
     "export": Command(
         "write a checkpoint's model in Hugging Face format",

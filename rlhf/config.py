@@ -22,6 +22,7 @@ from rlhf.settings import BaseConfig
 
 BUNDLED = ROOT / "configs"
 _GROUP = "algorithm"
+_CREDENTIAL = re.compile(r"(api_?key|password|secret|(^|\.|access_|api_|auth_|hf_)token)$", re.IGNORECASE)
 
 OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / name), replace=True)
 
@@ -104,6 +105,19 @@ def as_written(config: BaseConfig) -> dict[str, Any]:
             parent = parent[section]
         parent[last] = text
     return tree
+
+
+def shareable(value: Any, key: str = "") -> Any:
+    """Settings for other eyes than the run folder's: without what is plainly a credential."""
+    if isinstance(value, Mapping):
+        return {name: shareable(each, str(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return [shareable(each, key) for each in value]
+    if not isinstance(value, str):
+        return value
+    if _CREDENTIAL.search(key) and not value.startswith("${"):
+        return "***"
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", value)
 
 
 def keys_of(schema: type[BaseConfig]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.runs.folder import RunFolder, read_metrics
+from rlhf.runs.files import read_metrics
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.signals import on_signals
 from rlhf.settings import EvalConfig

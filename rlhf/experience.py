@@ -62,6 +62,10 @@ class Collector:
             step.metrics = reward_metrics(scores) | step.metrics
             step.metrics["response/mean_tokens"] = len(batch.response_ids) / len(batch)
             step.metrics["response/truncated"] = batch["truncated"].float().mean().item()
+            if config.batch.samples_per_prompt > 1:
+                step.metrics["reward/equal_groups"] = (
+                    1 - self._algorithm.informative(batch).float().mean().item()
+                )
         if self._algorithm.settings.needs_greedy:
             with step.timed("generate"):
                 greedy = task.generate(workers, prompts, replace(task.sampling, samples=1, temperature=0))

@@ -21,6 +21,19 @@ def json_line(row: Mapping[str, Any]) -> str:
     return json.dumps({**row, **dict.fromkeys(odd)}) + "\n"
 
 
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Each step's metrics. A last line that is still being written, or never was finished, is left out."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            raise UserError(f"{path}: line {number} is not JSON; mend or delete that line") from None
+    return rows
+
+
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """The entries called `step_N`, in the order of N."""
     matches = ((re.fullmatch(rf"step_(\d+){suffix}", path.name), path) for path in folder.glob("step_*"))
@@ -37,7 +50,7 @@ def vacant(path: str | Path, key: str) -> Path:
 
 def write_atomically(path: Path, text: str) -> None:
     partial = _beside(path, _PARTIAL)
-    partial.write_text(text)
+    partial.write_text(text, "utf-8")
     flush(partial)
     partial.replace(path)
 

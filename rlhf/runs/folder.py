@@ -1,6 +1,5 @@
 """The run folder."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -63,7 +62,7 @@ class RunFolder:
         """Forget what was written after this step, since it will be written again. 0 forgets all."""
         for folder in (self.path, self.checkpoints, self.path / "exports"):
             files.recover(folder)
-        kept = [row for row in read_metrics(self.path) if step and row["step"] <= step]
+        kept = [row for row in files.read_metrics(self.path) if step and row["step"] <= step]
         files.write_atomically(self._metrics, "".join(map(files.json_line, kept)))
         for number, path in files.by_step(self.path / "samples", ".jsonl").items():
             if number > step:
@@ -75,19 +74,6 @@ class RunFolder:
         with self._metrics.open("a") as file:
             file.write(files.json_line({"step": step, **dict(sorted(metrics.items()))}))
         files.flush(self._metrics)  # a checkpoint may follow, and its step must be on record
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Each step's metrics. A last line that is still being written, or never was finished, is left out."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            raise UserError(f"{path}: line {number} is not JSON; mend or delete that line") from None
-    return rows
 
 
 def _version(package: str) -> str:

@@ -7,12 +7,15 @@ from pathlib import Path
 
 from models.errors import RunStopped, UserError
 from rlhf import console
+from rlhf.runs.files import read_metrics
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import identity_of
 from rlhf.runs.method import Method
 from rlhf.runs.saving import Saver, every
 from rlhf.runs.signals import StopRequest, on_signals
 from rlhf.runs.step import Progress, Step
+from rlhf.runs.symptoms import Symptoms
+from rlhf.runs.tracking import Tracking, require_clients
 from workers.actors import WorkerLost
 from workers.cluster import Cluster, connect
 from workers.group import WorkerGroup
@@ -26,6 +29,7 @@ def run_to_end(method: Method) -> Path:
     workers = count_workers(method.spec, config.cluster)
     if (config.run.profile or 0) > method.steps:
         raise UserError(f"run.profile is {config.run.profile}, but the run has {method.steps} steps")
+    require_clients(config.run)
     folder = RunFolder(config.run)
     is_new = not folder.path.exists()
     with ExitStack() as stack:
@@ -65,7 +69,10 @@ class _Run:
                 with console.working(f"Loading the models on {cluster.workers} {device} worker(s)"):
                     workers = WorkerGroup(self._method.spec, cluster, self._folder.logs, first_import="rlhf")
                 with workers:
-                    return self._train(workers)
+                    progress = self._saver.restore(workers)
+                    self._symptoms = Symptoms(read_metrics(self._folder.path))
+                    with Tracking(self._method.config, self._folder.path) as self._tracking:
+                        return self._train(workers, progress)
             except WorkerLost as error:
                 self._stop.obey()
                 restarts[self._saver.saved_step] += 1
@@ -74,9 +81,8 @@ class _Run:
                     raise WorkerLost(f"{error}\nGiving up after run.max_restarts={limit} restarts.") from None
                 console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")
 
-    def _train(self, workers: WorkerGroup) -> None:
+    def _train(self, workers: WorkerGroup, progress: Progress) -> None:
         method, saver = self._method, self._saver
-        progress = saver.restore(workers)
         if progress.step == 0 and method.val_rows:
             self._record(0, self._validate(workers, 0), [])
         with on_signals(patient=True) as self._stop:
@@ -120,6 +126,9 @@ class _Run:
     def _record(self, step: int, metrics: dict[str, float], samples: list[dict]) -> None:
         self._folder.record(step, metrics, samples)
         console.show_step(step, self._method.steps, metrics)
+        self._tracking.log(row := {"step": step, **metrics})
+        for warning in self._symptoms.after(row):
+            console.warn(warning)
 
     def _require_finite(self, applied: list[tuple[str, bool]]) -> None:
         for role, finite in applied:

@@ -1,6 +1,6 @@
 """The `run.*` keys."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -40,9 +40,17 @@ class RunSettings(Settings):
     """How often the workers are rebuilt after one has died, without a new checkpoint in between."""
     profile: PositiveInt | None = None
     """A step to trace on rank 0, into `trace_step_N.json` for Perfetto."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
+    """Where the metrics go besides `metrics.jsonl`. Each needs the extra of its name."""
+    project: str = Field("rlhf", min_length=1)
+    """The project in Weights & Biases, and the experiment in MLflow. A run is named after its folder."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("run.steps and run.epochs both give the length; set one of them to null")
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        used = {"wandb", "mlflow"} & set(self.trackers)
+        return {} if used else {"project": "run.trackers has neither wandb nor mlflow"}

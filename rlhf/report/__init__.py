@@ -1,0 +1,1 @@
+"""`rlhf report`: run folders as one page that needs no server and no network."""

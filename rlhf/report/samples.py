@@ -1,0 +1,87 @@
+"""The best and the worst logged samples of some steps, cut into tokens."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Tokenizer
+
+from models.errors import UserError
+from rlhf.runs.files import by_step
+
+MAX_STEPS = 20
+EACH_END = 3  # of a step's ranking
+MAX_TOKENS, MAX_CHARACTERS = 4096, 4000  # beyond these, the middle of a response or a prompt is left out
+
+
+def find_tokenizer(run: Path, model: str) -> Tokenizer | None:
+    """The run's own copy, else that of `model.path` if it is on this machine. Nothing is downloaded."""
+    files = [run / "model" / "tokenizer.json", *run.glob("checkpoints/step_*/description/tokenizer.json")]
+    files.append(Path(model).expanduser() / "tokenizer.json")
+    with suppress(ValueError):  # no hub id
+        files.append(Path(str(try_to_load_from_cache(model, "tokenizer.json"))))
+    for file in files:
+        with suppress(Exception):  # the library's only kind; a live run may just have removed the file
+            return Tokenizer.from_file(str(file))
+    return None
+
+
+def extremes(run: Path, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
+    """For evenly spaced steps, the first and the last among them."""
+    files = list(by_step(run / "samples", ".jsonl").items())
+    places = {round(index * (len(files) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)}
+    for step, file in (each for place, each in enumerate(files) if place in places):
+        if not (rows := _read(file)):
+            continue
+        ranked = sorted((row for row in rows if row["reward"] is not None), key=lambda row: -row["reward"])
+        count = min(EACH_END, (len(ranked) + 1) // 2)
+        yield {
+            "step": step,
+            "logged": len(rows),
+            "unscored": len(rows) - len(ranked),
+            "best": [_shown(row, tokenizer) for row in ranked[:count]],
+            "worst": [_shown(row, tokenizer) for row in ranked[count:][::-1][:count]],
+        }
+
+
+def _read(file: Path) -> list[dict[str, Any]]:
+    """A live run may be writing the last line, or have removed the file."""
+    try:
+        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise UserError(f"{file} has a line that is not JSON ({error}); mend or delete the file") from None
+
+
+def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """`tokens` pairs each text with its advantage, or with null."""
+    tokens: list[tuple[str, float | None]] = [(_shortened(row["response"]), None)]
+    if tokenizer and "advantages" in row:
+        advantages = (float(f"{each:.3g}") if isfinite(each) else None for each in row["advantages"])
+        tokens = list(zip(pieces(tokenizer, row["response_ids"]), advantages, strict=True))
+        if (surplus := len(tokens) - MAX_TOKENS) > 0:
+            tokens[MAX_TOKENS // 2 : -MAX_TOKENS // 2] = [(f"\n[{surplus:,} tokens left out]\n", None)]
+    prompt = _shortened(row["prompt"])
+    return {"prompt": prompt, "tokens": tokens, "reward": row["reward"], "truncated": row["truncated"]}
+
+
+def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[str]:
+    """The text that each token adds. A character of several tokens comes with the last of them."""
+    start = done = 0  # a token is decoded behind its predecessor, since alone it may lose its space
+    for stop in range(1, len(ids) + 1):
+        before, text = (tokenizer.decode(ids[start:end], skip_special_tokens=False) for end in (done, stop))
+        if text.endswith("\ufffd") and stop < len(ids) and stop - done < 16:
+            yield ""
+        else:
+            yield text[len(before) :]
+            start, done = done, stop
+
+
+def _shortened(text: str) -> str:
+    half, surplus = MAX_CHARACTERS // 2, len(text) - MAX_CHARACTERS
+    return text if surplus <= 0 else f"{text[:half]}\n[{surplus:,} characters left out]\n{text[-half:]}"
