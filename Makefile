@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo test test-quick test-gpu lint pins
+.PHONY: env demo test test-quick test-gpu lint docs pins
 
 env: .venv/.installed
 
@@ -36,6 +36,9 @@ lint: env
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: env
+	$(BIN)/python -m rlhf.reference docs/settings.md
 
 pins: | $(UV)
 	$(UV) pip compile --quiet --python $(PYTHON) --no-header --no-annotate --group dev pyproject.toml -o requirements.txt

@@ -39,6 +39,11 @@ COMMANDS = {
         "rlhf.report.page:report",
         arguments={"RUN_DIR...": "run folders, live or finished; report.html is written into the first"},
     ),
+    "from-verl": Command(
+        "print the train command that equals verl's overrides",
+        "rlhf.from_verl.command:from_verl",
+        arguments={"OVERRIDE...": "key=value, as given to verl.trainer.main_ppo"},
+    ),
     "export": Command(
         "write a checkpoint's model in Hugging Face format",
         "rlhf.runs.checkpoints:export",

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -17,6 +18,7 @@ from pydantic import ValidationError
 
 from models.errors import UserError
 from rlhf.commands import COMMANDS
+from rlhf.from_verl.keys import answer
 from rlhf.packages import ROOT
 from rlhf.settings import BaseConfig
 
@@ -47,6 +49,7 @@ def load[Schema: BaseConfig](
     name: str | None = None,
     folder: str | None = None,
     run: Path | None = None,
+    refuse_idle: bool = True,
 ) -> Schema:
     """With `run`, the settings in that run folder lie beneath the others."""
     typed = {_key_of(override): override for override in overrides}
@@ -74,7 +77,7 @@ def load[Schema: BaseConfig](
         for key in typed
         if within(key, idle) and not typed[key].startswith("~")
     }
-    if refused:
+    if refused and refuse_idle:
         raise UserError("\n".join(refused.values()))
     # An interpolation may also lead to the environment by way of another key.
     sources = flatten(written)
@@ -129,7 +132,27 @@ def keys_of(schema: type[BaseConfig]) -> dict[str, Any]:
     }
 
 
+def format_override(key: str, value: Any) -> str:
+    """As Hydra reads it back. The shell needs quotes of its own."""
+    return f"{key}={_literal(value)}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{_literal(each)}" for name, each in value.items()) + "}"
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    is_plain = re.fullmatch(r"[\w/.:@+-]+", value, re.ASCII) and parse_override(f"_={value}")[1] == value
+    return value if is_plain else QuotedString(value, Quote.double).with_quotes()
+
+
 def _key_of(override: str) -> str:
+    return parse_override(override)[0]
+
+
+def parse_override(override: str) -> tuple[str, Any]:
     try:
         parsed = OverridesParser.create().parse_override(override)
     except HydraException:
@@ -138,7 +161,7 @@ def _key_of(override: str) -> str:
         raise UserError(f"cannot read the override {override!r}: {cure}") from None
     if parsed.is_sweep_override():
         raise UserError(f"{override}: write a list as [a,b], and quote a text that holds commas")
-    return parsed.key_or_group
+    return parsed.key_or_group, parsed.value()
 
 
 def _require_known(key: str, schema: type[BaseConfig]) -> None:
@@ -147,6 +170,8 @@ def _require_known(key: str, schema: type[BaseConfig]) -> None:
         return
     if any(within(key, known) and "dict" in str(field.annotation) for known, field in keys.items()):
         return
+    if ours := answer(key):
+        raise UserError(ours)
     same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = get_close_matches(key, keys, n=1, cutoff=0.8) or get_close_matches(key, same_name or keys, 1, 0)
     raise UserError(f"{key} is not a key. Did you mean {nearest[0]}?")

@@ -1,0 +1,237 @@
+"""What verl 0.9.1's keys are here. Importing this loads no heavy library."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
+FUNCTION = "reward.custom_reward_function"
+
+# Each table maps a key of verl's to our key, and to verl's default.
+type Table = dict[str, tuple[str, Any]]
+
+
+def _for_each_role(table: Table) -> Table:
+    return {
+        f"{theirs}.optim.{key}": (f"{role}.{ours}", default)
+        for theirs, role in ((ACTOR, "actor"), ("critic", "critic"))
+        for key, (ours, default) in table.items()
+    }
+
+
+# The value carries over as it is. A default of None is left to ours: it is unset, or changes no result.
+RENAMED: Table = {
+    f"{MODEL}.path": ("model.path", "~/models/deepseek-llm-7b-chat"),
+    "data.train_files": ("data.train", "~/data/rlhf/gsm8k/train.parquet"),
+    "data.val_files": ("data.val", "~/data/rlhf/gsm8k/test.parquet"),
+    "data.prompt_key": ("data.prompt_key", "prompt"),
+    "data.max_prompt_length": ("data.max_prompt_tokens", 512),
+    "data.shuffle": ("data.shuffle", True),
+    f"{MODEL}.custom_chat_template": ("data.chat_template_kwargs.chat_template", None),
+    "data.seed": ("run.seed", None),
+    "data.train_batch_size": ("batch.prompts", 1024),
+    f"{ROLLOUT}.n": ("batch.samples_per_prompt", 1),
+    f"{ACTOR}.ppo_mini_batch_size": ("batch.prompts_per_update", 256),
+    f"{ACTOR}.ppo_epochs": ("batch.passes", 1),
+    "data.max_response_length": ("rollout.max_response_tokens", 512),
+    f"{ROLLOUT}.temperature": ("rollout.temperature", 1.0),
+    f"{ROLLOUT}.tensor_model_parallel_size": ("rollout.tp", None),
+    **{
+        f"{ROLLOUT}.{name}": (f"rollout.engine.{name}", None)
+        for name in ("gpu_memory_utilization", "enforce_eager", "max_num_seqs", "max_num_batched_tokens")
+    },
+    "algorithm.gamma": ("algorithm.gamma", 1.0),
+    "algorithm.lam": ("algorithm.lam", 1.0),
+    f"{ACTOR}.clip_ratio_low": ("algorithm.clip_low", 0.2),
+    f"{ACTOR}.clip_ratio_high": ("algorithm.clip_high", 0.2),
+    f"{ACTOR}.entropy_coeff": ("algorithm.entropy_coef", 0),
+    "critic.cliprange_value": ("algorithm.value_clip", 0.5),
+    "critic.model.path": ("critic.path", None),
+    f"{ACTOR}.optim.lr": ("actor.lr", 1e-6),
+    "critic.optim.lr": ("critic.lr", 1e-5),
+    **_for_each_role({"weight_decay": ("weight_decay", 0.01), "clip_grad": ("max_grad_norm", 1.0)}),
+    f"{ACTOR}.megatron.tensor_model_parallel_size": ("parallel.tp", None),
+    f"{ACTOR}.megatron.pipeline_model_parallel_size": ("parallel.pp", None),
+    f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size": ("parallel.vpp", None),
+    f"{ACTOR}.megatron.context_parallel_size": ("parallel.cp", None),
+    f"{ACTOR}.ulysses_sequence_parallel_size": ("parallel.cp", None),
+    f"{ACTOR}.megatron.sequence_parallel": ("parallel.sequence", None),
+    f"{MODEL}.enable_gradient_checkpointing": ("parallel.recompute", None),
+    "reward.num_workers": ("reward.processes", None),
+    "trainer.max_actor_ckpt_to_keep": ("run.keep", None),
+}
+
+# The same for whole sections.
+SECTIONS = {
+    f"{MODEL}.override_config": "model.config",
+    "data.apply_chat_template_kwargs": "data.chat_template_kwargs",
+    f"{FUNCTION}.reward_kwargs": "reward.kwargs",
+    f"{ROLLOUT}.engine_kwargs.vllm": "rollout.engine",
+}
+
+# The value goes through one of the rules.
+CONVERTED: Table = {
+    "data.filter_overlong_prompts": ("data.overlong", False),
+    "algorithm.adv_estimator": ("algorithm", "gae"),
+    "algorithm.norm_adv_by_std_in_grpo": ("algorithm.advantage", True),
+    "algorithm.use_kl_in_reward": ("algorithm.kl_in", False),
+    "algorithm.kl_penalty": ("algorithm.kl_estimator", "kl"),
+    "algorithm.kl_ctrl.kl_coef": ("algorithm.kl_coef", 0.001),
+    "algorithm.kl_ctrl.type": ("algorithm.kl_target", "fixed"),
+    "algorithm.kl_ctrl.target_kl": ("algorithm.kl_target", 0.1),
+    "algorithm.filter_groups.enable": ("algorithm.resample", False),
+    "algorithm.filter_groups.max_num_gen_batches": ("algorithm.resample", 0),
+    "algorithm.rollout_correction.rollout_is": ("algorithm.sampler_cap", None),
+    "algorithm.rollout_correction.rollout_is_threshold": ("algorithm.sampler_cap", 2.0),
+    f"{ACTOR}.use_kl_loss": ("algorithm.kl_in", False),
+    f"{ACTOR}.kl_loss_coef": ("algorithm.kl_coef", 0.001),
+    f"{ACTOR}.kl_loss_type": ("algorithm.kl_estimator", "low_var_kl"),
+    f"{ACTOR}.policy_loss.loss_mode": ("algorithm.loss", "vanilla"),
+    f"{ACTOR}.loss_agg_mode": ("algorithm.average", "token-mean"),
+    f"{ACTOR}.clip_ratio_c": ("algorithm.dual_clip", 3.0),
+    f"{ACTOR}.use_dynamic_bsz": ("batch.micro_tokens", False),
+    f"{ACTOR}.ppo_max_token_len_per_gpu": ("batch.micro_tokens", None),
+    **{
+        f"{ACTOR}.{engine}.{what}_offload": ("parallel.offload", False)
+        for engine in ("megatron", "fsdp_config")
+        for what in ("param", "optimizer")
+    },
+    **_for_each_role(
+        {
+            "betas": ("adam_beta1", [0.9, 0.999]),
+            "lr_warmup_steps": ("warmup_steps", -1),
+            "lr_warmup_steps_ratio": ("warmup_steps", 0.0),
+            "lr_scheduler_type": ("schedule", "constant"),
+            "min_lr_ratio": ("min_lr", 0.0),
+            "lr_decay_style": ("schedule", "constant"),
+            "lr_decay_steps": ("decay_steps", None),
+            "min_lr": ("min_lr", 0.0),
+        }
+    ),
+    f"{ROLLOUT}.val_kwargs.temperature": ("val.temperature", 0),
+    f"{ROLLOUT}.val_kwargs.n": ("val.samples_per_prompt", 1),
+    f"{ROLLOUT}.val_kwargs.top_p": ("val.top_p", 1.0),
+    f"{FUNCTION}.path": ("reward.fn", None),
+    f"{FUNCTION}.name": ("reward.fn", "compute_score"),
+    "reward.reward_model.enable": ("reward.model", False),
+    "reward.reward_model.model_path": ("reward.model", None),
+    "trainer.critic_warmup": ("algorithm.critic_warmup", 0),
+    "trainer.total_epochs": ("run.epochs", 30),
+    "trainer.total_training_steps": ("run.steps", None),
+    "trainer.save_freq": ("run.save_every", -1),
+    "trainer.test_freq": ("run.eval_every", -1),
+    "trainer.nnodes": ("cluster.workers", 1),
+    "trainer.n_gpus_per_node": ("cluster.workers", 8),
+    "trainer.logger": ("run.trackers", []),  # verl's has wandb, but nothing is sent anywhere unasked
+    "trainer.project_name": ("run.project", "verl_examples"),
+    "trainer.experiment_name": ("run.dir", "gsm8k"),
+    "trainer.default_local_dir": ("run.dir", None),
+    "trainer.resume_mode": ("run.dir", "auto"),
+}
+KNOWN = RENAMED | CONVERTED
+
+# Why a key that matches one of the patterns is not needed, whatever its value.
+_NOT_NEEDED = {
+    "micro-batches are packed to batch.micro_tokens": (
+        "*micro_batch_size* *max_token_len_per_gpu *use_dynamic_bsz trainer.balance_batch"
+    ),
+    "batches never have padding": "*use_remove_padding *pad_to_length*",
+    "there is one set of kernels": (
+        "*use_fused_kernels *fused_kernel_options* *use_liger *use_torch_compile *.entropy_checkpointing "
+        "*.entropy_from_logits* *attn_implementation *attention_backend *_fusion"
+    ),
+    "all models train on Megatron, under the actor's layout": (
+        "model_engine *.strategy *.fsdp_config.* critic.fsdp.* *.ref.megatron.* critic.megatron.* *mbridge "
+        "*.ulysses_sequence_parallel_size *.grad_offload *.use_distributed_optimizer *dist_checkpointing*"
+    ),
+    "parallel.recompute and parallel.offload act on all models": (
+        "critic.model.enable_gradient_checkpointing *.enable_activation_offload *.recompute_*"
+    ),
+    "vLLM samples, inside each worker": (
+        "*.rollout.name *.rollout.mode *.hybrid_engine *.free_cache_engine *.load_format *.layered_summon "
+        "*.agent.num_workers *.rollout.max_model_len *.enable_chunked_prefill *.enable_prefix_caching "
+        "*.checkpoint_engine.* *.disable_log_stats"
+    ),
+    "it is always measured": "*.calculate_log_probs *.calculate_entropy",
+    "verl reads clip_ratio_low and clip_ratio_high in its place": f"{ACTOR}.clip_ratio",
+    "verl 0.9.1 does not act on it": (
+        f"data.truncation {ROLLOUT}.val_kwargs.do_sample {ACTOR}.grad_clip critic.grad_clip"
+    ),
+    "validation runs before the first step and after the last, and changes no weight": (
+        "trainer.val_before_train data.val_batch_size data.validation_shuffle"
+    ),
+    "samples are written to the run folder; see rlhf report": (
+        "trainer.log_val_generations trainer.rollout_data_dir trainer.validation_data_dir"
+    ),
+    "a checkpoint holds all models": "trainer.max_critic_ckpt_to_keep *.checkpoint.*",
+    "it only tunes verl's own machinery": (
+        "data.dataloader_num_workers data.filter_overlong_prompts_workers data.return_raw_chat *.use_shm "
+        "ray_kwargs.* *nccl_timeout *profiler.* trainer.use_v1 trainer.device hydra.* transfer_queue.*"
+    ),
+}
+
+# What there is no counterpart for, and the values at which a key asks for nothing of it.
+_MISSING: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "*.top_k": ("there is no top-k sampling", (-1, 0)),
+    f"{ROLLOUT}.top_p": ("training samples from the whole distribution", (1,)),
+    f"{ROLLOUT}.do_sample": ("training always samples", (True,)),
+    "*.multi_turn.enable": ("there are no tool turns", (False,)),
+    "*.expert_*parallel_size": ("there is no expert parallelism", (1, None)),
+    f"{ROLLOUT}.*_parallel_size": ("engines have only rollout.tp", (1,)),
+    "*.lora_rank": ("there is no LoRA", (0,)),
+    "*.trust_remote_code": ("a model's own code is never run", (False,)),
+    "data.*_max_samples": ("all rows are used; shorten the file", (-1,)),
+    "*.shuffle": ("a step's updates take its prompts in order", (False,)),
+    "*.reward_manager.name": ("a reward's contract follows from its parameters", ("naive", "batch", "prime")),
+    "trainer.val_only": ("use rlhf eval", (False,)),
+    "trainer.default_hdfs_dir": ("run.dir must be a mounted folder", (None,)),
+    "trainer.resume_from_path": ("verl's checkpoints cannot be read; export one for model.path", (None,)),
+}
+
+_OLDER_SPELLINGS = {
+    r"^custom_reward_function\.": f"{FUNCTION}.",
+    r"^reward_model\.enable$": "reward.reward_model.enable",
+    r"^reward_model\.model\.path$": "reward.reward_model.model_path",
+    r"^reward_model\.reward_manager$": "reward.reward_manager.name",
+    r"\.optim\.warmup_style$": ".optim.lr_scheduler_type",
+}
+
+
+def current_spelling(key: str) -> str:
+    for older, newer in _OLDER_SPELLINGS.items():
+        key = re.sub(older, newer, key)
+    return key
+
+
+def ours_for(key: str) -> str | None:
+    if key in KNOWN:
+        return KNOWN[key][0]
+    inside = (ours + key.removeprefix(name) for name, ours in SECTIONS.items() if key.startswith(f"{name}."))
+    return next(inside, None)
+
+
+def why_not_needed(key: str) -> str | None:
+    reasons = (why for why, each in _NOT_NEEDED.items() if any(fnmatchcase(key, one) for one in each.split()))
+    return next(reasons, None)
+
+
+def missing(key: str) -> tuple[str, tuple[Any, ...]] | None:
+    return next((entry for pattern, entry in _MISSING.items() if fnmatchcase(key, pattern)), None)
+
+
+def answer(key: str) -> str | None:
+    """What to tell someone who gave one of our commands this key, if it is verl's."""
+    theirs = current_spelling(key)
+    # The patterns would also match many a mistyped key of ours.
+    is_verls = theirs.startswith(("actor_rollout_ref.", "trainer.", "critic.", "data."))
+    if is_verls and (reason := why_not_needed(theirs)) and theirs not in KNOWN:
+        here = f"It is not needed here: {reason}"
+    elif (ours := ours_for(theirs)) and ours != key:
+        here = f"Here it is {ours}"
+    elif theirs.startswith(("actor_rollout_ref.", "trainer.")):
+        here = "It has no counterpart" + (f": {entry[0]}" if (entry := missing(theirs)) else "")
+    else:
+        return None
+    return (
+        f"{key} is a key of verl's. {here}. rlhf from-verl translates a whole command, with verl's defaults."
+    )

@@ -1,0 +1,244 @@
+"""The printed command, read by a real shell and loaded, against what verl 0.9.1 does with the overrides."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from rlhf import UserError, load_config
+from rlhf.cli import main
+from rlhf.config import flatten, keys_of
+from rlhf.from_verl.keys import KNOWN
+from rlhf.settings import Config
+from tests.runs import metrics
+from tests.tiny import write_jsonl
+
+QUICKSTART = """
+    data.train_batch_size=256 data.max_prompt_length=512 data.max_response_length=256
+    A.model.path=Qwen/Qwen2.5-0.5B-Instruct A.actor.optim.lr=1e-6 A.actor.ppo_mini_batch_size=64
+    A.actor.ppo_micro_batch_size_per_gpu=4 A.rollout.name=vllm A.rollout.log_prob_micro_batch_size_per_gpu=8
+    A.rollout.tensor_model_parallel_size=1 A.rollout.gpu_memory_utilization=0.4
+    A.ref.log_prob_micro_batch_size_per_gpu=4 critic.optim.lr=1e-5
+    critic.model.path=Qwen/Qwen2.5-0.5B-Instruct
+    critic.ppo_micro_batch_size_per_gpu=4 algorithm.kl_ctrl.kl_coef=0.001 trainer.logger=console
+    trainer.val_before_train=False trainer.n_gpus_per_node=1 trainer.nnodes=1 trainer.save_freq=10
+    trainer.test_freq=10 trainer.total_epochs=15
+"""
+
+
+def spelled(text):
+    return [
+        each.replace("A.", "actor_rollout_ref.", 1) if each.lstrip("+").startswith("A.") else each
+        for each in text.split()
+    ]
+
+
+def write_rows(path, count):
+    """Row i has i + 4 tokens."""
+    rows = [
+        {"prompt": [{"role": "user", "content": "w7 " * (row + 1)}], "data_source": "openai/gsm8k"}
+        | {"reward_model": {"ground_truth": "7"}}
+        for row in range(count)
+    ]
+    return write_jsonl(path, rows)
+
+
+@pytest.fixture
+def translate(capsys, tmp_path, monkeypatch):
+    """Gives the arguments that a shell hands to `rlhf train`, and the whole output."""
+    monkeypatch.setenv("HOME", str(tmp_path))  # where verl's default files are not
+
+    def translate(text, *more):
+        capsys.readouterr()
+        assert main(["from-verl", *spelled(text), *more]) == 0, capsys.readouterr().err
+        output = capsys.readouterr().out
+        script = f"rlhf() {{ shift; printf '%s\\0' \"$@\"; }}\n{output}"
+        arguments = subprocess.run(
+            ["sh", "-e"], input=script, capture_output=True, text=True, check=True, cwd=tmp_path
+        )
+        return arguments.stdout.split("\0")[:-1], output
+
+    return translate
+
+
+def listed(output, title):
+    section = output.partition(f"# {title}:\n")[2].partition("\n\n")[0]
+    return [line.split()[1].rstrip(":") for line in section.splitlines()]
+
+
+def assert_settings(arguments, expected):
+    settings = flatten(load_config(arguments).model_dump())
+    assert {key: settings[key] for key in expected} == expected
+
+
+def test_the_quickstart_keeps_its_kl_optimizer_length_and_validation(translate, tmp_path):
+    rows = write_jsonl(tmp_path / "train.jsonl", [{"prompt": "?"}] * 7473)  # as many as GSM8K's
+    arguments, output = translate(f"python3 -m verl.trainer.main_ppo {QUICKSTART} data.train_files={rows}")
+    adam = {"weight_decay": 0.01, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_eps": 1e-8}
+    adam |= {"max_grad_norm": 1, "schedule": "constant", "warmup_steps": 0}
+    expected = {
+        "actor": {"lr": 1e-6, **adam},
+        "critic": {"lr": 1e-5, **adam},
+        # The quickstart sets a KL coefficient, but not the switch without which verl ignores it.
+        "algorithm": {
+            "kl_coef": 0,
+            "advantage": "gae",
+            "whiten": True,
+            "gamma": 1,
+            "lam": 1,
+            "average": "token",
+        }
+        | {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": 3, "value_clip": 0.5, "sampler_cap": None},
+        "batch": {"prompts": 256, "samples_per_prompt": 1, "prompts_per_update": 64, "passes": 1},
+        "val": {"temperature": 0, "samples_per_prompt": 1},
+        "run": {"steps": 29 * 15, "save_every": 10, "eval_every": 10, "trackers": []},
+    }
+    assert_settings(arguments, flatten(expected))
+    assert "algorithm.kl_ctrl.kl_coef" in listed(output, "Not needed here")
+    assert "actor.weight_decay=0.01" in listed(output, "From verl's defaults")
+    keys = [each.partition("=")[0] for each in spelled(f"{QUICKSTART} data.train_files")]
+    assert sorted(listed(output, "Translated") + listed(output, "Not needed here")) == sorted(keys)
+
+
+@pytest.mark.slow
+def test_the_quickstart_runs_with_a_tiny_model(translate, tiny, cluster, tmp_path):
+    rows, model = write_rows(tmp_path / "rows.jsonl", 11), tiny()
+    arguments, _ = translate(
+        f"{QUICKSTART} data.train_files={rows} data.val_files={rows} A.model.path={model} "
+        f"critic.model.path={model} "
+        "data.train_batch_size=4 A.actor.ppo_mini_batch_size=2 data.max_prompt_length=12 "
+        "data.max_response_length=4 trainer.total_epochs=2"
+    )
+    cluster.run("train", *arguments, cwd=tmp_path)
+    run = tmp_path / "checkpoints" / "verl_examples" / "gsm8k"
+    *_, last = steps = metrics(run)
+    assert [row["step"] for row in steps] == [0, 1, 2, 3, 4]  # two whole batches an epoch
+    assert (last["actor/lr"], last["critic/lr"]) == (1e-6, 1e-5)
+    assert "val/openai/gsm8k/reward" in last and not {"actor/ref_kl", "time/forward_reference"} & last.keys()
+    assert yaml.safe_load((run / "config.yaml").read_text())["actor"]["weight_decay"] == 0.01
+
+
+GRPO = "algorithm.adv_estimator=grpo A.rollout.n=5"
+CASES = {
+    f"{GRPO} A.actor.use_kl_loss=True": {
+        "algorithm": {
+            "advantage": "grpo",
+            "whiten": False,
+            "kl_coef": 0.001,
+            "kl_in": "loss",
+            "kl_estimator": "k3",
+        }
+    },
+    f"{GRPO} algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.05 "
+    "algorithm.kl_ctrl.type=adaptive": {
+        "algorithm": {"kl_coef": 0.05, "kl_in": "reward", "kl_estimator": "k1", "kl_target": 0.1}
+    },
+    f"{GRPO} algorithm.norm_adv_by_std_in_grpo=False A.actor.loss_agg_mode=seq-mean-token-sum-norm": {
+        "algorithm": {"advantage": "dr_grpo", "average": "constant", "kl_coef": 0}
+    },
+    f"{GRPO} A.actor.policy_loss.loss_mode=gspo A.actor.clip_ratio_c=10 critic.optim.lr=1": {
+        "algorithm": {"loss": "gspo", "dual_clip": None}
+    },
+    "algorithm.adv_estimator=reinforce_plus_plus algorithm.rollout_correction.rollout_is=token": {
+        "algorithm": {"advantage": "reinforce", "whiten": True, "kl_coef": 0, "sampler_cap": 2}
+    },
+    "trainer.critic_warmup=5 trainer.total_epochs=3 trainer.nnodes=2": {
+        **{"algorithm.critic_warmup": 4, "run.epochs": 3, "cluster.workers": 16}
+    },
+    "trainer.total_training_steps=200 A.actor.optim.lr_warmup_steps_ratio=0.1 A.actor.optim.lr=0.5 "
+    "A.actor.optim.warmup_style=cosine A.actor.optim.min_lr_ratio=0.25 A.actor.optim.betas=[0.8,0.95]": {
+        "actor": {
+            "warmup_steps": 20,
+            "schedule": "cosine",
+            "decay_steps": 200,
+            "min_lr": 0.125,
+            "adam_beta2": 0.95,
+        }
+    },
+    "A.rollout.val_kwargs.n=4 A.rollout.val_kwargs.top_p=0.7": {"val": {"samples_per_prompt": 1, "top_p": 1}},
+    "A.rollout.val_kwargs={n:4,temperature:0.6}": {"val": {"samples_per_prompt": 4, "temperature": 0.6}},
+    "--config-name ppo_megatron_trainer.yaml A.actor.megatron.context_parallel_size=2 "
+    "A.actor.ulysses_sequence_parallel_size=1 A.actor.use_dynamic_bsz=True "
+    "A.actor.megatron.param_offload=True A.actor.ppo_max_token_len_per_gpu=3000": {
+        "parallel": {"cp": 2, "offload": "all"},
+        "batch.micro_tokens": 6000,
+    },
+    "custom_reward_function.path=my.py +custom_reward_function.reward_kwargs.bonus=0.1": {
+        "reward": {"fn": "my.py:compute_score", "kwargs.bonus": 0.1}
+    },
+    "trainer.logger=['console','wandb'] trainer.project_name=p "
+    "trainer.experiment_name=lr${critic.optim.lr}": {
+        "run": {"trackers": ["wandb"], "project": "p", "dir": "checkpoints/p/lr1e-05"}
+    },
+}
+
+
+@pytest.mark.parametrize("overrides", CASES)
+def test_worked_cases(overrides, translate):
+    arguments, output = translate(overrides)
+    assert_settings(arguments, flatten(CASES[overrides]))
+    assert not listed(output, "Unsupported")
+
+
+def test_prompts_that_verl_filters_out_shorten_the_epoch(translate, tiny, tmp_path):
+    arguments, _ = translate(
+        f"data.train_files={write_rows(tmp_path / 'rows.jsonl', 20)} A.model.path={tiny()} "
+        "data.filter_overlong_prompts=True data.train_batch_size=4 A.actor.ppo_mini_batch_size=4 "
+        "data.max_prompt_length=12 trainer.total_training_steps=1000"
+    )
+    assert_settings(arguments, {"run.steps": 9 // 4 * 30, "data.overlong": "drop"})
+
+
+def test_what_has_no_counterpart_is_listed(translate):
+    unsupported = "A.rollout.top_k=20 algorithm.adv_estimator=opo A.actor.use_kl_loss=True no.such_key=1"
+    _, output = translate(f"{unsupported} algorithm.use_kl_in_reward=True A.rollout.val_kwargs.top_k=-1")
+    assert listed(output, "Unsupported") == [each.partition("=")[0] for each in spelled(unsupported)]
+    assert output.endswith("# The command is not equivalent: 4 unsupported.\n")
+
+
+def test_values_survive_the_shell_and_hydra(translate, tmp_path, monkeypatch):
+    odd = "it's $(touch ran) `touch ran`\ntouch ran\t[red]a,b \\"
+    arguments, output = translate(
+        "A.model.path=${oc.env:MODEL} trainer.default_local_dir='007'",
+        f'data.train_files=["{odd}\\","null"]',
+    )
+    monkeypatch.setenv("MODEL", "secret")
+    assert_settings(arguments, {"data.train": [odd, "null"], "model.path": "secret", "run.dir": "007"})
+    assert "${oc.env:MODEL}" in output and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("algorithm.adv_estimator=grpo", "(from actor_rollout_ref.rollout.n"),
+        ("trainer.nnodes=two", "trainer.nnodes must be a number, not 'two'"),
+        ("trainer.project_name=${trainer.project_name}", "cannot resolve ${trainer.project_name}"),
+        ("--config-name=dapo_trainer", "dapo_trainer is not read"),
+        ("data.train_files", "write key=value"),
+    ],
+)
+def test_mistakes_are_named_in_verls_words(overrides, words, capsys):
+    assert main(["from-verl", *spelled(overrides)]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("A.rollout.n=4", "Here it is batch.samples_per_prompt."),
+        ("data.train_files=x", "Here it is data.train."),
+        ("+custom_reward_function.reward_kwargs.k=1", "Here it is reward.kwargs.k."),
+        ("A.model.use_remove_padding=True", "not needed here: batches never have padding"),
+        ("A.rollout.top_k=5", "no counterpart: there is no top-k"),
+        ("parallel.recompute_all=true", "Did you mean parallel.recompute?"),
+    ],
+)
+def test_train_answers_a_verl_key_with_ours(override, words):
+    with pytest.raises(UserError) as error:
+        load_config(spelled(override))
+    assert words in str(error.value)
+
+
+def test_every_answer_is_a_key_of_ours():
+    ours = {*keys_of(Config), "algorithm"}
+    assert [key for key, _ in KNOWN.values() if key not in ours and key.rpartition(".")[0] not in ours] == []
