@@ -1,8 +1,16 @@
 """The base of all settings, and the `model.*` keys. Importing this loads no heavy library."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 
 class Settings(BaseModel):
@@ -25,6 +33,20 @@ class Settings(BaseModel):
         return value
 
 
+class LoraSettings(Settings):
+    rank: NonNegativeInt = 0
+    """Freeze the policy, and train LoRA of this rank on its layers' linear weights. 0 is no LoRA."""
+    alpha: PositiveFloat | None = None
+    """LoRA's update is multiplied by alpha / rank. By default it equals the rank."""
+
+
+class SoftPromptSettings(Settings):
+    tokens: NonNegativeInt = 0
+    """Freeze the policy, and train so many embeddings in front of every prompt. 0 is no soft prompt."""
+    text: str | None = None
+    """They start as this text's tokens, repeated to fill them; by default as random tokens."""
+
+
 class ModelSettings(Settings):
     path: str
     """The policy: a folder or a hub id."""
@@ -32,3 +54,17 @@ class ModelSettings(Settings):
     """`auto` is bfloat16 with float32 master weights on a GPU, and float32 on a CPU."""
     config: dict[str, Any] = {}
     """Overrides of the model's own config, given to trainer and engine alike."""
+    lora: LoraSettings = LoraSettings()
+    soft_prompt: SoftPromptSettings = SoftPromptSettings()
+
+    @model_validator(mode="after")
+    def _one_adapter(self) -> Self:
+        if self.lora.rank and self.soft_prompt.tokens:
+            raise ValueError("model.lora.rank and model.soft_prompt.tokens exclude each other; set one")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {} if self.lora.rank else {"lora.alpha": "model.lora.rank is 0"}
+        return idle | (
+            {} if self.soft_prompt.tokens else {"soft_prompt.text": "model.soft_prompt.tokens is 0"}
+        )

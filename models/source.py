@@ -1,5 +1,6 @@
 """A model's folder, config, tokenizer and stop tokens."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -65,6 +66,13 @@ def read_config(folder: Path, overrides: dict[str, Any], key: str) -> "PreTraine
         return type(config).from_dict(values | changes)
     except Exception as error:
         raise UserError(f"model.config: {error}") from error
+
+
+def without_quantization(config: "PreTrainedConfig") -> "PreTrainedConfig":
+    """A copy that describes the weights as they are once loaded."""
+    plain = copy.deepcopy(config)
+    vars(plain).pop("quantization_config", None)
+    return plain
 
 
 def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":

@@ -1,7 +1,7 @@
 """Weight files in Hugging Face's safetensors layout, single or sharded."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from models import gptq
 from models.errors import UserError
 
+VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -27,9 +29,20 @@ def open_weights(folder: Path) -> dict[str, Any]:
         for file in files:
             opened = safe_open(path := folder / file, framework="pt")
             tensors |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"cannot read the weights in {path}: {error}") from error
+    if quantization := config.get("quantization_config"):
+        return gptq.dequantised(tensors, quantization, transposed=config.get("model_type") == "gpt2")
     return tensors
+
+
+def stored_tensor(tensors: Mapping[str, Any], name: str, folder: Path) -> Any:
+    # A model that was saved without its head has no prefix such as `transformer.` in its names.
+    stored = tensors.get(name, tensors.get(name.partition(".")[2]))
+    if stored is None:
+        raise UserError(f"the weights in {folder} lack {name}")
+    return stored
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], file_bytes: int = 2**31) -> None:

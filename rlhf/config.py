@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from models.errors import UserError
+from models.settings import Settings
 from rlhf.commands import COMMANDS
 from rlhf.from_verl.keys import answer
 from rlhf.packages import ROOT
@@ -123,13 +124,15 @@ def shareable(value: Any, key: str = "") -> Any:
     return re.sub(r"(?<=://)[^/\s]*@", "***@", value)
 
 
-def keys_of(schema: type[BaseConfig]) -> dict[str, Any]:
+def keys_of(schema: type[Settings]) -> dict[str, Any]:
     """Each key's pydantic field."""
-    return {
-        f"{section}.{name}": field
-        for section, holder in schema.model_fields.items()
-        for name, field in holder.annotation.model_fields.items()  # type: ignore[union-attr]
-    }
+    keys = {}
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            keys |= {f"{name}.{key}": inner for key, inner in keys_of(field.annotation).items()}
+        else:
+            keys[name] = field
+    return keys
 
 
 def format_override(key: str, value: Any) -> str:
@@ -215,7 +218,8 @@ def _on_top_of(run: Path, tree: DictConfig) -> Any:
 def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple[str, str]]:
     """A key and its line for each fault. A union reports one for each of its members."""
     for fault in reversed(error.errors()):
-        key = ".".join(map(str, fault["loc"][:2]))
+        key = ".".join(map(str, fault["loc"][:3]))
+        key = key if key in keys_of(schema) else ".".join(map(str, fault["loc"][:2]))
         message = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "missing" and len(fault["loc"]) == 2:
             yield key, f"{key} is required. {keys_of(schema)[key].description}"

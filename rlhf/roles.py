@@ -9,9 +9,9 @@ from workers.spec import Role
 
 
 def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> dict[str, Role]:
-    roles = {"actor": policy.role("language", config.actor if training else None)}
+    roles = {"actor": policy.actor("language", config.actor) if training else policy.role("language")}
     if training and config.algorithm.kl_coef:
-        roles["reference"] = policy.role("language")
+        roles["reference"] = policy.reference()
     if training and config.algorithm.needs_critic:
         roles["critic"] = _critic(config, policy, weights)
     if config.reward.model:

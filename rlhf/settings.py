@@ -172,6 +172,7 @@ class EvalConfig(Config):
     def idle_keys(self) -> dict[str, str]:
         used = ("model", "data", "reward", "val", "rollout", "parallel", "cluster", "run.dir", "run.seed")
         idle = self._all_but((*used, "batch.micro_tokens"), "rlhf eval trains nothing")
+        idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
         return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}
 

@@ -24,8 +24,8 @@ class Task:
     def __init__(self, config: Config, weights: bool = True, training: bool = True) -> None:
         """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
         self.config = config
-        self.policy = policy = Policy.open(config.model, weights)
-        limit, context = config.rollout.max_response_tokens, policy.config.max_position_embeddings
+        self.policy = policy = Policy.open(config.model, weights, config.run.seed)
+        limit, context = config.rollout.max_response_tokens, policy.context
         if limit >= context:
             raise UserError(f"rollout.max_response_tokens is {limit}, but the model's context is {context}")
         read = partial(load_prompts, config.data, tokenizer=policy.tokenizer, room=context - limit)

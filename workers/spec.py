@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from models.adapters import Adapter
 from models.source import locate
 from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
 
@@ -22,6 +23,8 @@ class Role:
     # A classifier is any transformers model for sequence classification, whole on each worker.
     head: Literal["language", "value", "classifier"]
     optimizer: AdamSettings | None = None  # frozen without one
+    adapter: Adapter | None = None  # with one, only it is trained
+    base_of: str | None = None  # this role has no weights: it is that role with its adapter off
 
     def local_folder(self) -> Path:
         """Another node has its own copy of the working directory and its own hub cache."""

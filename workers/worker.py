@@ -1,6 +1,6 @@
 """One rank: its share of every role's model and an engine, which take turns on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from math import ceil
@@ -12,7 +12,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from models.parallel.gather import whole_tensors
+from models import adapters
+from models.parallel.gather import Keep, whole_shapes, whole_tensors
 from models.weights import write_weights
 from workers.batch import Batch, Loss
 from workers.classifier import Classifier
@@ -20,6 +21,7 @@ from workers.cpu import megatron as cpu_shims
 from workers.settings import ParallelSettings
 from workers.spec import Role, Sampling, Update, WorkerSpec
 from workers.training import checkpoint
+from workers.training.checkpoint_weights import write_frozen_names
 from workers.training.network import Network
 from workers.training.trainer import Trainer
 
@@ -50,11 +52,14 @@ class Worker:
         if spec.rollout:  # first, while the device is empty: vLLM sizes its cache by what is free
             from workers.rollout.engine import Engine
 
-            self._engine = Engine(spec.roles["actor"].config, spec.rollout, self._dtype, spec.context)
+            actor = spec.roles["actor"]
+            prefix = adapters.prefix_length(actor.adapter)
+            self._engine = Engine(actor.config, spec.rollout, self._dtype, spec.context, prefix)
         self._models: dict[str, Any] = {}
         for name, role in spec.roles.items():
-            self._models[name] = self._build(role)
-            self._offload_all_but(None)
+            if role.base_of is None:
+                self._models[name] = self._build(role)
+                self._offload_all_but(None)
 
     def _build(self, role: Role) -> Network | Classifier:
         micro_tokens = self._spec.micro_tokens_on(self._device.type == "cuda")
@@ -88,6 +93,9 @@ class Worker:
         return batch if torch.distributed.get_rank() % self._engine.tp == 0 else None
 
     def forward(self, role: str, batch: Batch, temperature: float) -> Batch | None:
+        if adapted := self._spec.roles[role].base_of:
+            with self._using(adapted) as model, model.without_adapter():
+                return model.forward(batch, temperature)
         with self._using(role) as model:
             return (
                 model.forward(batch) if isinstance(model, Classifier) else model.forward(batch, temperature)
@@ -100,27 +108,32 @@ class Worker:
     def save(self, role: str, folder: Path) -> None:
         with self._using(role) as model:
             checkpoint.save(model.optimizer, folder)
+            if self._spec.roles[role].adapter:
+                frozen = whole_shapes(model.stages, lambda name: not adapters.is_trained(name))
+                if torch.distributed.get_rank() == 0:
+                    write_frozen_names(folder, frozen)
 
     def load(self, role: str, folder: Path) -> None:
         with self._using(role) as model:
             checkpoint.load(model.optimizer, folder)
 
     def export(self, role: str, folder: Path) -> None:
+        adapter = self._spec.roles[role].adapter
         with self._using(role):
-            tensors = (item for bucket in self._whole_tensors(role) for item in bucket.items())
-            if torch.distributed.get_rank() == 0:
-                write_weights(folder, tensors)
-            else:
-                for _ in tensors:  # the writer needs this rank's shards
-                    pass
+            if adapter:
+                _write(adapters.write_adapter, folder, self._whole_tensors(role, adapters.is_trained))
+            if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
+                _write(write_weights, folder, self._whole_tensors(role))
 
     def peak_bytes(self) -> int:
         """Of the GPU, or the process's resident memory on a CPU, since this was last asked."""
         peak, self._peak_bytes = self._peak_bytes, 0
         return peak
 
-    def _whole_tensors(self, role: str) -> Iterator[dict[str, Tensor]]:
-        return whole_tensors(self._models[role].stages, int(self._spec.parallel.bucket_mb * 2**20))
+    def _whole_tensors(
+        self, role: str, keep: Keep = lambda name: not adapters.is_lora(name)
+    ) -> Iterator[dict[str, Tensor]]:
+        return whole_tensors(self._models[role].stages, int(self._spec.parallel.bucket_mb * 2**20), keep)
 
     @contextmanager
     def _using(self, role: str) -> Iterator[Any]:
@@ -148,3 +161,12 @@ class Worker:
         else:
             used = psutil.Process().memory_info().rss
         self._peak_bytes = max(self._peak_bytes, used)
+
+
+def _write(writer: Callable[..., None], folder: Path, buckets: Iterator[dict[str, Tensor]]) -> None:
+    tensors = (item for bucket in buckets for item in bucket.items())
+    if torch.distributed.get_rank() == 0:
+        writer(folder, tensors)
+    else:
+        for _ in tensors:  # the writer needs this rank's shards
+            pass

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from models import gptq
 from models.errors import UserError
 from models.families import gpt2, gpt_neox, llama
 from models.families.blueprint import Blueprint
@@ -25,12 +26,16 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
 }
 
 
+def is_quantised(config: "PreTrainedConfig") -> bool:
+    return bool(getattr(config, "quantization_config", None))
+
+
 def unsupported(config: "PreTrainedConfig") -> str | None:
     """What keeps this model from running on a port, if anything."""
     if config.model_type not in FAMILIES:
         return f"model_type {config.model_type!r} is not supported; the supported are {', '.join(FAMILIES)}"
-    if getattr(config, "quantization_config", None):
-        return "quantization_config is not supported; use the unquantised weights"
+    if is_quantised(config) and (reason := gptq.unsupported(config.quantization_config)):
+        return reason
     try:
         FAMILIES[config.model_type](config)
     except UserError as error:

@@ -15,7 +15,8 @@ from models.parallel.layers import join_parts, new_parameter, own_part, replicat
 from models.parallel.norms import NORMS
 from models.parallel.packing import Pack, pack
 from models.parallel.spans import split
-from models.parallel.stage import VALUE_HEAD, Stage, values_of
+from models.parallel.stage import Stage, values_of
+from models.weights import VALUE_HEAD
 
 
 class Model(Stage):
@@ -54,6 +55,12 @@ class Model(Stage):
         if tied and self.pre_process != self.post_process:
             # A gradient bucket of its own, so that both copies are scattered alike before they are summed.
             vars(self.shared_embedding_or_output_weight())["shared_embedding"] = True
+
+    def decoder_layers(self) -> nn.ModuleList:
+        return self.layers
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.embedding.rows(ids)
 
     def shared_embedding_or_output_weight(self) -> Tensor:
         return self.embedding.weight if self.pre_process else self.output
@@ -101,7 +108,10 @@ class Model(Stage):
         return padded.index_put((mask.to(logits.device),), logits[: sum(lengths)])
 
     def _decode(self, pack: Pack) -> Tensor:
-        hidden = self.embedding(pack.ids, pack.positions) if self.pre_process else self._received
+        if self.pre_process:
+            hidden = self.embedding(pack.ids, pack.positions, prefix=self.prefix if self.adapted else None)
+        else:
+            hidden = self._received if self.idle is None else self._received + 0 * self.idle
         rotation = self.rotary(pack.positions) if self.rotary else None
         for layer in self.layers:
             if self.recompute and torch.is_grad_enabled():

@@ -49,11 +49,23 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         table.detach().zero_()
         return table
 
-    def forward(self, ids: Tensor, positions: Tensor, types: Tensor | None = None) -> Tensor:
-        """From (tokens,) each to (tokens / sp, 1, hidden). Without `types` every token has type 0."""
+    def rows(self, ids: Tensor) -> Tensor:
+        """(tokens, hidden) as the table holds them, on every rank."""
+        return look_up(ids, self.weight, self.vocab_start_index)
+
+    def forward(
+        self, ids: Tensor, positions: Tensor, types: Tensor | None = None, prefix: Tensor | None = None
+    ) -> Tensor:
+        """From (tokens,) each to (tokens / sp, 1, hidden). Without `types` every token has type 0.
+
+        The rows of `prefix` take the place of the tokens at the first positions.
+        """
         # Megatron transposes only when it scatters.
         hidden = super().forward(ids[None] if self.reduce_scatter_embeddings else ids[:, None])
         positions = self._own(positions)
+        if prefix is not None:
+            soft = F.embedding(positions.clamp(max=len(prefix) - 1), prefix)
+            hidden = torch.where(positions[..., None] < len(prefix), soft, hidden)
         if self._multiplier != 1:
             hidden = hidden * self._multiplier
         if self.positions is not None:
@@ -72,6 +84,14 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         return (column.chunk(group.size())[group.rank()] if self.reduce_scatter_embeddings else column)[
             :, None
         ]
+
+
+def look_up(ids: Tensor, part: Tensor, start: int, padding: int | None = None) -> Tensor:
+    """Rows of a table whose `part` from `start` this rank holds. The `padding` row gets no gradient."""
+    inside = (ids - start).clamp(0, len(part) - 1)
+    own_padding = padding - start if padding is not None and 0 <= padding - start < len(part) else None
+    rows = F.embedding(inside, part, own_padding) * (inside == ids - start)[..., None]
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(rows)
 
 
 def _sinusoids(positions: Tensor, size: int) -> Tensor:

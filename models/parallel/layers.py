@@ -45,13 +45,14 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
     ) -> None:
         width = sum(len(span) for _, span in outputs) * parallel.tensor_model_parallel_size
         super().__init__(inputs, width, config=parallel, init_method=None, bias=bias)
+        self.lora: nn.Module | None = None
         describe(self.weight, 0, [(f"{name}.weight", span) for name, span in outputs], transposed)
         if bias:
             describe(self.bias, 0, [(f"{name}.bias", span) for name, span in outputs])
 
     def forward(self, hidden: Tensor) -> Tensor:
         output, _ = super().forward(hidden)
-        return output
+        return output if self.lora is None else self.lora(hidden, output)
 
 
 class RowLinear(tensor_parallel.RowParallelLinear):
@@ -73,6 +74,7 @@ class RowLinear(tensor_parallel.RowParallelLinear):
             input_is_parallel=True,
             skip_bias_add=False,
         )
+        self.lora: nn.Module | None = None
         describe(self.weight, 1, [(f"{name}.weight", inputs)], transposed)
         if bias:  # Megatron's own would carry its sequence-parallel flag; see shards._sum_over_copies
             self.bias = new_parameter(
@@ -81,7 +83,7 @@ class RowLinear(tensor_parallel.RowParallelLinear):
 
     def forward(self, hidden: Tensor) -> Tensor:
         output, _ = super().forward(hidden)
-        return output
+        return output if self.lora is None else self.lora(hidden, output)
 
 
 def join_parts(part: Tensor, span: Span) -> Tensor:

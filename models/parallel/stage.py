@@ -1,5 +1,6 @@
 """One pipeline stage of a decoder-only model; without pipelining, the whole model."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -10,13 +11,15 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from models.adapters import SOFT_PROMPT, Adapter, Lora
+from models.parallel.layers import ColumnLinear, RowLinear, new_parameter, replicated
 from models.parallel.loading import load_pieces
+from models.parallel.lora import LowRank
 from models.parallel.packing import Pack
-from models.parallel.shards import all_pieces
-from models.weights import open_weights
+from models.parallel.shards import all_pieces, describe, pieces_of
+from models.weights import VALUE_HEAD, open_weights
 
 type Head = Literal["language", "value"]
-VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
 
 
 def parallel_config(
@@ -68,9 +71,19 @@ class Stage(nn.Module):
         self.config, self.model_type, self.vp_stage = parallel, ModelType.encoder_or_decoder, vp_stage
         self.pre_process, self.post_process = self.index == 0, self.index == self.count - 1
         self.share_embeddings_and_output_weights = False
+        self.adapted = False
+        self.prefix: nn.Parameter | None = None
+        self.idle: nn.Parameter | None = None
         self.build()
 
     def build(self) -> None:
+        raise NotImplementedError
+
+    def decoder_layers(self) -> Iterable[nn.Module]:
+        raise NotImplementedError
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """(tokens, width) on the first stage: what transformers takes as `inputs_embeds`."""
         raise NotImplementedError
 
     def forward(self, pack: Pack, temperature: float = 1.0) -> Tensor | dict[str, Tensor]:
@@ -89,6 +102,34 @@ class Stage(nn.Module):
             else:
                 pieces.append((piece, view))
         load_pieces(pieces, tensors, folder)
+
+    @torch.no_grad()
+    def adapt(self, adapter: Adapter) -> None:
+        """After loading: freeze all but a value head, and add the adapter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(pieces_of(parameter)[0].name == VALUE_HEAD)
+        self.adapted, self.share_embeddings_and_output_weights = True, False
+        like = next(self.parameters())
+        if isinstance(adapter, Lora):
+            for module in [module for layer in self.decoder_layers() for module in layer.modules()]:
+                if isinstance(module, ColumnLinear | RowLinear):
+                    module.lora = LowRank(
+                        self.config, module.weight, adapter, isinstance(module, ColumnLinear)
+                    )
+        elif self.pre_process:
+            rows = self.embed(torch.tensor(adapter.ids, device=like.device))
+            span = replicated(len(rows), self.config.sequence_parallel)
+            self.prefix = new_parameter(self.config, SOFT_PROMPT, span, rows.shape[1])
+            self.prefix.copy_(rows)
+        else:  # Megatron's buffers and optimizer need a parameter on every stage
+            self.idle = nn.Parameter(like.new_zeros(1))
+            describe(self.idle, 0, [])
+
+    def switch_adapter(self, on: bool) -> None:
+        self.adapted = on
+        for module in self.modules():
+            if isinstance(module, LowRank):
+                module.enabled = on
 
 
 def values_of(hidden: Tensor, weight: Tensor, pack: Pack) -> dict[str, Tensor]:

@@ -3,15 +3,18 @@
 import json
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from models import adapters
 from models.errors import UserError
-from models.weights import write_weights
+from models.source import locate
+from models.weights import open_weights, stored_tensor, write_weights
+from rlhf.policy import fingerprint
 from rlhf.runs import files
 from rlhf.runs.step import Progress
 
@@ -94,11 +97,29 @@ def find(path: Path, key: str) -> Checkpoint:
 
 def export(checkpoint: str | Path, out: str | Path) -> None:
     """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB."""
-    from workers.training.checkpoint_weights import read_weights
+    from workers.training.checkpoint_weights import read_frozen_names, read_weights
 
     source, target = find(Path(checkpoint), "CHECKPOINT"), files.vacant(out, "OUT")
     source.verify(only=("actor/", f"{DESCRIPTION}/"))
     with files.publishing(target) as folder:
         shutil.copytree(source.path / DESCRIPTION, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
         dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
-        write_weights(folder, read_weights(source.path / "actor", dtype))
+        stored, adapter = read_weights(source.path / "actor", dtype), adapters.read_description(folder)
+        if adapter is None:
+            write_weights(folder, stored)
+            return
+        trained = dict(stored)
+        adapters.write_adapter(folder, trained.items())
+        if adapters.SOFT_PROMPT not in trained:
+            base = _base_weights(
+                source, adapter["base_model_name_or_path"], read_frozen_names(source.path / "actor")
+            )
+            write_weights(folder, adapters.merged(base, trained, adapter, dtype))
+
+
+def _base_weights(checkpoint: Checkpoint, path: str, names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    folder = locate(path, "the adapter's base model")
+    if checkpoint.identity["model.path"] != f"sha256:{fingerprint(folder)}":
+        raise UserError(f"{path} has changed since the adapter was trained on it; put that model back")
+    tensors = open_weights(folder)
+    return ((name, stored_tensor(tensors, name, folder)[(slice(None),)]) for name in names)

@@ -22,7 +22,7 @@ def load_examples(
     settings: StageDataSettings, split: Literal["train", "val"], policy: Policy, masked: bool
 ) -> Prompts:
     """`masked` is for a language head, which must know the assistant's tokens; a reward model need not."""
-    key, context = f"data.{split}", policy.config.max_position_embeddings
+    key, context = f"data.{split}", policy.context
     limit = settings.max_tokens or context
     if limit > context:
         raise UserError(f"data.max_tokens is {limit}, but the model's context is {context}")

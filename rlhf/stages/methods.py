@@ -39,7 +39,7 @@ class Stage(Method):
     config: StageConfig
 
     def __init__(self, config: StageConfig) -> None:
-        self.config, policy = config, Policy.open(config.model)
+        self.config, policy = config, Policy.open(config.model, seed=config.run.seed)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
         roles = self.roles(policy)
@@ -50,7 +50,7 @@ class Stage(Method):
         super().__init__(config, policy, spec, self._train, self._val, config.batch.prompts)
 
     def roles(self, policy: Policy) -> dict[str, Role]:
-        return {"actor": policy.role("language", self.config.actor)}
+        return {"actor": policy.actor("language", self.config.actor)}
 
     @abstractmethod
     def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
@@ -92,7 +92,7 @@ class RM(Stage):
             )
         config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[config.model_type]]
         config.num_labels = 1
-        return {"actor": policy.role("value", self.config.actor)}
+        return {"actor": policy.actor("value", self.config.actor)}
 
     def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
         return reward_model_loss(batch)
@@ -102,7 +102,7 @@ class DPO(Stage):
     config: DPOConfig
 
     def roles(self, policy: Policy) -> dict[str, Role]:
-        return super().roles(policy) | {"reference": policy.role("language")}
+        return super().roles(policy) | {"reference": policy.reference()}
 
     def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
         reference = workers.forward("reference", batch)["logprobs"]

@@ -7,6 +7,7 @@ dictionary for each log-prob, and holds the garbage collector off.
 import gc
 from collections.abc import Sequence
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +20,14 @@ from workers.spec import Sampling
 _request_numbers = count()
 
 
-def sample(llm: LLM, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Batch:
-    """Sample i of a prompt is drawn with the prompt's seed + i."""
+def sample(
+    llm: LLM,
+    prompts: Sequence[list[int]],
+    seeds: Sequence[int],
+    sampling: Sampling,
+    prefix: torch.Tensor | None,
+) -> Batch:
+    """Sample i of a prompt is drawn with the prompt's seed + i. `prefix` is a soft prompt."""
     client = llm.llm_engine.engine_core
     responses: dict[str, tuple[list[int], list[float]]] = {}
     stopped = set()
@@ -28,8 +35,9 @@ def sample(llm: LLM, prompts: Sequence[list[int]], seeds: Sequence[int], samplin
     gc.disable()
     try:
         for prompt, seed in zip(prompts, seeds, strict=True):
+            inputs = _inputs(prompt, prefix)
             for number in range(sampling.samples):
-                responses[_submit(llm, prompt, seed + number, sampling)] = ([], [])
+                responses[_submit(llm, inputs, seed + number, sampling)] = ([], [])
         core = client.engine_core
         while core.scheduler.has_requests() or core.batch_queue:
             for output in client.get_output().outputs:
@@ -55,7 +63,18 @@ def sample(llm: LLM, prompts: Sequence[list[int]], seeds: Sequence[int], samplin
     )
 
 
-def _submit(llm: LLM, prompt: list[int], seed: int, sampling: Sampling) -> str:
+def _inputs(prompt: list[int], prefix: torch.Tensor | None) -> dict[str, Any]:
+    if prefix is None:
+        return {"type": "token", "prompt_token_ids": prompt}
+    return {
+        "type": "embeds",
+        "prompt_embeds": torch.cat([prefix, prefix.new_zeros(len(prompt), prefix.shape[1])]),
+        "prompt_token_ids": [0] * len(prefix) + prompt,
+        "is_token_ids": [False] * len(prefix) + [True] * len(prompt),
+    }
+
+
+def _submit(llm: LLM, inputs: dict[str, Any], seed: int, sampling: Sampling) -> str:
     name = str(next(_request_numbers))
     parameters = SamplingParams(
         temperature=sampling.temperature,
@@ -68,7 +87,7 @@ def _submit(llm: LLM, prompt: list[int], seed: int, sampling: Sampling) -> str:
         skip_clone=True,
     )
     request = llm.llm_engine.input_processor.process_inputs(
-        name, {"type": "token", "prompt_token_ids": prompt}, parameters, supported_tasks=("generate",)
+        name, inputs, parameters, supported_tasks=("generate",)
     )
     request.external_req_id = name
     # The scheduler searches these for every token; vLLM's own validation insists on a list.

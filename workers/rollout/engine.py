@@ -11,8 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from vllm import LLM, EngineArgs, ModelRegistry
 
+from models.adapters import SOFT_PROMPT
 from models.errors import UserError
 from models.sizes import sizes_of
+from models.source import without_quantization
 from workers.batch import Batch
 from workers.rollout.core import sample
 from workers.settings import RolloutSettings
@@ -24,19 +26,32 @@ _CPU_CACHE_BYTES = 2**31
 
 class Engine:
     def __init__(
-        self, config: PreTrainedConfig, settings: RolloutSettings, dtype: torch.dtype, context: int
+        self,
+        config: PreTrainedConfig,
+        settings: RolloutSettings,
+        dtype: torch.dtype,
+        context: int,
+        prefix: int = 0,
     ) -> None:
+        """`prefix` is the length of a soft prompt, which comes on top of the `context`."""
         known = [field.name for field in fields(EngineArgs)]
         for name in settings.engine.keys() - known:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.engine.{name} is no argument of vLLM's. Did you mean {nearest}?")
-        self.tp = settings.tp
+        self.tp, context = settings.tp, context + prefix
+        self._prefix: Tensor | None = None
         on_gpu = torch.cuda.is_available()
         defaults = _gpu_defaults(settings) if on_gpu else _cpu_defaults(config, dtype, context)
+        if prefix:
+            defaults["enable_prompt_embeds"] = True
+            if "enable_prompt_embeds" in settings.engine:
+                raise UserError(
+                    "rollout.engine.enable_prompt_embeds is set by model.soft_prompt; leave it out"
+                )
         _import_model_class(config)
         # The engine reads the very config that the trainer uses, and nothing else from a disk.
         with tempfile.TemporaryDirectory() as folder:
-            config.save_pretrained(folder)
+            without_quantization(config).save_pretrained(folder)
             self.llm = LLM(
                 folder,
                 dtype=dtype,
@@ -65,6 +80,8 @@ class Engine:
         (model,) = self.llm.apply_model(lambda model: model)
         loaded: set[str] = set()
         for bucket in buckets:
+            if SOFT_PROMPT in bucket:
+                self._prefix = bucket.pop(SOFT_PROMPT).to("cpu", copy=True)
             loaded |= model.load_weights(bucket.items())
         if missing := dict(model.named_parameters()).keys() - loaded:
             raise RuntimeError(f"the trainer gave the engine no weights for {sorted(missing)}")
@@ -77,7 +94,7 @@ class Engine:
         self.awake = True
 
     def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Batch:
-        return sample(self.llm, prompts, seeds, sampling)
+        return sample(self.llm, prompts, seeds, sampling, self._prefix)
 
 
 def _import_model_class(config: PreTrainedConfig) -> None:

@@ -3,14 +3,16 @@
 Each rank writes and reads its own blocks in place. Nothing is gathered, and any layout reads any other's.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.api import CheckpointException
 
+from models.errors import UserError
 from workers.training.optimizer import MOMENTS, Optimizer
 
 
@@ -23,11 +25,22 @@ def save(optimizer: Optimizer, folder: Path) -> None:
 def load(optimizer: Optimizer, folder: Path) -> None:
     with optimizer.resident(), _first_failure():
         blocks = _blocks(optimizer)
+        _require_stored(blocks.values(), folder)
         views = {name: block.data for name, block in blocks.items()}
         loaded = dist_checkpointing.load({"blocks": blocks}, str(folder))
         for name, view in views.items():
             view.copy_(loaded["blocks"][name].view_as(view))
         optimizer.adopt(loaded["updates"])
+
+
+def _require_stored(blocks: Iterable[ShardedTensor], folder: Path) -> None:
+    stored = FileSystemReader(folder).read_metadata().state_dict_metadata
+    for block in blocks:
+        if getattr(stored.get(block.key), "size", None) != block.global_shape:
+            raise UserError(
+                f"{folder} has no {block.key.partition('.')[2]} of the shape {block.global_shape}. "
+                "Load it with the model, model.lora and model.soft_prompt that it was saved with"
+            )
 
 
 def _blocks(optimizer: Optimizer) -> dict[str, ShardedTensor]:

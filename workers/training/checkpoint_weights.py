@@ -1,6 +1,7 @@
 """The weights in a checkpoint, read by one process without Megatron's groups."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -8,6 +9,16 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 _PREFIX = "weights."
+_FROZEN = "frozen.json"
+
+
+def write_frozen_names(folder: Path, names: Iterable[str]) -> None:
+    """An adapter's checkpoint only names the base model's tensors."""
+    (folder / _FROZEN).write_text(json.dumps(list(names)))
+
+
+def read_frozen_names(folder: Path) -> list[str]:
+    return json.loads((folder / _FROZEN).read_bytes())
 
 
 def read_weights(folder: Path, dtype: torch.dtype, bucket_bytes: int = 2**30) -> Iterator[tuple[str, Tensor]]:

@@ -1,13 +1,17 @@
 """One role's model on this rank, run through Megatron's schedules."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
+from models.adapters import prefix_length
 from models.families import stage_class
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
@@ -31,6 +35,9 @@ class Network:
         ]
         for stage in self.stages:
             stage.load(role.local_folder(), trained=role.optimizer is not None)
+            if role.adapter:
+                stage.adapt(role.adapter)
+        self._prefix = prefix_length(role.adapter)
         self.device = next(self.stages[0].parameters()).device
         self.chunks = self._wrap(role)
         self.weights = Offload(parameter for stage in self.stages for parameter in stage.parameters())
@@ -38,6 +45,18 @@ class Network:
     def _wrap(self, role: Role) -> list[nn.Module]:
         """The stages as the schedules get them."""
         return [stage.requires_grad_(False) for stage in self.stages]
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        prefix, self._prefix = self._prefix, 0
+        for stage in self.stages:
+            stage.switch_adapter(False)
+        try:
+            yield
+        finally:
+            self._prefix = prefix
+            for stage in self.stages:
+                stage.switch_adapter(True)
 
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float) -> Batch | None:
@@ -64,7 +83,7 @@ class Network:
         layout = self.layout
         # An interleaved schedule runs whole rounds, and megatron-core 0.21 deadlocks if there is only one.
         round_size, fewest = (layout.pp, 2 * layout.pp) if layout.vpp > 1 else (1, 1)
-        plan = micro_batches(batch, self.micro_tokens, aim=max(layout.pp, fewest))
+        plan = micro_batches(self._as_computed(batch), self.micro_tokens, aim=max(layout.pp, fewest))
         parts = [batch.select(rows) for rows in plan]
         # A rank without work still joins the gradient reduction.
         fillers = max(-len(parts) % round_size, fewest - len(parts))
@@ -94,8 +113,13 @@ class Network:
             return []
         return list(zip(plan, parts, results, strict=False))  # fillers come last
 
+    def _as_computed(self, batch: Batch) -> Batch:
+        """Only its lengths have a meaning: they are what the batch costs this model."""
+        return replace(batch, prompt_lengths=batch.prompt_lengths + self._prefix)
+
     def _inputs(self, part: Batch, loss: Loss) -> tuple[Pack, Batch, Loss]:
-        packed = pack(part.prompts(), part.split(part.response_ids), part.group.tolist())
+        prompts = [F.pad(prompt, (self._prefix, 0)) for prompt in part.prompts()]  # room for a soft prompt
+        packed = pack(prompts, part.split(part.response_ids), part.group.tolist())
         return packed.to(self.device), part.to(self.device), loss
 
 
