@@ -66,7 +66,7 @@ class PPO(Method):
         for role, (column, output) in passes.items():
             if role in self.spec.roles:
                 with step.timed(f"forward_{role}"):
-                    outputs = workers.forward(role, batch, self.config.rollout.temperature)
+                    outputs = workers.forward(role, batch, self.config.rollout.temperature, only=output)
                 batch = batch.with_per_token(**{column: outputs[output]})
         if warming_up:  # otherwise the policy loss measures it
             gap = batch["old_logprobs"] - batch["sampler_logprobs"]

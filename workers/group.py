@@ -1,7 +1,7 @@
 """The workers as one object with a few verbs. Each rank is sent only its share of a batch."""
 
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,13 +9,14 @@ from math import lcm
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import ray
 import torch
 
 from workers import process
 from workers.actors import Actors
 from workers.balance import rank_shares, spread_evenly
-from workers.batch import Batch, Loss
+from workers.batch import Batch, Columns, Loss
 from workers.cluster import Cluster
 from workers.spec import Sampling, Update, WorkerSpec
 
@@ -65,15 +66,20 @@ class WorkerGroup:
             batch, prompt_ids=given.prompt_ids, prompt_lengths=given.prompt_lengths, group=group[order]
         )
 
-    def forward(self, role: str, batch: Batch, temperature: float = 1.0) -> dict[str, torch.Tensor]:
+    def forward(self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None) -> Columns:
         """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`."""
         replicas = list(range(self.size)) if self.spec.roles[role].head == "classifier" else self._replicas
         rows, shares = self._share(batch.bare(), replicas)
-        parts = self._actors.run(process.call, [("forward", role, share, temperature) for share in shares])
-        answered = [(rows[replicas[rank]], part) for rank, part in enumerate(parts) if part is not None]
-        order = torch.tensor([row for own, _ in answered for row in own]).argsort()
-        result = Batch.concatenate([part for _, part in answered]).select(order)
-        return result.per_token | result.per_response
+        parts = self._actors.run(_outputs, [(role, share, temperature, only) for share in shares])
+        # Each response's outputs are copied once, straight from Ray's buffers to their place.
+        pieces: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
+        for replica, part in zip(replicas, parts, strict=True):
+            for name, (flat, lengths) in part.items():
+                pieces[name].update(zip(rows[replica], np.split(flat, lengths.cumsum()[:-1]), strict=True))
+        return {
+            name: torch.from_numpy(np.concatenate([own[row] for row in range(len(batch))]))
+            for name, own in pieces.items()
+        }
 
     def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0) -> Update:
         """One optimizer step on the sum of the loss over the batch."""
@@ -121,6 +127,21 @@ class WorkerGroup:
         rows = rank_shares(batch, max(replicas) + 1)
         shares = [ray.put(batch.select(own)) for own in rows]
         return rows, [shares[replica] for replica in replicas]
+
+
+def _outputs(
+    role: str, share: Batch, temperature: float, only: str | None
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """On a worker: each output, with how many of its entries belong to each response."""
+    result = process.call("forward", role, share, temperature)
+    if result is None:
+        return {}
+    lengths = result.response_lengths.numpy()
+    return {
+        name: (column.numpy(), lengths if name in result.per_token else np.ones_like(lengths))
+        for name, column in (result.per_token | result.per_response).items()
+        if only in (None, name)
+    }
 
 
 def _apply(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

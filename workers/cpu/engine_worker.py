@@ -1,10 +1,29 @@
-"""vLLM's CPU worker, with the sleep that it lacks."""
+"""vLLM's CPU worker, with the sleep that it lacks, and without two slow paths."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a decoding batch of this size, MKL is nearly twice as fast with the weights on the left."""
+    if inputs.dim() == 2 and 8 <= len(inputs) <= 48 and bias is None:
+        return (weight @ inputs.T).T.contiguous()
+    return torch.nn.functional.linear(inputs, weight, bias)
+
+
 class SleepingWorker(CPUWorker):
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        for module in self.model_runner.model.modules():
+            if hasattr(module, "cpu_linear"):
+                module.cpu_linear = _linear
+        # vLLM 0.26's CPU sampler draws noise for every request, then replaces that of each seeded one.
+        sampler = self.model_runner.sampler.topk_topp_sampler
+        sampler.forward = sampler.forward_native
+
     def sleep(self, level: int = 1) -> None:
         """Level 2 loses the weights as it does on a GPU, so a missing reload shows on a CPU too."""
         if level == 2:
