@@ -24,7 +24,8 @@ def experiments(role, other_folder):
     from models.errors import UserError
     from workers.rollout.engine import Engine
 
-    engine, results = Engine(role.config, RolloutSettings(), torch.float32, 100), {}
+    cramped = RolloutSettings(engine={"num_gpu_blocks_override": 30})
+    engine, results = Engine(role.config, cramped, torch.float32, 200), {}
 
     def sync(folder):
         engine.sleep()
@@ -50,6 +51,11 @@ def experiments(role, other_folder):
             for each in answer.outputs
         ]
         results[name] = engine.generate(PROMPTS, SEEDS, sampling), theirs
+    preemptions, scheduler = [], engine.llm.llm_engine.engine_core.engine_core.scheduler
+    preempt = scheduler._preempt_request
+    scheduler._preempt_request = lambda *given: preemptions.append(1) or preempt(*given)
+    results["long"] = engine.generate(PROMPTS, SEEDS, replace(SAMPLING, max_tokens=100, stop_ids=()))
+    assert preemptions
     sync(other_folder)
     results["synced"] = engine.generate(PROMPTS, SEEDS, SAMPLING)
 
@@ -98,8 +104,12 @@ def test_a_response_ends_with_any_stop_token_or_is_cut_as_sampled(results):
         )
 
 
-def test_log_probs_are_transformers_before_and_after_a_sync_despite_the_prefix_cache(results, tiny):
-    for batch, folder in (results["plain"][0], tiny()), (results["synced"], tiny(seed=1)):
+def test_log_probs_are_transformers_across_blocks_preemptions_and_a_sync(results, tiny):
+    for batch, folder in (
+        (results["plain"][0], tiny()),
+        (results["long"], tiny()),
+        (results["synced"], tiny(seed=1)),
+    ):
         expected = oracle.outputs(oracle.load(folder), batch, SAMPLING.temperature)["logprobs"]
         oracle.assert_close(batch["sampler_logprobs"], expected)
 

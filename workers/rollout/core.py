@@ -1,18 +1,21 @@
 """The one place that reaches into vLLM 0.26's engine core.
 
 Generation is bound by Python, so this steps the core directly. It builds no output objects, keeps no
-dictionary for each log-prob, and holds the garbage collector off.
+dictionary for each log-prob, spares the scheduler most allocations, and holds the garbage collector off.
 """
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
+from math import gcd
 from typing import Any
 
 import numpy as np
 import torch
 from vllm import LLM, SamplingParams
 from vllm.v1.engine import FinishReason
+from vllm.v1.request import RequestStatus
 
 from workers.batch import Batch
 from workers.spec import Sampling
@@ -31,9 +34,7 @@ def sample(
     client = llm.llm_engine.engine_core
     responses: dict[str, tuple[list[int], list[float]]] = {}
     stopped = set()
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with _lean(client.engine_core.scheduler):
         for prompt, seed in zip(prompts, seeds, strict=True):
             inputs = _inputs(prompt, prefix)
             for number in range(sampling.samples):
@@ -50,9 +51,6 @@ def sample(
                 if output.finish_reason != FinishReason.STOP:
                     raise RuntimeError(f"vLLM ended a response with the reason {output.finish_reason}")
                 stopped.add(output.request_id)
-    finally:
-        if collecting:
-            gc.enable()
 
     group = np.arange(len(prompts)).repeat(sampling.samples)
     batch = Batch.of(prompts, [ids for ids, _ in responses.values()], group)
@@ -61,6 +59,30 @@ def sample(
     return batch.with_per_token(sampler_logprobs=torch.from_numpy(flat)).with_per_response(
         truncated=truncated
     )
+
+
+@contextmanager
+def _lean(scheduler: Any) -> Iterator[None]:
+    """A third of the scheduler's time goes into finding, for each token, that its block still has room."""
+    cache = scheduler.kv_cache_manager
+    allocate, nothing = cache.allocate_slots, cache.empty_kv_cache_blocks
+    block = gcd(*(group.kv_cache_spec.block_size for group in scheduler.kv_cache_config.kv_cache_groups))
+    running = RequestStatus.RUNNING
+
+    def allocate_slots(request: Any, tokens: int, **options: Any) -> Any:
+        if tokens == 1 and request.num_computed_tokens % block and request.status is running:
+            return nothing
+        return allocate(request, tokens, **options)
+
+    collecting = gc.isenabled()
+    gc.disable()
+    cache.allocate_slots = allocate_slots
+    try:
+        yield
+    finally:
+        del cache.allocate_slots
+        if collecting:
+            gc.enable()
 
 
 def _inputs(prompt: list[int], prefix: torch.Tensor | None) -> dict[str, Any]:
