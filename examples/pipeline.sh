@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The three stages of RLHF on a CPU: SFT, then a reward model, then PPO.
 #
-#     examples/pipeline.sh [OUT [MODEL [STEPS]]]
+#     examples/pipeline.sh [OUT [MODEL [STEPS [OVERRIDE ...]]]]
 #
 # The data is a toy: 20 model-written questions, each with a short answer and an evasion.
 # The same command again resumes.
@@ -14,7 +14,7 @@ data=$(dirname "$0")/pipeline
 
 # The inner quotes are for Hydra, to which a comma or a bracket in a path would be syntax.
 common=("data.train='$data/train.jsonl'" "data.val='$data/val.jsonl'" data.as_chat=true
-        batch.prompts=4 "run.steps=$steps" run.keep=1)
+        batch.prompts=4 "run.steps=$steps" run.keep=1 "${@:4}")
 
 rlhf sft "${common[@]}" "run.dir='$out/sft'" "model.path='$model'" data.completion_key=chosen
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
-FORKS = ROOT / "tests" / "forks.py"
+FORKS, MAIN = ROOT / "tests" / "forks.py", ROOT / "rlhf" / "__main__.py"
 NODE_CPUS = 4
 
 
@@ -48,7 +48,7 @@ class Cluster:
         print(file=self._nodes.stdin, flush=True)
         assert self._nodes.stdout.readline()
 
-    def start(self, *arguments, script=ROOT / "rlhf" / "__main__.py", cwd=None):
+    def start(self, *arguments, script=MAIN, cwd=None):
         return subprocess.Popen(
             [sys.executable, FORKS, self._socket, script, *map(str, arguments)],
             env=self.environment | {"RAY_ADDRESS": self.address},
@@ -62,6 +62,14 @@ class Cluster:
     def run(self, *arguments, status=0, **options):
         """The output of `rlhf ARGUMENTS`."""
         return finish(self.start(*arguments, **options), status)
+
+    def for_scripts(self):
+        """An environment in which a shell script's `rlhf` is the one that `start` runs."""
+        (command := self._folder / "bin" / "rlhf").parent.mkdir(exist_ok=True)
+        command.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{FORKS}" {self._socket} "{MAIN}" "$@"\n')
+        command.chmod(0o755)
+        path = f"{command.parent}{os.pathsep}{self.environment['PATH']}"
+        return self.environment | {"RAY_ADDRESS": self.address, "PATH": path}
 
     def workers(self):
         """The processes that hold a model."""

@@ -1,9 +1,7 @@
 """The example script, and what `rlhf train` makes of a trained reward model."""
 
-import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,16 +18,14 @@ EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_the_example_runs_and_its_reward_model_scores_alike_everywhere(tmp_path):
+def test_the_example_runs_and_its_reward_model_scores_alike_everywhere(cluster, tmp_path):
     rows, held_out = (read_jsonl(EXAMPLES / "pipeline" / f"{split}.jsonl") for split in ("train", "val"))
     words = sorted({word for row in rows + held_out for text in row.values() for word in text.split()})
     tokenizer = tiny_tokenizer(words)
     start = write_tiny_model(tmp_path / "start", vocab_size=len(tokenizer), pad_token_id=EOS)
     tokenizer.save_pretrained(start)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    subprocess.run(
-        [EXAMPLES / "pipeline.sh", tmp_path, start, "2"], env=os.environ | {"PATH": path}, check=True
-    )
+    script = [EXAMPLES / "pipeline.sh", tmp_path, start, "2", "cluster.workers=1"]
+    subprocess.run(script, env=cluster.for_scripts(), check=True)
 
     sft, rm, ppo = (read_jsonl(tmp_path / stage / "metrics.jsonl") for stage in ("sft", "rm", "ppo"))
     assert [row["step"] for row in sft + rm + ppo] == [0, 1, 2] * 3
