@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rlhf.runs.checkpoints import export
     from rlhf.stages.methods import dpo, rm, sft
     from workers.batch import Batch
+    from workers.sharded import gathered, load_sharded
 
 __all__ = [
     "Batch",
@@ -25,7 +26,9 @@ __all__ = [
     "dpo",
     "evaluate",
     "export",
+    "gathered",
     "load_config",
+    "load_sharded",
     "rm",
     "sft",
     "train",
@@ -41,6 +44,7 @@ _HOMES = {
     "rlhf.runs.checkpoints": ("export",),
     "rlhf.stages.methods": ("dpo", "rm", "sft"),
     "workers.batch": ("Batch",),
+    "workers.sharded": ("gathered", "load_sharded"),
 }
 
 

@@ -1,8 +1,9 @@
 """Which models the workers hold for RL."""
 
 from models.errors import UserError
-from models.families import require_supported, unsupported
+from models.families import is_ported, require_supported, unreadable, unsupported
 from models.source import load_tokenizer, locate, read_config
+from rlhf import console
 from rlhf.policy import Policy
 from rlhf.settings import Config
 from workers.spec import Role
@@ -16,7 +17,19 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
         roles["critic"] = _critic(config, policy, weights)
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights)
+    say_what_stays_whole(roles, config.parallel.tp)
     return roles
+
+
+def say_what_stays_whole(roles: dict[str, Role], tp: int) -> None:
+    automatic = {
+        role.key: role for role in roles.values() if role.head == "classifier" or not is_ported(role.config)
+    }
+    for key, role in automatic.items() if tp > 1 else ():
+        from models.automatic.support import not_sharded  # slow to import, and seldom needed
+
+        if remark := not_sharded(role.config, role.head == "classifier", tp):
+            console.warn(f"{key}: {remark}")
 
 
 def _critic(config: Config, policy: Policy, weights: bool) -> Role:
@@ -36,8 +49,10 @@ def _critic(config: Config, policy: Policy, weights: bool) -> Role:
 
 
 def _reward_model(path: str, weights: bool) -> Role:
-    """A ported family with one output is sharded like the trainer. Any other runs whole on each worker."""
+    """A ported family with one output is sharded like the trainer. Any other is sharded automatically."""
     folder = locate(path, "reward.model", weights)
     architecture = read_config(folder, {}, "reward.model")
+    if reason := unreadable(architecture):
+        raise UserError(f"reward.model: {reason}")
     sharded = not unsupported(architecture) and architecture.num_labels == 1
     return Role("reward.model", path, folder, architecture, "value" if sharded else "classifier")

@@ -59,6 +59,11 @@ FAMILIES = {
     "gpt2": _only("gpt2", hidden_size=128, intermediate_size=..., n_inner=80),
     "gpt_neox": _only("gpt_neox", hidden_size=128),
 }
+# Families without a port.
+UNPORTED = {
+    "opt": _only("opt", hidden_size=128, intermediate_size=..., ffn_dim=80, word_embed_proj_dim=128),
+    "phi3": {"model_type": "phi3", "head_dim": ..., "hidden_size": 128, "pad_token_id": 0},
+}
 
 
 def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, **changes):

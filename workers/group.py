@@ -68,7 +68,8 @@ class WorkerGroup:
 
     def forward(self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None) -> Columns:
         """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`."""
-        replicas = list(range(self.size)) if self.spec.roles[role].head == "classifier" else self._replicas
+        tensor_groups = [rank // self.spec.parallel.tp for rank in range(self.size)]
+        replicas = tensor_groups if self.spec.roles[role].head == "classifier" else self._replicas
         rows, shares = self._share(batch.bare(), replicas)
         parts = self._actors.run(_outputs, [(role, share, temperature, only) for share in shares])
         # Each response's outputs are copied once, straight from Ray's buffers to their place.

@@ -6,6 +6,7 @@ from math import lcm
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
+from models.families import is_ported
 from models.parallel.spans import split_heads
 from models.sizes import sizes_of
 from workers.cluster import address_of, local_gpus
@@ -42,6 +43,11 @@ def check_layout(spec: WorkerSpec, workers: int) -> None:
     if reason := _obstacle(spec, spec.parallel, workers):
         options = [f"{each.tp}/{each.pp}/{each.cp}" for each in trainer_layouts(spec, workers)]
         raise UserError(f"{reason}.\nWith {workers} workers, parallel.tp/pp/cp can be {', '.join(options)}.")
+    asked = spec.parallel.sequence and "sequence" in spec.parallel.model_fields_set and spec.parallel.tp > 1
+    if asked and not any(
+        role.head != "classifier" and is_ported(role.config) for role in spec.roles.values()
+    ):
+        raise UserError("parallel.sequence would have no effect: the model has no port. Set it to false.")
     if spec.rollout and spec.rollout.tp not in (sizes := engine_sizes(spec.roles["actor"].config, workers)):
         raise UserError(
             f"rollout.tp={spec.rollout.tp} must divide the workers ({workers}) and, for vLLM, the model's "
@@ -75,6 +81,11 @@ def _obstacle(spec: WorkerSpec, layout: ParallelSettings, workers: int) -> str |
     for role in spec.roles.values():
         if role.head == "classifier":
             continue
+        if not is_ported(role.config) and layout.pp * layout.cp > 1:
+            return (
+                f"{role.key} is of the type {role.config.model_type}, which has no port. Automatic tensor "
+                "parallelism cannot pipeline it or split tokens, so parallel.pp and parallel.cp must be 1"
+            )
         heads, layers = role.config.num_attention_heads, role.config.num_hidden_layers
         if layout.pp * layout.vpp > layers:
             return f"parallel.pp x vpp is {layout.pp * layout.vpp}, but {role.key} has only {layers} layers"

@@ -20,7 +20,7 @@ class Role:
     path: str  # as the user gave it
     folder: Path  # where the controller found it
     config: "PreTrainedConfig"
-    # A classifier is any transformers model for sequence classification, whole on each worker.
+    # A classifier is any transformers model for sequence classification, over one tensor-parallel group.
     head: Literal["language", "value", "classifier"]
     optimizer: AdamSettings | None = None  # frozen without one
     adapter: Adapter | None = None  # with one, only it is trained

@@ -1,6 +1,7 @@
 """Which architectures have a port. Checking a config loads no Megatron."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from models import gptq
@@ -30,25 +31,40 @@ def is_quantised(config: "PreTrainedConfig") -> bool:
     return bool(getattr(config, "quantization_config", None))
 
 
+def is_ported(config: "PreTrainedConfig") -> bool:
+    return config.model_type in FAMILIES
+
+
 def unsupported(config: "PreTrainedConfig") -> str | None:
     """What keeps this model from running on a port, if anything."""
-    if config.model_type not in FAMILIES:
-        return f"model_type {config.model_type!r} is not supported; the supported are {', '.join(FAMILIES)}"
-    if is_quantised(config) and (reason := gptq.unsupported(config.quantization_config)):
-        return reason
+    if not is_ported(config):
+        return f"model_type {config.model_type!r} has no port"
     try:
         FAMILIES[config.model_type](config)
     except UserError as error:
         return str(error)
-    return None
+    return unreadable(config)
+
+
+def unreadable(config: "PreTrainedConfig") -> str | None:
+    return gptq.unsupported(config.quantization_config) if is_quantised(config) else None
 
 
 def require_supported(config: "PreTrainedConfig", key: str) -> None:
-    if reason := unsupported(config):
+    """As a policy or a critic: on its port or, if it has none, under automatic tensor parallelism."""
+    if reason := unsupported(config) if is_ported(config) else unreadable(config):
         raise UserError(f"{key}: {reason}")
+    if not is_ported(config):
+        from models.automatic.support import untrainable
+
+        if reason := untrainable(config):
+            raise UserError(
+                f"{key}: model_type {config.model_type!r} is not supported: {reason}. "
+                f"Use a dense decoder-only model; there are ports of {', '.join(FAMILIES)}"
+            )
 
 
 def stage_class(config: "PreTrainedConfig") -> type["Stage"]:
-    from models.llama.model import Model
-
-    return Model
+    return resolve_name(
+        "models.llama.model:Model" if is_ported(config) else "models.automatic.stage:AutomaticModel"
+    )

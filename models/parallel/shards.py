@@ -26,12 +26,14 @@ class Piece:
     transposed: bool = False  # then all of the above is about the parameter's transpose
 
     def in_parameter(self, local: Tensor) -> Tensor:
+        if not self.shape:
+            return local
         return (local.T if self.transposed else local).narrow(self.dim, self.offset, len(self.span))
 
     @property
     def index(self) -> tuple[slice, ...]:
         """Selects the piece from the whole tensor."""
-        return (*[slice(None)] * self.dim, slice(self.span.start, self.span.stop))
+        return (*[slice(None)] * self.dim, slice(self.span.start, self.span.stop)) if self.shape else ()
 
 
 def describe(parameter: Tensor, dim: int, spans: Spans, transposed: bool = False) -> None:
@@ -39,7 +41,7 @@ def describe(parameter: Tensor, dim: int, spans: Spans, transposed: bool = False
     sizes, dim = (parameter.shape[::-1], 1 - dim) if transposed else (parameter.shape, dim)
     pieces, offset = [], 0
     for name, span in spans:
-        shape = (*sizes[:dim], span.whole, *sizes[dim + 1 :])
+        shape = (*sizes[:dim], span.whole, *sizes[dim + 1 :]) if sizes else ()
         pieces.append(Piece(name, shape, dim, span, offset, transposed))
         offset += len(span)
     vars(parameter)["pieces"] = pieces

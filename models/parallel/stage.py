@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from megatron.core import parallel_state
@@ -33,7 +33,7 @@ def parallel_config(
         # Placeholders: nothing we use reads them, and the real counts need not divide.
         num_layers=pp * (vpp or 1),
         num_attention_heads=tp,
-        hidden_size=config.hidden_size,
+        hidden_size=getattr(config, "hidden_size", tp),
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
         virtual_pipeline_model_parallel_size=vpp,
@@ -52,6 +52,8 @@ def parallel_config(
 
 class Stage(nn.Module):
     """What Megatron's schedules and the workers need of a model. A subclass builds the modules."""
+
+    shares_prompts = True  # if not, a pack must give each response a prompt of its own
 
     def __init__(
         self,
@@ -93,9 +95,12 @@ class Stage(nn.Module):
     def set_input_tensor(self, received: list[Tensor]) -> None:
         self._received = received[0]
 
+    def open(self, folder: Path) -> dict[str, Any]:
+        return open_weights(folder)
+
     def load(self, folder: Path, trained: bool = False) -> None:
         """Read this rank's slices and nothing else. A value head that will be `trained` may start at zero."""
-        tensors, pieces = open_weights(folder), []
+        tensors, pieces = self.open(folder), []
         for piece, view in all_pieces([self]):
             if trained and piece.name == VALUE_HEAD and piece.name not in tensors:
                 view.zero_()

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+from models.automatic.support import has_plain_score_head
 from models.errors import UserError
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.policy import Policy
+from rlhf.roles import say_what_stays_whole
 from rlhf.runs.loop import run_to_end
 from rlhf.runs.method import Method
 from rlhf.runs.step import Step
@@ -43,6 +45,7 @@ class Stage(Method):
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
         roles = self.roles(policy)
+        say_what_stays_whole(roles, config.parallel.tp)
         masked = roles["actor"].head == "language"
         self._train = load_examples(config.data, "train", policy, masked)
         self._val = load_examples(config.data, "val", policy, masked) if config.data.val else None
@@ -85,10 +88,10 @@ class RM(Stage):
     def roles(self, policy: Policy) -> dict[str, Role]:
         # The policy's config is the export's, which must load as a classifier with one output.
         config = policy.config
-        if config.model_type not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        if not has_plain_score_head(config):
             raise UserError(
-                f"model.path: transformers has no {config.model_type} for sequence classification, so it "
-                "could not load the reward model; start from another family"
+                f"model.path: transformers has no {config.model_type} classifier with a plain score head, "
+                "so it could not load the reward model; start from another family"
             )
         config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[config.model_type]]
         config.num_labels = 1

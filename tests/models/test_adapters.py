@@ -6,12 +6,14 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
+from models.errors import UserError
 from models.settings import ModelSettings
 from rlhf.policy import Policy
 from tests import oracle, updates
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, UNPORTED
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
 
@@ -24,6 +26,8 @@ CASES = {
     "lora-llama": ({"tie_word_embeddings": True}, LORA),
     "lora-gpt2": (FAMILIES["gpt2"], LORA),
     "lora-gpt_neox": (FAMILIES["gpt_neox"], LORA),
+    "lora-phi3": (UNPORTED["phi3"], LORA),
+    "soft-opt": (UNPORTED["opt"], SOFT),
     "soft-granite": (FAMILIES["granite"], SOFT),
     "soft-gpt2": (FAMILIES["gpt2"], SOFT),
 }
@@ -32,6 +36,12 @@ LAYOUTS = {
     "tp3-without-sp": (3, {"tp": 3, "sequence": False, "bucket_mb": 0.02}),
     "pp2-dp2": (4, {"pp": 2, "offload": "all", "recompute": True}),
 }
+RUNS = [
+    (case, layout)
+    for layout, (_, sizes) in LAYOUTS.items()
+    for case, (config, _) in CASES.items()
+    if config not in UNPORTED.values() or "pp" not in sizes
+]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +78,7 @@ def launched(policies, tmp_path_factory):
         (size, layout), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
         for case, policy in policies.items():
             policy.describe(out / case, "float32")
-        roles = {case: roles_of(policy) for case, policy in policies.items()}
+        roles = {case: roles_of(policy) for case, policy in policies.items() if (case, name) in RUNS}
         return on_ranks(size, layout, two_updates, roles, layout, out), out
 
     return launch
@@ -85,8 +95,7 @@ def as_saved(name):
     return "prompt_embeddings" if "prompt_encoder" in name else name.replace(".default", "")
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("case", "layout"), RUNS)
 def test_an_adapter_equals_peft(case, layout, policies, launched):
     (ranks, out), base = launched(layout), policies[case].folder
     first, reference, second = (
@@ -106,7 +115,9 @@ def test_an_adapter_equals_peft(case, layout, policies, launched):
 @pytest.mark.parametrize("case", CASES)
 def test_the_layout_does_not_change_an_adapter(case, launched):
     first, *others = (
-        load_file(launched(name)[1] / case / "adapter" / "adapter_model.safetensors") for name in LAYOUTS
+        load_file(launched(name)[1] / case / "adapter" / "adapter_model.safetensors")
+        for name in LAYOUTS
+        if (case, name) in RUNS
     )
     for other in others:
         oracle.assert_close(other, first)
@@ -117,3 +128,34 @@ def test_a_soft_prompt_starts_as_its_text(policies, launched):
     table = oracle.load(policies["soft-granite"].folder).get_input_embeddings()
     expected = table(torch.tensor([60, 7, 31, 60, 7]))
     oracle.assert_close(load_file(export)["prompt_embeddings"], expected, 1.001 * updates.LR)  # one Adam step
+
+
+def train_a_reward_model(role, other_rank, out):
+    from workers.worker import Worker
+
+    worker, other = (
+        Worker(WorkerSpec({"actor": each}, ParallelSettings(tp=2))) for each in (role, other_rank)
+    )
+    for _ in range(2):  # the head starts at zero, so the first update does not reach LoRA
+        updates.update(worker, "actor")
+    worker.export("actor", out)
+    worker.save("actor", out / "saved")
+    with pytest.raises(UserError, match=r"has no .*lora_.* of the shape"):
+        other.load("actor", out / "saved")
+    return updates.update(worker, "actor")
+
+
+def test_a_reward_model_trains_its_head_beside_lora(tiny, tmp_path):
+    policy, other = (Policy.open(ModelSettings(path=str(tiny()), lora={"rank": rank})) for rank in (3, 2))
+    policy.config.num_labels = 1
+    policy.describe(tmp_path, "float32")
+    roles = [each.actor("value", updates.ADAM) for each in (policy, other)]
+    records = on_ranks(2, {"tp": 2}, train_a_reward_model, *roles, tmp_path)
+    updates.check_outputs(oracle.load(tmp_path, "value"), records)
+    base = AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1)
+    adapted = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).get_base_model()
+
+    def ours(name):
+        return "score.weight" if "score" in name else f"base_model.model.{as_saved(name)}"
+
+    updates.check_update(adapted, records, ours)

@@ -99,7 +99,13 @@ class Engine:
 
 def _import_model_class(config: PreTrainedConfig) -> None:
     """vLLM 0.26 would inspect it in a new process, which imports all of vLLM again."""
-    for name in ModelRegistry.models.keys() & (config.architectures or ()):
+    names = ModelRegistry.models.keys() & (config.architectures or ())
+    if config.architectures and not names:
+        raise UserError(
+            f"model.path: vLLM has none of the architectures in its config.json, {config.architectures}, "
+            "so it cannot sample; use another model"
+        )
+    for name in names:
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 

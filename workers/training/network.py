@@ -115,11 +115,18 @@ class Network:
 
     def _as_computed(self, batch: Batch) -> Batch:
         """Only its lengths have a meaning: they are what the batch costs this model."""
-        return replace(batch, prompt_lengths=batch.prompt_lengths + self._prefix)
+        prompts = batch.prompt_lengths + self._prefix
+        if self.stages[0].shares_prompts:
+            return replace(batch, prompt_lengths=prompts)
+        whole = batch.response_lengths + prompts[batch.group]
+        return replace(batch, prompt_lengths=torch.zeros_like(prompts), response_lengths=whole)
 
     def _inputs(self, part: Batch, loss: Loss) -> tuple[Pack, Batch, Loss]:
         prompts = [F.pad(prompt, (self._prefix, 0)) for prompt in part.prompts()]  # room for a soft prompt
-        packed = pack(prompts, part.split(part.response_ids), part.group.tolist())
+        group = part.group.tolist()
+        if not self.stages[0].shares_prompts:
+            prompts, group = [prompts[index] for index in group], list(range(len(group)))
+        packed = pack(prompts, part.split(part.response_ids), group)
         return packed.to(self.device), part.to(self.device), loss
 
 

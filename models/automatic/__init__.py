@@ -1,0 +1,1 @@
+"""Tensor parallelism for transformers models that have no port."""

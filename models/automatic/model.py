@@ -1,0 +1,108 @@
+"""Sharding a transformers model in place, loading its shards, and gathering them for a while."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
+from torch import nn
+
+from models.automatic.layers import divide
+from models.automatic.plan import Plan, plan_for
+from models.automatic.skeleton import open_for, skeleton, unsliceable
+from models.errors import UserError
+from models.parallel.layers import replicated
+from models.parallel.loading import load_pieces
+from models.parallel.shards import all_pieces, describe, pieces_of
+from models.parallel.stage import parallel_config
+from models.weights import stored_tensor
+
+# What an attention module may have noted of its heads.
+_COUNTS = ("num_heads", "n_heads", "num_attention_heads", "num_key_value_heads", "all_head_size", "embed_dim")
+
+
+def shard(model: Any, parallel: TransformerConfig) -> Plan:
+    """Give a skeleton this rank's parameters, described and not yet filled."""
+    tp, device = parallel.tensor_model_parallel_size, "cpu" if parallel.use_cpu_initialization else "cuda"
+    plan = plan_for(model, tp)
+    before = dict(model.named_parameters(remove_duplicate=False))
+    for name, cut in plan.cuts.items():
+        model.set_submodule(name, divide(model.get_submodule(name), name, cut, parallel))
+    for pair in plan.pairs:
+        if pair.attention:
+            _divide_heads(model.get_submodule(pair.attention), tp)
+
+    # Tied parameters become one again: the first that was divided, else a whole one.
+    after = dict(model.named_parameters(remove_duplicate=False))
+    chosen = {before[name]: after[name] for name in reversed(before) if not after[name].is_meta}
+    summed = tuple(f"{module}." for pair in plan.pairs for module in pair.summed)
+    for name, old in before.items():
+        if old not in chosen:
+            chosen[old] = nn.Parameter(torch.empty_like(old, device=device, dtype=parallel.params_dtype))
+            span = replicated(len(old) if old.ndim else 1, partial=name.startswith(summed))
+            describe(chosen[old], 0, [(name, span)])
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, chosen[old].requires_grad_(old.requires_grad))
+    for name in model.state_dict().keys() & dict(model.named_buffers()).keys():
+        if (buffer := model.get_buffer(name)).is_meta:  # it was made in a parameter's likeness
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, torch.zeros_like(buffer, device=device))
+    model.to(device)
+    return plan
+
+
+def _divide_heads(attention: Any, tp: int) -> None:
+    holders = [attention]
+    if hasattr(attention, "qkv_proj"):  # it finds Q, K and V by the config's count
+        attention.config = copy.copy(attention.config)
+        holders.append(attention.config)
+    for holder in holders:
+        for name in vars(holder).keys() & _COUNTS:
+            setattr(holder, name, getattr(holder, name) // tp)
+
+
+def load_sharded(kind: Any, config: Any, folder: Path, dtype: torch.dtype) -> tuple[Any, Plan]:
+    """On Megatron's tensor-parallel group. Each rank reads only its own slices."""
+    model = skeleton(kind, config, dtype)
+    if reason := unsliceable(model):
+        raise UserError(f"{config.model_type}: {reason}")
+    tensors = open_for(model, folder)
+    plan = shard(model, parallel_config(config, dtype, sequence_parallel=False))
+    load_pieces(all_pieces([model]), tensors, folder)
+    stored = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in stored and (name in tensors or buffer.is_floating_point()):
+            buffer.copy_(stored_tensor(tensors, name, folder)[...])
+    return model.eval(), plan
+
+
+@contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Every rank must enter. The first rank's changes are kept."""
+    group = parallel_state.get_tensor_model_parallel_group()
+
+    def refuse(*_: Any) -> None:
+        raise UserError("a model cannot run while its parameters are gathered; call it after the block")
+
+    def scatter(parameter: nn.Parameter, local: torch.Tensor) -> None:
+        whole, parameter.data = parameter.data, local
+        torch.distributed.broadcast(whole, group=group, group_src=0)
+        for piece in pieces_of(parameter):
+            piece.in_parameter(local).copy_(whole[piece.index])
+
+    with ExitStack() as stack:
+        for parameter in module.parameters():
+            local, pieces = parameter.data, pieces_of(parameter)
+            whole = local.new_zeros(pieces[0].shape)
+            for piece in (piece for piece in pieces if piece.span.owner):
+                whole[piece.index] = piece.in_parameter(local)
+            torch.distributed.all_reduce(whole, group=group)
+            parameter.data = whole
+            stack.callback(scatter, parameter, local)
+        for each in module.modules():
+            stack.enter_context(each.register_forward_pre_hook(refuse))
+        yield

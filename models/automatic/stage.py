@@ -1,0 +1,85 @@
+"""A language model without a port, as the one stage of a trainer. It runs padded, and shares no prompt."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from models.automatic.model import shard
+from models.automatic.skeleton import open_for, skeleton
+from models.parallel.layers import new_parameter, replicated
+from models.parallel.packing import Pack
+from models.parallel.stage import Stage, values_of
+from models.weights import VALUE_HEAD
+
+
+class AutomaticModel(Stage):
+    shares_prompts = False
+
+    def build(self) -> None:
+        self.config.sequence_parallel = False
+        self.model = model = skeleton(AutoModelForCausalLM, self.architecture, self.config.params_dtype)
+        if self.head == "value":
+            width = model.get_output_embeddings().in_features
+            self.output = new_parameter(self.config, VALUE_HEAD, replicated(1, partial=False), width)
+            for name, child in list(model.named_children()):
+                if child is not model.base_model:
+                    delattr(model, name)
+        shard(model, self.config)
+        model.eval()
+        for layer in self.decoder_layers() if self.recompute else ():
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+    def open(self, folder: Path) -> dict[str, Any]:
+        return open_for(self.model, folder)
+
+    def decoder_layers(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(ids)
+
+    def forward(self, pack: Pack, temperature: float = 1.0) -> dict[str, Tensor]:
+        assert pack.key_index is None
+        rows = pack.rows if self.head == "value" else pack.rows[: len(pack.targets)]
+        found, places = [], []
+        for index in _alike_in_length(pack.query_lengths, pack.ids.device):
+            # Where each of the pack's tokens lies in this padded batch, or -1.
+            place = torch.full_like(pack.ids, -1)
+            place[index[index >= 0]] = (index.flatten() >= 0).nonzero()[:, 0]
+            wanted = (place[rows] >= 0).nonzero()[:, 0]
+            if len(wanted):  # the pack's own padding may be a batch of its own
+                found.append(self._run(pack.ids[index], index >= 0).flatten(0, 1)[place[rows[wanted]]])
+                places.append(wanted)
+        outputs = torch.cat(found)[torch.cat(places).argsort()]
+        if self.head == "value":
+            return values_of(outputs, self.output, pack)
+        distribution = torch.distributions.Categorical(
+            logits=outputs.float() / temperature, validate_args=False
+        )
+        return {"logprobs": distribution.log_prob(pack.targets), "entropy": distribution.entropy()}
+
+    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """Logits, or the last hidden states for a value head. Both inputs are (sequences, length)."""
+        inputs = {"input_ids": ids}
+        if self.adapted and self.prefix is not None:
+            rest = self.embed(ids[:, len(self.prefix) :])
+            inputs = {"inputs_embeds": torch.cat([self.prefix.expand(len(ids), -1, -1), rest], 1)}
+        model = self.model.base_model if self.head == "value" else self.model
+        return model(**inputs, attention_mask=mask.long(), use_cache=False, return_dict=True)[0]
+
+
+def _alike_in_length(lengths: list[int], device: torch.device) -> Iterator[Tensor]:
+    """The sequences' places in the pack, padded with -1, in batches of which less than half is padding."""
+    waiting = sorted(torch.arange(sum(lengths), device=device).split(lengths), key=len, reverse=True)
+    while waiting:
+        count = sum(2 * len(each) > len(waiting[0]) for each in waiting)
+        yield pad_sequence(waiting[:count], batch_first=True, padding_value=-1)
+        waiting = waiting[count:]

@@ -1,0 +1,63 @@
+"""What can be done with a model that has no port. This loads no Megatron."""
+
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+)
+
+from models.automatic.plan import plan_for
+from models.automatic.skeleton import skeleton, unsliceable
+from models.weights import VALUE_HEAD
+
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+
+
+def untrainable(config: PreTrainedConfig) -> str | None:
+    name = config.model_type
+    if (
+        name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or name in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        or config.is_encoder_decoder
+    ):
+        return "it is no decoder-only language model"
+    for size in (size for size in _SIZES if not isinstance(getattr(config, size, None), int)):
+        return f"its config states no {size}"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # there may be one for each kind of layer
+        if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
+            return f"rope_type {each['rope_type']!r} changes with the length, unlike in the sampler"
+    model = skeleton(AutoModelForCausalLM, config)
+    for path, module in model.named_modules():
+        if path.endswith("encoder_attn") or getattr(module, "is_causal", None) is False:
+            return f"it is no decoder-only language model, as {path} shows"
+    if reason := unsliceable(model):
+        return reason
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for tensor, value in model.state_dict().items():
+        if tensor not in parameters or not value.ndim:
+            return f"{tensor} is a stored buffer or a scalar, which checkpoints and exports do not carry"
+    if model.base_model is model or not any(
+        isinstance(each, GradientCheckpointingLayer) for each in model.modules()
+    ):
+        return "its decoder layers cannot be told from its head"
+    return None
+
+
+def not_sharded(config: PreTrainedConfig, classifier: bool, tp: int) -> str | None:
+    model = skeleton(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
+    if reason := unsliceable(model):
+        return f"{reason}, and is whole on every worker"
+    return plan_for(model, tp).remark()
+
+
+def has_plain_score_head(config: PreTrainedConfig) -> bool:
+    """Whether transformers' classifier of this family is its decoder with our value head."""
+    if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return False
+    model = skeleton(AutoModelForSequenceClassification, config)
+    return [name for name in model.state_dict() if not name.startswith(f"{model.base_model_prefix}.")] == [
+        VALUE_HEAD
+    ]
