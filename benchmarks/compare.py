@@ -43,6 +43,12 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, A
     command, environment = system.launch(options.workload, folder, options.steps)
     if not find_spec(system.package):
         raise CannotRun(f"{system.package} is not installed")
+    if name == "verl" and options.verl_path:
+        environment["PYTHONPATH"] += f"{os.pathsep}{options.verl_path.resolve()}"
+    elif name == "verl" and not find_spec("flash_attn"):
+        raise CannotRun(
+            "it needs the flash-attn package; install that, or name a folder with it as --verl-path"
+        )
     command += [change.partition(":")[2] for change in options.set if change.startswith(f"{name}:")]
     log, peak, seen = folder / f"{name}.log", 0, set()
     deadline = time.monotonic() + options.minutes * 60
@@ -50,18 +56,22 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, A
         process = subprocess.Popen(
             command, env=os.environ | _OFFLINE | environment, stdout=output, stderr=output
         )
-    try:
-        while process.poll() is None and time.monotonic() < deadline:
+
+    def lines() -> list[str]:
+        return (folder / system.log).read_text().split("\n")[:-1] if (folder / system.log).exists() else []
+
+    try:  # it is ended after its last step, ahead of any checkpoint
+        while process.poll() is None and time.monotonic() < deadline and len(lines()) < options.steps:
             seen.update(memory.family(process.pid))
             peak = max(peak, memory.used_bytes(process.pid))
             time.sleep(0.5)
     finally:
-        for each in seen:
+        process.kill()
+        process.wait()
+        for each in psutil.wait_procs(seen, timeout=5)[1]:  # those that do not follow it by themselves
             with suppress(psutil.Error):
                 each.kill()
-        process.wait()
-    lines = (folder / system.log).read_text().splitlines() if (folder / system.log).exists() else []
-    steps = [system.read(json.loads(line), workload) for line in lines]
+    steps = [system.read(json.loads(line), workload) for line in lines()]
     if len(steps) < 2:
         raise CannotRun(f"it ended after {len(steps)} step(s):\n{log.read_text(errors='replace')[-3000:]}")
     return summary(steps[1:], workload, options.peak_tflops) | {"peak GiB": peak / 2**30, "steps": steps}
@@ -120,6 +130,7 @@ def main() -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="SYSTEM:KEY=VALUE", help="one of its own settings"
     )
+    parser.add_argument("--verl-path", type=Path, help="a folder of packages that only verl sees")
     parser.add_argument("--peak-tflops", type=float, help=f"for MFU; known for {', '.join(PEAK_TFLOPS)}")
     parser.add_argument("--json", type=Path, help="where the JSON goes; by default it is printed")
     parser.add_argument("--keep", type=Path, help="a new folder for the workload and the logs")

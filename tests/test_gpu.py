@@ -1,5 +1,6 @@
 """Every check that needs a GPU: `make test-gpu`. Nothing is downloaded."""
 
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -105,6 +106,7 @@ def test_the_engine_follows_the_trainer_on_the_yardstick(algorithm, yardstick, t
     subprocess.run(
         [sys.executable, "-m", "rlhf", "train", *yardstick, *given, f"cluster.device={DEVICE}"], check=True
     )
+    shutil.rmtree(tmp_path / "checkpoints")  # 15 GB for each trained model
     rows = metrics(tmp_path)
     assert [row["rollout/logprob_gap"] < 0.03 for row in rows] == [True] * 3
     assert rows[-1]["actor/ref_kl"] > 1e-4  # the weights have moved

@@ -14,7 +14,6 @@ from models.errors import RunError, UserError
 from workers.cluster import Cluster
 
 _ENVIRONMENT = {
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron's overlap needs kernels to start in order
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs to see its peers' GPUs
     "VLLM_NO_USAGE_STATS": "1",
@@ -67,6 +66,8 @@ class Actors:
             raise UserError(_shortage(cluster, list(each), together))
         nodes = ray.util.placement_group_table(self._placement)["bundles_to_node_id"]
         environment = _ENVIRONMENT | cluster.environment
+        if together > 1:  # the overlap of tensor parallelism needs kernels to start in order
+            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if not cluster.on_gpus:
             environment["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes "" to mean that a GPU comes later
         host = _host().options
