@@ -18,6 +18,11 @@ COMMANDS = {
         "rlhf.checks:check",
         "rlhf.settings:Config",
     ),
+    "plan": Command(
+        "list the layouts that fit a cluster, from the model's config alone",
+        "rlhf.planning.command:plan",
+        "rlhf.settings:PlanConfig",
+    ),
     "score": Command(
         "grade saved or handwritten responses in this process",
         "rlhf.regrading:score",

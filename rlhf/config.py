@@ -126,7 +126,7 @@ def shareable(value: Any, key: str = "") -> Any:
 
 def keys_of(schema: type[Settings]) -> dict[str, Any]:
     """Each key's pydantic field."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, field in schema.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             keys |= {f"{name}.{key}": inner for key, inner in keys_of(field.annotation).items()}

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -71,6 +71,13 @@ def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
         if step < steps:
             cells.append(f"{timedelta(seconds=round(seconds * (steps - step)))} left")
     say("  ".join(cells))
+
+
+def show_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """The first column is aligned to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
+    for first, *others in heads, *rows:
+        say("  ".join(["", first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))
 
 
 def show_scores(places: list[str], scores: "Scores") -> None:

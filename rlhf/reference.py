@@ -24,7 +24,7 @@ that holds spaces or brackets for Hydra as well as for the shell: `"data.system_
 `${oc.env:NAME}` reads the environment, and stays unresolved wherever the settings are recorded.
 
 An unknown key is refused, and so is one that the other keys leave without effect. The first tables are
-those of `rlhf train`. The commands `check`, `eval` and `score` take those of them that they use.
+those of `rlhf train`. The commands `check`, `plan`, `eval` and `score` take those of them that they use.
 [`algorithm=NAME`](algorithms.md) chooses a preset, which changes some of these defaults.
 """
 _STAGES = ("sft", "rm", "dpo")

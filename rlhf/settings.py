@@ -63,7 +63,8 @@ class BatchSettings(Settings):
     prompts: PositiveInt = 64
     """Prompts in a step."""
     micro_tokens: PositiveInt | None = None
-    """Tokens in a micro-batch, which changes memory and speed only: 8,192 on a GPU, 2,048 on a CPU."""
+    """Tokens in a micro-batch, which changes memory and speed only. By default chosen to fit the GPU, and
+    2,048 on a CPU."""
 
 
 class SampledBatchSettings(BatchSettings):
@@ -156,6 +157,12 @@ class Config(BaseConfig):
 class OptionalDataSettings(DataSettings):
     train: Sources | None = None  # type: ignore[assignment]
     """The prompts of training."""
+
+
+class PlanConfig(Config):
+    """The settings of `rlhf plan`: any of `train`'s, so that the same overrides serve both."""
+
+    data: OptionalDataSettings
 
 
 class EvalConfig(Config):

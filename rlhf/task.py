@@ -17,7 +17,7 @@ from rlhf.roles import roles_for
 from rlhf.settings import Config
 from workers.batch import Batch
 from workers.group import WorkerGroup
-from workers.spec import Sampling, WorkerSpec
+from workers.spec import Role, Sampling, WorkerSpec
 
 
 class Task:
@@ -35,14 +35,8 @@ class Task:
         self.sampling = Sampling(
             config.batch.samples_per_prompt, limit, policy.stop_ids, config.rollout.temperature
         )
-        self.spec = WorkerSpec(
-            roles_for(config, policy, weights, training),
-            config.parallel,
-            config.model.dtype,
-            config.batch.micro_tokens,
-            config.rollout,
-            context=max(each.longest for each in self._sets) + limit,
-        )
+        longest = max(each.longest for each in self._sets)
+        self.spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
 
     def rewards(self, log: Path | None, steps: int = 0, in_process: bool = False) -> Rewards:
         """To be entered, which starts the reward functions' processes."""
@@ -85,6 +79,20 @@ class Task:
             prompt = prompts[row // val.samples_per_prompt].text
             console.say(f"  {scores.reward[row]:6.2f}  {prompt[-200:]!r} -> {scores.texts[row]!r}", "dim")
         return batch, scores, validation_metrics(prompts, batch.group, scores)
+
+
+def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerSpec:
+    sizes = config.batch
+    return WorkerSpec(
+        roles,
+        config.parallel,
+        config.model.dtype,
+        sizes.micro_tokens,
+        config.rollout,
+        context,
+        step_samples=sizes.prompts * sizes.samples_per_prompt,
+        update_samples=(sizes.prompts_per_update or sizes.prompts) * sizes.samples_per_prompt,
+    )
 
 
 def _seed(*parts: object) -> int:

@@ -1,8 +1,10 @@
 """Every check that needs a GPU: `make test-gpu`. Nothing is downloaded."""
 
+import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -110,3 +112,27 @@ def test_the_engine_follows_the_trainer_on_the_yardstick(algorithm, yardstick, t
     rows = metrics(tmp_path)
     assert [row["rollout/logprob_gap"] < 0.03 for row in rows] == [True] * 3
     assert rows[-1]["actor/ref_kl"] > 1e-4  # the weights have moved
+
+
+def estimated_and_measured_gib(overrides, folder):
+    """Of two steps with no memory setting given."""
+    given = ["run.steps=2", "cluster.workers=1", f"cluster.device={DEVICE}", f"run.dir={folder}"]
+    output = subprocess.check_output([sys.executable, "-m", "rlhf", "train", *overrides, *given], text=True)
+    assert "may not fit" not in output
+    estimated = float(re.search(r"an estimated ([\d.]+) of", output)[1])
+    return estimated, max(row["perf/peak_memory_gib"] for row in metrics(folder))
+
+
+def test_the_planned_peak_is_the_yardsticks(yardstick, tmp_path):
+    estimated, measured = estimated_and_measured_gib(yardstick, tmp_path)
+    assert estimated == pytest.approx(measured, rel=0.15)
+
+
+def test_ppo_on_the_shape_of_llama_3b_needs_no_memory_setting(tmp_path):
+    small = WORKLOADS["yardstick-ppo"]
+    sizes = {"hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24, "head_dim": 128}
+    workload = replace(small, config=type(small.config).from_dict(small.config.to_dict() | sizes))
+    workload.write(tmp_path)
+    torch.cuda.empty_cache()
+    estimated_and_measured_gib(workload.overrides(tmp_path), tmp_path / "run")
+    assert len(metrics(tmp_path / "run")) == 2

@@ -18,18 +18,21 @@ from workers.actors import Actors
 from workers.balance import rank_shares, spread_evenly
 from workers.batch import Batch, Columns, Loss
 from workers.cluster import Cluster
+from workers.memory.settling import Settled, gpu_bytes
 from workers.spec import Sampling, Update, WorkerSpec
 
 
 class WorkerGroup:
     def __init__(self, spec: WorkerSpec, cluster: Cluster, logs: Path, first_import: str = "workers") -> None:
-        self.spec, self.size, self.dtype = spec, cluster.workers, spec.dtype_on(cluster.on_gpus)
+        self.size, self.dtype = cluster.workers, spec.dtype_on(cluster.on_gpus)
         self._engine_size = spec.rollout.tp if spec.rollout else 1
         self._actors = Actors(cluster, lcm(spec.parallel.tp, self._engine_size), first_import)
         ranks = range(self.size)
         with tempfile.NamedTemporaryFile(dir=logs) as marker:
             self._actors.run(process.open_log, [(Path(marker.name), rank) for rank in ranks])
         nodes = self._actors.run(process.node, [()] * self.size)
+        self.memory = self._settle(spec, cluster)
+        self.spec = spec = self.memory.spec
         (rendezvous,) = self._actors.run(process.listen, [()])
         timeout_s = cluster.settings.timeout_s
         self._replicas = self._actors.run(
@@ -119,6 +122,12 @@ class WorkerGroup:
         self._actors.run(process.start_profile, [()])
         yield
         self._actors.run(process.stop_profile, [(file.resolve(),)])
+
+    def _settle(self, spec: WorkerSpec, cluster: Cluster) -> Settled:
+        """For the smallest GPU. Every rank works it out, and so imports Megatron at the same time."""
+        smallest = min(self._actors.run(gpu_bytes, [()] * self.size))
+        arguments = (spec, self.size, smallest, cluster.settings.gpu_bytes)
+        return self._actors.run(process.settle_memory, [arguments] * self.size)[0]
 
     def _tell_all(self, verb: str, *arguments: Any) -> list[Any]:
         return self._actors.run(process.call, [(verb, *arguments)] * self.size)

@@ -13,6 +13,7 @@ import ray
 import torch
 
 from models.errors import UserError
+from workers.memory.settling import Settled, settle
 from workers.spec import WorkerSpec
 
 _STORAGE_WAIT_S = 10  # network file systems show new files late
@@ -44,6 +45,11 @@ def listen() -> tuple[str, int]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     _held["listener"] = socket.create_server((host, 0), family=family)
     return host, _held["listener"].getsockname()[1]
+
+
+def settle_memory(spec: WorkerSpec, size: int, actual: int, named: int) -> Settled:
+    gc.disable()  # this may import Megatron; `start` follows, and switches it on again
+    return settle(spec, size, actual, named)
 
 
 def start(

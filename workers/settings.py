@@ -6,6 +6,13 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from models.settings import Settings
 
+# What CUDA can use of each card, rounded down.
+GPU_GIB = {
+    **{"l4": 22, "a10g": 22, "a100-40": 39, "l40s": 44},
+    **{"h100": 79, "a100": 79, "h20": 95, "h200": 139, "b200": 178},
+}
+ENGINE_LIMITS: dict[str, Any] = {"max_num_seqs": 512, "max_num_batched_tokens": 16384}  # on a GPU
+
 # vLLM's arguments that decide what is sampled or how weights arrive, with the key to use instead.
 _OWNED_BY_US = {
     **dict.fromkeys(("model", "tokenizer", "revision", "hf_config_path"), "model.path"),
@@ -39,7 +46,8 @@ class RolloutSettings(Settings):
     tp: PositiveInt = 1
     """The engine's tensor-parallel size."""
     engine: dict[str, Any] = {}
-    """Further arguments for vLLM, such as `gpu_memory_utilization` or `max_num_seqs`."""
+    """Further arguments for vLLM, such as `max_num_seqs`. Unless given, `gpu_memory_utilization` is chosen
+    to fit the GPU."""
 
     @field_validator("engine")
     @classmethod
@@ -61,10 +69,12 @@ class ParallelSettings(Settings):
     """Context-parallel size: how many workers share each micro-batch's tokens."""
     sequence: bool = True
     """Under tensor parallelism, also divide the norms and residuals by token."""
-    recompute: bool = False
-    """Keep only each layer's input, and compute the layer again for the backward pass."""
-    offload: Literal["none", "optimizer", "all"] = "none"
-    """What waits in host memory while unused: nothing, optimizer state, or that and idle models."""
+    recompute: bool | None = None
+    """Keep only each layer's input, and compute the layer again for the backward pass. By default chosen
+    to fit the GPU."""
+    offload: Literal["none", "optimizer", "all"] | None = None
+    """What waits in host memory while unused: nothing, optimizer state, or that and idle models. By
+    default chosen to fit the GPU."""
     bucket_mb: PositiveFloat = 256
     """MiB of weights or gradients that are sent between workers at a time."""
 
@@ -80,10 +90,24 @@ class ClusterSettings(Settings):
     """A Ray cluster's address. By default the job's cluster or `RAY_ADDRESS`, else a private local Ray."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is `cuda` if the cluster has a GPU at the start. Name `cuda` if it scales up from none."""
+    gpu: PositiveFloat | str | None = Field(None, union_mode="left_to_right")
+    """The GPU that memory is planned for: a name such as `h100`, or its GiB. By default the workers' own."""
     wait_s: NonNegativeFloat = 30
     """How long to wait for resources, at the start and after a failure. Raise it for an autoscaler."""
     timeout_s: PositiveFloat = 7200
     """The limit for one phase of a step on the workers, and for any collective within it."""
+
+    @field_validator("gpu")
+    @classmethod
+    def _known(cls, gpu: float | str | None) -> float | str | None:
+        if isinstance(gpu, str) and gpu.lower() not in GPU_GIB:
+            raise ValueError(f"expected a number of GiB, or one of {', '.join(GPU_GIB)}")
+        return gpu
+
+    @property
+    def gpu_bytes(self) -> int:
+        """0 if none is named."""
+        return int(2**30 * (GPU_GIB[self.gpu.lower()] if isinstance(self.gpu, str) else self.gpu or 0))
 
 
 class AdamSettings(Settings):

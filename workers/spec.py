@@ -39,6 +39,8 @@ class WorkerSpec:
     micro_tokens: int | None = None
     rollout: RolloutSettings | None = None  # no engine without it
     context: int = 0  # the most tokens of a prompt with its response
+    step_samples: int = 1  # these two only guide the memory settings
+    update_samples: int = 1
 
     def dtype_on(self, gpu: bool) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"

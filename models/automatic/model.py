@@ -38,7 +38,7 @@ def shard(model: Any, parallel: TransformerConfig) -> Plan:
 
     # Tied parameters become one again: the first that was divided, else a whole one.
     after = dict(model.named_parameters(remove_duplicate=False))
-    chosen = {before[name]: after[name] for name in reversed(before) if not after[name].is_meta}
+    chosen = {before[name]: after[name] for name in reversed(before) if after[name] is not before[name]}
     summed = tuple(f"{module}." for pair in plan.pairs for module in pair.summed)
     for name, old in before.items():
         if old not in chosen:

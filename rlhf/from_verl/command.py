@@ -14,7 +14,16 @@ from rlhf.from_verl.translation import Translation, Verdict
 from rlhf.settings import Config
 
 _RULES = (
-    *(rules.renamed, rules.critic, rules.data, rules.reward, rules.advantage, rules.loss, rules.kl),
+    *(
+        rules.renamed,
+        rules.lora,
+        rules.critic,
+        rules.data,
+        rules.reward,
+        rules.advantage,
+        rules.loss,
+        rules.kl,
+    ),
     *(length, rules.optimizers, rules.validation, rules.memory, rules.records),
 )
 _NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model")

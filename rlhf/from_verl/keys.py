@@ -71,6 +71,10 @@ SECTIONS = {
 
 # The value goes through one of the rules.
 CONVERTED: Table = {
+    f"{MODEL}.lora_rank": ("model.lora.rank", 0),
+    f"{MODEL}.lora_alpha": ("model.lora.alpha", 16),
+    f"{MODEL}.lora.rank": ("model.lora.rank", 0),
+    f"{MODEL}.lora.alpha": ("model.lora.alpha", 32),
     "data.filter_overlong_prompts": ("data.overlong", False),
     "algorithm.adv_estimator": ("algorithm", "gae"),
     "algorithm.norm_adv_by_std_in_grpo": ("algorithm.advantage", True),
@@ -149,6 +153,7 @@ _NOT_NEEDED = {
     ),
     "vLLM samples, inside each worker": (
         "*.rollout.name *.rollout.mode *.hybrid_engine *.free_cache_engine *.load_format *.layered_summon "
+        "*.model.lora.merge "
         "*.agent.num_workers *.rollout.max_model_len *.enable_chunked_prefill *.enable_prefix_caching "
         "*.checkpoint_engine.* *.disable_log_stats"
     ),
@@ -178,7 +183,8 @@ _MISSING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "*.multi_turn.enable": ("there are no tool turns", (False,)),
     "*.expert_*parallel_size": ("there is no expert parallelism", (1, None)),
     f"{ROLLOUT}.*_parallel_size": ("engines have only rollout.tp", (1,)),
-    "*.lora_rank": ("there is no LoRA", (0,)),
+    "critic.model.lora*rank": ("the critic trains all its weights", (0,)),
+    f"{MODEL}.target_modules": ("LoRA adapts all of a layer's linear weights", ("all-linear",)),
     "*.trust_remote_code": ("a model's own code is never run", (False,)),
     "data.*_max_samples": ("all rows are used; shorten the file", (-1,)),
     "*.shuffle": ("a step's updates take its prompts in order", (False,)),

@@ -1,6 +1,6 @@
 """From verl's settings to ours, one subject at a time."""
 
-from rlhf.from_verl.keys import ACTOR, FUNCTION, KNOWN, RENAMED, ROLLOUT, ours_for, why_not_needed
+from rlhf.from_verl.keys import ACTOR, FUNCTION, KNOWN, MODEL, RENAMED, ROLLOUT, ours_for, why_not_needed
 from rlhf.from_verl.translation import Translation
 
 _PRESETS = {
@@ -20,6 +20,14 @@ def renamed(verl: Translation) -> None:
     for key in [key for key in verl.given if key not in KNOWN and not why_not_needed(key)]:
         if inside := ours_for(key):
             verl.put(inside, verl[key], key)
+
+
+def lora(verl: Translation) -> None:
+    """verl's FSDP and Megatron engines spell it differently."""
+    for rank, alpha in ((f"{MODEL}.lora{joint}rank", f"{MODEL}.lora{joint}alpha") for joint in "_."):
+        if verl[rank]:
+            verl.put("model.lora.rank", verl[rank], rank)
+            verl.put("model.lora.alpha", verl[alpha], alpha)
 
 
 def critic(verl: Translation) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from models.errors import RunStopped, UserError
 from rlhf import console
+from rlhf.config import format_override
 from rlhf.runs.files import read_metrics
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import identity_of
@@ -20,6 +21,7 @@ from workers.actors import WorkerLost
 from workers.cluster import Cluster, connect
 from workers.group import WorkerGroup
 from workers.layout import count_workers
+from workers.memory.settling import Settled
 
 MAX_SKIPPED = 3  # updates of one role in a row
 
@@ -55,6 +57,15 @@ def run_to_end(method: Method) -> Path:
     return folder.path
 
 
+def _show_memory(memory: Settled) -> None:
+    estimate = f"an estimated {memory.peak / 2**30:.1f} of {memory.capacity / 2**30:.1f} GiB"
+    if memory.chosen:
+        chosen = " ".join(format_override(key, value) for key, value in memory.chosen.items())
+        console.say(f"Memory settings chosen: {chosen}" + (f", for {estimate}" if memory.capacity else ""))
+    if not memory.fits:
+        console.warn(f"this layout may not fit: it needs {estimate}. rlhf plan lists those that do")
+
+
 class _Run:
     def __init__(self, method: Method, folder: RunFolder, saver: Saver) -> None:
         self._method, self._folder, self._saver, self._settings = method, folder, saver, method.config.run
@@ -69,6 +80,7 @@ class _Run:
                 with console.working(f"Loading the models on {cluster.workers} {device} worker(s)"):
                     workers = WorkerGroup(self._method.spec, cluster, self._folder.logs, first_import="rlhf")
                 with workers:
+                    _show_memory(workers.memory)
                     progress = self._saver.restore(workers)
                     self._symptoms = Symptoms(read_metrics(self._folder.path))
                     with Tracking(self._method.config, self._folder.path) as self._tracking:

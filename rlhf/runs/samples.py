@@ -20,7 +20,7 @@ def sample_rows(prompts: Sequence[Prompt], batch: Batch, tokenizer: Any, count: 
     stop = 0
     for index in range(min(count, len(batch))):
         start, stop = stop, stop + int(batch.response_lengths[index])
-        prompt, ids = prompts[batch.group[index]], batch.response_ids[start:stop].tolist()
+        prompt, ids = prompts[int(batch.group[index])], batch.response_ids[start:stop].tolist()
         reward = float(batch["raw_reward"][index])
         rows.append(
             {

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from itertools import batched
+from dataclasses import replace
+from itertools import batched, chain
 from pathlib import Path
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
@@ -49,7 +50,10 @@ class Stage(Method):
         masked = roles["actor"].head == "language"
         self._train = load_examples(config.data, "train", policy, masked)
         self._val = load_examples(config.data, "val", policy, masked) if config.data.val else None
+        rows = chain(self._train, self._val or ())
+        longest = max(len(row.ids) + sum(map(len, row.answer[0])) for row in rows)
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
+        spec = replace(spec, context=longest, update_samples=config.batch.prompts)
         super().__init__(config, policy, spec, self._train, self._val, config.batch.prompts)
 
     def roles(self, policy: Policy) -> dict[str, Role]:

@@ -155,6 +155,7 @@ CASES = {
             "adam_beta2": 0.95,
         }
     },
+    "A.model.lora_rank=8 A.model.target_modules=all-linear": {"model.lora": {"rank": 8, "alpha": 16}},
     "A.rollout.val_kwargs.n=4 A.rollout.val_kwargs.top_p=0.7": {"val": {"samples_per_prompt": 1, "top_p": 1}},
     "A.rollout.val_kwargs={n:4,temperature:0.6}": {"val": {"samples_per_prompt": 4, "temperature": 0.6}},
     "--config-name ppo_megatron_trainer.yaml A.actor.megatron.context_parallel_size=2 "

@@ -17,7 +17,7 @@ from models.sizes import sizes_of
 from models.source import without_quantization
 from workers.batch import Batch
 from workers.rollout.core import sample
-from workers.settings import RolloutSettings
+from workers.settings import ENGINE_LIMITS, RolloutSettings
 from workers.spec import Sampling
 
 _CPU_SEQUENCES = 64
@@ -112,8 +112,7 @@ def _import_model_class(config: PreTrainedConfig) -> None:
 def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
     return {
         "gpu_memory_utilization": 0.4,
-        "max_num_seqs": 512,
-        "max_num_batched_tokens": 16384,
+        **ENGINE_LIMITS,
         # Ray shows each worker only its own GPU, and vLLM's own all-reduce needs to see its peers'.
         "disable_custom_all_reduce": settings.tp > 1,
     }

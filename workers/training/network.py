@@ -30,7 +30,7 @@ class Network:
         self.layout, self.micro_tokens = layout, micro_tokens
         self.config = parallel_config(role.config, dtype, layout.sequence)
         self.stages = [
-            stage_class(role.config)(role.config, self.config, role.head, chunk, layout.recompute)
+            stage_class(role.config)(role.config, self.config, role.head, chunk, bool(layout.recompute))
             for chunk in (range(layout.vpp) if layout.vpp > 1 else [None])
         ]
         for stage in self.stages:

@@ -31,7 +31,9 @@ class Trainer(Network):
             [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
         )
         self.config.finalize_model_grads_func = _finish_without_averaging
-        self.optimizer = Optimizer(chunks, role.optimizer, offload=self.layout.offload != "none")
+        self.optimizer = Optimizer(
+            chunks, role.optimizer, offload=self.layout.offload in ("optimizer", "all")
+        )
         return chunks
 
     def train(self, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:

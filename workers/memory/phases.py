@@ -1,0 +1,180 @@
+"""What the fullest GPU holds in each phase of a step."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import NamedTuple
+
+from models.adapters import prefix_length
+from models.parallel.spans import split_heads
+from models.sizes import Sizes
+from workers.memory.activations import Pass
+from workers.memory.state import Census, Place, State
+from workers.settings import ENGINE_LIMITS, ParallelSettings
+from workers.spec import WorkerSpec
+
+GIB = 2**30
+USABLE = 0.9  # of a GPU; the rest is for fragmentation and for what the estimates miss
+# Allowances, not measurements: CUDA with the sleeping engine, NCCL, CUDA graphs, and a worker's process.
+_RUNTIME, _NCCL, _GRAPHS, _PROCESS = 3 * GIB, GIB, GIB, 6 * GIB
+
+
+class Parts(NamedTuple):
+    weights: int = 0
+    gradients: int = 0
+    optimizer: int = 0
+    activations: int = 0
+    kv_cache: int = 0
+    runtime: int = 0
+
+    def plus(self, **more: int) -> "Parts":
+        return self._replace(**{name: getattr(self, name) + size for name, size in more.items()})
+
+
+@dataclass(frozen=True)
+class Estimate:
+    phases: dict[str, Parts]
+    host: int  # for each worker
+    engine: int = 0  # vLLM's share: its weights, workspace and KV cache
+    cache_tokens: int = 0
+    cramped: bool = False  # the KV cache will make samples wait
+    starved: bool = False  # it cannot hold even one
+
+    @property
+    def peak(self) -> int:
+        return max(map(sum, self.phases.values()))
+
+    def fits(self, capacity: int) -> bool:
+        return self.peak <= USABLE * capacity and not self.starved
+
+
+def estimate(spec: WorkerSpec, workers: int, capacity: int, census: Census) -> Estimate:
+    """Unless the settings fix its share, the engine takes what it can use of what `capacity` leaves."""
+    phases: dict[str, Parts] = {}
+    host = 0
+    for place in _fullest_places(census.shape(spec.roles["actor"]).sizes, spec.parallel.tp, spec.parallel.pp):
+        rank = _Rank(spec, workers, place, census)
+        host = max(host, rank.host())
+        for name, parts in rank.phases():
+            phases[name] = max(phases.get(name, parts), parts, key=sum)
+    return (
+        _with_engine(phases, host, spec, workers, capacity, census)
+        if spec.rollout
+        else Estimate(phases, host)
+    )
+
+
+def _with_engine(
+    phases: dict[str, Parts], host: int, spec: WorkerSpec, workers: int, capacity: int, census: Census
+) -> Estimate:
+    assert spec.rollout
+    actor, arguments, tp = spec.roles["actor"], ENGINE_LIMITS | spec.rollout.engine, spec.rollout.tp
+    shape, weights = census.shape(actor), census.whole(actor, tp).weights
+    most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
+    prefill = Pass(
+        replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, census.itemsize
+    )
+    workspace = _GRAPHS + prefill.layer() + 16 * most_sequences * shape.vocabulary  # logits, in four copies
+    awake = phases["generate"].plus(weights=weights, activations=workspace)
+
+    per_token = 2 * shape.layers * ceil(shape.sizes.kv_heads / tp) * shape.sizes.head_dim * census.itemsize
+    one = per_token * (spec.context + prefix_length(actor.adapter) + 32)  # blocks are rounded up
+    wanted = one * min(most_sequences, ceil(spec.step_samples * tp / workers))
+    if arguments.get("kv_cache_memory_bytes"):
+        cache = int(arguments["kv_cache_memory_bytes"])
+    elif arguments.get("gpu_memory_utilization"):
+        cache = max(0, int(float(arguments["gpu_memory_utilization"]) * capacity) - weights - workspace)
+    else:  # never so little that a low guess at the workspace would leave vLLM none
+        cache = max(one + GIB, min(wanted, int(USABLE * capacity) - sum(awake)))
+    return Estimate(
+        phases | {"sync": phases["sync"].plus(weights=weights), "generate": awake.plus(kv_cache=cache)},
+        host,
+        engine=weights + workspace + cache,
+        cache_tokens=cache // per_token,
+        cramped=cache < min(wanted / 2, capacity / 4),
+        starved=cache < one,
+    )
+
+
+def checkpoint_bytes(spec: WorkerSpec, census: Census) -> int:
+    """A float32 weight and two moments for each trained number, under any layout."""
+    return sum(12 * census.whole(role).trained for role in spec.roles.values() if role.optimizer)
+
+
+@functools.cache
+def _fullest_places(sizes: Sizes, tp: int, pp: int) -> list[Place]:
+    """Earlier ranks get the larger parts of all but the heads, and the last stage has the output layer."""
+    queries = [len(each) for each, _ in split_heads(sizes.heads, sizes.kv_heads, tp)]
+    return [Place(rank, stage) for rank in {0, queries.index(max(queries))} for stage in {0, pp - 1}]
+
+
+class _Rank:
+    """Follows what `Worker` and `Optimizer` keep on the device. The engine is not yet counted."""
+
+    def __init__(self, spec: WorkerSpec, workers: int, place: Place, census: Census) -> None:
+        self._spec, self._place, self._census = spec, place, census
+        self._runtime, self._offload = _RUNTIME + (_NCCL if workers > 1 else 0), spec.parallel.offload
+        self._parks = self._offload in ("optimizer", "all")  # the optimizer, and frees the gradients
+        self._states: dict[str, State] = {
+            name: census.state(role, spec.parallel, workers, place)
+            for name, role in spec.roles.items()
+            if role.base_of is None
+        }
+
+    def phases(self) -> Iterator[tuple[str, Parts]]:
+        spec = self._spec
+        trained = {name: state for name, state in self._states.items() if spec.roles[name].optimizer}
+        for name, state in trained.items():  # the loaded weights are copied into Megatron's buffer
+            copied = state.gradients // 4 * self._census.itemsize
+            loading = self._holding(name, gradients=True).plus(weights=copied)
+            yield (
+                "start",
+                loading.plus(optimizer=0 if self._parks else -state.optimizer),
+            )
+        if spec.rollout:
+            bucket = max(
+                int(spec.parallel.bucket_mb * 2**20), self._census.whole(spec.roles["actor"]).largest
+            )
+            yield "sync", self._holding("actor").plus(activations=bucket)
+            yield "generate", self._holding(None)
+        for name, role in spec.roles.items():
+            if name not in trained:
+                yield (
+                    f"forward {name}",
+                    self._holding(role.base_of or name).plus(activations=self._pass(name).forward()),
+                )
+        for name, state in trained.items():
+            # A weight's gradient exists whole before it is added to the buffer.
+            activations = self._pass(name).training() + (0 if spec.roles[name].adapter else state.largest)
+            yield f"train {name}", self._holding(name, gradients=True).plus(activations=activations)
+            yield f"update {name}", self._holding(name, gradients=True, optimizer=True)
+
+    def host(self) -> int:
+        states = self._states.values()
+        parked = sum(state.pinned_optimizer for state in states) if self._parks else 0
+        parked += sum(state.pinned_weights for state in states) if self._offload == "all" else 0
+        return _PROCESS + parked + 12 * max(state.trained for state in states)  # a save passes through it
+
+    def _holding(self, used: str | None, gradients: bool = False, optimizer: bool = False) -> Parts:
+        """The state on the device while one role works, and needs its gradients or optimizer or not."""
+        resident = not self._parks
+        states = self._states.items()
+        return Parts(
+            weights=sum(state.weights for name, state in states if self._offload != "all" or name == used),
+            gradients=sum(
+                state.gradients for name, state in states if resident or (gradients and name == used)
+            ),
+            optimizer=sum(
+                state.optimizer for name, state in states if resident or (optimizer and name == used)
+            ),
+            runtime=self._runtime,
+        )
+
+    def _pass(self, name: str) -> Pass:
+        spec, role = self._spec, self._spec.roles[name]
+        tokens = max(spec.micro_tokens_on(gpu=True), spec.context + prefix_length(role.adapter))
+        layout, stage = (
+            (ParallelSettings(), 0) if role.head == "classifier" else (spec.parallel, self._place.pp)
+        )
+        return Pass(self._census.shape(role), layout, stage, tokens, self._census.itemsize)

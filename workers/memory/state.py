@@ -1,0 +1,115 @@
+"""The exact bytes of a role's weights, gradients and optimizer on one rank."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import nn
+
+from workers.memory.activations import Shape
+from workers.memory.skeleton import parameters_of
+from workers.settings import ParallelSettings
+from workers.spec import Role
+
+_FLOAT32 = 4
+
+
+class Place(NamedTuple):
+    tp: int = 0
+    pp: int = 0
+    dp: int = 0  # among the data- and context-parallel ranks, which share the optimizer
+
+
+@dataclass(frozen=True)
+class State:
+    weights: int
+    gradients: int
+    optimizer: int
+    largest: int  # of one parameter
+    parameters: int  # numbers, without the buffers' padding
+    trained: int  # numbers that this rank updates
+    # What offloading takes of the host. torch 2.11 rounds each pinned block up to a power of two.
+    pinned_weights: int
+    pinned_optimizer: int
+
+
+class Census:
+    """Remembers what it has built and counted, since a plan asks about many layouts."""
+
+    def __init__(self, itemsize: int) -> None:
+        self.itemsize = itemsize
+        self._built: dict[Any, list[list[nn.Parameter]]] = {}
+        self._counted: dict[Any, State] = {}
+        # By a role's id, with the role itself, so that no other can take that id or its config's.
+        self._shapes: dict[int, tuple[Role, Shape]] = {}
+
+    def shape(self, role: Role) -> Shape:
+        if id(role) not in self._shapes:
+            self._shapes[id(role)] = role, Shape.of(role)
+        return self._shapes[id(role)][1]
+
+    def state(self, role: Role, layout: ParallelSettings, workers: int, place: Place) -> State:
+        if role.head == "classifier":
+            layout, place = ParallelSettings(), Place()
+        model = (
+            self.shape(role),
+            id(role.config),
+            role.head,
+            role.adapter,
+            layout.tp,
+            layout.pp,
+            layout.vpp,
+            *place[:2],
+        )
+        sharers = workers // (layout.tp * layout.pp) if role.optimizer else 0
+        if (key := (model, sharers, place.dp, layout.bucket_mb)) not in self._counted:
+            if model not in self._built:
+                self._built[model] = parameters_of(role, layout, place.tp, place.pp)
+            # As `Trainer` and Megatron's DDP decide it.
+            bucket = (
+                max(1, int(layout.bucket_mb * 2**20) // _FLOAT32) if sharers > 1 and not place.pp else None
+            )
+            self._counted[key] = self._count(self._built[model], sharers, place.dp, bucket)
+        return self._counted[key]
+
+    def whole(self, role: Role, tp: int = 1) -> State:
+        """Without pipelining or data parallelism."""
+        return self.state(role, ParallelSettings(tp=tp), tp, Place())
+
+    def _count(self, chunks: list[list[nn.Parameter]], sharers: int, rank: int, bucket: int | None) -> State:
+        frozen = [each.numel() for chunk in chunks for each in chunk if not (sharers and each.requires_grad)]
+        buffers, shards = [], []
+        for chunk in chunks if sharers else ():
+            trained = [each for each in chunk if each.requires_grad]
+            reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+            for buffer in DistributedOptimizer.compute_full_param_layout(
+                trained, bucket, sharers, reduction
+            ).layouts.values():
+                buffers.append(buffer.bucket_indices[-1][1])
+                shards += _shards(buffer, sharers, rank)
+        copies = 2 if self.itemsize == _FLOAT32 else 3  # Adam's moments, and a master unless the weights are
+        return State(
+            weights=self.itemsize * sum(frozen + buffers),
+            gradients=_FLOAT32 * sum(buffers),
+            optimizer=copies * _FLOAT32 * sum(shards),
+            largest=self.itemsize * max(each.numel() for chunk in chunks for each in chunk),
+            parameters=sum(each.numel() for chunk in chunks for each in chunk),
+            trained=sum(shards),
+            pinned_weights=self.itemsize * sum(map(_power_of_two, frozen + buffers)),
+            pinned_optimizer=copies * _FLOAT32 * sum(map(_power_of_two, shards)),
+        )
+
+
+def _shards(buffer: Any, sharers: int, rank: int) -> list[int]:
+    """Each bucket is cut into equal runs. These are the parameters' parts within this rank's."""
+    sizes = []
+    for start, stop, bucket in buffer.param_index_map.values():
+        first, last = buffer.bucket_indices[bucket]
+        low, high = (first + (last - first) // sharers * edge for edge in (rank, rank + 1))
+        sizes.append(min(stop, high) - max(start, low))
+    return [size for size in sizes if size > 0]
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
