@@ -95,4 +95,5 @@ def stop_ids(folder: Path, config: "PreTrainedConfig", tokenizer: "PreTrainedTok
     except ValueError as error:
         raise UserError(f"cannot read {file}: {error}") from error
     named = (tokenizer.eos_token_id, config.eos_token_id, generation.get("eos_token_id"))
-    return sorted({token for ids in named for token in (ids if isinstance(ids, list) else [ids])} - {None})
+    tokens = {token for ids in named for token in (ids if isinstance(ids, list) else [ids])}
+    return sorted(token for token in tokens if token is not None)

@@ -25,7 +25,7 @@ def open_weights(folder: Path) -> dict[str, Any]:
         if not path.exists():
             path = folder / _INDEX
             files = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for file in files:
             opened = safe_open(path := folder / file, framework="pt")
             tensors |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
@@ -63,7 +63,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], file_byte
         total += tensor.nbytes
     flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(written):
         file = _SINGLE if len(written) == 1 else f"model-{index + 1:05}-of-{len(written):05}.safetensors"
         (folder / f"part{index}").rename(folder / file)

@@ -18,13 +18,15 @@ class Cut:
     parts: tuple[int, ...] = ()  # the widths of fused outputs, each of which is divided
 
 
-@cache
-def source_of(kind: type) -> str:
+def source_of(module: nn.Module) -> str:
     """What a module's class adds to torch's and transformers' base classes, apart from setting itself up."""
+    return _source(type(module).__mro__)
+
+
+@cache
+def _source(bases: tuple[type, ...]) -> str:
     own = [
-        base
-        for base in kind.__mro__
-        if not base.__module__.startswith(("torch.", "transformers.modeling_utils"))
+        base for base in bases if not base.__module__.startswith(("torch.", "transformers.modeling_utils"))
     ]
     members = (member for base in own for name, member in vars(base).items() if "init" not in name)
     return "\n".join(inspect.getsource(member) for member in members if inspect.isfunction(member))
@@ -32,7 +34,7 @@ def source_of(kind: type) -> str:
 
 def reads(module: nn.Module, path: str) -> bool:
     """Whether the module's code uses the values of this parameter of its own or of a descendant."""
-    return bool(re.search(rf"self\.{re.escape(path)}\b(?!\.(dtype|device))", source_of(type(module))))
+    return bool(re.search(rf"self\.{re.escape(path)}\b(?!\.(dtype|device))", source_of(module)))
 
 
 def obstacle(model: nn.Module, name: str) -> str | None:
@@ -40,7 +42,7 @@ def obstacle(model: nn.Module, name: str) -> str | None:
     layer, steps = model.get_submodule(name), name.split(".")
     if isinstance(layer, nn.Embedding):
         # A subclass that only shifts the ids or scales the rows keeps working over a divided table.
-        plain = type(layer).forward is nn.Embedding.forward or "super().forward(" in source_of(type(layer))
+        plain = type(layer).forward is nn.Embedding.forward or "super().forward(" in source_of(layer)
         if not plain or layer.max_norm or reads(layer, "weight"):
             return f"{type(layer).__name__} does more than look rows up"
     elif type(layer) not in (nn.Linear, nn.Conv2d) or nn.utils.parametrize.is_parametrized(layer):

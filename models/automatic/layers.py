@@ -3,7 +3,6 @@
 The result of a collective is copied, since autograd would not let a model change it in place.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -31,7 +30,16 @@ def divide(layer: nn.Module, name: str, cut: Cut, parallel: TransformerConfig) -
     return layer
 
 
-class Column(ColumnLinear):
+class _PlainState(nn.Module):
+    """megatron-core 0.21 puts a None into the state dict, on which `save_pretrained` fails."""
+
+    get_extra_state, set_extra_state = nn.Module.get_extra_state, nn.Module.set_extra_state
+
+    def _register_load_state_dict_pre_hook(self, *_: Any, **__: Any) -> None:
+        """Megatron's hook would put that None back."""
+
+
+class Column(_PlainState, ColumnLinear):
     def __init__(self, layer: nn.Linear, name: str, cut: Cut, parallel: TransformerConfig) -> None:
         spans = stacked(*map(own_part, cut.parts or [layer.out_features]))
         super().__init__(
@@ -46,7 +54,7 @@ class Column(ColumnLinear):
         return output.view(*hidden.shape[:-1], output.shape[-1])
 
 
-class Row(RowLinear):
+class Row(_PlainState, RowLinear):
     def __init__(self, layer: nn.Linear, name: str, cut: Cut, parallel: TransformerConfig) -> None:
         span = own_part(layer.in_features)
         super().__init__(parallel, name, span, layer.out_features, layer.bias is not None)
@@ -63,10 +71,16 @@ class Convolution(nn.Conv2d):
     """Divided by output channels, which are then gathered, or by input channels, whose results are summed."""
 
     def __init__(self, layer: nn.Conv2d, name: str, cut: Cut, parallel: TransformerConfig) -> None:
-        options: list[Any] = [layer.kernel_size, layer.stride, layer.padding, layer.dilation]
-        super().__init__(
-            layer.in_channels, layer.out_channels, *options, padding_mode=layer.padding_mode, device="meta"
+        names = (
+            "in_channels",
+            "out_channels",
+            "kernel_size",
+            "stride",
+            "padding",
+            "dilation",
+            "padding_mode",
         )
+        super().__init__(**{name: getattr(layer, name) for name in names}, device="meta")
         self._dim, shape = int(cut.along == "inputs"), list(layer.weight.shape)
         self._span = own_part(shape[self._dim])
         shape[self._dim] = len(self._span)
@@ -98,7 +112,6 @@ class _DividedTable(nn.Embedding):
         return look_up(ids, self.weight, self.first_row, self.padding_idx).clone()
 
 
-@cache
 def _over_divided_table(kind: type) -> type:
     """The class with `_DividedTable` in place of `nn.Embedding`, so that OPT's offset still applies."""
     return _DividedTable if kind is nn.Embedding else type(kind.__name__, (kind, _DividedTable), {})

@@ -96,7 +96,7 @@ def _by_structure(
         widths = [inner, *[(widths[0] - inner) // 2] * 2] if attention else [inner, widths[0] - inner]
     others = _holders(core) - {name.rpartition(".")[2] for name in (*opening, closing)}
     if attention:
-        head, source = _head_width(core), source_of(type(core))
+        head, source = _head_width(core), source_of(core)
         standard = (
             head and "ALL_ATTENTION_FUNCTIONS" in source and not _PER_HEAD.search(source) and not others
         )

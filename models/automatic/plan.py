@@ -50,7 +50,7 @@ def plan_for(model: Any, tp: int) -> Plan:
 
 
 def _alone(layer: nn.Module, style: str, tp: int) -> Cut | None:
-    first, second = layer.weight.shape[:2]  # type: ignore[index, misc]
+    first, second = layer.weight.shape[:2]  # type: ignore[index]
     if isinstance(layer, nn.Embedding):
         return Cut("inputs") if first >= max(tp, _FEWEST_ROWS) else None
     by_inputs = second > first if isinstance(layer, nn.Conv2d) else style.startswith("rowwise")

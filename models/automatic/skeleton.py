@@ -23,7 +23,7 @@ def skeleton(kind: Any, config: PreTrainedConfig, dtype: torch.dtype = torch.flo
     build = getattr(kind, "from_config", None) or kind._from_config
     # transformers 5.17's default attention leaves the cap out.
     options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return build(without_quantization(config), dtype=dtype, **options).eval()
 
 

@@ -62,6 +62,7 @@ def pack(
     positions: list[np.ndarray] = []
     segments: list[tuple[int, np.ndarray]] = []  # how many queries, and which keys
     places = {}  # response -> the row before each token, then the row of the last
+    size = 0
 
     def append(tokens: Tensor, first_position: int) -> np.ndarray:
         nonlocal size
@@ -70,7 +71,6 @@ def pack(
         size += len(tokens)
         return np.arange(size - len(tokens), size)
 
-    size = 0
     for prompt, siblings in members.items():
         prefix = append(prompts[prompt], 0)
         shared = len(siblings) > 1 and len(prefix) > 0

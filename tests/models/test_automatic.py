@@ -61,7 +61,7 @@ def logits_and_backward(model, inputs):
     return logits.detach()
 
 
-def run_sharded(folders):
+def run_sharded(folders, out):
     from models.parallel.shards import pieces_of
 
     records = {}
@@ -75,6 +75,8 @@ def run_sharded(folders):
             record["generated"] = model.generate(inputs["input_ids"][:1], max_new_tokens=5, do_sample=False)
         with rlhf.gathered(model):
             record["whole"] = {key: x.detach().clone() for key, x in model.named_parameters()}
+            model.save_pretrained(out / name)
+            model.load_state_dict(model.state_dict())
             with pytest.raises(UserError, match="while its parameters are gathered"):
                 model(**inputs)
             for parameter in model.parameters() if torch.distributed.get_rank() == 0 else ():
@@ -94,14 +96,19 @@ def folders(tiny):
 
 
 @pytest.fixture(scope="module")
-def launched(folders):
-    return cache(lambda tp: on_ranks(tp, {"tp": tp}, run_sharded, folders))
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("saved")
+
+
+@pytest.fixture(scope="module")
+def launched(folders, out):
+    return cache(lambda tp: on_ranks(tp, {"tp": tp}, run_sharded, folders, out / str(tp)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("tp", [2, 3])  # nothing divides by 3
-def test_a_sharded_model_equals_the_whole(name, tp, folders, launched):
+def test_a_sharded_model_equals_the_whole(name, tp, folders, launched, out):
     kind, _, inputs, _ = CASES[name]
     model = kind_of(kind).from_pretrained(folders[name]).eval()
     logits, parameters = logits_and_backward(model, inputs), dict(model.named_parameters())
@@ -117,6 +124,9 @@ def test_a_sharded_model_equals_the_whole(name, tp, folders, launched):
         if kind == "CausalLM":
             expected = model.generate(inputs["input_ids"][:1], max_new_tokens=5, do_sample=False)
             assert record["generated"].tolist() == expected.tolist()
+    oracle.assert_close(
+        kind_of(kind).from_pretrained(out / str(tp) / name).state_dict(), model.state_dict(), 0
+    )
     for parameter in model.parameters():
         parameter.data *= 0.5
     for record in records:

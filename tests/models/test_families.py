@@ -12,7 +12,7 @@ from models.families import FAMILIES as PORTS
 from models.families import require_supported
 from tests import oracle, updates
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, UNPORTED
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
 
@@ -98,14 +98,14 @@ def sample_from_families(roles):
 
 
 @pytest.fixture(scope="module")
-def gaps(roles):
-    return on_ranks(2, {"tp": 2}, sample_from_families, {name: own["actor"] for name, own in roles.items()})[
-        0
-    ]
+def gaps(roles, tiny):
+    actors = {name: own["actor"] for name, own in roles.items()}
+    actors["phi3"] = oracle.role_of(tiny(**UNPORTED["phi3"]), "language", updates.ADAM)
+    return on_ranks(2, {"tp": 2}, sample_from_families, actors)[0]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("family", [*CASES, "phi3"])
 def test_the_sampler_follows_an_update(family, gaps):
     assert gaps[family]["fresh"] < 1e-4
     assert gaps[family]["stale"] > 0.1

@@ -46,7 +46,7 @@ class Optimizer:
             parameter: groups[group]["params"][place]
             for parameter, (group, place) in self._sharded.model_param_group_index_map.items()
         }
-        state = []
+        state: list[Tensor] = []
         for master in self._masters.values():
             moments = {name: torch.zeros_like(master) for name in MOMENTS}
             self._adam.state[master] = {"step": master.new_zeros(()), **moments}
