@@ -65,7 +65,7 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         pack_all(batch)
         return Update({}, 1.0)
 
-    verbs = {"generate": generate, "forward": forward, "train": train, "sync": int, "peak_bytes": int}
+    verbs = {"generate": generate, "forward": forward, "train": train, "sync": int, "usage": dict}
     sys.modules["workers.process"]._held["worker"] = SimpleNamespace(**verbs)
     return rank
 

@@ -45,6 +45,8 @@ def _rlhf_step(row: dict, workload: Workload) -> Step:
     seconds = {
         name: sum(row[key] for key in row if key.startswith(f"time/{name}")) for name in ("step", *PHASES)
     }
+    seconds["sync"] += row["perf/sleep_s"]  # the first forward pass puts the engine to sleep
+    seconds["forward"] -= row["perf/sleep_s"]
     sizes = {"prompt_tokens": prompt_tokens, "response_tokens": response_tokens}
     return seconds | sizes | {"worker_gib": row["perf/peak_memory_gib"]}
 

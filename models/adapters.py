@@ -52,7 +52,14 @@ def is_trained(name: str) -> bool:
 
 def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool) -> Tensor:
     left, right = (a.T, b.T) if transposed else (b, a)
-    return weight.float().addmm(left.float(), right.float(), alpha=scale).to(weight.dtype)
+    exact = weight.float().addmm(left.float(), right.float(), alpha=scale)
+    if weight.dtype == torch.bfloat16:
+        # The weight lies on bfloat16's grid, so the nearest value would lose a small update entirely.
+        # Noise in the 16 bits that are cut off keeps it on average.
+        generator = torch.Generator(exact.device).manual_seed(0)
+        noise = torch.empty_like(exact, dtype=torch.int32).random_(2**16, generator=generator)
+        exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
+    return exact.to(weight.dtype)
 
 
 def describe(folder: Path, adapter: Adapter, base: str, transposed: bool) -> None:

@@ -21,7 +21,7 @@ class Classifier:
     def __init__(self, role: Role, device: torch.device, dtype: torch.dtype, micro_tokens: int) -> None:
         self._model = _load(role, device, dtype)
         self._micro_tokens = micro_tokens
-        self.weights = Offload(self._model.parameters())
+        self.weights = Offload(self._model.parameters(), frozen=True)
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Batch | None:

@@ -107,9 +107,10 @@ class WorkerGroup:
         """The weights as Hugging Face safetensors, into a folder that exists."""
         self._tell_all("export", role, folder.resolve())
 
-    def peak_bytes(self) -> int:
-        """The most memory that any worker has used since this was last asked."""
-        return max(self._tell_all("peak_bytes"))
+    def usage(self) -> dict[str, float]:
+        """The most that any worker has used since this was last asked."""
+        ranks = self._tell_all("usage")
+        return {name: max(rank[name] for rank in ranks) for name in ranks[0]}
 
     def map[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Spread plain work over the workers' processes."""

@@ -84,7 +84,13 @@ def share_cores(neighbours: int) -> None:
 def call(verb: str, *arguments: Any) -> Any:
     label = f"{verb} {arguments[0]}" if arguments and isinstance(arguments[0], str) else verb
     with torch.profiler.record_function(label):
-        return getattr(_held["worker"], verb)(*arguments)
+        result = getattr(_held["worker"], verb)(*arguments)
+    if verb == "train" and not _held.get("compiled"):
+        # The compiler's objects live on too, and on a GPU every sleep of the engine runs a full collection.
+        _held["compiled"] = True
+        gc.collect()
+        gc.freeze()
+    return result
 
 
 def start_profile() -> None:

@@ -1,5 +1,6 @@
 """One rank: its share of every role's model and an engine, which take turns on the device."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -47,7 +48,7 @@ class Worker:
         self._spec = spec
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._dtype = getattr(torch, spec.dtype_on(self._device.type == "cuda"))
-        self._peak_bytes = 0
+        self._peak_bytes, self._sleep_s = 0, 0.0
         self._engine = None
         if spec.rollout:  # first, while the device is empty: vLLM sizes its cache by what is free
             from workers.rollout.engine import Engine
@@ -125,10 +126,11 @@ class Worker:
             if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
                 _write(write_weights, folder, self._whole_tensors(role))
 
-    def peak_bytes(self) -> int:
-        """Of the GPU, or the process's resident memory on a CPU, since this was last asked."""
-        peak, self._peak_bytes = self._peak_bytes, 0
-        return peak
+    def usage(self) -> dict[str, float]:
+        """Since this was last asked. Memory is the GPU's, or on a CPU the process's resident memory."""
+        usage = {"peak_memory_gib": self._peak_bytes / 2**30, "sleep_s": self._sleep_s}
+        self._peak_bytes, self._sleep_s = 0, 0.0
+        return usage
 
     def _whole_tensors(
         self, role: str, keep: Keep = lambda name: not adapters.is_lora(name)
@@ -138,7 +140,9 @@ class Worker:
     @contextmanager
     def _using(self, role: str) -> Iterator[Any]:
         if self._engine:
+            start = time.perf_counter()
             self._engine.sleep()
+            self._sleep_s += time.perf_counter() - start
         self._offload_all_but(role)
         self._models[role].weights.to_device()
         yield self._models[role]

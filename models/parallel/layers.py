@@ -18,7 +18,10 @@ from models.parallel.spans import Span, split
 
 def fused[Function: Callable](function: Function) -> Function:
     """Compiled into few kernels on a GPU, for inputs of any length."""
-    return torch.compile(function, dynamic=True) if torch.cuda.is_available() else function  # type: ignore[return-value]
+    if not torch.cuda.is_available():
+        return function
+    # Torch 2.11 decides on that fusion by the number of rows, and would compile anew for a short micro-batch.
+    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})  # type: ignore[return-value]
 
 
 def own_part(whole: int) -> Span:

@@ -45,6 +45,7 @@ def parallel_config(
         use_cpu_initialization=not torch.cuda.is_available(),
         perform_initialization=False,
         variable_seq_lengths=True,
+        batch_p2p_sync=False,  # a workaround for old NCCL, which stalls the whole device at each send
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
         calculate_per_token_loss=True,  # no averaging over micro-batches or ranks: losses arrive divided
     )

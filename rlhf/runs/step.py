@@ -67,7 +67,7 @@ class Step:
 
     def finish(self, workers: WorkerGroup) -> Progress:
         self.metrics |= {name: fmean(values) for name, values in self._of_updates.items()}
-        self.metrics["perf/peak_memory_gib"] = workers.peak_bytes() / 2**30
+        self.metrics |= {f"perf/{name}": value for name, value in workers.usage().items()}
         self.metrics["time/step"] = seconds = time.perf_counter() - self._start
         self.metrics["perf/tokens_per_s"] = self.tokens / seconds
         self.metrics["perf/tokens_per_s_per_gpu"] = self.tokens / seconds / workers.size

@@ -1,15 +1,17 @@
 """A vLLM engine inside the worker's process. It has weights only while it is awake."""
 
-import tempfile
+import hashlib
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from vllm import LLM, EngineArgs, ModelRegistry
+from vllm import LLM, EngineArgs, ModelRegistry, envs
 
 from models.adapters import SOFT_PROMPT
 from models.errors import UserError
@@ -49,22 +51,19 @@ class Engine:
                     "rollout.engine.enable_prompt_embeds is set by model.soft_prompt; leave it out"
                 )
         _import_model_class(config)
-        # The engine reads the very config that the trainer uses, and nothing else from a disk.
-        with tempfile.TemporaryDirectory() as folder:
-            without_quantization(config).save_pretrained(folder)
-            self.llm = LLM(
-                folder,
-                dtype=dtype,
-                tensor_parallel_size=settings.tp,
-                max_model_len=context,
-                distributed_executor_backend="external_launcher",
-                load_format="dummy",
-                skip_tokenizer_init=True,
-                generation_config="vllm",
-                logprobs_mode="processed_logprobs",  # after the temperature
-                enable_sleep_mode=on_gpu,
-                **defaults | settings.engine,
-            )
+        self.llm = LLM(
+            _config_folder(config),
+            dtype=dtype,
+            tensor_parallel_size=settings.tp,
+            max_model_len=context,
+            distributed_executor_backend="external_launcher",
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",  # after the temperature
+            enable_sleep_mode=on_gpu,
+            **defaults | settings.engine,
+        )
         self.awake = True
         self.sleep()
 
@@ -97,6 +96,16 @@ class Engine:
         return sample(self.llm, prompts, seeds, sampling, self._prefix)
 
 
+def _config_folder(config: PreTrainedConfig) -> str:
+    """The trainer's very config, and nothing else, under a stable path: vLLM caches kernels by it."""
+    text = without_quantization(config).to_json_string()
+    folder = Path(envs.VLLM_CACHE_ROOT, "rlhf", hashlib.sha256(text.encode()).hexdigest()[:32])
+    folder.mkdir(parents=True, exist_ok=True)
+    (own := folder / uuid.uuid4().hex).write_text(text)
+    own.replace(folder / "config.json")  # other ranks may be reading it
+    return str(folder)
+
+
 def _import_model_class(config: PreTrainedConfig) -> None:
     """vLLM 0.26 would inspect it in a new process, which imports all of vLLM again."""
     names = ModelRegistry.models.keys() & (config.architectures or ())
@@ -110,12 +119,13 @@ def _import_model_class(config: PreTrainedConfig) -> None:
 
 
 def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
-    return {
-        "gpu_memory_utilization": 0.4,
-        **ENGINE_LIMITS,
-        # Ray shows each worker only its own GPU, and vLLM's own all-reduce needs to see its peers'.
-        "disable_custom_all_reduce": settings.tp > 1,
-    }
+    defaults: dict[str, Any] = {"gpu_memory_utilization": 0.4, **ENGINE_LIMITS}
+    if settings.tp > 1:  # Ray shows each worker only its own GPU, and these need to see their peers'
+        defaults["disable_custom_all_reduce"] = True
+        defaults["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    if settings.temperature != 1:  # vLLM 0.26 would round the divided logits to bfloat16 again
+        defaults["hf_overrides"] = {"head_dtype": "float32"}
+    return defaults
 
 
 def _cpu_defaults(config: PreTrainedConfig, dtype: torch.dtype, context: int) -> dict[str, Any]:

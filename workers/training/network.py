@@ -40,7 +40,10 @@ class Network:
         self._prefix = prefix_length(role.adapter)
         self.device = next(self.stages[0].parameters()).device
         self.chunks = self._wrap(role)
-        self.weights = Offload(parameter for stage in self.stages for parameter in stage.parameters())
+        self.weights = Offload(
+            (parameter for stage in self.stages for parameter in stage.parameters()),
+            frozen=not role.optimizer,
+        )
 
     def _wrap(self, role: Role) -> list[nn.Module]:
         """The stages as the schedules get them."""
