@@ -27,6 +27,16 @@ class Saver:
         self.saved_step = 0
         self._saved_at = time.monotonic()
         newest, _ = self._newest_whole(lambda _: None)
+        if newest is None and (folder.path / "model").exists():
+            raise UserError(
+                f"run.dir: {folder.path} has a finished model and no checkpoint, so a new run would "
+                "replace it. Choose another run.dir"
+            )
+        if newest and settings.steps and newest.progress.step > settings.steps:
+            raise UserError(
+                f"run.steps is {settings.steps}, but the run in run.dir has done {newest.progress.step}. "
+                "Raise it, or choose another run.dir"
+            )
         self._fork = None
         if newest is None and settings.fork_from:
             self._fork = checkpoints.find(Path(settings.fork_from), "run.fork_from")

@@ -54,6 +54,9 @@ def test_a_change_is_refused_by_name_until_it_is_allowed(cluster, task, saved, t
         f"data.train={other}": "data.train has other content",
         f"model.path={tiny(num_hidden_layers=4, tie_word_embeddings=True, seed=1)}": "model.path has other",
     }
+    changes["run.steps=3"] = "run.steps is 3, but the run in run.dir has done 4"
+    bare = shutil.copytree(saved, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
+    changes[f"run.dir={bare}"] = "has a finished model"
     for change, message in changes.items():
         with pytest.raises(rlhf.UserError, match=message):
             rlhf.train(rlhf.load_config([*task, f"run.dir={run}", "run.steps=5", change]))
