@@ -150,13 +150,21 @@ def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(flat), torch.tensor([len(row) for row in rows], dtype=torch.long)
 
 
-def _ragged_take(lengths: Tensor, rows: Tensor) -> Callable[[Tensor], Tensor]:
+def spans(lengths: Tensor, rows: Tensor) -> list[slice]:
+    """Where these rows lie in a flat column, with neighbours joined. There is always one."""
     stops = lengths.cumsum(0)[rows]
-    spans = [slice(0), *map(slice, (stops - lengths[rows]).tolist(), stops.tolist())]
+    joined = [slice(0, 0)]
+    for start, stop in zip((stops - lengths[rows]).tolist(), stops.tolist(), strict=True):
+        joined.append(slice(joined.pop().start if joined[-1].stop == start else start, stop))
+    return joined
+
+
+def _ragged_take(lengths: Tensor, rows: Tensor) -> Callable[[Tensor], Tensor]:
+    own = spans(lengths, rows)
 
     def take(flat: Tensor) -> Tensor:
         array = flat.numpy()
-        return torch.from_numpy(np.concatenate([array[span] for span in spans]))
+        return torch.from_numpy(np.concatenate([array[span] for span in own]))
 
     return take
 

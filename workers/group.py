@@ -1,7 +1,7 @@
 """The workers as one object with a few verbs. Each rank is sent only its share of a batch."""
 
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 import ray
-import torch
 
 from workers import process
 from workers.actors import Actors
@@ -20,6 +19,7 @@ from workers.batch import Batch, Columns, Loss
 from workers.cluster import Cluster
 from workers.memory.settling import Settled, gpu_bytes
 from workers.spec import Sampling, Update, WorkerSpec
+from workers.transfer import Answer, Share, answer, in_order
 
 
 class WorkerGroup:
@@ -57,16 +57,15 @@ class WorkerGroup:
         """
         costs = [len(prompt) + sampling.samples * sampling.max_tokens for prompt in prompts]
         shares = spread_evenly(costs, self.size // self._engine_size)
-        calls = [("generate", [prompts[i] for i in own], [seeds[i] for i in own], sampling) for own in shares]
-        parts = self._actors.run(
-            process.call, [calls[rank // self._engine_size] for rank in range(self.size)]
-        )
-        group = torch.tensor([index for own in shares for index in own]).repeat_interleave(sampling.samples)
-        order = group.argsort(stable=True)
-        batch = Batch.concatenate([part for part in parts if part is not None]).select(order)
-        given = Batch.of(prompts, [], [])
-        return replace(
-            batch, prompt_ids=given.prompt_ids, prompt_lengths=given.prompt_lengths, group=group[order]
+        calls = [([prompts[i] for i in own], [seeds[i] for i in own], sampling) for own in shares]
+        engines, count = [rank // self._engine_size for rank in range(self.size)], sampling.samples
+        answers = self._actors.run(_generate, [calls[engine] for engine in engines])
+        rows = [[prompt * count + sample for prompt in own for sample in range(count)] for own in shares]
+        columns = in_order(zip([rows[engine] for engine in engines], answers, strict=True))
+        batch = Batch.of(prompts, [], np.arange(len(prompts)).repeat(count))
+        batch = replace(batch, response_ids=columns["ids"], response_lengths=columns["lengths"])
+        return batch.with_per_token(sampler_logprobs=columns["sampler_logprobs"]).with_per_response(
+            truncated=columns["truncated"]
         )
 
     def forward(self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None) -> Columns:
@@ -74,16 +73,8 @@ class WorkerGroup:
         tensor_groups = [rank // self.spec.parallel.tp for rank in range(self.size)]
         replicas = tensor_groups if self.spec.roles[role].head == "classifier" else self._replicas
         rows, shares = self._share(batch.bare(), replicas)
-        parts = self._actors.run(_outputs, [(role, share, temperature, only) for share in shares])
-        # Each response's outputs are copied once, straight from Ray's buffers to their place.
-        pieces: dict[str, dict[int, np.ndarray]] = defaultdict(dict)
-        for replica, part in zip(replicas, parts, strict=True):
-            for name, (flat, lengths) in part.items():
-                pieces[name].update(zip(rows[replica], np.split(flat, lengths.cumsum()[:-1]), strict=True))
-        return {
-            name: torch.from_numpy(np.concatenate([own[row] for row in range(len(batch))]))
-            for name, own in pieces.items()
-        }
+        answers = self._actors.run(_forward, [(role, share, temperature, only) for share in shares])
+        return in_order(zip([rows[replica] for replica in replicas], answers, strict=True))
 
     def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0) -> Update:
         """One optimizer step on the sum of the loss over the batch."""
@@ -136,23 +127,22 @@ class WorkerGroup:
     def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], list[Any]]:
         """Each replica's rows, and for each rank a reference to its replica's batch."""
         rows = rank_shares(batch, max(replicas) + 1)
-        shares = [ray.put(batch.select(own)) for own in rows]
+        shares = [ray.put(Share(batch, own)) for own in rows]
         return rows, [shares[replica] for replica in replicas]
 
 
-def _outputs(
-    role: str, share: Batch, temperature: float, only: str | None
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """On a worker: each output, with how many of its entries belong to each response."""
-    result = process.call("forward", role, share, temperature)
-    if result is None:
+def _generate(*arguments: Any) -> Answer:
+    batch = process.call("generate", *arguments)
+    if batch is None:
         return {}
-    lengths = result.response_lengths.numpy()
-    return {
-        name: (column.numpy(), lengths if name in result.per_token else np.ones_like(lengths))
-        for name, column in (result.per_token | result.per_response).items()
-        if only in (None, name)
-    }
+    return answer(
+        batch.with_per_token(ids=batch.response_ids).with_per_response(lengths=batch.response_lengths)
+    )
+
+
+def _forward(role: str, share: Batch, temperature: float, only: str | None) -> Answer:
+    batch = process.call("forward", role, share, temperature)
+    return {} if batch is None else answer(batch, only)
 
 
 def _apply(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

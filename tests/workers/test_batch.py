@@ -14,6 +14,7 @@ from workers.batch import Batch
 from workers.layout import check_layout
 from workers.settings import ParallelSettings, RolloutSettings
 from workers.spec import WorkerSpec
+from workers.transfer import Share
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 groups = st.lists(st.integers(0, 4), min_size=1, max_size=12)
@@ -32,6 +33,7 @@ def test_selecting_joining_and_sending_keep_each_row_whole(group, data):
     batch = oracle.random_batch(group)
     rows = data.draw(st.lists(st.integers(0, len(group) - 1)))
     joined = pickle.loads(pickle.dumps(Batch.concatenate([batch.select(rows), batch])))
+    assert as_rows(pickle.loads(pickle.dumps(Share(batch, rows)))) == [as_rows(batch)[row] for row in rows]
     assert as_rows(joined) == [as_rows(batch)[row] for row in rows] + as_rows(batch)
 
 
