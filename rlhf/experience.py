@@ -62,16 +62,19 @@ class Collector:
             step.metrics = reward_metrics(scores) | step.metrics
             step.metrics["response/mean_tokens"] = len(batch.response_ids) / len(batch)
             step.metrics["response/truncated"] = batch["truncated"].float().mean().item()
-            if config.batch.samples_per_prompt > 1:
-                step.metrics["reward/equal_groups"] = (
-                    1 - self._algorithm.informative(batch).float().mean().item()
-                )
+            step.metrics["reward/equal_groups"] = self._equal_groups(batch)
         if self._algorithm.settings.needs_greedy:
             with step.timed("generate"):
                 greedy = task.generate(workers, prompts, replace(task.sampling, samples=1, temperature=0))
             baseline = self._score(workers, step, prompts, greedy).reward
             batch = batch.with_per_response(greedy_reward=baseline[batch.group])
         return prompts, batch
+
+    def _equal_groups(self, batch: Batch) -> float:
+        if self._task.sampling.samples > 1:
+            return 1 - self._algorithm.informative(batch).float().mean().item()
+        rewards = batch["unshaped_reward"]  # lone samples are only compared across the step
+        return float(len(rewards[rewards.isfinite()].unique()) < 2)
 
     def _score(self, workers: WorkerGroup, step: Step, prompts: list[Prompt], batch: Batch) -> Scores:
         with step.timed("reward"):

@@ -113,6 +113,7 @@ def test_the_quickstart_runs_with_a_tiny_model(translate, tiny, cluster, tmp_pat
     run = tmp_path / "checkpoints" / "verl_examples" / "gsm8k"
     *_, last = steps = metrics(run)
     assert [row["step"] for row in steps] == [0, 1, 2, 3, 4]  # two whole batches an epoch
+    assert (last["reward/mean"], last["reward/equal_groups"]) == (0, 1)  # one sample a prompt, none right
     assert (last["actor/lr"], last["critic/lr"]) == (1e-6, 1e-5)
     assert "val/openai/gsm8k/reward" in last and not {"actor/ref_kl", "time/forward_reference"} & last.keys()
     assert yaml.safe_load((run / "config.yaml").read_text())["actor"]["weight_decay"] == 0.01
