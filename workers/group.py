@@ -19,11 +19,12 @@ from workers.batch import Batch, Columns, Loss
 from workers.cluster import Cluster
 from workers.memory.settling import Settled, gpu_bytes
 from workers.spec import Sampling, Update, WorkerSpec
-from workers.transfer import Answer, Share, answer, in_order
+from workers.transfer import Answer, Share, answer, in_order, reuse_freed_memory
 
 
 class WorkerGroup:
     def __init__(self, spec: WorkerSpec, cluster: Cluster, logs: Path, first_import: str = "workers") -> None:
+        reuse_freed_memory()
         self.size, self.dtype = cluster.workers, spec.dtype_on(cluster.on_gpus)
         self._engine_size = spec.rollout.tp if spec.rollout else 1
         self._actors = Actors(cluster, lcm(spec.parallel.tp, self._engine_size), first_import)

@@ -86,7 +86,11 @@ def cpu_attention_with_kv_cache(
         context = mask.shape[-1]
         blocks = block_table[requests, : -(-context // key_cache.shape[2])].long()
         key, value = (
-            cache[blocks].transpose(1, 2).flatten(2, 3)[:, :, :context].float()
+            cache.index_select(0, blocks.flatten())
+            .unflatten(0, blocks.shape)
+            .transpose(1, 2)
+            .flatten(2, 3)[:, :, :context]
+            .float()
             for cache in (key_cache, value_cache)
         )
         queries = query[rows].transpose(1, 2).float()
