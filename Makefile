@@ -22,8 +22,9 @@ $(UV):
 demo: env
 	$(BIN)/rlhf train --config-name demo $(ARGS)
 
+# Threads that spin while they wait would starve the tests' many processes.
 test: env
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-quick: env
 	$(BIN)/pytest -m 'not slow and not gpu' $(ARGS)

@@ -17,6 +17,13 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `make test` one process has the cluster and another the ranks, so neither starts twice."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else "ranks"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(head, **config)` is the folder of a tiny model, written once."""

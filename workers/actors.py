@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +76,7 @@ class Actors:
             placed = host(num_cpus=1, num_gpus=each.get("GPU", 0), scheduling_strategy=where)
             self._actors += [placed.remote(environment, first_import) for _ in range(together)]
 
-    def run(self, function: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
+    def run(self, function: Callable[..., Any], arguments: Iterable[tuple]) -> list[Any]:
         """Call on rank 0, 1, ... for as many as there are arguments. One failure ends every actor."""
         calls = [
             actor.run.remote(function, *own) for actor, own in zip(self._actors, arguments, strict=False)

@@ -26,14 +26,16 @@ def spread_evenly(costs: Sequence[float], bins: int) -> list[list[int]]:
 
 def rank_shares(batch: Batch, ranks: int) -> list[list[int]]:
     """The responses of each data-parallel rank. Groups stay whole unless there are too few to balance."""
-    costs, rows = _parts(batch, _total(batch) / (2 * ranks))
+    costs, rows = _parts(batch, inf)
+    if max(costs, default=0) > (limit := sum(costs) / (2 * ranks)):
+        costs, rows = _parts(batch, limit)
     return [sorted(row for part in parts for row in rows[part]) for parts in spread_evenly(costs, ranks)]
 
 
 def micro_batches(batch: Batch, budget: float, aim: int = 1) -> list[list[int]]:
     """The responses of each micro-batch; at least `aim` if possible. A unit above the budget runs alone."""
     if aim > 1:
-        budget = min(budget, _total(batch) / aim)
+        budget = min(budget, sum(_parts(batch, inf)[0]) / aim)
     costs, rows = _parts(batch, budget)
     members: list[list[int]] = []
     room: list[tuple[float, int]] = []  # sorted, so that each part finds its tightest fit
@@ -46,10 +48,6 @@ def micro_batches(batch: Batch, budget: float, aim: int = 1) -> list[list[int]]:
         members[index] += rows[part]
         insort(room, (free - costs[part], index))
     return members
-
-
-def _total(batch: Batch) -> float:
-    return sum(_parts(batch, inf)[0])
 
 
 def _parts(batch: Batch, limit: float) -> tuple[list[float], list[list[int]]]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from math import lcm
 from pathlib import Path
 from typing import Any, Self
@@ -19,12 +20,11 @@ from workers.batch import Batch, Columns, Loss
 from workers.cluster import Cluster
 from workers.memory.settling import Settled, gpu_bytes
 from workers.spec import Sampling, Update, WorkerSpec
-from workers.transfer import Answer, Share, answer, in_order, reuse_freed_memory
+from workers.transfer import Answer, Share, answer, in_order
 
 
 class WorkerGroup:
     def __init__(self, spec: WorkerSpec, cluster: Cluster, logs: Path, first_import: str = "workers") -> None:
-        reuse_freed_memory()
         self.size, self.dtype = cluster.workers, spec.dtype_on(cluster.on_gpus)
         self._engine_size = spec.rollout.tp if spec.rollout else 1
         self._actors = Actors(cluster, lcm(spec.parallel.tp, self._engine_size), first_import)
@@ -74,14 +74,14 @@ class WorkerGroup:
         tensor_groups = [rank // self.spec.parallel.tp for rank in range(self.size)]
         replicas = tensor_groups if self.spec.roles[role].head == "classifier" else self._replicas
         rows, shares = self._share(batch.bare(), replicas)
-        answers = self._actors.run(_forward, [(role, share, temperature, only) for share in shares])
+        answers = self._actors.run(_forward, ((role, share, temperature, only) for share in shares))
         return in_order(zip([rows[replica] for replica in replicas], answers, strict=True))
 
     def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0) -> Update:
         """One optimizer step on the sum of the loss over the batch."""
         _, shares = self._share(batch, self._replicas)
         updates = self._actors.run(
-            process.call, [("train", role, share, loss, lr, temperature) for share in shares]
+            process.call, (("train", role, share, loss, lr, temperature) for share in shares)
         )
         metrics: Counter[str] = Counter()
         for update in updates:
@@ -125,11 +125,10 @@ class WorkerGroup:
     def _tell_all(self, verb: str, *arguments: Any) -> list[Any]:
         return self._actors.run(process.call, [(verb, *arguments)] * self.size)
 
-    def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], list[Any]]:
-        """Each replica's rows, and for each rank a reference to its replica's batch."""
+    def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:
+        """Each replica's rows, and each rank's share as it is asked for, so that the first starts early."""
         rows = rank_shares(batch, max(replicas) + 1)
-        shares = [ray.put(Share(batch, own)) for own in rows]
-        return rows, [shares[replica] for replica in replicas]
+        return rows, map(cache(lambda replica: ray.put(Share(batch, rows[replica]))), replicas)
 
 
 def _generate(*arguments: Any) -> Answer:

@@ -1,9 +1,7 @@
 """A batch's way through Ray, with one copy on either side. Ray moves arrays as plain buffers."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,16 +10,7 @@ import torch
 
 from workers.batch import Batch, Columns, spans
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
 type Answer = dict[str, tuple[np.ndarray, np.ndarray]]  # each column, and how many entries each response has
-
-
-def reuse_freed_memory() -> None:
-    """glibc gives every large array back to the system, and faulting it in again costs more than the copy."""
-    with suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @dataclass(frozen=True)

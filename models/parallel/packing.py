@@ -91,8 +91,11 @@ def pack(
     ordered = [places[response] for response in range(len(responses))]
     rows = torch.from_numpy(np.concatenate([*(row[:-1] for row in ordered), [row[-1] for row in ordered]]))
     start, stop = (size // context.size() * (context.rank() + edge) for edge in (0, 1))
-    slots = ((rows >= start) & (rows < stop)).nonzero()[:, 0]
-    targets = torch.cat(list(responses)).long()
+    slots, targets = torch.arange(len(rows)), torch.cat(list(responses)).long()
+    response_tokens = len(targets)
+    if context.size() > 1:
+        slots = slots[(rows >= start) & (rows < stop)]
+        rows, targets = rows[slots] - start, targets[slots[slots < response_tokens]]
     query_lengths, key_lengths = [count for count, _ in segments], [len(keys) for _, keys in segments]
     key_index = torch.from_numpy(np.concatenate([keys for _, keys in segments]))
     return Pack(
@@ -103,9 +106,9 @@ def pack(
         cu_seqlens_q=torch.tensor([0, *query_lengths]).cumsum(0, dtype=torch.int32),
         cu_seqlens_k=torch.tensor([0, *key_lengths]).cumsum(0, dtype=torch.int32),
         key_index=key_index if len(key_index) > size else None,
-        rows=rows[slots] - start,
+        rows=rows,
         slots=slots,
-        targets=targets[slots[slots < len(targets)]],
-        response_tokens=len(targets),
+        targets=targets,
+        response_tokens=response_tokens,
         responses=len(responses),
     )

@@ -55,7 +55,7 @@ def _response(row: Row, column: str, key: str) -> Any:
     if value is None or (isinstance(value, str) and not value.strip()):
         raise UserError(f"the column {column!r} is empty; fill it in or remove the row")
     # Read as a prompt without any setting, which checks messages and finds them in a table's cell.
-    content = prompt_content(row, DataSettings.model_construct(prompt_key=column))
+    content = prompt_content(row, DataSettings.model_construct(train="", prompt_key=column))
     if not isinstance(content, str) and all(message["role"] != "assistant" for message in content):
         raise UserError(f"the column {column!r} has no message with the role 'assistant'")
     return content
