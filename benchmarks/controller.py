@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -46,10 +47,16 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         }
         packing.parallel_state = SimpleNamespace(**groups)
 
+    @cache
+    def constant(length: int, value: float) -> torch.Tensor:
+        """What a model would compute is made once, so that it costs the step nothing."""
+        return torch.full((length,), value, dtype=torch.int32 if isinstance(value, int) else torch.float32)
+
     def generate(prompts: list[list[int]], seeds: Any, sampling: Any) -> Batch:
-        group = np.arange(len(prompts)).repeat(sampling.samples)
-        batch = Batch.of(prompts, [np.full(sampling.max_tokens, 5, np.int32)] * len(group), group)
-        batch = batch.with_per_token(sampler_logprobs=torch.full((len(batch.response_ids),), -1.0))
+        batch = Batch.of(prompts, [], np.arange(len(prompts)).repeat(sampling.samples))
+        lengths = torch.full_like(batch.group, sampling.max_tokens)
+        batch = replace(batch, response_ids=constant(int(lengths.sum()), 5), response_lengths=lengths)
+        batch = batch.with_per_token(sampler_logprobs=constant(len(batch.response_ids), -1.0))
         return batch.with_per_response(truncated=torch.ones(len(batch), dtype=torch.bool))
 
     def pack_all(batch: Batch) -> None:
@@ -59,7 +66,7 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
     def forward(role: str, batch: Batch, temperature: float) -> Batch:
         pack_all(batch)
         names = ["values"] if role == "critic" else ["logprobs", "entropy"]
-        return batch.with_per_token(**{name: torch.full((len(batch.response_ids),), -1.1) for name in names})
+        return batch.with_per_token(**{name: constant(len(batch.response_ids), -1.1) for name in names})
 
     def train(role: str, batch: Batch, *_: Any) -> Update:
         pack_all(batch)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlhf.console import printable
 from rlhf.data.prompts import Prompt
 from rlhf.runs.files import by_step, json_line
 from workers.batch import Batch
@@ -28,7 +29,7 @@ def sample_rows(prompts: Sequence[Prompt], batch: Batch, tokenizer: Any, count: 
                 "response": tokenizer.decode(
                     ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
                 ),
-                "row": prompt.where,
+                "row": printable(prompt.where),
                 "prompt_ids": prompt.ids,
                 "response_ids": ids,
                 "reward": None if math.isnan(reward) else reward,
