@@ -56,7 +56,8 @@ class Classifier:
 def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     """Whole, by transformers itself, unless there is something to divide or to dequantise."""
     kind, config = AutoModelForSequenceClassification, role.config
-    divided = parallel_state.get_tensor_model_parallel_world_size() > 1
+    # `rlhf score` has no process groups.
+    divided = torch.distributed.is_initialized() and parallel_state.get_tensor_model_parallel_world_size() > 1
     if is_quantised(config) or (divided and not unsliceable(skeleton(kind, config))):
         try:
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
