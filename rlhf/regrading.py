@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from models.errors import RunError, UserError
+from models.families import is_quantised
 from models.source import load_tokenizer, locate, read_config
 from rlhf import console
 from rlhf.data.columns import Row, find, require
@@ -123,6 +124,10 @@ def _classifier(path: str | None) -> Classify | None:
         return None
     folder = locate(path, "reward.model")
     role = Role("reward.model", path, folder, read_config(folder, {}, "reward.model"), "classifier")
+    if is_quantised(role.config):
+        raise UserError(
+            "reward.model: only the workers load GPTQ weights; use rlhf eval, or unquantised ones"
+        )
     model = Classifier(
         role, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, 2048
     )
