@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import rlhf
 from benchmarks.workloads import WORKLOADS
 from rlhf.config import BUNDLED
-from rlhf.runs.folder import read_metrics
+from rlhf.runs.files import read_metrics
 
 STEPS, RISE = 30, 0.2
 
