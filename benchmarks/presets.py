@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS
 from rlhf.config import BUNDLED
 from rlhf.runs.files import read_metrics
 
-STEPS, RISE = 30, 0.2
+STEPS, RISE = 60, 0.2
 
 
 def main(picture: str) -> None:
@@ -26,10 +26,10 @@ def main(picture: str) -> None:
         given += ["actor.lr=2e-3", "batch.prompts_per_update=2", f"run.steps={STEPS}", "cluster.workers=1"]
         for preset in sorted(file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")):
             run = rlhf.train(rlhf.load_config([*given, f"algorithm={preset}", f"run.dir={folder / preset}"]))
-            rewards = [row["reward/compute_score"] for row in read_metrics(run)]
+            rewards = [row["reward/mean"] for row in read_metrics(run)]
             rises[preset] = fmean(rewards[:3]), fmean(rewards[-3:])
             axes.plot(range(1, STEPS + 1), rewards, label=preset, linewidth=1.2)
-    axes.set(xlabel="step", ylabel="mean reward: the share of odd words")
+    axes.set(xlabel="step", ylabel="mean reward")
     axes.legend(ncols=3, frameon=False)
     figure.savefig(picture, dpi=110, metadata={"Software": None})
     for preset, (first, last) in rises.items():

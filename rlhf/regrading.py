@@ -1,7 +1,9 @@
 """`rlhf score`: grade saved or handwritten responses in this process, where `breakpoint()` works."""
 
+import os
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +23,6 @@ from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics
 from rlhf.settings import ScoreConfig
 from workers.batch import Batch
-from workers.classifier import Classifier
 from workers.spec import Role
 
 _ANY_LENGTH = 2**31
@@ -128,6 +129,9 @@ def _classifier(path: str | None) -> Classify | None:
         raise UserError(
             "reward.model: only the workers load GPTQ weights; use rlhf eval, or unquantised ones"
         )
+    with console.noise_to(Path(os.devnull)):  # it brings Megatron, which is slow to import and warns
+        from workers.classifier import Classifier
+
     model = Classifier(
         role, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, 2048
     )

@@ -49,7 +49,8 @@ def _host() -> Any:
         def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
             return function(*arguments)
 
-    return ray.remote(Host)
+    # Ray's head would otherwise remember every call, and grow for thousands of steps.
+    return ray.remote(enable_task_events=False)(Host)
 
 
 class Actors:

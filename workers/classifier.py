@@ -42,7 +42,7 @@ class Classifier:
             logits[rows] = self._logits([sequences[row] for row in rows])
         return (
             None
-            if parallel_state.get_tensor_model_parallel_rank()
+            if _divided() and parallel_state.get_tensor_model_parallel_rank()
             else batch.with_per_response(logits=logits)
         )
 
@@ -53,12 +53,15 @@ class Classifier:
         return self._model(input_ids=ids, attention_mask=mask).logits.float().cpu()
 
 
+def _divided() -> bool:
+    """`rlhf score` has no process groups."""
+    return torch.distributed.is_initialized() and parallel_state.get_tensor_model_parallel_world_size() > 1
+
+
 def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     """Whole, by transformers itself, unless there is something to divide or to dequantise."""
     kind, config = AutoModelForSequenceClassification, role.config
-    # `rlhf score` has no process groups.
-    divided = torch.distributed.is_initialized() and parallel_state.get_tensor_model_parallel_world_size() > 1
-    if is_quantised(config) or (divided and not unsliceable(skeleton(kind, config))):
+    if is_quantised(config) or (_divided() and not unsliceable(skeleton(kind, config))):
         try:
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
         except UserError as error:

@@ -1,6 +1,7 @@
 """The weights in a checkpoint, read by one process without Megatron's groups."""
 
 import json
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -29,6 +30,7 @@ def read_weights(folder: Path, dtype: torch.dtype, bucket_bytes: int = 2**30) ->
     for key in keys:
         bucket[key] = torch.empty(stored[key].size, dtype=dtype)  # type: ignore[union-attr]
         if key == keys[-1] or sum(tensor.nbytes for tensor in bucket.values()) >= bucket_bytes:
-            dcp.load(bucket, checkpoint_id=folder, no_dist=True)
+            with warnings.catch_warnings(action="ignore"):  # that there is no process group
+                dcp.load(bucket, checkpoint_id=folder, no_dist=True)
             yield from ((name.removeprefix(_PREFIX), tensor) for name, tensor in bucket.items())
             bucket = {}
