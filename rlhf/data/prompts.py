@@ -16,7 +16,7 @@ import numpy as np
 
 from models.errors import UserError
 from rlhf.data.columns import Row, find, folded, require
-from rlhf.data.rendering import Messages, prompt_content, rendered
+from rlhf.data.rendering import Messages, check_template_variables, prompt_content, rendered
 from rlhf.data.rows import read_rows
 from rlhf.data.settings import DataSettings
 
@@ -138,11 +138,7 @@ def load_prompts(
 
 
 def _check_templates(settings: DataSettings, tokenizer: Any) -> None:
-    variables = dict(settings.chat_template_kwargs)
-    template = str(variables.pop("chat_template", tokenizer.chat_template))
-    for name in variables:
-        if name not in template:
-            raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
+    check_template_variables(settings, tokenizer)
     answers = [folded(name) for name in ([settings.answer_key] if settings.answer_key else _ANSWER_COLUMNS)]
     for name in settings.template_columns():
         if name != settings.prompt_key and folded(name) in answers:

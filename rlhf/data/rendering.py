@@ -47,6 +47,14 @@ def rendered(content: str | Messages, settings: DataSettings, tokenizer: Any) ->
     return text
 
 
+def check_template_variables(settings: DataSettings, tokenizer: Any) -> None:
+    variables = dict(settings.chat_template_kwargs)
+    template = str(variables.pop("chat_template", tokenizer.chat_template))
+    for name in variables:
+        if name not in template:
+            raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
+
+
 def as_messages(value: Any, column: str) -> Messages:
     if not isinstance(value, list) or not value:
         raise UserError(f"the column {column!r} must hold text or a list of messages, not {value!r:.80}")

@@ -9,6 +9,7 @@ import torch
 from models.errors import UserError
 from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt, Prompts
+from rlhf.data.rendering import check_template_variables
 from rlhf.data.rows import read_rows
 from rlhf.policy import Policy
 from rlhf.rewards.model import without_padding
@@ -26,9 +27,7 @@ def load_examples(
     limit = settings.max_tokens or context
     if limit > context:
         raise UserError(f"data.max_tokens is {limit}, but the model's context is {context}")
-    for name in settings.chat_template_kwargs.keys() - {"chat_template"}:
-        if name not in str(policy.tokenizer.chat_template):
-            raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
+    check_template_variables(settings, policy.tokenizer)
     allowed = context if split == "val" and settings.overlong == "drop" else limit
 
     def examples() -> Iterator[Prompt | None]:
