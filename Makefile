@@ -39,7 +39,7 @@ lint: env
 	$(BIN)/lint-imports
 
 docs: env
-	$(BIN)/python -m rlhf.reference docs/settings.md
+	$(BIN)/python -m rlhf.config.page docs/settings.md
 
 pins: | $(UV)
 	$(UV) pip compile --quiet --python $(PYTHON) --no-header --no-annotate --group dev pyproject.toml -o requirements.txt

@@ -25,10 +25,10 @@ from rlhf.ppo import PPO
 from rlhf.rewards.scoring import Scores
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
-from workers import process
 from workers.balance import micro_batches
 from workers.batch import Batch
-from workers.cluster import connect
+from workers.cluster import process
+from workers.cluster.connection import connect
 from workers.group import WorkerGroup
 from workers.spec import Update
 
@@ -73,7 +73,7 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         return Update({}, 1.0)
 
     verbs = {"generate": generate, "forward": forward, "train": train, "sync": int, "usage": dict}
-    sys.modules["workers.process"]._held["worker"] = SimpleNamespace(**verbs)
+    sys.modules["workers.cluster.process"]._held["worker"] = SimpleNamespace(**verbs)
     return rank
 
 

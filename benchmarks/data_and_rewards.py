@@ -20,11 +20,11 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from models.errors import UserError
+from rlhf.config.data import DataSettings
+from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import load_prompts
 from rlhf.data.rows import read_rows
-from rlhf.data.settings import DataSettings
 from rlhf.rewards.scoring import Rewards
-from rlhf.rewards.settings import RewardSettings
 from workers.batch import Batch
 
 GSM8K = Path(__file__).resolve().parents[2] / "shared/data/gsm8k"

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import rlhf
 from benchmarks.workloads import WORKLOADS
-from rlhf.config import BUNDLED
+from rlhf.config.loading import BUNDLED
 from rlhf.runs.files import read_metrics
 
 STEPS, RISE = 60, 0.2

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.workloads import WORKLOADS, Workload
-from workers.cluster import private_environment
+from workers.cluster.connection import private_environment
 
 type Launch = tuple[list[str], dict[str, str]]  # a command, and what it adds to the environment
 type Step = dict[str, float]

@@ -10,11 +10,11 @@ packages.prefer_ours()
 if TYPE_CHECKING:
     from models.errors import RunError, UserError
     from rlhf.api import Workers
-    from rlhf.config import load_config
-    from rlhf.evaluation import evaluate
+    from rlhf.cli.evaluate import evaluate
+    from rlhf.config.loading import load_config
     from rlhf.ppo import train
     from rlhf.runs.checkpoints import export
-    from rlhf.stages.methods import dpo, rm, sft
+    from rlhf.supervised.methods import dpo, rm, sft
     from workers.batch import Batch
     from workers.sharded import gathered, load_sharded
 
@@ -38,11 +38,11 @@ __all__ = [
 _HOMES = {
     "models.errors": ("RunError", "UserError"),
     "rlhf.api": ("Workers",),
-    "rlhf.config": ("load_config",),
-    "rlhf.evaluation": ("evaluate",),
+    "rlhf.config.loading": ("load_config",),
+    "rlhf.cli.evaluate": ("evaluate",),
     "rlhf.ppo": ("train",),
     "rlhf.runs.checkpoints": ("export",),
-    "rlhf.stages.methods": ("dpo", "rm", "sft"),
+    "rlhf.supervised.methods": ("dpo", "rm", "sft"),
     "workers.batch": ("Batch",),
     "workers.sharded": ("gathered", "load_sharded"),
 }

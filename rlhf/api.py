@@ -8,13 +8,13 @@ from typing import Self
 from torch import Tensor
 
 from models.errors import UserError
+from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
 from rlhf.runs import files
 from rlhf.runs.folder import RunFolder
-from rlhf.settings import Config
 from rlhf.task import Task
 from workers.batch import Batch, Loss
-from workers.cluster import connect
+from workers.cluster.connection import connect
 from workers.group import WorkerGroup
 from workers.layout import count_workers
 from workers.spec import Update

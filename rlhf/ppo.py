@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.checks import try_rewards
+from rlhf.cli.check import try_rewards
+from rlhf.config.schemas import Config
 from rlhf.experience import Collector
 from rlhf.runs.loop import run_to_end
 from rlhf.runs.method import Method
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
-from rlhf.settings import Config
 from rlhf.task import Task
 from workers.batch import Batch
 from workers.group import WorkerGroup

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from models.errors import UserError
 from rlhf import console
+from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt, load_prompts
-from rlhf.policy import Policy
 from rlhf.rewards.scoring import Rewards, Scores
 from rlhf.rewards.summary import validation_metrics
-from rlhf.roles import roles_for
-from rlhf.settings import Config
+from rlhf.roles.policy import Policy
+from rlhf.roles.selection import roles_for
 from workers.batch import Batch
 from workers.group import WorkerGroup
 from workers.spec import Role, Sampling, WorkerSpec

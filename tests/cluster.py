@@ -18,7 +18,7 @@ NODE_CPUS = 4
 
 class Cluster:
     def __init__(self, folder):
-        from workers.cluster import private_environment
+        from workers.cluster.connection import private_environment
 
         self._folder, self._socket = folder, str(folder / "forks")
         caches = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))}

@@ -13,7 +13,7 @@ import threading
 
 PRELOADED = (
     "rlhf.ppo",
-    "rlhf.stages.methods",
+    "rlhf.supervised.methods",
     "workers.worker",
     "workers.rollout.engine",
     "models.llama.model",

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from models.source import read_config
+from models.files.source import read_config
 from tests.tiny import VOCAB
 from workers.batch import Batch
 from workers.spec import Role

@@ -13,7 +13,7 @@ import warnings
 import cloudpickle
 import torch
 
-from workers.process import share_cores
+from workers.cluster.process import share_cores
 from workers.settings import ParallelSettings
 
 _context = multiprocessing.get_context("forkserver")

@@ -13,14 +13,14 @@ from typing import Any, Self
 import numpy as np
 import ray
 
-from workers import process
-from workers.actors import Actors
 from workers.balance import rank_shares, spread_evenly
 from workers.batch import Batch, Columns, Loss
-from workers.cluster import Cluster
-from workers.memory.settling import Settled, gpu_bytes
+from workers.cluster import process
+from workers.cluster.actors import Actors
+from workers.cluster.connection import Cluster
+from workers.cluster.transfer import Answer, Share, answer, in_order
+from workers.memory.resolve import MemorySettings, gpu_bytes
 from workers.spec import Sampling, Update, WorkerSpec
-from workers.transfer import Answer, Share, answer, in_order
 
 
 class WorkerGroup:
@@ -116,7 +116,7 @@ class WorkerGroup:
         yield
         self._actors.run(process.stop_profile, [(file.resolve(),)])
 
-    def _settle(self, spec: WorkerSpec, cluster: Cluster) -> Settled:
+    def _settle(self, spec: WorkerSpec, cluster: Cluster) -> MemorySettings:
         """For the smallest GPU. Every rank works it out, and so imports Megatron at the same time."""
         smallest = min(self._actors.run(gpu_bytes, [()] * self.size))
         arguments = (spec, self.size, smallest, cluster.settings.gpu_bytes)

@@ -9,7 +9,7 @@ from models.errors import UserError
 from models.families import is_ported
 from models.parallel.spans import split_heads
 from models.sizes import sizes_of
-from workers.cluster import address_of, local_gpus
+from workers.cluster.connection import address_of, local_gpus
 from workers.settings import ClusterSettings, ParallelSettings
 from workers.spec import WorkerSpec
 

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from models.automatic import model as automatic
 from models.errors import UserError
 from models.families import unreadable
-from models.source import locate, read_config
+from models.files.source import locate, read_config
 from workers.cpu import megatron as cpu_shims
 
 

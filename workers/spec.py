@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from models.adapters import Adapter
-from models.source import locate
+from models.files.adapters import Adapter
+from models.files.source import locate
 from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
 
 if TYPE_CHECKING:

@@ -13,17 +13,17 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from models import adapters
+from models.files import adapters
+from models.files.weights import write_weights
 from models.parallel.gather import Keep, whole_shapes, whole_tensors
-from models.weights import write_weights
 from workers.batch import Batch, Loss
-from workers.classifier import Classifier
 from workers.cpu import megatron as cpu_shims
 from workers.settings import ParallelSettings
 from workers.spec import Role, Sampling, Update, WorkerSpec
 from workers.training import checkpoint
 from workers.training.checkpoint_weights import write_frozen_names
-from workers.training.network import Network
+from workers.training.classifier import Classifier
+from workers.training.model import MegatronModel
 from workers.training.trainer import Trainer
 
 
@@ -62,11 +62,11 @@ class Worker:
                 self._models[name] = self._build(role)
                 self._offload_all_but(None)
 
-    def _build(self, role: Role) -> Network | Classifier:
+    def _build(self, role: Role) -> MegatronModel | Classifier:
         micro_tokens = self._spec.micro_tokens_on(self._device.type == "cuda")
         if role.head == "classifier":
             return Classifier(role, self._device, self._dtype, micro_tokens)
-        kind = Trainer if role.optimizer else Network
+        kind = Trainer if role.optimizer else MegatronModel
         return kind(role, self._spec.parallel, self._dtype, micro_tokens)
 
     def replica(self) -> int:

@@ -12,21 +12,21 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from models.automatic.layers import divide
+from models.automatic.meta_model import meta_model, open_for, unsliceable
 from models.automatic.plan import Plan, plan_for
-from models.automatic.skeleton import open_for, skeleton, unsliceable
 from models.errors import UserError
+from models.files.weights import stored_tensor
 from models.parallel.layers import replicated
 from models.parallel.loading import load_pieces
 from models.parallel.shards import all_pieces, describe, pieces_of
 from models.parallel.stage import parallel_config
-from models.weights import stored_tensor
 
 # What an attention module may have noted of its heads.
 _COUNTS = ("num_heads", "n_heads", "num_attention_heads", "num_key_value_heads", "all_head_size", "embed_dim")
 
 
 def shard(model: Any, parallel: TransformerConfig) -> Plan:
-    """Give a skeleton this rank's parameters, described and not yet filled."""
+    """Give a meta model this rank's parameters, described and not yet filled."""
     tp, device = parallel.tensor_model_parallel_size, "cpu" if parallel.use_cpu_initialization else "cuda"
     plan = plan_for(model, tp)
     before = dict(model.named_parameters(remove_duplicate=False))
@@ -67,7 +67,7 @@ def _divide_heads(attention: Any, tp: int) -> None:
 
 def load_sharded(kind: Any, config: Any, folder: Path, dtype: torch.dtype) -> tuple[Any, Plan]:
     """On Megatron's tensor-parallel group. Each rank reads only its own slices."""
-    model = skeleton(kind, config, dtype)
+    model = meta_model(kind, config, dtype)
     if reason := unsliceable(model):
         raise UserError(f"{config.model_type}: {reason}")
     tensors = open_for(model, folder)

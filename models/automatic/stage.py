@@ -12,12 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from models.automatic.meta_model import meta_model, open_for
 from models.automatic.model import shard
-from models.automatic.skeleton import open_for, skeleton
+from models.files.weights import VALUE_HEAD
 from models.parallel.layers import new_parameter, replicated
 from models.parallel.packing import Pack
 from models.parallel.stage import Stage, values_of
-from models.weights import VALUE_HEAD
 
 
 class AutomaticModel(Stage):
@@ -25,7 +25,7 @@ class AutomaticModel(Stage):
 
     def build(self) -> None:
         self.config.sequence_parallel = False
-        self.model = model = skeleton(AutoModelForCausalLM, self.architecture, self.config.params_dtype)
+        self.model = model = meta_model(AutoModelForCausalLM, self.architecture, self.config.params_dtype)
         if self.head == "value":
             width = model.get_output_embeddings().in_features
             self.output = new_parameter(self.config, VALUE_HEAD, replicated(1, partial=False), width)

@@ -8,9 +8,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 )
 
+from models.automatic.meta_model import meta_model, unsliceable
 from models.automatic.plan import plan_for
-from models.automatic.skeleton import skeleton, unsliceable
-from models.weights import VALUE_HEAD
+from models.files.weights import VALUE_HEAD
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
@@ -29,7 +29,7 @@ def untrainable(config: PreTrainedConfig) -> str | None:
     for each in (rope, *rope.values()):  # there may be one for each kind of layer
         if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
             return f"rope_type {each['rope_type']!r} changes with the length, unlike in the sampler"
-    model = skeleton(AutoModelForCausalLM, config)
+    model = meta_model(AutoModelForCausalLM, config)
     for path, module in model.named_modules():
         if path.endswith("encoder_attn") or getattr(module, "is_causal", None) is False:
             return f"it is no decoder-only language model, as {path} shows"
@@ -47,7 +47,7 @@ def untrainable(config: PreTrainedConfig) -> str | None:
 
 
 def not_sharded(config: PreTrainedConfig, classifier: bool, tp: int) -> str | None:
-    model = skeleton(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
+    model = meta_model(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
     if reason := unsliceable(model):
         return f"{reason}, and is whole on every worker"
     return plan_for(model, tp).remark()
@@ -57,7 +57,7 @@ def has_plain_score_head(config: PreTrainedConfig) -> bool:
     """Whether transformers' classifier of this family is its decoder with our value head."""
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return False
-    model = skeleton(AutoModelForSequenceClassification, config)
+    model = meta_model(AutoModelForSequenceClassification, config)
     return [name for name in model.state_dict() if not name.startswith(f"{model.base_model_prefix}.")] == [
         VALUE_HEAD
     ]

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from models import gptq
 from models.errors import UserError
 from models.families import gpt2, gpt_neox, llama
 from models.families.blueprint import Blueprint
+from models.files import gptq
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -65,6 +65,6 @@ def require_supported(config: "PreTrainedConfig", key: str) -> None:
 
 
 def stage_class(config: "PreTrainedConfig") -> type["Stage"]:
-    return resolve_name(
-        "models.llama.model:Model" if is_ported(config) else "models.automatic.stage:AutomaticModel"
-    )
+    if is_ported(config):
+        return resolve_name("models.llama.model:ParallelLlamaModel")
+    return resolve_name("models.automatic.stage:AutomaticModel")

@@ -16,7 +16,7 @@ from models.parallel.spans import split_heads, stacked
 from models.sizes import sizes_of
 
 
-class Attention(nn.Module):
+class ParallelLlamaAttention(nn.Module):
     def __init__(
         self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, layer: str
     ) -> None:

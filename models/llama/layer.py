@@ -5,14 +5,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from models.families.blueprint import Blueprint
-from models.llama.attention import Attention
-from models.llama.mlp import MLP
+from models.llama.attention import ParallelLlamaAttention
+from models.llama.mlp import ParallelLlamaMLP
 from models.llama.rotary import Rotation
 from models.parallel.norms import NORMS
 from models.parallel.packing import Pack
 
 
-class DecoderLayer(nn.Module):
+class ParallelLlamaDecoderLayer(nn.Module):
     def __init__(
         self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, name: str
     ) -> None:
@@ -20,9 +20,9 @@ class DecoderLayer(nn.Module):
         norm, size, eps = NORMS[family.norm], config.hidden_size, family.norm_eps
         self.family = family
         self.attention_norm = norm(parallel, f"{name}.{family.names.attention_norm}", size, eps)
-        self.attention = Attention(config, family, parallel, name)
+        self.attention = ParallelLlamaAttention(config, family, parallel, name)
         self.mlp_norm = norm(parallel, f"{name}.{family.names.mlp_norm}", size, eps)
-        self.mlp = MLP(config, family, parallel, name)
+        self.mlp = ParallelLlamaMLP(config, family, parallel, name)
 
     def forward(
         self,

@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class MLP(nn.Module):
+class ParallelLlamaMLP(nn.Module):
     def __init__(
         self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, layer: str
     ) -> None:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from models.families import FAMILIES
-from models.llama.layer import DecoderLayer
+from models.files.weights import VALUE_HEAD
+from models.llama.layer import ParallelLlamaDecoderLayer
 from models.llama.rotary import Rotary
 from models.parallel.embedding import Embedding, tied_copy
 from models.parallel.heads import logprobs_and_entropy
@@ -16,10 +17,9 @@ from models.parallel.norms import NORMS
 from models.parallel.packing import Pack, pack
 from models.parallel.spans import split
 from models.parallel.stage import Stage, values_of
-from models.weights import VALUE_HEAD
 
 
-class Model(Stage):
+class ParallelLlamaModel(Stage):
     def build(self) -> None:
         config, parallel = self.architecture, self.config
         self.family = family = FAMILIES[config.model_type](config)
@@ -38,7 +38,7 @@ class Model(Stage):
                 )
         own = split(config.num_hidden_layers, self.count)[self.index]
         self.layers = nn.ModuleList(
-            DecoderLayer(config, family, parallel, f"{names.layers}.{index}")
+            ParallelLlamaDecoderLayer(config, family, parallel, f"{names.layers}.{index}")
             for index in range(own.start, own.stop)
         )
         if self.post_process:

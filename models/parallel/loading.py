@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from models.errors import UserError
+from models.files.weights import stored_tensor
 from models.parallel.shards import Piece
-from models.weights import stored_tensor
 
 
 def load_pieces(pieces: Iterable[tuple[Piece, Tensor]], tensors: Mapping[str, Any], folder: Path) -> None:

@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from models.adapters import Lora, lora_names, merge
+from models.files.adapters import Lora, lora_names, merge
 from models.parallel.layers import replicated
 from models.parallel.shards import Piece, describe, pieces_of
 

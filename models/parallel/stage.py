@@ -11,13 +11,13 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from models.adapters import SOFT_PROMPT, Adapter, Lora
+from models.files.adapters import SOFT_PROMPT, Adapter, Lora
+from models.files.weights import VALUE_HEAD, open_weights
 from models.parallel.layers import ColumnLinear, RowLinear, new_parameter, replicated
 from models.parallel.loading import load_pieces
 from models.parallel.lora import LowRank
 from models.parallel.packing import Pack
 from models.parallel.shards import all_pieces, describe, pieces_of
-from models.weights import VALUE_HEAD, open_weights
 
 type Head = Literal["language", "value"]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.ragged import discount_, spread, zeros
-from rlhf.algorithms.settings import AlgorithmSettings
+from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch
 
 type Estimator = Callable[[Batch, AlgorithmSettings], Tensor | tuple[Tensor, Tensor]]

@@ -7,7 +7,7 @@ from rlhf.algorithms import plugins, ragged
 from rlhf.algorithms.advantages import ESTIMATORS
 from rlhf.algorithms.kl import KL_ESTIMATORS, adapted
 from rlhf.algorithms.losses import SURROGATES, PolicyLoss, ValueLoss
-from rlhf.algorithms.settings import AlgorithmSettings
+from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch, Columns, Loss
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import KL_ESTIMATORS, MAX_LOG_RATIO
-from rlhf.algorithms.settings import AlgorithmSettings
+from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch, Columns
 
 type Surrogate = Callable[[Tensor, Tensor, Batch, AlgorithmSettings], tuple[Tensor, Tensor]]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from models.errors import UserError
-from rlhf.algorithms.settings import AlgorithmSettings
+from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch
 
 

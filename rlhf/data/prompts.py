@@ -15,10 +15,10 @@ from typing import Any, Literal
 import numpy as np
 
 from models.errors import UserError
+from rlhf.config.data import DataSettings
 from rlhf.data.columns import Row, find, folded, require
 from rlhf.data.rendering import Messages, check_template_variables, prompt_content, rendered
 from rlhf.data.rows import read_rows
-from rlhf.data.settings import DataSettings
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
 _TOKENISED_AT_ONCE = 250_000  # characters

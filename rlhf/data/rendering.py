@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from models.errors import UserError
+from rlhf.config.data import PLACEHOLDER, DataSettings
 from rlhf.data.columns import Row, find, require
-from rlhf.data.settings import PLACEHOLDER, DataSettings
 
 type Messages = list[dict[str, Any]]
 

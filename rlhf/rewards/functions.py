@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from models.errors import UserError
+from rlhf.config.reward import RewardSettings
 from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompts
 from rlhf.rewards.contracts import CONTRACTS, FORMS, Arguments, Context, Grade, Sample, Signature, columns_for
@@ -18,7 +19,6 @@ from rlhf.rewards.loading import BUILT_IN
 from rlhf.rewards.pool import Pool
 from rlhf.rewards.remote import Server, is_url
 from rlhf.rewards.runner import Call, Failure, InProcess, Setup
-from rlhf.rewards.settings import RewardSettings
 
 _RESERVED = ("mean", "failed", "model", "length_penalty")  # other names under reward/
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from models.errors import UserError
 from models.families import unsupported
-from models.source import load_tokenizer, locate, read_config
+from models.files.source import load_tokenizer, locate, read_config
 from rlhf.data.prompts import encode
 from rlhf.rewards.contracts import Grade, Sample
 from rlhf.rewards.runner import Failure

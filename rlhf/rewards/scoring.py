@@ -15,12 +15,12 @@ from torch import Tensor
 
 from models.errors import RunStopped
 from rlhf import console
+from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.rewards.contracts import Sample
 from rlhf.rewards.functions import Functions, Part
 from rlhf.rewards.model import Classify, RewardModel
 from rlhf.rewards.runner import Failure
-from rlhf.rewards.settings import RewardSettings
 from workers.batch import Batch
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max

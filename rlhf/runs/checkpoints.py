@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from models import adapters
 from models.errors import UserError
-from models.source import locate
-from models.weights import open_weights, stored_tensor, write_weights
-from rlhf.policy import fingerprint
+from models.files import adapters
+from models.files.source import locate
+from models.files.weights import open_weights, stored_tensor, write_weights
+from rlhf.roles.policy import fingerprint
 from rlhf.runs import files
 from rlhf.runs.step import Progress
 

@@ -11,12 +11,12 @@ from typing import Any
 import yaml
 
 from models.errors import UserError
-from rlhf.config import as_written
+from rlhf.config.loading import as_written
+from rlhf.config.run import RunSettings
+from rlhf.config.schemas import BaseConfig
 from rlhf.runs import files, lock
 from rlhf.runs.samples import SampleFolder
-from rlhf.runs.settings import RunSettings
-from rlhf.settings import BaseConfig
-from workers.cluster import is_temporary
+from workers.cluster.connection import is_temporary
 
 _LOCK = "run.lock"  # which also marks a folder as a run's
 _WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")

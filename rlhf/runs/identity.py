@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from models.errors import UserError
-from rlhf.config import flatten, within
-from rlhf.settings import BaseConfig
+from rlhf.config.loading import flatten, within
+from rlhf.config.schemas import BaseConfig
 
 # Layout, memory, logging, length and patience: none changes a result.
 _FREE = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from models.errors import RunStopped, UserError
 from rlhf import console
-from rlhf.config import format_override
+from rlhf.config.loading import format_override
 from rlhf.runs.files import read_metrics
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import identity_of
@@ -17,11 +17,11 @@ from rlhf.runs.signals import StopRequest, on_signals
 from rlhf.runs.step import Progress, Step
 from rlhf.runs.symptoms import Symptoms
 from rlhf.runs.tracking import Tracking, require_clients
-from workers.actors import WorkerLost
-from workers.cluster import Cluster, connect
+from workers.cluster.actors import WorkerLost
+from workers.cluster.connection import Cluster, connect
 from workers.group import WorkerGroup
 from workers.layout import count_workers
-from workers.memory.settling import Settled
+from workers.memory.resolve import MemorySettings
 
 MAX_SKIPPED = 3  # updates of one role in a row
 
@@ -57,7 +57,7 @@ def run_to_end(method: Method) -> Path:
     return folder.path
 
 
-def _show_memory(memory: Settled) -> None:
+def _show_memory(memory: MemorySettings) -> None:
     estimate = f"an estimated {memory.peak / 2**30:.1f} of {memory.capacity / 2**30:.1f} GiB"
     if memory.chosen:
         chosen = " ".join(format_override(key, value) for key, value in memory.chosen.items())

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from rlhf.policy import Policy, fingerprint
+from rlhf.config.schemas import BaseConfig
+from rlhf.roles.policy import Policy, fingerprint
 from rlhf.runs.step import Progress, Step
-from rlhf.settings import BaseConfig
 from workers.group import WorkerGroup
 from workers.spec import WorkerSpec
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.policy import Policy
+from rlhf.config.run import RunSettings
+from rlhf.roles.policy import Policy
 from rlhf.runs import checkpoints, files
 from rlhf.runs.checkpoints import Checkpoint, Damaged
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import require_same
-from rlhf.runs.settings import RunSettings
 from rlhf.runs.step import Progress
 from workers.group import WorkerGroup
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rlhf.settings import ActorSettings
+from rlhf.config.schemas import ActorSettings
 from workers.batch import Batch, Loss
 from workers.group import WorkerGroup
 

@@ -15,11 +15,11 @@ from typing import Any, Self
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.config import as_written, flatten, shareable
+from rlhf.config.loading import as_written, flatten, shareable
+from rlhf.config.run import RunSettings
+from rlhf.config.schemas import BaseConfig
 from rlhf.runs import trackers
 from rlhf.runs.files import json_line, read_metrics
-from rlhf.runs.settings import RunSettings
-from rlhf.settings import BaseConfig
 
 PATIENCE_S = 60.0  # for all trackers together, at the end of a run
 RETRY_S = 600.0

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from models.errors import UserError
 from models.settings import ModelSettings
-from rlhf.policy import Policy
+from rlhf.roles.policy import Policy
 from tests import oracle, updates
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, UNPORTED

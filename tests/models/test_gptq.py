@@ -6,9 +6,9 @@ from transformers import AutoConfig
 
 from models.errors import UserError
 from models.families import require_supported
+from models.files.weights import open_weights
 from models.settings import ModelSettings
-from models.weights import open_weights
-from rlhf.policy import Policy
+from rlhf.roles.policy import Policy
 from tests import oracle, updates
 from tests.quantised import WIDTHS, write_gptq
 from tests.ranks import on_ranks

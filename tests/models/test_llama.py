@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from models.errors import UserError
-from models.source import locate
+from models.files.source import locate
 from tests import oracle
 from tests.ranks import on_ranks
 from tests.tiny import VOCAB

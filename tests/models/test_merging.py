@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from models.adapters import merge
+from models.files.adapters import merge
 
 
 @pytest.mark.parametrize("size", [0, 1e-5, 1e-3])

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from models.errors import UserError
+from models.files.weights import open_weights, write_weights
 from models.settings import ModelSettings
-from models.weights import open_weights, write_weights
-from rlhf.policy import Policy
+from rlhf.roles.policy import Policy
 from tests import oracle
 
 

@@ -56,7 +56,7 @@ def test_too_few_resources_end_the_run_with_the_amounts(cluster, task, tmp_path)
 
 def test_storage_that_a_node_cannot_see_is_named(tmp_path, monkeypatch):
     from models.errors import UserError
-    from workers import process
+    from workers.cluster import process
 
     monkeypatch.setattr(process, "_STORAGE_WAIT_S", 0.1)
     monkeypatch.setattr(process.ray.util, "get_node_ip_address", lambda: "127.0.0.1")

@@ -7,8 +7,8 @@ import pytest
 
 import rlhf
 from rlhf.cli import main
-from rlhf.config import BUNDLED, as_written
-from rlhf.settings import ActorSettings
+from rlhf.config.loading import BUNDLED, as_written
+from rlhf.config.schemas import ActorSettings
 from tests.cluster import ROOT
 
 REQUIRED = ["model.path=m", "data.train=d"]
@@ -49,7 +49,7 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, capsys, t
 def test_every_shipped_config_loads_and_each_of_its_keys_acts(file):
     import yaml
 
-    from rlhf.config import flatten, within
+    from rlhf.config.loading import flatten, within
 
     config = rlhf.load_config(REQUIRED, name=file.name, folder=str(file.parent))
     written = flatten(yaml.safe_load(file.read_text()))

@@ -7,9 +7,9 @@ import yaml
 
 from rlhf import UserError, load_config
 from rlhf.cli import main
-from rlhf.config import flatten, keys_of
-from rlhf.from_verl.keys import KNOWN
-from rlhf.settings import Config
+from rlhf.config.loading import flatten, keys_of
+from rlhf.config.schemas import Config
+from rlhf.config.verl_keys import KNOWN
 from tests.runs import metrics
 from tests.tiny import write_jsonl
 

@@ -8,12 +8,12 @@ from transformers import LlamaConfig
 
 from rlhf import UserError, load_config
 from rlhf.cli import main
-from rlhf.planning.workload import planned_spec
+from rlhf.cli.plan.workload import planned_spec
 from rlhf.task import Task
 from tests.runs import assert_same_steps
 from workers.memory.phases import GIB, checkpoint_bytes
-from workers.memory.settling import settle
-from workers.memory.state import Census
+from workers.memory.resolve import resolve_memory
+from workers.memory.state import ByteCounter
 
 # Llama 3's hidden size, feed-forward width, layers and heads
 SHAPES = {"1B": (2048, 8192, 16, 32), "3B": (3072, 8192, 28, 24), "8B": (4096, 14336, 32, 32)}
@@ -126,7 +126,7 @@ def test_the_prompts_are_measured_where_there_is_data(task):
 )
 def test_on_a_gpu_train_chooses_only_what_is_open(overrides, chosen, llama):
     config = load_config([llama["1B"], "algorithm=grpo", *overrides.split()], command="plan")
-    settled = settle(planned_spec(config)[0], 1, actual=80 * GIB, named=config.cluster.gpu_bytes)
+    settled = resolve_memory(planned_spec(config)[0], 1, actual=80 * GIB, named=config.cluster.gpu_bytes)
     keys = ("batch.micro_tokens", "parallel.recompute", "parallel.offload")
     assert tuple(map(settled.chosen.get, keys)) == chosen and settled.fits
     assert settled.spec.micro_tokens == (chosen[0] or 777)
@@ -147,7 +147,7 @@ def test_the_checkpoint_is_as_large_as_planned(task, unbroken):
     sizes = [
         entry.size.numel() * entry.properties.dtype.itemsize for entry in stored if hasattr(entry, "size")
     ]
-    assert checkpoint_bytes(Task(load_config(task)).spec, Census(2)) == sum(sizes)
+    assert checkpoint_bytes(Task(load_config(task)).spec, ByteCounter(2)) == sum(sizes)
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlhf.cli import main
-from rlhf.report.curves import MAX_POINTS, curves, phases
-from rlhf.report.samples import pieces
+from rlhf.cli.report.curves import MAX_POINTS, curves, phases
+from rlhf.cli.report.samples import pieces
 from tests.browser import browser
 from tests.runs import metrics
 from tests.tiny import read_jsonl, write_jsonl

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from rlhf.config import BUNDLED
+from rlhf.config.loading import BUNDLED
 from tests import oracle
 from tests.cluster import ROOT
 from tests.runs import metrics

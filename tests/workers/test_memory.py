@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from models.adapters import Lora, SoftPrompt
+from models.files.adapters import Lora, SoftPrompt
 from tests import oracle
 from tests.ranks import on_ranks
 from tests.tiny import SHARED, UNPORTED, needs_shared
 from workers.batch import Batch
 from workers.memory.activations import Pass, Shape
-from workers.memory.state import Census, Place
+from workers.memory.state import ByteCounter, Place
 from workers.settings import AdamSettings, ParallelSettings
 from workers.spec import Role, WorkerSpec
 
@@ -70,13 +70,13 @@ def test_weights_gradients_and_optimizer_equal_every_real_ranks(name, tiny):
         "reference": oracle.role_of(folder),
         "critic": oracle.role_of(folder, "value", AdamSettings()),
     }
-    spec, census = (
+    spec, counter = (
         WorkerSpec(roles, ParallelSettings(**layout), dtype),
-        Census(getattr(torch, dtype).itemsize),
+        ByteCounter(getattr(torch, dtype).itemsize),
     )
     for place, held in on_ranks(workers, layout, held_after_an_update, spec):
         states = {
-            name: census.state(role, spec.parallel, workers, Place(*place)) for name, role in roles.items()
+            name: counter.state(role, spec.parallel, workers, Place(*place)) for name, role in roles.items()
         }
         assert {name: [each.weights, each.gradients, each.optimizer] for name, each in states.items()} == held
 
@@ -86,12 +86,12 @@ def saved_by_one_layer(role, tokens):
     from models.llama import attention, mlp
     from models.parallel import norms
     from models.parallel.packing import pack
-    from workers.training.network import Network
+    from workers.training.model import MegatronModel
 
     torch.compiler.set_stance("default")
     for module, name in (attention, "_rotate"), (mlp, "_activate"), (norms, "_rms_norm"):
         setattr(module, name, torch.compile(getattr(module, name), backend="aot_eager_decomp_partition"))
-    (stage,) = Network(role, ParallelSettings(), torch.bfloat16, tokens).stages
+    (stage,) = MegatronModel(role, ParallelSettings(), torch.bfloat16, tokens).stages
     batch = Batch.of([[5]], [[5] * (tokens - 1)], [0])
     packed, saved = pack(batch.prompts(), [batch.response_ids], [0]), []
     hidden = torch.zeros(tokens, 1, len(stage.norm.weight), dtype=torch.bfloat16, requires_grad=True)
@@ -121,4 +121,4 @@ def test_parameters_are_as_many_as_transformers_has(name):
     config = AutoConfig.for_model(**json.loads((SHARED / "bench" / "model_configs.json").read_bytes())[name])
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(config).num_parameters()
-    assert Census(2).whole(Role("model.path", name, SHARED, config, "language")).parameters == expected
+    assert ByteCounter(2).whole(Role("model.path", name, SHARED, config, "language")).parameters == expected

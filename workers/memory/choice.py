@@ -6,7 +6,7 @@ from itertools import product
 from math import floor, log2
 
 from workers.memory.phases import Estimate, estimate
-from workers.memory.state import Census
+from workers.memory.state import ByteCounter
 from workers.spec import WorkerSpec
 
 # Rules of thumb for what a step's time is multiplied by.
@@ -24,11 +24,11 @@ class Choice:
     cost: float
 
 
-def choose(spec: WorkerSpec, workers: int, capacity: int, census: Census) -> Choice:
+def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) -> Choice:
     """The cheapest settings that fit, or else those that need the least memory."""
 
     def tried(option: WorkerSpec) -> Choice:
-        memory = estimate(option, workers, capacity, census)
+        memory = estimate(option, workers, capacity, counter)
         return Choice(option, memory, memory.fits(capacity), cost(option, workers) * _CRAMPED**memory.cramped)
 
     options = list(_options(spec))

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
-from models.adapters import prefix_length
+from models.files.adapters import prefix_length
 from models.parallel.spans import split_heads
 from models.sizes import Sizes
 from workers.memory.activations import Pass
-from workers.memory.state import Census, Place, State
+from workers.memory.state import ByteCounter, Place, State
 from workers.settings import ENGINE_LIMITS, ParallelSettings
 from workers.spec import WorkerSpec
 
@@ -49,36 +49,38 @@ class Estimate:
         return self.peak <= USABLE * capacity and not self.starved
 
 
-def estimate(spec: WorkerSpec, workers: int, capacity: int, census: Census) -> Estimate:
+def estimate(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) -> Estimate:
     """Unless the settings fix its share, the engine takes what it can use of what `capacity` leaves."""
     phases: dict[str, Parts] = {}
     host = 0
-    for place in _fullest_places(census.shape(spec.roles["actor"]).sizes, spec.parallel.tp, spec.parallel.pp):
-        rank = _Rank(spec, workers, place, census)
+    for place in _fullest_places(
+        counter.shape(spec.roles["actor"]).sizes, spec.parallel.tp, spec.parallel.pp
+    ):
+        rank = _Rank(spec, workers, place, counter)
         host = max(host, rank.host())
         for name, parts in rank.phases():
             phases[name] = max(phases.get(name, parts), parts, key=sum)
     return (
-        _with_engine(phases, host, spec, workers, capacity, census)
+        _with_engine(phases, host, spec, workers, capacity, counter)
         if spec.rollout
         else Estimate(phases, host)
     )
 
 
 def _with_engine(
-    phases: dict[str, Parts], host: int, spec: WorkerSpec, workers: int, capacity: int, census: Census
+    phases: dict[str, Parts], host: int, spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter
 ) -> Estimate:
     assert spec.rollout
     actor, arguments, tp = spec.roles["actor"], ENGINE_LIMITS | spec.rollout.engine, spec.rollout.tp
-    shape, weights = census.shape(actor), census.whole(actor, tp).weights
+    shape, weights = counter.shape(actor), counter.whole(actor, tp).weights
     most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
     prefill = Pass(
-        replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, census.itemsize
+        replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, counter.itemsize
     )
     workspace = _GRAPHS + prefill.layer() + 16 * most_sequences * shape.vocabulary  # logits, in four copies
     awake = phases["generate"].plus(weights=weights, activations=workspace)
 
-    per_token = 2 * shape.layers * ceil(shape.sizes.kv_heads / tp) * shape.sizes.head_dim * census.itemsize
+    per_token = 2 * shape.layers * ceil(shape.sizes.kv_heads / tp) * shape.sizes.head_dim * counter.itemsize
     one = per_token * (spec.context + prefix_length(actor.adapter) + 32)  # blocks are rounded up
     wanted = one * min(most_sequences, ceil(spec.step_samples * tp / workers))
     if arguments.get("kv_cache_memory_bytes"):
@@ -97,9 +99,9 @@ def _with_engine(
     )
 
 
-def checkpoint_bytes(spec: WorkerSpec, census: Census) -> int:
+def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
     """A float32 weight and two moments for each trained number, under any layout."""
-    return sum(12 * census.whole(role).trained for role in spec.roles.values() if role.optimizer)
+    return sum(12 * counter.whole(role).trained for role in spec.roles.values() if role.optimizer)
 
 
 @functools.cache
@@ -112,12 +114,12 @@ def _fullest_places(sizes: Sizes, tp: int, pp: int) -> list[Place]:
 class _Rank:
     """Follows what `Worker` and `Optimizer` keep on the device. The engine is not yet counted."""
 
-    def __init__(self, spec: WorkerSpec, workers: int, place: Place, census: Census) -> None:
-        self._spec, self._place, self._census = spec, place, census
+    def __init__(self, spec: WorkerSpec, workers: int, place: Place, counter: ByteCounter) -> None:
+        self._spec, self._place, self._counter = spec, place, counter
         self._runtime, self._offload = _RUNTIME + (_NCCL if workers > 1 else 0), spec.parallel.offload
         self._parks = self._offload in ("optimizer", "all")  # the optimizer, and frees the gradients
         self._states: dict[str, State] = {
-            name: census.state(role, spec.parallel, workers, place)
+            name: counter.state(role, spec.parallel, workers, place)
             for name, role in spec.roles.items()
             if role.base_of is None
         }
@@ -126,7 +128,7 @@ class _Rank:
         spec = self._spec
         trained = {name: state for name, state in self._states.items() if spec.roles[name].optimizer}
         for name, state in trained.items():  # the loaded weights are copied into Megatron's buffer
-            copied = state.gradients // 4 * self._census.itemsize
+            copied = state.gradients // 4 * self._counter.itemsize
             loading = self._holding(name, gradients=True).plus(weights=copied)
             yield (
                 "start",
@@ -134,7 +136,7 @@ class _Rank:
             )
         if spec.rollout:
             bucket = max(
-                int(spec.parallel.bucket_mb * 2**20), self._census.whole(spec.roles["actor"]).largest
+                int(spec.parallel.bucket_mb * 2**20), self._counter.whole(spec.roles["actor"]).largest
             )
             yield "sync", self._holding("actor").plus(activations=bucket)
             yield "generate", self._holding(None)
@@ -177,4 +179,4 @@ class _Rank:
         layout, stage = (
             (ParallelSettings(), 0) if role.head == "classifier" else (spec.parallel, self._place.pp)
         )
-        return Pass(self._census.shape(role), layout, stage, tokens, self._census.itemsize)
+        return Pass(self._counter.shape(role), layout, stage, tokens, self._counter.itemsize)

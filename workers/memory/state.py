@@ -8,7 +8,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import nn
 
 from workers.memory.activations import Shape
-from workers.memory.skeleton import parameters_of
+from workers.memory.rank_parameters import parameters_of
 from workers.settings import ParallelSettings
 from workers.spec import Role
 
@@ -34,7 +34,7 @@ class State:
     pinned_optimizer: int
 
 
-class Census:
+class ByteCounter:
     """Remembers what it has built and counted, since a plan asks about many layouts."""
 
     def __init__(self, itemsize: int) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from vllm import LLM, EngineArgs, ModelRegistry, envs
 
-from models.adapters import SOFT_PROMPT
 from models.errors import UserError
+from models.files.adapters import SOFT_PROMPT
+from models.files.source import without_quantization
 from models.sizes import sizes_of
-from models.source import without_quantization
 from workers.batch import Batch
 from workers.rollout.core import sample
 from workers.settings import ENGINE_LIMITS, RolloutSettings

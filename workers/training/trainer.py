@@ -13,11 +13,11 @@ from torch import nn
 
 from workers.batch import Batch, Loss
 from workers.spec import Role, Update
-from workers.training.network import Network
+from workers.training.model import MegatronModel
 from workers.training.optimizer import Optimizer
 
 
-class Trainer(Network):
+class Trainer(MegatronModel):
     def _wrap(self, role: Role) -> list[nn.Module]:
         assert role.optimizer
         reduction = DistributedDataParallelConfig(

@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.algorithms.settings import AlgorithmSettings
+from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch
 
 ROOT = Path(__file__).parents[3]

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from rlhf.algorithms.advantages import ESTIMATORS
 from rlhf.algorithms.losses import SURROGATES
-from rlhf.algorithms.settings import BUILT_IN, AlgorithmSettings
-from rlhf.rewards.settings import RewardSettings
+from rlhf.config.algorithm import BUILT_IN, AlgorithmSettings
+from rlhf.config.reward import RewardSettings
 from tests.rlhf.algorithms.cases import PRESETS, ROOT, algorithm, random_step, run
 
 NEEDS = {  # critic, greedy, groups
@@ -102,7 +102,7 @@ def test_a_bad_value_is_refused_by_name(key, value):
 
 
 def test_the_settings_load_without_torch():
-    code = "import sys, rlhf.algorithms.settings; assert not {'torch', 'numpy'} & set(sys.modules)"
+    code = "import sys, rlhf.config.algorithm; assert not {'torch', 'numpy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 

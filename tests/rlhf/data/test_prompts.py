@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from tokenizers.processors import TemplateProcessing
 
 from models.errors import UserError
+from rlhf.config.data import DataSettings
 from rlhf.data.prompts import Prompt, Prompts, load_prompts
-from rlhf.data.settings import DataSettings
 from tests.tiny import BOS, EOS, SHARED, needs_shared, tiny_tokenizer, write_jsonl
 
 SYSTEM, USER, ASSISTANT = 3, 4, 5

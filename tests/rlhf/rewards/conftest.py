@@ -4,10 +4,10 @@ from textwrap import dedent
 import pytest
 import torch
 
+from rlhf.config.data import DataSettings
+from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import load_prompts
-from rlhf.data.settings import DataSettings
 from rlhf.rewards.scoring import Rewards
-from rlhf.rewards.settings import RewardSettings
 from tests.tiny import tiny_tokenizer, write_jsonl
 from workers.batch import Batch
 

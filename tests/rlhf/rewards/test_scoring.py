@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from transformers import AutoModelForSequenceClassification
 
 from models.errors import UserError
+from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
 from rlhf.packages import ROOT
 from rlhf.rewards.scoring import Rewards, Scores
-from rlhf.rewards.settings import RewardSettings
 from rlhf.rewards.summary import reward_metrics, validation_metrics
 from tests.tiny import VOCAB, tiny_tokenizer, write_tiny_model
 
@@ -73,7 +73,7 @@ def test_idle_keys():
 
 
 def test_settings_import_nothing_heavy():
-    script = "import sys, rlhf.data.settings, rlhf.rewards.settings; print(*sys.modules)"
+    script = "import sys, rlhf.config.data, rlhf.config.reward; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert not {"torch", "pyarrow", "transformers", "numpy"} & set(modules)
 

@@ -1,0 +1,73 @@
+"""Weight files in Hugging Face's safetensors layout, single or sharded."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from models.errors import UserError
+from models.files import gptq
+
+VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def open_weights(folder: Path) -> dict[str, Any]:
+    """Every tensor by name, as a lazy slice: indexing one reads only that part from the disk."""
+    path = folder / _SINGLE
+    try:
+        files = [_SINGLE]
+        if not path.exists():
+            path = folder / _INDEX
+            files = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        tensors: dict[str, Any] = {}
+        for file in files:
+            opened = safe_open(path := folder / file, framework="pt")
+            tensors |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise UserError(f"cannot read the weights in {path}: {error}") from error
+    if quantization := config.get("quantization_config"):
+        return gptq.dequantised(tensors, quantization, transposed=config.get("model_type") == "gpt2")
+    return tensors
+
+
+def stored_tensor(tensors: Mapping[str, Any], name: str, folder: Path) -> Any:
+    # A model that was saved without its head has no prefix such as `transformer.` in its names.
+    stored = tensors.get(name, tensors.get(name.partition(".")[2]))
+    if stored is None:
+        raise UserError(f"the weights in {folder} lack {name}")
+    return stored
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], file_bytes: int = 2**31) -> None:
+    """Holds one file's worth of tensors in memory at a time."""
+    written: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"part{len(written)}", metadata={"format": "pt"})
+        written.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and sum(held.nbytes for held in pending.values()) + tensor.nbytes > file_bytes:
+            flush()
+        pending[name] = tensor.to("cpu", copy=True).contiguous()
+        total += tensor.nbytes
+    flush()
+
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(written):
+        file = _SINGLE if len(written) == 1 else f"model-{index + 1:05}-of-{len(written):05}.safetensors"
+        (folder / f"part{index}").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if len(written) > 1:
+        index_json = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / _INDEX).write_text(json.dumps(index_json, indent=2))

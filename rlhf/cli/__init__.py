@@ -1,0 +1,75 @@
+"""The `rlhf` command. It imports a command's libraries only once that command's settings are right."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+
+from models.errors import RunError, UserError
+from rlhf.cli.commands import COMMANDS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status is 2 for a mistake of the user's, 1 for a failed run, and 128 + n for signal n."""
+    parser = argparse.ArgumentParser(
+        "rlhf",
+        description="RLHF post-training on Ray, Megatron and vLLM.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10} {each.help}" for name, each in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see rlhf COMMAND --help")
+    chosen = parser.parse_args(argv)
+    try:
+        _run(chosen.command, chosen.rest)
+    except UserError as error:
+        return _fail(f"error: {error}", 2)
+    except (RunError, OSError) as error:
+        return _fail(f"The run failed: {error}", 1)
+    except KeyboardInterrupt as error:
+        return _fail(str(error) or "stopped by SIGINT", getattr(error, "status", 130))
+    return 0
+
+
+def _run(name: str, argv: Sequence[str]) -> None:
+    command = COMMANDS[name]
+    parser = argparse.ArgumentParser(f"rlhf {name}", description=command.help)
+    for argument, text in command.arguments.items():
+        many = argument.endswith("...")
+        parser.add_argument(argument, metavar=argument.rstrip("."), nargs="+" if many else None, help=text)
+    if command.takes_settings:
+        parser.add_argument(
+            "--config-name", "-cn", metavar="NAME", help="a YAML file of settings, such as demo"
+        )
+        parser.add_argument("--config-dir", "-cd", metavar="DIR", help="where your own such files are")
+        parser.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="see docs/settings.md"
+        )
+    takes_all = any(argument.endswith("...") for argument in command.arguments)  # options of verl's too
+    as_they_are = takes_all and not {"-h", "--help"} & set(argv)
+    options = parser.parse_args(["--", *argv]) if as_they_are else parser.parse_intermixed_args(argv)
+    arguments = [getattr(options, argument) for argument in command.arguments]
+    if command.takes_settings:
+        from rlhf.config.loading import SCHEMAS, load
+
+        run = _run_holding(Path(options.FILE)) if "FILE" in command.arguments else None
+        arguments.append(load(SCHEMAS[name], options.overrides, options.config_name, options.config_dir, run))
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    if not sys.stderr.isatty():
+        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ.update(quiet | dict(os.environ))
+    resolve_name(command.function)(*arguments)
+
+
+def _run_holding(file: Path) -> Path | None:
+    samples = file.resolve().parent
+    return samples.parent if samples.name == "samples" and (samples.parent / "run.lock").exists() else None
+
+
+def _fail(message: str, status: int) -> int:
+    from rlhf.console import printable
+
+    print(printable(message), file=sys.stderr)
+    return status

@@ -1,0 +1,51 @@
+"""The commands, by name only, so that listing them imports nothing."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    function: str  # called with the arguments, then with the settings if it takes any
+    arguments: dict[str, str] = field(default_factory=dict)  # name -> help. A lone `NAME...` takes all
+    takes_settings: bool = True
+
+
+COMMANDS = {
+    "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train"),
+    "check": Command(
+        "check train's settings, data and rewards, with no Ray, weights or GPU",
+        "rlhf.cli.check:check",
+    ),
+    "plan": Command(
+        "list the layouts that fit a cluster, from the model's config alone",
+        "rlhf.cli.plan.command:plan",
+    ),
+    "score": Command(
+        "grade saved or handwritten responses in this process",
+        "rlhf.cli.score:score",
+        arguments={"FILE": "rows with a prompt and a response; a run's samples bring that run's settings"},
+    ),
+    "eval": Command("sample and score a model on data.val", "rlhf.cli.evaluate:evaluate"),
+    "sft": Command("fine-tune a model on demonstrations", "rlhf.supervised.methods:sft"),
+    "rm": Command("train a reward model on pairs", "rlhf.supervised.methods:rm"),
+    "dpo": Command("train a policy on pairs with DPO", "rlhf.supervised.methods:dpo"),
+    "report": Command(
+        "write one page with the curves, times and samples of runs",
+        "rlhf.cli.report.page:report",
+        arguments={"RUN_DIR...": "run folders, live or finished; report.html is written into the first"},
+        takes_settings=False,
+    ),
+    "from-verl": Command(
+        "print the train command that equals verl's overrides",
+        "rlhf.cli.from_verl.command:from_verl",
+        arguments={"OVERRIDE...": "key=value, as given to verl.trainer.main_ppo"},
+        takes_settings=False,
+    ),
+    "export": Command(
+        "write a checkpoint's model in Hugging Face format",
+        "rlhf.runs.checkpoints:export",
+        arguments={"CHECKPOINT": "a checkpoint, or a run folder for its newest", "OUT": "a new folder"},
+        takes_settings=False,
+    ),
+}

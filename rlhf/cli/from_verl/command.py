@@ -1,0 +1,121 @@
+"""Running the rules, and printing the result as a shell script: the command, and comments."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import get_args
+
+from models.errors import UserError
+from rlhf import console
+from rlhf.cli.from_verl import rules
+from rlhf.cli.from_verl.length import length
+from rlhf.cli.from_verl.translation import Translation, Verdict
+from rlhf.config import verl_keys
+from rlhf.config.loading import flatten, format_override, load, within
+from rlhf.config.schemas import Config
+
+_RULES = (
+    *(
+        rules.renamed,
+        rules.lora,
+        rules.critic,
+        rules.data,
+        rules.reward,
+        rules.advantage,
+        rules.loss,
+        rules.kl,
+    ),
+    *(length, rules.optimizers, rules.validation, rules.memory, rules.records),
+)
+_NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model")
+_ORDER = ("model", "data", "reward", "algorithm", "batch", "rollout", "val", "actor", "critic", "parallel")
+
+
+def from_verl(arguments: Sequence[str]) -> None:
+    verl = Translation(arguments)
+    for rule in _RULES:
+        rule(verl)
+    overrides = _needed(verl)
+    verdicts = {key: _verdict(verl, key) for key in verl.given}
+    by_section = groupby(overrides.items(), lambda item: item[0].partition(".")[0])
+    lines = [shlex.join(override for _, override in section) for _, section in by_section]
+    print(console.printable(" \\\n    ".join(["rlhf train", *lines])))  # rich would turn tabs into spaces
+
+    topics = {
+        kind.capitalize(): [
+            f"{verl.spelling[key]}{text}" for key, (its, text) in verdicts.items() if its == kind
+        ]
+        for kind in get_args(Verdict.__value__)
+    }
+    topics["From verl's defaults"] = [
+        override for key, override in overrides.items() if not verl.given.keys() & set(verl.sources[key])
+    ]
+    topics["Notes"] = list(dict.fromkeys(verl.notes))
+    for title, entries in topics.items():
+        for line in (
+            [f"\n# {title}:", *(f"#   {' '.join(entry.split())}" for entry in entries)] if entries else ()
+        ):
+            console.say(line)
+    if unsupported := topics["Unsupported"]:
+        console.say(f"\n# The command is not equivalent: {len(unsupported)} unsupported.", "yellow")
+
+
+def _needed(verl: Translation) -> dict[str, str]:
+    """Our overrides, without those that would be refused as idle or that only repeat a default of ours."""
+    overrides = {key: format_override(key, value) for key, value in verl.ours.items()}
+    # `${oc.env:...}` is for the run's environment, so the check gives it a stand-in or leaves it out.
+    checked = [f"{key}=_" for key in _NAMES if key in overrides]
+    checked += [each for each in overrides.values() if "${" not in each]
+    try:
+        config = load(Config, checked, refuse_idle=False)
+    except UserError as error:
+        raise UserError("\n".join(_in_verls_words(verl, str(error)))) from None
+    for section, reason in config.idle_keys().items():
+        for key in [key for key in overrides if within(key, section)]:
+            del overrides[key], verl.ours[key]
+            orphans = [
+                each
+                for each in verl.sources.pop(key)
+                if each not in verl.verdicts and not _targets(verl, each)
+            ]
+            verl.not_needed(reason, *orphans)
+    defaults = flatten(load(Config, ["model.path=''", "data.train=_", overrides["algorithm"]]).model_dump())
+    kept = [key for key in overrides if key not in defaults or verl.ours[key] != defaults[key]]
+    ranks = {section: rank for rank, section in enumerate((*_ORDER, "cluster", "run"))}
+    kept.sort(key=lambda key: (ranks[key.partition(".")[0]], "." in key))
+    return {key: overrides[key] for key in kept}
+
+
+def _in_verls_words(verl: Translation, message: str) -> Iterator[str]:
+    yield "the translated settings are refused:"
+    for line in message.splitlines():
+        theirs = [
+            each
+            for key, sources in verl.sources.items()
+            if key in line.replace(":", " ").split()
+            for each in sources
+        ]
+        yield f"  {line}" + (f" (from {', '.join(theirs)})" if theirs else "")
+
+
+def _targets(verl: Translation, key: str) -> list[str]:
+    return [ours for ours, sources in verl.sources.items() if key in sources]
+
+
+def _verdict(verl: Translation, key: str) -> tuple[Verdict, str]:
+    if key in verl.verdicts:
+        kind, reason = verl.verdicts[key]
+    elif targets := _targets(verl, key):
+        return "translated", " -> " + " ".join(format_override(ours, verl.ours[ours]) for ours in targets)
+    elif key not in verl_keys.KNOWN and (entry := verl_keys.missing(key)):
+        unused = verl.given[key] in entry[1]
+        kind, reason = (
+            ("not needed here", "this is how it works here") if unused else ("unsupported", entry[0])
+        )
+    elif unneeded := verl_keys.why_not_needed(key):
+        kind, reason = "not needed here", unneeded
+    elif key in verl_keys.KNOWN:
+        kind, reason = "not needed here", "it changes nothing, given the other keys"
+    else:
+        kind, reason = "unsupported", "it has no counterpart, or is no key of verl's"
+    return kind, f": {reason}"

@@ -1,0 +1,45 @@
+"""How many steps verl would run. It leaves out each epoch's last, partial batch, and we carry it over."""
+
+from pydantic import ValidationError
+
+from models.errors import UserError
+from models.files.source import load_tokenizer, locate
+from rlhf.cli.from_verl.translation import Translation
+from rlhf.config.data import DataSettings
+
+
+def length(verl: Translation) -> None:
+    epochs, cap = "trainer.total_epochs", "trainer.total_training_steps"
+    try:
+        rows = _rows(verl)
+    except (UserError, ValidationError) as error:
+        verl.put(*(("run.steps", verl[cap], cap) if verl[cap] else ("run.epochs", verl[epochs], epochs)))
+        verl.notes.append(
+            f"The rows were not counted ({str(error).splitlines()[0].rstrip('.')}), so the run may be longer "
+            "than verl's, which leaves out each epoch's last, partial batch. For its exact number of steps, "
+            "translate where the data is."
+        )
+        return
+    batch = verl["data.train_batch_size"]
+    if not 0 < batch <= rows:
+        raise UserError(f"data.train_batch_size is {batch}, but data.train_files has {rows:,} usable rows")
+    steps = rows // batch * verl[epochs]
+    verl.put("run.steps", min(steps, verl[cap] or steps), epochs, cap)
+    verl.notes.append(f"For verl, {rows:,} rows are {rows // batch:,} steps an epoch; the rest is left out.")
+
+
+def _rows(verl: Translation) -> int:
+    from rlhf.data.prompts import load_prompts
+    from rlhf.data.rows import read_rows
+
+    keys = {key.removeprefix("data."): value for key, value in verl.ours.items() if key.startswith("data.")}
+    template = "chat_template_kwargs."
+    variables = {key.removeprefix(template): keys.pop(key) for key in list(keys) if key.startswith(template)}
+    data = DataSettings(**keys, chat_template_kwargs=variables)
+    rows = sum(1 for _ in read_rows(data.train, "data.train_files", data.prompt_key))
+    if data.overlong != "drop":
+        return rows
+    tokenizer = load_tokenizer(
+        locate(str(verl.ours.get("model.path")), "model.path", weights=False), "model.path"
+    )
+    return len(load_prompts(data, "train", tokenizer, room=verl["data.max_prompt_length"]))

@@ -1,0 +1,195 @@
+"""From verl's settings to ours, one subject at a time."""
+
+from rlhf.cli.from_verl.translation import Translation
+from rlhf.config.verl_keys import ACTOR, FUNCTION, KNOWN, MODEL, RENAMED, ROLLOUT, ours_for, why_not_needed
+
+_PRESETS = {
+    **{"gae": "ppo", "grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"},
+    **{"reinforce_plus_plus": "reinforce_pp", "remax": "remax"},
+}
+_KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
+_TRACKERS = ("tensorboard", "wandb", "mlflow")
+_MOST_ROUNDS = 10  # of dynamic sampling, where verl has no limit
+
+
+def renamed(verl: Translation) -> None:
+    for key, (ours, _) in RENAMED.items():
+        if verl[key] is not None and not (ours in verl.ours and verl[key] == 1):  # CP has two spellings
+            verl.put(ours, verl[key], key)
+    for key in [key for key in verl.given if key not in KNOWN and not why_not_needed(key)]:
+        if inside := ours_for(key):
+            verl.put(inside, verl[key], key)
+
+
+def lora(verl: Translation) -> None:
+    """verl's FSDP and Megatron engines spell it differently."""
+    for rank, alpha in ((f"{MODEL}.lora{joint}rank", f"{MODEL}.lora{joint}alpha") for joint in "_."):
+        if verl[rank]:
+            verl.put("model.lora.rank", verl[rank], rank)
+            verl.put("model.lora.alpha", verl[alpha], alpha)
+
+
+def critic(verl: Translation) -> None:
+    for name in "ppo_mini_batch_size", "ppo_epochs":
+        if verl[key := f"critic.{name}"] in (None, verl[f"{ACTOR}.{name}"]):
+            verl.not_needed("the critic makes the same updates as the actor", key)
+        else:
+            verl.unsupported("the critic makes the same updates as the actor", key)
+
+
+def data(verl: Translation) -> None:
+    filtered = "data.filter_overlong_prompts"
+    verl.put("data.overlong", "drop" if verl[filtered] else "truncate", filtered)
+    if verl[filtered]:
+        verl.notes.append("verl also leaves out validation prompts that are too long. Here they are kept.")
+
+
+def reward(verl: Translation) -> None:
+    path, name = f"{FUNCTION}.path", f"{FUNCTION}.name"
+    enabled, model = "reward.reward_model.enable", "reward.reward_model.model_path"
+    if verl[path]:
+        verl.put("reward.fn", f"{str(verl[path]).removeprefix('pkg://')}:{verl[name]}", path, name)
+    if verl[enabled] and verl[path]:
+        verl.unsupported("a reward function is not given a reward model's server", enabled, model)
+    elif verl[enabled]:
+        verl.put("reward.model", verl[model], enabled, model)
+    elif not verl[path]:
+        verl.notes.append(
+            "Each row's data_source picks a grader, which gives 1 or 0; verl's for DAPO gives -1."
+        )
+
+
+def advantage(verl: Translation) -> None:
+    verl.choose("algorithm", "algorithm.adv_estimator", _PRESETS)
+    if verl.ours["algorithm"] == "grpo":
+        divided = "algorithm.norm_adv_by_std_in_grpo"
+        verl.put("algorithm.advantage", "grpo" if verl[divided] else "dr_grpo", divided)
+    # verl's actor first trains in step `critic_warmup`, and ours in the one after it.
+    verl.put("algorithm.critic_warmup", max(0, verl["trainer.critic_warmup"] - 1), "trainer.critic_warmup")
+    enabled, rounds = "algorithm.filter_groups.enable", "algorithm.filter_groups.max_num_gen_batches"
+    if verl[enabled]:
+        verl.put("algorithm.resample", (max(0, verl[rounds]) or _MOST_ROUNDS) - 1, enabled, rounds)
+        verl.notes.append("verl draws until a step is full. Here algorithm.resample bounds the rounds.")
+
+
+def loss(verl: Translation) -> None:
+    verl.choose(
+        "algorithm.loss",
+        f"{ACTOR}.policy_loss.loss_mode",
+        {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"},
+    )
+    verl.choose("algorithm.average", f"{ACTOR}.loss_agg_mode", _AVERAGES)
+    if verl.ours["algorithm.loss"] == "ppo":
+        verl.put("algorithm.dual_clip", verl[f"{ACTOR}.clip_ratio_c"], f"{ACTOR}.clip_ratio_c")
+    level, cap = (f"algorithm.rollout_correction.rollout_is{end}" for end in ("", "_threshold"))
+    if verl[level] == "token":
+        verl.put("algorithm.sampler_cap", verl[cap], level, cap)
+    else:
+        verl.put("algorithm.sampler_cap", None, level)
+        if verl[level] is not None:
+            verl.unsupported("the sampler's gap is corrected by token, or not at all", level)
+
+
+def kl(verl: Translation) -> None:
+    in_reward = ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef", "algorithm.kl_penalty")
+    in_loss = (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef", f"{ACTOR}.kl_loss_type")
+    verl.put("algorithm.kl_coef", 0, in_reward[0], in_loss[0])
+    for place, (switch, coefficient, estimator) in {"reward": in_reward, "loss": in_loss}.items():
+        if not verl[switch]:
+            verl.not_needed(f"verl ignores it without {switch}=True", coefficient, estimator)
+        elif verl.ours["algorithm.kl_coef"]:
+            verl.unsupported(
+                "the KL is in the reward or in the loss, not both", switch, coefficient, estimator
+            )
+        else:
+            verl.put("algorithm.kl_coef", verl[coefficient], coefficient)
+            verl.put("algorithm.kl_in", place, switch)
+            verl.choose("algorithm.kl_estimator", estimator, _KL)
+    kind, target = "algorithm.kl_ctrl.type", "algorithm.kl_ctrl.target_kl"
+    if verl[in_reward[0]] and verl[kind] == "adaptive":
+        verl.put("algorithm.kl_target", verl[target], kind, target)
+        verl.notes.append("The KL coefficient adapts as verl's does with a horizon of ten steps' responses.")
+
+
+def optimizers(verl: Translation) -> None:
+    """After the run's length, which a schedule of verl's follows."""
+    for role, at in ("actor", f"{ACTOR}.optim"), ("critic", "critic.optim"):
+        betas = verl[f"{at}.betas"]
+        for number, beta in enumerate(betas if isinstance(betas, list) else [betas], 1):
+            verl.put(f"{role}.adam_beta{number}", beta, f"{at}.betas")
+        steps = verl[f"{at}.lr_decay_steps"] or verl["trainer.total_training_steps"]
+        for rule in _warm_up, _decay:
+            rule(verl, role, at, steps or verl.ours.get("run.steps"))
+    if verl[f"{ACTOR}.optim.weight_decay"]:
+        verl.notes.append("Weight decay spares norms and biases here. verl's FSDP engine decays them too.")
+
+
+def _warm_up(verl: Translation, role: str, at: str, steps: int | None) -> None:
+    count, ratio = f"{at}.lr_warmup_steps", f"{at}.lr_warmup_steps_ratio"
+    if verl[count] > 0:
+        verl.put(f"{role}.warmup_steps", verl[count], count)
+    elif verl[ratio] and steps:
+        verl.put(f"{role}.warmup_steps", int(verl[ratio] * steps), ratio)
+    elif verl[ratio]:
+        verl.unsupported(f"the run's length is unknown; set {role}.warmup_steps", ratio)
+    if verl.ours.get(f"{role}.warmup_steps"):
+        verl.notes.append("The warm-up is one step ahead of verl's, whose first step has a rate of 0.")
+
+
+def _decay(verl: Translation, role: str, at: str, steps: int | None) -> None:
+    """verl's Megatron and FSDP engines spell a schedule differently."""
+    megatron = f"{at}.lr_decay_style" in verl.given
+    style = f"{at}.lr_decay_style" if megatron else f"{at}.lr_scheduler_type"
+    floor = f"{at}.min_lr" if megatron else f"{at}.min_lr_ratio"
+    if verl[style] != "constant" and not steps:
+        verl.unsupported(f"the run's length is unknown; set {role}.schedule and {role}.decay_steps", style)
+        return
+    verl.choose(f"{role}.schedule", style, {name: name for name in ("constant", "linear", "cosine")})
+    if verl.ours[f"{role}.schedule"] != "constant":
+        verl.put(f"{role}.decay_steps", steps, f"{at}.lr_decay_steps")
+        verl.put(f"{role}.min_lr", verl[floor] * (1 if megatron else verl[f"{at}.lr"]), floor)
+
+
+def validation(verl: Translation) -> None:
+    temperature, count, top_p = (f"{ROLLOUT}.val_kwargs.{name}" for name in ("temperature", "n", "top_p"))
+    verl.put("val.temperature", verl[temperature], temperature)
+    if verl[temperature]:
+        verl.put("val.samples_per_prompt", verl[count], count)
+        verl.put("val.top_p", verl[top_p], top_p)
+    else:
+        verl.not_needed("at a temperature of 0 all of a prompt's responses are the same", count, top_p)
+    verl.put("run.eval_every", max(0, verl["trainer.test_freq"]), "trainer.test_freq")
+
+
+def memory(verl: Translation) -> None:
+    nodes, gpus = "trainer.nnodes", "trainer.n_gpus_per_node"
+    if nodes in verl.given or gpus in verl.given:
+        verl.put("cluster.workers", verl[nodes] * verl[gpus], nodes, gpus)
+    dynamic, tokens = f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_max_token_len_per_gpu"
+    if verl[dynamic] and isinstance(verl[tokens], int):
+        verl.put("batch.micro_tokens", verl[tokens] * verl.ours.get("parallel.cp", 1), tokens)
+    if wanted := [key for key, (ours, _) in KNOWN.items() if ours == "parallel.offload" and verl[key]]:
+        verl.put("parallel.offload", "all" if "param_offload" in str(wanted) else "optimizer", *wanted)
+
+
+def records(verl: Translation) -> None:
+    project, name, folder, resume = (
+        f"trainer.{key}" for key in ("project_name", "experiment_name", "default_local_dir", "resume_mode")
+    )
+    if verl[resume] == "disable":
+        verl.not_needed("without run.dir each launch has a new folder", name, folder, resume)
+    elif verl[folder]:
+        verl.put("run.dir", verl[folder], folder)
+    else:
+        verl.put("run.dir", f"checkpoints/{verl[project]}/{verl[name]}", project, name)
+    verl.put("run.save_every", max(0, verl["trainer.save_freq"]), "trainer.save_freq")
+    if "run.keep" not in verl.ours and verl.ours["run.save_every"]:
+        verl.notes.append("verl keeps every checkpoint. Here the newest two stay, unless you set run.keep.")
+    loggers = verl["trainer.logger"] if isinstance(verl["trainer.logger"], list) else [verl["trainer.logger"]]
+    verl.put("run.trackers", [each for each in loggers if each in _TRACKERS], "trainer.logger")
+    verl.put("run.project", verl[project], project)
+    if others := [str(each) for each in loggers if each not in (*_TRACKERS, "console", "file")]:
+        verl.unsupported(
+            f"{', '.join(others)} is left out; there are {', '.join(_TRACKERS)}", "trainer.logger"
+        )

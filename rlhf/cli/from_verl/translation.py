@@ -1,0 +1,88 @@
+"""verl's overrides, and what has become of each while the rules run."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from models.errors import UserError
+from rlhf.config.loading import flatten, parse_override
+from rlhf.config.verl_keys import KNOWN, current_spelling
+
+type Verdict = Literal["translated", "not needed here", "unsupported"]
+
+_LAUNCHER = re.compile(r"(.*/)?python[\d.]*|-[mu]|verl\.trainer\.main_ppo|[A-Z][A-Z\d_]*=.*|\s*")
+_OPTIONS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
+_KINDS: dict[type, tuple[Any, str]] = {
+    bool: (bool, "True or False"),
+    int: (int | float, "a number"),
+    float: (int | float, "a number"),
+}
+
+
+class Translation:
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.given: dict[str, Any] = {}
+        self.spelling: dict[str, str] = {}  # as the user had each key
+        for override in _overrides(arguments):
+            typed, value = parse_override(override)
+            for key, each in flatten({typed: value}).items():
+                self.given[current_spelling(key)], self.spelling[current_spelling(key)] = each, key
+        self.ours: dict[str, Any] = {}
+        self.sources: dict[str, tuple[str, ...]] = {}  # for each of ours, the keys that decided it
+        self.verdicts: dict[str, tuple[Verdict, str]] = {}  # of keys that decide none of ours
+        self.notes: list[str] = []
+
+    def __getitem__(self, key: str) -> Any:
+        """The value that verl would use."""
+        default = KNOWN[key][1] if key in KNOWN else None
+        value = self._resolved(self.given.get(key, default), (key,))
+        if value is None:
+            return None if isinstance(default, str) else default
+        kind, words = _KINDS.get(int if key.endswith("_steps") else type(default), (object, ""))
+        if not isinstance(value, kind):
+            raise UserError(f"{key} must be {words}, not {value!r}")
+        return value
+
+    def _resolved(self, value: Any, through: tuple[str, ...]) -> Any:
+        """`${another.key}` is looked up, and `${oc.env:NAME}` is left for the run."""
+
+        def lookup(match: re.Match[str]) -> Any:
+            key = current_spelling(match[1])
+            if key in through or (key not in self.given and key not in KNOWN):
+                raise UserError(f"{through[0]}: cannot resolve {match[0]}; write the value itself")
+            return self._resolved(self.given[key] if key in self.given else KNOWN[key][1], (*through, key))
+
+        if not isinstance(value, str):
+            return [self._resolved(each, through) for each in value] if isinstance(value, list) else value
+        reference = re.compile(r"\$\{([\w.]+)\}")
+        whole = reference.fullmatch(value)
+        return lookup(whole) if whole else reference.sub(lambda match: str(lookup(match)), value)
+
+    def put(self, key: str, value: Any, *sources: str) -> None:
+        self.ours[key], self.sources[key] = value, sources
+
+    def choose(self, key: str, source: str, choices: Mapping[Any, Any]) -> None:
+        """A value without a counterpart is unsupported, and verl's default takes its place."""
+        if str(self[source]) not in choices:
+            self.unsupported(f"the choices here are {', '.join(choices)}", source)
+        self.put(key, choices.get(str(self[source]), choices[KNOWN[source][1]]), source)
+
+    def not_needed(self, reason: str, *keys: str) -> None:
+        self.verdicts |= dict.fromkeys(keys, ("not needed here", reason))
+
+    def unsupported(self, reason: str, *keys: str) -> None:
+        self.verdicts |= dict.fromkeys(keys, ("unsupported", reason))
+
+
+def _overrides(arguments: Sequence[str]) -> list[str]:
+    """A whole pasted command will do, as long as it starts from one of verl's own configs."""
+    overrides, rest = [], iter(arguments)
+    for argument in rest:
+        option, _, value = argument.partition("=")
+        if option in _OPTIONS:
+            value = value or next(rest, "")
+            if option in _OPTIONS[:2] and not re.fullmatch(r"ppo_(megatron_)?trainer(\.yaml)?", value):
+                raise UserError(f"{option}: {value} is not read; give its settings as overrides")
+        elif not _LAUNCHER.fullmatch(argument):
+            overrides.append(argument.strip())
+    return overrides

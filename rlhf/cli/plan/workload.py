@@ -1,0 +1,64 @@
+"""The workers' spec for a run that may have no weights, tokenizer or data yet."""
+
+from dataclasses import replace
+from typing import Any
+
+from models.errors import UserError
+from models.families import require_supported
+from models.files.adapters import Adapter, Lora, SoftPrompt
+from models.files.source import locate, read_config
+from rlhf.config.schemas import PlanConfig
+from rlhf.roles.policy import Policy
+from rlhf.roles.selection import roles_for
+from rlhf.task import Task, worker_spec
+from workers.spec import WorkerSpec
+
+_USUAL_PROMPT = 1024
+
+
+def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
+    """With where the prompts' length is from."""
+    folder = locate(config.model.path, "model.path", weights=False)
+    architecture = _read(config.model.path, config.model.config, "model.path")
+    policy = Policy(config.model.path, folder, architecture, tokenizer=None, adapter=_adapter(config))
+    # A critic of its own is only compared with the policy by their tokenizers.
+    plain = config.model_copy(update={"critic": config.critic.model_copy(update={"path": None})})
+    roles = roles_for(plain, policy, weights=False, training=True)
+    if config.critic.path and "critic" in roles:
+        critic = _read(config.critic.path, {}, "critic.path")
+        roles["critic"] = replace(roles["critic"], key="critic.path", config=critic)
+
+    limit = config.rollout.max_response_tokens
+    prompt, source = _prompt_tokens(config, room=policy.context - limit)
+    if not 0 < prompt <= policy.context - limit:
+        raise UserError(
+            f"the model's context is {policy.context}, too short for rollout.max_response_tokens={limit} "
+            "and a prompt. Lower that, or data.max_prompt_tokens"
+        )
+    return worker_spec(config, roles, prompt + limit), source
+
+
+def _read(path: str, overrides: dict[str, Any], key: str) -> Any:
+    architecture = read_config(locate(path, key, weights=False), overrides, key)
+    require_supported(architecture, key)
+    return architecture
+
+
+def _adapter(config: PlanConfig) -> Adapter | None:
+    """Only its size matters."""
+    rank, tokens = config.model.lora.rank, config.model.soft_prompt.tokens
+    return Lora(rank, rank, seed=0) if rank else SoftPrompt((0,) * tokens) if tokens else None
+
+
+def _prompt_tokens(config: PlanConfig, room: int) -> tuple[int, str]:
+    if config.data.max_prompt_tokens:
+        return config.data.max_prompt_tokens, "data.max_prompt_tokens"
+    assumed = "assumed; set data.max_prompt_tokens or data.train"
+    if config.data.train and room > 0:
+        try:
+            return Task(
+                config, weights=False
+            ).spec.context - config.rollout.max_response_tokens, "the data's longest"
+        except UserError as error:
+            assumed = f"assumed, since the data could not be measured: {str(error).rstrip('.')}"
+    return min(_USUAL_PROMPT, room), assumed

@@ -1,0 +1,142 @@
+"""`rlhf score`: grade saved or handwritten responses in this process, where `breakpoint()` works."""
+
+import os
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from models.errors import RunError, UserError
+from models.families import is_quantised
+from models.files.source import load_tokenizer, locate, read_config
+from rlhf import console
+from rlhf.config.schemas import ScoreConfig
+from rlhf.data.columns import Row, find, require
+from rlhf.data.prompts import Prompt, Prompts, load_prompts
+from rlhf.data.rows import read_rows
+from rlhf.rewards.model import Classify
+from rlhf.rewards.scoring import Rewards
+from rlhf.rewards.summary import reward_metrics
+from workers.batch import Batch
+from workers.spec import Role
+
+_ANY_LENGTH = 2**31
+
+
+def score(file: str, config: ScoreConfig) -> None:
+    rows = list(read_rows(file, "FILE", "response"))
+    tokenizer = _tokenizer(config)
+    texts = [_response(where, row) for where, row in rows]
+    if config.data.train or config.data.val:
+        read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH)
+        data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
+        prompts = _looked_up(rows, data)
+    else:
+        data = [load_prompts(config.data.model_copy(update={"train": file}), "train", tokenizer, _ANY_LENGTH)]
+        prompts = list(data[0])
+
+    # Responses to one prompt reach a batched function together, as they do in training.
+    groups: dict[str, int] = {}
+    group = [
+        groups.setdefault(repr((each.text, each.answer, _others(each))), len(groups)) for each in prompts
+    ]
+    distinct = list(dict(zip(group, prompts, strict=True)).values())
+    ids = [_ids(row, text, tokenizer) for (_, row), text in zip(rows, texts, strict=True)]
+    truncated = torch.tensor([str(find(row, "truncated", "")).lower() == "true" for _, row in rows])
+    batch = Batch.of([each.ids for each in distinct], ids, group).with_per_response(truncated=truncated)
+    limit = config.rollout.max_response_tokens
+    with Rewards(config.reward, data, tokenizer, limit, None, in_process=True) as rewards:
+        scores = rewards.score(distinct, batch, 0, _classifier(config.reward.model), texts)
+    console.show_scores([where for where, _ in rows], scores)
+    console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(scores).items()), "bold")
+    if scores.failed.all():
+        raise RunError("no response could be scored")
+
+
+def _tokenizer(config: ScoreConfig) -> Any:
+    if config.model.path:
+        return load_tokenizer(locate(config.model.path, "model.path", weights=False), "model.path")
+    if config.reward.length_penalty:
+        raise UserError("reward.length_penalty counts tokens, so it needs model.path for the tokenizer")
+    console.say("Without model.path a token is a byte, and a conversation is its messages on lines.", "dim")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for message in messages %}{{ message['content'] + '\n' }}{% endfor %}"
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+
+
+def _response(where: str, row: Row) -> str:
+    try:
+        response = require(row, "response", "the text to grade")
+    except UserError as error:
+        raise UserError(f"FILE: {where}: {error}") from None
+    if not isinstance(response, str):
+        raise UserError(f"FILE: {where}: the response must be text, not {response!r:.60}")
+    return response
+
+
+def _ids(row: Row, text: str, tokenizer: Any) -> list[int]:
+    """The saved ids, unless someone has edited the text beside them."""
+    saved = row.get("response_ids")
+    if isinstance(saved, list) and all(isinstance(each, int) and 0 <= each < 2**31 for each in saved):
+        decoded = tokenizer.decode(saved, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if decoded == text:
+            return saved
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _others(prompt: Prompt) -> Row:
+    return {name: value for name, value in (prompt.columns or {}).items() if name.lower() != "response"}
+
+
+def _looked_up(rows: list[tuple[str, Row]], data: list[Prompts]) -> list[Prompt]:
+    """The data's row for each response, which has its answer and its other columns."""
+    wanted = {str(find(row, "prompt", "")) for _, row in rows}
+    found = defaultdict(list)
+    for prompt in (each for prompts in data for each in prompts):
+        asked = [message["content"] for message in prompt.messages or () if message["role"] == "user"]
+        for text in {prompt.text, *asked[-1:]} & wanted:
+            found[text].append(prompt)
+    prompts = []
+    for where, row in rows:
+        matches = found[str(find(row, "prompt", ""))]
+        matches = [each for each in matches if each.where == row.get("row")] or matches
+        if not matches:
+            raise UserError(
+                f"FILE: {where}: its prompt is not in data.train or data.val. If the file has the answers "
+                "itself, set those keys to null"
+            )
+        if any(each.answer != matches[0].answer for each in matches):
+            raise UserError(
+                f"FILE: {where}: the data has this prompt with several answers: {matches[0].where}"
+            )
+        prompts.append(matches[0])
+    return prompts
+
+
+def _classifier(path: str | None) -> Classify | None:
+    if path is None:
+        return None
+    folder = locate(path, "reward.model")
+    role = Role("reward.model", path, folder, read_config(folder, {}, "reward.model"), "classifier")
+    if is_quantised(role.config):
+        raise UserError(
+            "reward.model: only the workers load GPTQ weights; use rlhf eval, or unquantised ones"
+        )
+    with console.noise_to(Path(os.devnull)):  # it brings Megatron, which is slow to import and warns
+        from workers.training.classifier import Classifier
+
+    model = Classifier(
+        role, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, 2048
+    )
+
+    def classify(batch: Batch) -> Tensor:
+        return (model.forward(batch) or batch)["logits"]
+
+    return classify

@@ -1,0 +1,1 @@
+"""Settings: their classes, how Hydra composes them, and their page. Nothing heavy is imported."""

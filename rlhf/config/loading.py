@@ -1,0 +1,244 @@
+"""From Hydra's files and overrides to checked settings."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import ConfigCompositionException, HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from models.errors import UserError
+from models.settings import Settings
+from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig
+from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
+from rlhf.config.verl_keys import answer
+from rlhf.packages import ROOT
+
+BUNDLED = ROOT / "configs"
+SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
+    "train": Config,
+    "check": Config,
+    "plan": PlanConfig,
+    "score": ScoreConfig,
+    "eval": EvalConfig,
+    "sft": SFTConfig,
+    "rm": RMConfig,
+    "dpo": DPOConfig,
+}
+_GROUP = "algorithm"
+_CREDENTIAL = re.compile(r"(api_?key|password|secret|(^|\.|access_|api_|auth_|hf_)token)$", re.IGNORECASE)
+
+OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / name), replace=True)
+
+
+def load_config(
+    overrides: Sequence[str] = (),
+    *,
+    command: str = "train",
+    name: str | None = None,
+    folder: str | None = None,
+) -> Any:
+    """The settings of `rlhf COMMAND [--config-name NAME] [--config-dir FOLDER] OVERRIDES`."""
+    if command not in SCHEMAS:
+        raise UserError(f"command must be one of {', '.join(SCHEMAS)}, not {command!r}")
+    return load(SCHEMAS[command], overrides, name, folder)
+
+
+def load[Schema: BaseConfig](
+    schema: type[Schema],
+    overrides: Sequence[str],
+    name: str | None = None,
+    folder: str | None = None,
+    run: Path | None = None,
+    refuse_idle: bool = True,
+) -> Schema:
+    """With `run`, the settings in that run folder lie beneath the others."""
+    typed = {_key_of(override): override for override in overrides}
+    for key in typed.keys() - {_GROUP} if _GROUP in schema.model_fields else typed:
+        _require_known(key, schema)
+    try:
+        tree: Any = _compose(overrides, name, folder)
+        if run:
+            tree = _on_top_of(run, tree)
+        written: Any = OmegaConf.to_container(tree)
+        values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        reason = str(error.__cause__ or error).split("\nConfig search path")[0].strip()
+        raise UserError(f"cannot compose the settings: {reason}") from None
+    for key in flatten(values):
+        _require_known(key, schema)
+    try:
+        config = schema.model_validate(dict.fromkeys(("model", "data"), {}) | values)  # noqa: RUF024
+    except ValidationError as error:
+        raise UserError("\n".join(dict(_explain(error, schema)).values())) from None
+
+    refused = {
+        key: f"{key} would have no effect: {reason}. Leave it out."
+        for idle, reason in config.idle_keys().items()
+        for key in typed
+        if within(key, idle) and not typed[key].startswith("~")
+    }
+    if refused and refuse_idle:
+        raise UserError("\n".join(refused.values()))
+    # An interpolation may also lead to the environment by way of another key.
+    sources = flatten(written)
+    if "oc.env" in str(sources):
+        config._written = {key: value for key, value in sources.items() if "${" in str(value)}
+    return config
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        nested = isinstance(value, Mapping) and value
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
+
+
+def as_written(config: BaseConfig) -> dict[str, Any]:
+    """Every setting, with those that came from the environment left unresolved."""
+    tree = config.model_dump(mode="json")
+    for key, text in config._written.items():
+        *sections, last = key.split(".")
+        parent = tree
+        for section in sections:
+            parent = parent[section]
+        parent[last] = text
+    return tree
+
+
+def shareable(value: Any, key: str = "") -> Any:
+    """Settings for other eyes than the run folder's: without what is plainly a credential."""
+    if isinstance(value, Mapping):
+        return {name: shareable(each, str(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return [shareable(each, key) for each in value]
+    if not isinstance(value, str):
+        return value
+    if _CREDENTIAL.search(key) and not value.startswith("${"):
+        return "***"
+    return re.sub(r"(?<=://)[^/\s]*@", "***@", value)
+
+
+def keys_of(schema: type[Settings]) -> dict[str, Any]:
+    """Each key's pydantic field."""
+    keys: dict[str, Any] = {}
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            keys |= {f"{name}.{key}": inner for key, inner in keys_of(field.annotation).items()}
+        else:
+            keys[name] = field
+    return keys
+
+
+def format_override(key: str, value: Any) -> str:
+    """As Hydra reads it back. The shell needs quotes of its own."""
+    return f"{key}={_literal(value)}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{_literal(each)}" for name, each in value.items()) + "}"
+    if not isinstance(value, str):
+        return "null" if value is None else str(value).lower()
+    is_plain = re.fullmatch(r"[\w/.:@+-]+", value, re.ASCII) and parse_override(f"_={value}")[1] == value
+    return value if is_plain else QuotedString(value, Quote.double).with_quotes()
+
+
+def _key_of(override: str) -> str:
+    return parse_override(override)[0]
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+    except HydraException:
+        key, equals, _ = override.partition("=")
+        cure = f"quote the value for Hydra too, as in \"{key}='...'\"" if equals else "write key=value"
+        raise UserError(f"cannot read the override {override!r}: {cure}") from None
+    if parsed.is_sweep_override():
+        raise UserError(f"{override}: write a list as [a,b], and quote a text that holds commas")
+    return parsed.key_or_group, parsed.value()
+
+
+def _require_known(key: str, schema: type[BaseConfig]) -> None:
+    keys = keys_of(schema)
+    if key in schema.model_fields or key in keys:
+        return
+    if any(within(key, known) and "dict" in str(field.annotation) for known, field in keys.items()):
+        return
+    if ours := answer(key):
+        raise UserError(ours)
+    same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = get_close_matches(key, keys, n=1, cutoff=0.8) or get_close_matches(key, same_name or keys, 1, 0)
+    raise UserError(f"{key} is not a key. Did you mean {nearest[0]}?")
+
+
+def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> DictConfig:
+    folders = [BUNDLED]
+    if folder is not None:
+        if not Path(folder).is_dir():
+            raise UserError(f"--config-dir: there is no folder {folder}")
+        folders.insert(0, Path(folder).resolve())
+    stem = re.sub(r"\.yaml$", "", name or "default")
+    home = next((each for each in folders if (each / f"{stem}.yaml").is_file()), None)
+    if home is None:
+        names = sorted({file.stem for each in folders for file in each.glob("*.yaml")})
+        raise UserError(f"--config-name: there is no {stem}.yaml. There are: {', '.join(names)}")
+    search = "hydra.searchpath=[" + ",".join(f"'file://{each}'" for each in folders if each != home) + "]"
+
+    # The schema, not the file, says which keys exist, so Hydra may add any.
+    choices = [each.lstrip("+") for each in overrides if _key_of(each) == _GROUP]
+    values = [
+        each if each[0] == "~" else "++" + each.lstrip("+") for each in overrides if _key_of(each) != _GROUP
+    ]
+    with initialize_config_dir(str(home), version_base="1.3"):
+        try:
+            return compose(stem, [search, *choices[-1:], *values])
+        except ConfigCompositionException as error:
+            if not choices or "No match in the defaults list" not in str(error):
+                raise
+            return compose(stem, [search, f"+{choices[-1]}", *values])
+
+
+def _on_top_of(run: Path, tree: DictConfig) -> Any:
+    stored = yaml.safe_load((run / "config.yaml").read_bytes())
+    del stored["versions"]
+    if "fn" in tree.get("reward", {}):  # these belonged to the run's functions
+        stored["reward"] |= {"kwargs": {}, "weights": None}
+    return OmegaConf.merge(stored, tree)
+
+
+def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple[str, str]]:
+    """A key and its line for each fault. A union reports one for each of its members."""
+    for fault in reversed(error.errors()):
+        key = ".".join(map(str, fault["loc"][:3]))
+        key = key if key in keys_of(schema) else ".".join(map(str, fault["loc"][:2]))
+        message = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "missing" and len(fault["loc"]) == 2:
+            yield key, f"{key} is required. {keys_of(schema)[key].description}"
+        elif fault["type"] == "model_type":
+            cure = (
+                "choose it in the file's `defaults:` list"
+                if key == _GROUP
+                else f"set keys as {key}.NAME=VALUE"
+            )
+            yield key, f"{key} is a section, not a value: {cure}"
+        elif len(fault["loc"]) < 2 or message.startswith(key):
+            yield key, message if message.startswith(key) else f"{key}: {message}"
+        else:
+            yield key, f"{key}: {message}, not {fault['input']!r:.80}"

@@ -1,0 +1,205 @@
+"""All keys, section by section. Importing this loads no heavy library."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
+
+from models.settings import ModelSettings, Settings
+from rlhf.config.algorithm import AlgorithmSettings
+from rlhf.config.data import DataSettings, Sources
+from rlhf.config.reward import RewardSettings
+from rlhf.config.run import RunSettings
+from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
+
+_DECAYS = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+}
+
+
+class ActorSettings(AdamSettings):
+    lr: NonNegativeFloat = 1e-6
+    """The learning rate, after warm-up and before decay."""
+    warmup_steps: NonNegativeInt = 0
+    """Step n of these uses n / warmup_steps of the rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    decay_steps: PositiveInt | None = None
+    """The step after which the schedule has reached `min_lr`. It does not follow `run.steps`."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the schedule ends."""
+
+    @model_validator(mode="after")
+    def _has_horizon(self) -> Self:
+        if self.schedule != "constant" and (self.decay_steps or 0) <= self.warmup_steps:
+            raise ValueError(f"schedule={self.schedule} needs decay_steps, larger than warmup_steps")
+        if self.min_lr > self.lr:
+            raise ValueError("min_lr is larger than lr")
+        return self
+
+    def rate(self, step: int) -> float:
+        """Steps count from 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        if self.schedule == "constant" or not self.decay_steps:
+            return self.lr
+        progress = min(1, (step - 1 - self.warmup_steps) / (self.decay_steps - self.warmup_steps))
+        return self.min_lr + (self.lr - self.min_lr) * _DECAYS[self.schedule](progress)
+
+    def idle_keys(self) -> dict[str, str]:
+        constant = self.schedule == "constant"
+        return dict.fromkeys(("decay_steps", "min_lr") if constant else (), "the schedule is constant")
+
+
+class CriticSettings(ActorSettings):
+    lr: NonNegativeFloat = 1e-5
+    """The learning rate, after warm-up and before decay."""
+    path: str | None = None
+    """A language or reward model with the policy's tokenizer; by default `model.path`."""
+
+
+class BatchSettings(Settings):
+    prompts: PositiveInt = 64
+    """Prompts in a step."""
+    micro_tokens: PositiveInt | None = None
+    """Tokens in a micro-batch, which changes memory and speed only. By default chosen to fit the GPU, and
+    2,048 on a CPU."""
+
+
+class SampledBatchSettings(BatchSettings):
+    samples_per_prompt: PositiveInt = 8
+    """Responses to each prompt."""
+    prompts_per_update: PositiveInt | None = None
+    """Prompts in one optimizer step; by default all of the step's."""
+    passes: PositiveInt = 1
+    """Passes over the step's samples."""
+
+    @model_validator(mode="after")
+    def _update_within_step(self) -> Self:
+        if (self.prompts_per_update or 0) > self.prompts:
+            raise ValueError(f"batch.prompts_per_update is larger than batch.prompts ({self.prompts})")
+        return self
+
+
+class ValSettings(Settings):
+    samples_per_prompt: PositiveInt = 1
+    """Responses to each validation prompt. Several need a temperature."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this much probability."""
+    shown: NonNegativeInt = 0
+    """How many responses each validation prints."""
+
+    @model_validator(mode="after")
+    def _sampling_needs_temperature(self) -> Self:
+        if 0 < self.temperature < 0.01:
+            raise ValueError("val.temperature must be 0, or at least 0.01")
+        if self.temperature == 0 and (self.samples_per_prompt > 1 or self.top_p < 1):
+            raise ValueError("val.samples_per_prompt and val.top_p need a val.temperature above 0")
+        return self
+
+
+class BaseConfig(Settings):
+    """What every kind of training has."""
+
+    model: ModelSettings
+    actor: ActorSettings = ActorSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    run: RunSettings = RunSettings()
+
+    # Keys whose value came from the environment and may be a secret, with what the user wrote.
+    _written: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    def idle_keys(self) -> dict[str, str]:
+        """Keys, or whole sections, that have no effect given the others, each with the reason."""
+        return {
+            f"{name}.{key}": reason
+            for name, section in self
+            for key, reason in getattr(section, "idle_keys", dict)().items()
+        }
+
+
+class Config(BaseConfig):
+    """The settings of `rlhf train`."""
+
+    data: DataSettings
+    reward: RewardSettings = RewardSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    batch: SampledBatchSettings = SampledBatchSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    val: ValSettings = ValSettings()
+    critic: CriticSettings = CriticSettings()
+
+    @model_validator(mode="after")
+    def _groups_have_members(self) -> Self:
+        if self.algorithm.needs_groups and self.batch.samples_per_prompt < 2:
+            raise ValueError(
+                "batch.samples_per_prompt must be at least 2: this algorithm compares a prompt's responses"
+            )
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = super().idle_keys()
+        if not self.algorithm.needs_critic:
+            idle["critic"] = f"algorithm.advantage={self.algorithm.advantage} has no critic"
+        if self.data.val is None:
+            idle |= dict.fromkeys(("val", "run.eval_every", "run.keep_best"), "there is no data.val")
+        return idle
+
+    def _all_but(self, used: tuple[str, ...], reason: str) -> dict[str, str]:
+        keys = (f"{name}.{key}" for name, section in self for key in type(section).model_fields)
+        return {key: reason for key in keys if not f"{key}.".startswith(tuple(f"{each}." for each in used))}
+
+
+class OptionalDataSettings(DataSettings):
+    train: Sources | None = None  # type: ignore[assignment]
+    """The prompts of training."""
+
+
+class PlanConfig(Config):
+    """The settings of `rlhf plan`: any of `train`'s, so that the same overrides serve both."""
+
+    data: OptionalDataSettings
+
+
+class EvalConfig(Config):
+    """The settings of `rlhf eval`."""
+
+    data: OptionalDataSettings
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if self.data.val is None:
+            raise ValueError("data.val is required: the prompts to answer")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        used = ("model", "data", "reward", "val", "rollout", "parallel", "cluster", "run.dir", "run.seed")
+        idle = self._all_but((*used, "batch.micro_tokens"), "rlhf eval trains nothing")
+        idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
+        idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
+        return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}
+
+
+class OptionalModelSettings(ModelSettings):
+    path: str | None = None  # type: ignore[assignment]
+    """The model whose tokenizer and chat template are used."""
+
+
+class ScoreConfig(Config):
+    """The settings of `rlhf score`."""
+
+    model: OptionalModelSettings
+    data: OptionalDataSettings
+
+    def idle_keys(self) -> dict[str, str]:
+        used = ("model.path", "data", "reward", "rollout.max_response_tokens")
+        pool = ("reward.timeout_s", "reward.processes", "reward.max_failed", "reward.normalise")
+        return (
+            super().idle_keys()
+            | self._all_but(used, "rlhf score only grades")
+            | dict.fromkeys(pool, "rlhf score calls each function itself, and shows its result")
+        )

@@ -1,0 +1,108 @@
+"""The model being trained, as the controller knows it: config and tokenizer, but no weights."""
+
+import hashlib
+import os
+import random
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from models.errors import UserError
+from models.families import FAMILIES, is_quantised, require_supported
+from models.files import adapters
+from models.files.adapters import Adapter, Lora, SoftPrompt
+from models.files.source import load_tokenizer, locate, read_config, stop_ids, without_quantization
+from models.settings import ModelSettings
+from workers.settings import AdamSettings
+from workers.spec import Role
+
+_PROBES, _PROBE_BYTES = 256, 4096
+
+
+@dataclass(frozen=True)
+class Policy:
+    path: str
+    folder: Path
+    config: Any  # transformers', with `model.config` applied
+    tokenizer: Any
+    adapter: Adapter | None = None
+
+    @classmethod
+    def open(cls, settings: ModelSettings, weights: bool = True, seed: int = 0) -> Self:
+        folder = locate(settings.path, "model.path", weights)
+        config = read_config(folder, settings.config, "model.path")
+        require_supported(config, "model.path")
+        tokenizer = load_tokenizer(folder, "model.path")
+        if len(tokenizer) > config.vocab_size:
+            raise UserError(
+                f"model.path: its tokenizer has {len(tokenizer)} tokens, its model only {config.vocab_size}"
+            )
+        return cls(settings.path, folder, config, tokenizer, _adapter(settings, config, tokenizer, seed))
+
+    @property
+    def context(self) -> int:
+        """How many tokens a prompt and its response may have."""
+        return self.config.max_position_embeddings - adapters.prefix_length(self.adapter)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return tuple(stop_ids(self.folder, self.config, self.tokenizer))
+
+    def role(self, head: Literal["language", "value"], optimizer: AdamSettings | None = None) -> Role:
+        return Role("model.path", self.path, self.folder, self.config, head, optimizer)
+
+    def actor(self, head: Literal["language", "value"], optimizer: AdamSettings) -> Role:
+        if is_quantised(self.config) and not self.adapter:
+            raise UserError(
+                "model.path has a quantization_config, and GPTQ weights stay frozen. Set model.lora.rank, "
+                "or use the unquantised weights"
+            )
+        if head == "value" and isinstance(self.adapter, SoftPrompt):
+            raise UserError("model.soft_prompt is for a policy; train a reward model with model.lora.rank")
+        return replace(self.role(head, optimizer), adapter=self.adapter)
+
+    def reference(self) -> Role:
+        return replace(self.role("language"), base_of="actor" if self.adapter else None)
+
+    def describe(self, folder: Path, dtype: str) -> None:
+        """Write all of a Hugging Face model but its weights."""
+        config = without_quantization(self.config)
+        config.dtype = dtype
+        config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if (generation := self.folder / "generation_config.json").exists():
+            shutil.copyfile(generation, folder / generation.name)
+        if self.adapter:
+            base = str(self.folder) if Path(self.path).expanduser().is_dir() else self.path
+            port = FAMILIES.get(config.model_type)
+            adapters.describe(folder, self.adapter, base, transposed=bool(port and port(config).transposed))
+
+
+def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) -> Adapter | None:
+    lora, count, text = settings.lora, settings.soft_prompt.tokens, settings.soft_prompt.text
+    if lora.rank:
+        return Lora(lora.rank, lora.alpha or lora.rank, seed)
+    if not count:
+        return None
+    if count >= (context := config.max_position_embeddings):
+        raise UserError(f"model.soft_prompt.tokens is {count}, but the model's context is {context}")
+    if text is None:
+        return SoftPrompt(tuple(random.Random(seed).choices(range(len(tokenizer)), k=count)))
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    if not 0 < len(ids) <= count:
+        raise UserError(
+            f"model.soft_prompt.text has {len(ids)} tokens; it needs 1 to model.soft_prompt.tokens ({count})"
+        )
+    return SoftPrompt(tuple((ids * count)[:count]))
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart wherever they lie, from their config and evenly spaced pieces of their weights."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted(folder.glob("model*.safetensors")):
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+                digest.update(os.pread(file.fileno(), _PROBE_BYTES, offset))
+    return digest.hexdigest()

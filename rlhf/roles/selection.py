@@ -1,0 +1,58 @@
+"""Which models the workers hold for RL."""
+
+from models.errors import UserError
+from models.families import is_ported, require_supported, unreadable, unsupported
+from models.files.source import load_tokenizer, locate, read_config
+from rlhf import console
+from rlhf.config.schemas import Config
+from rlhf.roles.policy import Policy
+from workers.spec import Role
+
+
+def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> dict[str, Role]:
+    roles = {"actor": policy.actor("language", config.actor) if training else policy.role("language")}
+    if training and config.algorithm.kl_coef:
+        roles["reference"] = policy.reference()
+    if training and config.algorithm.needs_critic:
+        roles["critic"] = _critic(config, policy, weights)
+    if config.reward.model:
+        roles["reward"] = _reward_model(config.reward.model, weights)
+    say_what_stays_whole(roles, config.parallel.tp)
+    return roles
+
+
+def say_what_stays_whole(roles: dict[str, Role], tp: int) -> None:
+    automatic = {
+        role.key: role for role in roles.values() if role.head == "classifier" or not is_ported(role.config)
+    }
+    for key, role in automatic.items() if tp > 1 else ():
+        from models.automatic.support import not_sharded  # slow to import, and seldom needed
+
+        if remark := not_sharded(role.config, role.head == "classifier", tp):
+            console.warn(f"{key}: {remark}")
+
+
+def _critic(config: Config, policy: Policy, weights: bool) -> Role:
+    path = config.critic.path
+    if path is None:
+        return policy.role("value", config.critic)
+    folder = locate(path, "critic.path", weights)
+    architecture = read_config(folder, {}, "critic.path")
+    require_supported(architecture, "critic.path")
+    if load_tokenizer(folder, "critic.path").get_vocab() != policy.tokenizer.get_vocab():
+        raise UserError(
+            f"critic.path: {path} has another tokenizer than the policy, whose tokens it must read"
+        )
+    if architecture.vocab_size < policy.config.vocab_size:
+        raise UserError(f"critic.path: {path} embeds fewer tokens than the policy can sample")
+    return Role("critic.path", path, folder, architecture, "value", config.critic)
+
+
+def _reward_model(path: str, weights: bool) -> Role:
+    """A ported family with one output is sharded like the trainer. Any other is sharded automatically."""
+    folder = locate(path, "reward.model", weights)
+    architecture = read_config(folder, {}, "reward.model")
+    if reason := unreadable(architecture):
+        raise UserError(f"reward.model: {reason}")
+    sharded = not unsupported(architecture) and architecture.num_labels == 1
+    return Role("reward.model", path, folder, architecture, "value" if sharded else "classifier")

@@ -1,0 +1,116 @@
+"""SFT, reward modelling and DPO: one update a step, on the next rows of the data."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from dataclasses import replace
+from itertools import batched, chain
+from pathlib import Path
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+
+from models.automatic.support import has_plain_score_head
+from models.errors import UserError
+from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
+from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
+from rlhf.roles.policy import Policy
+from rlhf.roles.selection import say_what_stays_whole
+from rlhf.runs.loop import run_to_end
+from rlhf.runs.method import Method
+from rlhf.runs.step import Step
+from rlhf.supervised.examples import batch_of, load_examples
+from workers.batch import Batch, Loss
+from workers.group import WorkerGroup
+from workers.spec import Role, WorkerSpec
+
+
+def sft(config: SFTConfig) -> Path:
+    """Fine-tune a model on the assistant's tokens. Returns the run folder."""
+    return run_to_end(SFT(config))
+
+
+def rm(config: RMConfig) -> Path:
+    """Train a Bradley-Terry reward model on pairs. Returns the run folder."""
+    return run_to_end(RM(config))
+
+
+def dpo(config: DPOConfig) -> Path:
+    """Train a policy on pairs with DPO. Returns the run folder."""
+    return run_to_end(DPO(config))
+
+
+class SupervisedMethod(Method):
+    config: SupervisedConfig
+
+    def __init__(self, config: SupervisedConfig) -> None:
+        self.config, policy = config, Policy.open(config.model, seed=config.run.seed)
+        if template := config.data.chat_template_kwargs.get("chat_template"):
+            policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
+        roles = self.roles(policy)
+        say_what_stays_whole(roles, config.parallel.tp)
+        masked = roles["actor"].head == "language"
+        self._train = load_examples(config.data, "train", policy, masked)
+        self._val = load_examples(config.data, "val", policy, masked) if config.data.val else None
+        rows = chain(self._train, self._val or ())
+        longest = max(len(row.ids) + sum(map(len, row.answer[0])) for row in rows)
+        spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
+        spec = replace(spec, context=longest, update_samples=config.batch.prompts)
+        super().__init__(config, policy, spec, self._train, self._val, config.batch.prompts)
+
+    def roles(self, policy: Policy) -> dict[str, Role]:
+        return {"actor": policy.actor("language", self.config.actor)}
+
+    @abstractmethod
+    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
+        """What `WorkerGroup.train` needs for this batch."""
+
+    def step(self, workers: WorkerGroup, step: Step) -> None:
+        rows = self.config.batch.prompts
+        batch = batch_of(self._train.take(step.advance(rows), rows, self.config.run.seed))
+        step.tokens = len(batch.response_ids) + batch.unit * len(batch.prompt_ids)
+        step.train(workers, "actor", *self.loss(workers, batch), self.config.actor)
+
+    def validate(self, workers: WorkerGroup, step: int) -> tuple[dict[str, float], float | None]:
+        """The training metrics as if all rows were one batch, though only a step's worth is held at once."""
+        sums: dict[str, float] = defaultdict(float)
+        total = 0
+        for examples in batched(self._val or (), self.config.batch.prompts):
+            batch, loss = self.loss(workers, batch_of(examples))
+            weight = int(batch["mask"].sum()) if batch.unit == 1 else len(examples)  # what the loss averages
+            total += weight
+            for name, mean in loss(workers.forward("actor", batch), batch)[1].items():
+                sums[f"val/{name.partition('/')[2]}"] += weight * float(mean)
+        metrics = {name: value / total for name, value in sums.items()}
+        return metrics, metrics.get("val/accuracy", -metrics["val/loss"])
+
+
+class SFT(SupervisedMethod):
+    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
+        return sft_loss(batch)
+
+
+class RM(SupervisedMethod):
+    def roles(self, policy: Policy) -> dict[str, Role]:
+        # The policy's config is the export's, which must load as a classifier with one output.
+        config = policy.config
+        if not has_plain_score_head(config):
+            raise UserError(
+                f"model.path: transformers has no {config.model_type} classifier with a plain score head, "
+                "so it could not load the reward model; start from another family"
+            )
+        config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[config.model_type]]
+        config.num_labels = 1
+        return {"actor": policy.actor("value", self.config.actor)}
+
+    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
+        return reward_model_loss(batch)
+
+
+class DPO(SupervisedMethod):
+    config: DPOConfig
+
+    def roles(self, policy: Policy) -> dict[str, Role]:
+        return super().roles(policy) | {"reference": policy.reference()}
+
+    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
+        reference = workers.forward("reference", batch)["logprobs"]
+        return dpo_loss(batch.with_per_token(ref_logprobs=reference), self.config.dpo.beta)

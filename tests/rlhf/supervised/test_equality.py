@@ -1,0 +1,172 @@
+"""Each stage's loss, gradient and validation equal what transformers makes of the rows' text."""
+
+import pytest
+import torch
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForSequenceClassification
+
+from rlhf.config import supervised as settings
+from rlhf.config.loading import load
+from rlhf.runs.step import Progress, Step
+from rlhf.supervised import methods
+from tests import oracle
+from tests.ranks import on_ranks
+from tests.tiny import EOS, tiny_tokenizer, write_jsonl
+
+pytestmark = pytest.mark.slow
+
+BETA = 0.3
+LR = {"sft": 1e-3, "rm": 2e-2, "dpo": 1e-4}  # such that the second gradient is far above the tolerance
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+
+# Each row, and what it means: the text that the model reads, with the assistant's words in brackets.
+DEMONSTRATIONS = [
+    (
+        {"messages": chat("w6 w7", "w8 w9", "w10", "w11 w12 w13")},
+        "<user> w6 w7 </s> <assistant> [w8] [w9] [</s>] <user> w10 </s> <assistant> [w11] [w12] [w13] [</s>]",
+    ),
+    ({"prompt": "w20 w21", "completion": " w22 w23"}, "w20 w21 [w22] [w23] [</s>]"),
+    (
+        {"prompt": chat("w30", "w31", "w32"), "completion": chat("", "w33")[1:]},
+        "<user> w30 </s> <assistant> w31 </s> <user> w32 </s> <assistant> [w33] [</s>]",
+    ),
+]
+PAIRS = [
+    (
+        {"prompt": "w6 w7", "chosen": " w8 w9", "rejected": " w8 w10 w11"},
+        "w6 w7 [w8] [w9] [</s>]",
+        "w6 w7 [w8] [w10] [w11] [</s>]",
+    ),
+    (
+        {"chosen": chat("w20", "w21", "w22", "w23 w24"), "rejected": chat("w20", "w21", "w22", "w25")},
+        "<user> w20 </s> <assistant> w21 </s> <user> w22 </s> <assistant> [w23] [w24] [</s>]",
+        "<user> w20 </s> <assistant> w21 </s> <user> w22 </s> <assistant> [w25] [</s>]",
+    ),
+    (
+        {"chosen": "w30 w31 w42", "rejected": "w30 w31 w53 w34"},
+        "w30 w31 [w42] [</s>]",
+        "w30 w31 [w53] [w34] [</s>]",
+    ),
+]
+STAGES = {
+    "sft": (methods.SFT, settings.SFTConfig, DEMONSTRATIONS),
+    "rm": (methods.RM, settings.RMConfig, PAIRS),
+    "dpo": (methods.DPO, settings.DPOConfig, PAIRS),
+}
+
+
+def ids_and_labels(text):
+    words = text.split()
+    ids = torch.tensor([tiny_tokenizer().convert_tokens_to_ids([word.strip("[]") for word in words])])
+    return ids, ids.where(torch.tensor([word.startswith("[") for word in words]), -100)
+
+
+def log_probability(model, text):
+    ids, labels = ids_and_labels(text)
+    return -model(ids, labels=labels).loss * text.count("[")
+
+
+def expected(stage, model, reference):
+    """The loss, and the validation metrics."""
+    if stage == "sft":
+        texts = [text for _, text in DEMONSTRATIONS]
+        loss = -sum(log_probability(model, text) for text in texts) / "".join(texts).count("[")
+        return loss, {"val/loss": loss.item()}
+
+    def reward(text):
+        if stage == "rm":
+            return model(ids_and_labels(text)[0]).logits[0, 0]
+        return BETA * (log_probability(model, text) - log_probability(reference, text).detach())
+
+    chosen, rejected = (torch.stack([reward(pair[side]) for pair in PAIRS]) for side in (1, 2))
+    margin = chosen - rejected
+    measures = {"loss": -logsigmoid(margin), "accuracy": margin > 0, "margin": margin, "chosen": chosen}
+    return measures["loss"].mean(), {f"val/{name}": x.float().mean().item() for name, x in measures.items()}
+
+
+class OneReplica:
+    """Stands in for `WorkerGroup` on each rank, and keeps the gradient of the latest update."""
+
+    def __init__(self, spec):
+        from workers.worker import Worker
+
+        self.worker = Worker(spec)
+        self.train = self.worker.train
+        optimizer = self.worker._models["actor"].optimizer
+        measure = optimizer._gradient_norm
+
+        def keep_gradients():
+            self.blocks = [(piece.name, at, x.clone()) for piece, at, x in optimizer.blocks("gradient")]
+            return measure()
+
+        optimizer._gradient_norm = keep_gradients
+
+    def forward(self, role, batch):
+        result = [self.worker.forward(role, batch.bare(), 1.0)]
+        torch.distributed.broadcast_object_list(result)
+        return result[0].per_token | result[0].per_response
+
+
+def second_step(overrides, out):
+    """The first step moves the model off its reference, and the reward head off zero. It is exported."""
+    results = {}
+    for stage, (kind, schema, _) in STAGES.items():
+        method = kind(load(schema, overrides[stage]))
+        assert method.spec.rollout is None
+        workers = OneReplica(method.spec)
+        method.step(workers, Step(Progress()))
+        if torch.distributed.get_rank() == 0:
+            method.policy.describe(out / stage, "float32")
+        workers.worker.export("actor", out / stage)
+        step, updates = Step(Progress(1, 3)), []
+        validation = method.validate(workers, 1)
+        workers.train = lambda *given, own=workers.train, kept=updates: kept.append(own(*given)) or kept[0]
+        method.step(workers, step)
+        results[stage] = updates[0].metrics, workers.blocks, validation
+    return results
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_stages_equal_transformers(tp, tiny, tmp_path):
+    start, overrides = tiny(pad_token_id=EOS, tie_word_embeddings=True), {}
+    for stage, (_, _, rows) in STAGES.items():
+        file = write_jsonl(tmp_path / f"{stage}.jsonl", [row for row, *_ in rows])
+        overrides[stage] = [
+            f"model.path={start}",
+            f"data.train={file}",
+            f"parallel.tp={tp}",
+            f"actor.lr={LR[stage]}",
+        ]
+        # Twice the rows, so that validation takes them in batches of unequal weight.
+        again = write_jsonl(tmp_path / f"{stage}-again.jsonl", [row for row, *_ in sorted(rows * 2, key=str)])
+        overrides[stage] += [f"data.val={again}", "batch.prompts=3", "batch.micro_tokens=20"]
+    overrides["dpo"].append(f"dpo.beta={BETA}")
+    ranks = on_ranks(tp, {"tp": tp}, second_step, overrides, tmp_path)
+
+    for stage in STAGES:
+        model = oracle.load(tmp_path / stage, "value" if stage == "rm" else "language")
+        # transformers gives the pad id's embedding no gradient as an input, though here it is also EOS.
+        model.get_input_embeddings().padding_idx = None
+        loss, validation = expected(stage, model, oracle.load(start))
+        gradients = oracle.gradients(model, loss)
+        assert all(gradient.abs().max() > 1e-3 for gradient in gradients.values())
+        unseen = {name: torch.ones_like(gradient, dtype=torch.bool) for name, gradient in gradients.items()}
+        for _, blocks, (metrics, score) in (rank[stage] for rank in ranks):
+            assert metrics == pytest.approx(validation, abs=1e-4)
+            assert score == (-metrics["val/loss"] if stage == "sft" else metrics["val/accuracy"])
+            for name, origin, values in blocks:
+                where = tuple(slice(at, at + size) for at, size in zip(origin, values.shape, strict=True))
+                oracle.assert_close(values, gradients[name][where])
+                unseen[name][where] = False
+        assert not any(mask.any() for mask in unseen.values())
+        assert ranks[0][stage][0][f"{stage}/loss"] == pytest.approx(loss.item(), abs=1e-4)
+
+    model, report = AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "rm", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert (model.config.architectures, model.num_labels) == (["LlamaForSequenceClassification"], 1)

@@ -1,0 +1,225 @@
+"""Rows become the right tokens and masks, and bad ones are refused by name."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from models.errors import UserError
+from rlhf.config.loading import load
+from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
+from rlhf.data.prompts import Prompt
+from rlhf.rewards.contracts import Sample
+from rlhf.rewards.model import RewardModel
+from rlhf.roles.policy import Policy
+from rlhf.supervised.examples import batch_of, load_examples
+from rlhf.supervised.methods import DPO, RM, SFT
+from tests.tiny import EOS, TEMPLATE, write_jsonl
+
+STAGES = {"sft": (SFT, SFTConfig), "rm": (RM, RMConfig), "dpo": (DPO, DPOConfig)}
+CHATML = (
+    "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nBe kind<|im_end|>\n' }}{% endif %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+
+@pytest.fixture
+def build(tiny, tmp_path):
+    def method(stage, rows, *overrides, pad=EOS):
+        kind, schema = STAGES[stage]
+        file = write_jsonl(tmp_path / "rows.jsonl", rows)
+        given = [each.replace("ROWS", str(file)) for each in ("data.train=ROWS", *overrides)]
+        return kind(load(schema, [f"model.path={tiny(pad_token_id=pad)}", *given]))
+
+    return method
+
+
+def shown(rows, tokenizer):
+    """Each sequence's tokens, with a bar after the shared prompt and brackets around those in the loss."""
+    batch = batch_of(list(rows))
+    mask = batch.per_token.get("mask", torch.zeros(len(batch.response_ids)))
+    lines = []
+    for group, ids, learnt in zip(
+        batch.group, batch.split(batch.response_ids), batch.split(mask), strict=True
+    ):
+        words = [
+            f"[{word}]" if x else word
+            for word, x in zip(tokenizer.convert_ids_to_tokens(ids), learnt, strict=True)
+        ]
+        lines.append(" ".join([*tokenizer.convert_ids_to_tokens(batch.prompts()[group]), "|", *words]))
+    return lines
+
+
+ASKED = "<user> w6 </s> <assistant> |"
+ANSWER, PAIR = [f"{ASKED} [w7] [</s>]"], [f"{ASKED} [w7] [</s>]", f"{ASKED} [w8] [</s>]"]
+WHOLE = {"chosen": chat("w6", "w7"), "rejected": chat("w6", "w8")}
+TEXT = {"prompt": "w6", "completion": " w7"}
+FORMS = [
+    ("sft", TEXT | {"completion": " w7 </s>"}, [], ["w6 | [w7] [</s>]"]),
+    ("sft", {"prompt": chat("w6"), "completion": "w7"}, [], ANSWER),
+    ("sft", {"prompt": "w6", "completion": chat("", "w7")[1:]}, [], ANSWER),
+    ("sft", {"prompt": "w6", "messages": chat("w6", "w7")}, [], ANSWER),
+    ("sft", {"messages": json.dumps(chat("w6", "w7"))}, [], ANSWER),
+    (
+        "sft",
+        {"q": "w6", "a": "w7"},
+        ["data.prompt_key=q", "data.completion_key=a", "data.as_chat=true"],
+        ANSWER,
+    ),
+    ("sft", {"messages": chat("w6", "w7")}, ["data.system_prompt=w9"], [f"<system> w9 </s> {ANSWER[0]}"]),
+    (
+        "sft",
+        {"prompt": [{"role": "system", "content": "w9"}], "completion": chat("w6", "w7")},
+        [],
+        [f"<system> w9 </s> {ANSWER[0]}"],
+    ),
+    ("sft", TEXT, ["data.prompt_template='w9 {prompt}'"], ["w9 w6 | [w7] [</s>]"]),
+    (
+        "sft",
+        {"prompt": chat("w6", "w7"), "completion": " w8"},
+        [],
+        ["<user> w6 </s> <assistant> w7 | [w8] [</s>]"],
+    ),
+    ("dpo", WHOLE, [], PAIR),
+    ("dpo", WHOLE | {"prompt": "w6"}, [], PAIR),
+    ("dpo", WHOLE | {"prompt": chat("w6")}, [], PAIR),
+    ("dpo", {"prompt": chat("w6"), **{name: turns[1:] for name, turns in WHOLE.items()}}, [], PAIR),
+    (
+        "dpo",
+        {"a": "w6 w17", "b": "w6 w1"},
+        ["data.chosen_key=a", "data.rejected_key=b"],
+        ["w6 | [w17] [</s>]", "w6 | [<unk>] [</s>]"],
+    ),
+    ("rm", WHOLE, [], [f"{ASKED} w7", f"{ASKED} w8"]),
+    ("rm", {"prompt": "w6", "chosen": " w7 w8", "rejected": " w7"}, [], ["w6 | w7 w8", "w6 | w7"]),
+]
+
+
+@pytest.mark.parametrize(("stage", "row", "overrides", "sequences"), FORMS)
+def test_each_form_of_row(build, stage, row, overrides, sequences):
+    method = build(stage, [row], *overrides)
+    assert shown(method.train_rows, method.policy.tokenizer) == sequences
+
+
+def test_masks_under_a_byte_level_tokenizer_and_chatml(tiny, tmp_path):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special, alphabet = ["<s>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    core.train_from_iterator(
+        ["the cat"], trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet)
+    )
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="<|im_end|>", chat_template=CHATML
+    )
+    turns = chat("the cat", "the cat 🐈", "again", " a <|im_end|> b\n", "thanks")
+    file = write_jsonl(
+        tmp_path / "rows.jsonl", [{"messages": turns}, {"prompt": "the ", "completion": "cat"}]
+    )
+    config = load(SFTConfig, [f"model.path={tiny()}", f"data.train={file}"])
+    rows = load_examples(config.data, "train", replace(Policy.open(config.model), tokenizer=tokenizer), True)
+
+    batch = batch_of([rows[0]])
+    whole = torch.cat([batch.prompt_ids, batch.response_ids]).tolist()
+    assert whole == tokenizer.apply_chat_template(turns)["input_ids"]
+    assert (
+        tokenizer.decode(batch.response_ids[batch["mask"]])
+        == "the cat 🐈<|im_end|> a <|im_end|> b\n<|im_end|>"
+    )
+    assert shown([rows[1]], tokenizer) == ["<s> the | [Ġcat] [<|im_end|>]"]
+
+
+@pytest.mark.parametrize("messages", [None, chat("w6 w7")])
+def test_a_reward_model_learns_on_the_ids_that_it_is_given_in_rl(build, tiny, messages):
+    replies, given = [" w8 w9", " w10"], []
+    row = {"prompt": messages or "w6 w7", "chosen": replies[0], "rejected": replies[1]}
+    ours = batch_of(list(build("rm", [row], pad=None).train_rows))
+    samples = [
+        Sample(Prompt([], "w6 w7", messages=messages), [], text, lambda _, x=text: x) for text in replies
+    ]
+    RewardModel(str(tiny("value")), None).grade(
+        samples, [0, 0], lambda x: given.append(x) or torch.zeros(2, 1)
+    )
+    for name in "prompt_ids", "response_ids", "response_lengths":
+        assert getattr(ours, name).tolist() == getattr(given[0], name).tolist()
+
+
+LONG = [TEXT, {"prompt": "w6", "completion": " w7 w8 w9"}, {"prompt": "w6 w7 w8", "completion": " w9"}]
+
+
+def test_overlong_rows_are_dropped_and_counted_but_not_in_validation(build):
+    method = build("sft", LONG, "data.max_tokens=3", "data.val=ROWS")
+    assert (len(method.train_rows), method.train_rows.dropped, len(method.val_rows)) == (1, 2, 3)
+
+
+def test_truncation_keeps_the_start_and_drops_rows_left_with_nothing_to_learn(build):
+    limit = "data.max_tokens=3", "data.overlong=truncate"
+    method = build("sft", LONG, *limit)
+    assert shown(method.train_rows, method.policy.tokenizer) == ["w6 | [w7] [</s>]", "w6 | [w7] [w8]"]
+    assert method.train_rows.dropped == 1
+    pairs = [{"chosen": "w6 w7 w8 w9", "rejected": text} for text in ("w6 w7 </s> w9", "w6 w7 w8 w10")]
+    method = build("rm", pairs, *limit)
+    assert shown(method.train_rows, method.policy.tokenizer) == ["w6 | w7 w8", "w6 | w7"]
+    assert method.train_rows.dropped == 1
+
+
+def template(text):
+    return f'data.chat_template_kwargs.chat_template="{text}"'
+
+
+FORGETFUL = template(
+    TEMPLATE.replace("m['content']", "m['content'] if loop.last or m['role'] == 'user' else ''")
+)
+REFUSED = [
+    ("sft", [TEXT, TEXT | {"completion": " "}], [], "rows.jsonl, line 2: the column 'completion' is empty"),
+    ("sft", [{"text": "w6"}], [], "line 1: there is no column 'completion' (data.completion_key)"),
+    ("sft", [{"completion": "w6"}], [], "line 1: there is no column 'prompt' (data.prompt_key)"),
+    ("sft", [{"messages": chat("w6")}], [], "line 1: the column 'messages' has no message with the role"),
+    ("sft", [TEXT | {"completion": 7}], [], "line 1: the column 'completion' must hold text or a list"),
+    ("sft", [{"prompt": "w", "completion": "6"}], [], "line 1: the prompt has no token of its own"),
+    ("sft", [{"messages": chat("w6", "w7", "w8", "w9")}], [FORGETFUL], "assistant's tokens of message 2"),
+    ("sft", [TEXT], [template(TEMPLATE)], "data.chat_template_kwargs has no effect"),
+    ("sft", [TEXT], ["data.chat_template_kwargs.think=true"], "think: the chat template has no such"),
+    ("sft", LONG, ["data.max_tokens=3", "data.overlong=error"], "line 2: the row has 5 tokens"),
+    ("sft", LONG, ["data.max_tokens=3", "data.overlong=truncate", "data.val=ROWS"], "line 3: the row has 5"),
+    ("sft", LONG, ["data.max_tokens=2"], "data.train: all 3 rows are too long"),
+    ("sft", LONG, ["data.max_tokens=257"], "the model's context is 256"),
+    ("sft", [TEXT], ["data.max_prompt_tokens=9"], "is not a key. Did you mean data.max_tokens?"),
+    ("sft", [TEXT], ["run.logged_samples=1"], "run.logged_samples would have no effect"),
+    ("sft", [TEXT], ["run.keep_best=true"], "there is no data.val"),
+    ("rm", [WHOLE], ["dpo.beta=1"], "dpo.beta is not a key"),
+    ("rm", [WHOLE], ["data.chat_template_kwargs.think=true"], "as reward.model the model gets no such"),
+    ("rm", [WHOLE], ["data.chosen_key=rejected"], "name the same column"),
+    ("rm", [WHOLE], ["data.prompt_key=question"], "there is no column 'question'"),
+    ("rm", [WHOLE | {"rejected": "w8"}], [], "line 1: one response is text and the other messages"),
+    ("dpo", [WHOLE | {"rejected": chat("w9", "w8")}], [], "line 1: the two conversations differ before"),
+    ("dpo", [{"question": "w6", "chosen": "yes", "rejected": "no"}], [], "there is no column 'prompt'"),
+]
+
+
+@pytest.mark.parametrize(("stage", "rows", "overrides", "message"), REFUSED)
+def test_a_mistake_is_named(build, stage, rows, overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        build(stage, rows, *overrides)
+
+
+def test_a_reward_model_needs_no_mask_and_is_exported_with_its_template(build, tmp_path):
+    row = {"chosen": chat("w6", "w7", "w8", "w9"), "rejected": chat("w6", "w10", "w8", "w11")}
+    build("rm", [row], FORGETFUL).policy.describe(tmp_path, "float32")
+    assert "loop.last" in (tmp_path / "chat_template.jinja").read_text()
+
+
+def test_the_settings_load_nothing_heavy():
+    code = "import sys, rlhf.config.supervised; print({'torch', 'transformers', 'ray'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

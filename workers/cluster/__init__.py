@@ -1,0 +1,1 @@
+"""Ray: joining or starting a cluster, placing processes, calling them, and their failures."""

@@ -1,0 +1,137 @@
+"""One role's model on this rank, run through Megatron's schedules."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from models.families import stage_class
+from models.files.adapters import prefix_length
+from models.parallel.packing import Pack, pack
+from models.parallel.stage import parallel_config
+from workers.balance import micro_batches
+from workers.batch import Batch, Columns, Loss
+from workers.settings import ParallelSettings
+from workers.spec import Role
+from workers.training.offload import Offload
+
+_FILLER = Batch.of([[0]], [[0]], [0])
+
+
+class MegatronModel:
+    def __init__(self, role: Role, layout: ParallelSettings, dtype: torch.dtype, micro_tokens: int) -> None:
+        assert role.head != "classifier"
+        self.layout, self.micro_tokens = layout, micro_tokens
+        self.config = parallel_config(role.config, dtype, layout.sequence)
+        self.stages = [
+            stage_class(role.config)(role.config, self.config, role.head, chunk, bool(layout.recompute))
+            for chunk in (range(layout.vpp) if layout.vpp > 1 else [None])
+        ]
+        for stage in self.stages:
+            stage.load(role.local_folder(), trained=role.optimizer is not None)
+            if role.adapter:
+                stage.adapt(role.adapter)
+        self._prefix = prefix_length(role.adapter)
+        self.device = next(self.stages[0].parameters()).device
+        self.chunks = self._wrap(role)
+        self.weights = Offload(
+            (parameter for stage in self.stages for parameter in stage.parameters()),
+            frozen=not role.optimizer,
+        )
+
+    def _wrap(self, role: Role) -> list[nn.Module]:
+        """The stages as the schedules get them."""
+        return [stage.requires_grad_(False) for stage in self.stages]
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        prefix, self._prefix = self._prefix, 0
+        for stage in self.stages:
+            stage.switch_adapter(False)
+        try:
+            yield
+        finally:
+            self._prefix = prefix
+            for stage in self.stages:
+                stage.switch_adapter(True)
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, temperature: float) -> Batch | None:
+        """The batch with the outputs as columns, on the one rank of a replica that reports."""
+
+        def keep(outputs: Mapping[str, Tensor], _: Batch) -> tuple[Tensor, Columns]:
+            return torch.zeros((), device=self.device), dict(outputs)
+
+        results = self._run(batch, keep, temperature, forward_only=True)
+        if not results:
+            return None
+        parts = []
+        for _, part, outputs in results:
+            scores = {"scores": outputs.pop("scores").cpu()} if "scores" in outputs else {}
+            per_token = {name: column.cpu() for name, column in outputs.items()}
+            parts.append(part.bare().with_per_token(**per_token).with_per_response(**scores))
+        order = torch.tensor([row for rows, _, _ in results for row in rows])
+        return Batch.concatenate(parts).select(order.argsort())
+
+    def _run(
+        self, batch: Batch, loss: Loss, temperature: float, forward_only: bool
+    ) -> list[tuple[list[int], Batch, Columns]]:
+        """On the rank that reports: each micro-batch's rows, itself, and its loss's second result."""
+        layout = self.layout
+        # An interleaved schedule runs whole rounds, and megatron-core 0.21 deadlocks if there is only one.
+        round_size, fewest = (layout.pp, 2 * layout.pp) if layout.vpp > 1 else (1, 1)
+        plan = micro_batches(self._as_computed(batch), self.micro_tokens, aim=max(layout.pp, fewest))
+        parts = [batch.select(rows) for rows in plan]
+        # A rank without work still joins the gradient reduction.
+        fillers = max(-len(parts) % round_size, fewest - len(parts))
+        # All go to the device beforehand, so that no micro-batch waits for the host.
+        inputs = [self._inputs(part, loss) for part in parts]
+        inputs += [self._inputs(_FILLER, _weightless)] * fillers
+
+        def step(remaining: Iterator[tuple[Pack, Batch, Loss]], model: nn.Module) -> tuple[Any, Callable]:
+            packed, part, loss = next(remaining)
+
+            def finish(outputs: Columns) -> tuple[Tensor, int, Columns]:
+                value, results = loss(outputs, part)
+                return value, 0, {name: result.detach() for name, result in results.items()}
+
+            return model(packed, temperature), finish
+
+        results = get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=[iter(inputs) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(inputs),
+            seq_length=1,  # unread: shapes travel with the tensors
+            micro_batch_size=1,
+            forward_only=forward_only,
+        )
+        if parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank():
+            return []
+        return list(zip(plan, parts, results, strict=False))  # fillers come last
+
+    def _as_computed(self, batch: Batch) -> Batch:
+        """Only its lengths have a meaning: they are what the batch costs this model."""
+        prompts = batch.prompt_lengths + self._prefix
+        if self.stages[0].shares_prompts:
+            return replace(batch, prompt_lengths=prompts)
+        whole = batch.response_lengths + prompts[batch.group]
+        return replace(batch, prompt_lengths=torch.zeros_like(prompts), response_lengths=whole)
+
+    def _inputs(self, part: Batch, loss: Loss) -> tuple[Pack, Batch, Loss]:
+        prompts = [F.pad(prompt, (self._prefix, 0)) for prompt in part.prompts()]  # room for a soft prompt
+        group = part.group.tolist()
+        if not self.stages[0].shares_prompts:
+            prompts, group = [prompts[index] for index in group], list(range(len(group)))
+        packed = pack(prompts, part.split(part.response_ids), group)
+        return packed.to(self.device), part.to(self.device), loss
+
+
+def _weightless(outputs: Mapping[str, Tensor], _: Batch) -> tuple[Tensor, Columns]:
+    return next(iter(outputs.values())).sum() * 0, {}
