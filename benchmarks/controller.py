@@ -7,6 +7,7 @@ share as a real rank does; the others would do so at the same time, on cores of 
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,21 +17,19 @@ from typing import Any
 from unittest.mock import patch
 
 import cloudpickle
-import numpy as np
 import torch
 
 import rlhf
 from benchmarks.workloads import WORKLOADS
 from rlhf.ppo import PPO
-from rlhf.rewards.scoring import Scores
+from rlhf.rewards.scores import Scores
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
+from workers import launch, weight_sync
 from workers.balance import micro_batches
 from workers.batch import Batch
-from workers.cluster import process
 from workers.cluster.connection import connect
-from workers.group import WorkerGroup
-from workers.spec import Update
+from workers.spec import Completion, Completions, Request, Update
 
 WORKERS, PROMPT_TOKENS, RESPONSE_TOKENS = 8, 200, 1800
 
@@ -52,12 +51,10 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         """What a model would compute is made once, so that it costs the step nothing."""
         return torch.full((length,), value, dtype=torch.int32 if isinstance(value, int) else torch.float32)
 
-    def generate(prompts: list[list[int]], seeds: Any, sampling: Any) -> Batch:
-        batch = Batch.of(prompts, [], np.arange(len(prompts)).repeat(sampling.samples))
-        lengths = torch.full_like(batch.group, sampling.max_tokens)
-        batch = replace(batch, response_ids=constant(int(lengths.sum()), 5), response_lengths=lengths)
-        batch = batch.with_per_token(sampler_logprobs=constant(len(batch.response_ids), -1.0))
-        return batch.with_per_response(truncated=torch.ones(len(batch), dtype=torch.bool))
+    def advance(requests: list[Request], steps: int) -> Completions:
+        ids, logprobs = constant(RESPONSE_TOKENS, 5).numpy(), constant(RESPONSE_TOKENS, -1.0).numpy()
+        numbers = [each.number + index for each in requests for index in range(each.sampling.samples)]
+        return Completions([Completion(number, ids, logprobs, True) for number in numbers], version=0)
 
     def pack_all(batch: Batch) -> None:
         for part in map(batch.select, micro_batches(batch, 16384)) if rank == 0 else ():
@@ -72,26 +69,39 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         pack_all(batch)
         return Update({}, 1.0)
 
-    verbs = {"generate": generate, "forward": forward, "train": train, "sync": int, "usage": dict}
-    sys.modules["workers.cluster.process"]._held["worker"] = SimpleNamespace(**verbs)
+    held = sys.modules["workers.cluster.process"].held
+    held["trainer"] = SimpleNamespace(forward=forward, train=train, usage=dict)
+    held["engine"] = SimpleNamespace(advance=advance)
     return rank
 
 
-def random_scores(prompts: Any, batch: Batch, *_: Any) -> Scores:
-    reward = torch.rand(len(batch))
-    return Scores(reward, reward, [], {}, reward.isnan(), None)
+def no_sync(version: int) -> None:
+    """There are no weights."""
 
 
-def seconds(method: PPO, workers: WorkerGroup) -> float:
-    folder, times = RunFolder(method.config.run), []
-    with folder.locked(), method.running(folder.logs), patch.object(method.rewards, "score", random_scores):
-        folder.rewind(0)
+def random_grading(prompts: Any, groups: list[int], step: int) -> Any:
+    reward = torch.rand(len(groups))
+    scores = Scores(reward, reward, [], {}, reward.isnan(), None)
+    return SimpleNamespace(add=lambda responses: None, finish=lambda *_: scores)
+
+
+def seconds(method: PPO, workers: launch.Deployment) -> float:
+    folder, times, done = RunFolder(method.config.run), [], []
+
+    def steps(validate: Any) -> Iterator[Step]:
         for number in range(6):
             start, step = time.perf_counter(), Step(Progress(number))
-            method.step(workers, step)
+            yield step
             step.finish(workers)
             folder.record(step.number, step.metrics, step.samples)
             times.append(time.perf_counter() - start)
+            done.append(step)
+
+    with folder.locked(), method.running(folder.logs):
+        folder.rewind(0)
+        with patch.object(method.environment.rewards, "begin", random_grading):
+            method.loop(workers, steps)
+    step = done[-1]
     print(
         "   ",
         "  ".join(f"{key[5:]} {value:.2f}" for key, value in step.metrics.items() if key.startswith("time/")),
@@ -103,7 +113,11 @@ def main() -> None:
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     workload = replace(WORKLOADS["tiny"], prompt_tokens=(PROMPT_TOKENS,) * 2, response_tokens=RESPONSE_TOKENS)
     met = True
-    with tempfile.TemporaryDirectory() as place, patch.object(process, "start", start_without_models):
+    with (
+        tempfile.TemporaryDirectory() as place,
+        patch.object(launch, "_start", start_without_models),
+        patch.object(weight_sync, "_load_own_engine", no_sync),
+    ):
         folder = Path(place)
         workload.write(folder)
         given = [
@@ -115,14 +129,14 @@ def main() -> None:
         first = PPO(rlhf.load_config(given))
         with (
             connect(first.config.cluster, WORKERS) as cluster,
-            WorkerGroup(first.spec, cluster, folder) as workers,
+            launch.Deployment(first.spec, cluster, folder) as workers,
         ):
             for algorithm in "grpo", "ppo":
                 for samples in 2048, 4096, 8192:
                     method = PPO(
                         rlhf.load_config([*given, f"algorithm={algorithm}", f"batch.prompts={samples // 8}"])
                     )
-                    workers.spec = method.spec
+                    workers.trainers.spec = method.spec
                     took = seconds(method, workers)
                     print(f"{algorithm}, {samples:,} samples: {took:.2f} s")
                 met &= took < 2

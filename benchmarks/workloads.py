@@ -23,12 +23,14 @@ def _llama(
     }
     tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 8192}
     attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    return LlamaConfig(**sizes | tokens | attention | more, tie_word_embeddings=True, rms_norm_eps=1e-5)
+    return LlamaConfig(**sizes | tokens | attention | {"tie_word_embeddings": True} | more, rms_norm_eps=1e-5)
 
 
 _ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
 _ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 LLAMA_3_2_1B = _llama(128256, 2048, 8192, 16, 32, 8, rope_parameters=_ROPE, max_position_embeddings=131072)
+LLAMA_3_2_3B = _llama(128256, 3072, 8192, 28, 24, 8, rope_parameters=_ROPE, max_position_embeddings=131072)
+LLAMA_3_70B = _llama(128256, 8192, 28672, 80, 64, 8, tie_word_embeddings=False)
 SMOLLM2_135M = _llama(49152, 576, 1536, 30, 9, 3)
 TINY = _llama(64, 32, 64, 2, 4, 2)
 
@@ -99,6 +101,8 @@ WORKLOADS = {
     "yardstick-ppo": replace(_YARDSTICK, algorithm="ppo"),
     "short": replace(_YARDSTICK, prompt_tokens=(64, 136)),
     "long": replace(_YARDSTICK, prompt_tokens=(3900, 4100), prompts=16),
+    "3b-ppo": replace(_YARDSTICK, config=LLAMA_3_2_3B, algorithm="ppo"),
+    "70b": replace(_YARDSTICK, config=LLAMA_3_70B, prompts=8),
     "cpu": Workload(SMOLLM2_135M, (32, 96), prompts=4, samples=8, response_tokens=32, stop_one_in=400),
     "cpu-short": Workload(SMOLLM2_135M, (4, 8), prompts=8, samples=4, response_tokens=16, stop_one_in=400),
     "tiny": _TINY,

@@ -19,3 +19,4 @@ val:
   shown: 6
 run:
   steps: 20
+  silence: [truncated]  # the responses are cut at 16 tokens on purpose

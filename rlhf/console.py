@@ -6,15 +6,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from rlhf.rewards.scoring import Scores
+    from rlhf.rewards.scores import Scores
 
-_console = Console(soft_wrap=True, highlight=False)
+
+class _Console(Console):
+    """A closed pipe or terminal ends the output, and not the run."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            discard(self.file)
+
+
+def discard(stream: IO[str]) -> None:
+    """From now on, what is written to this stream goes nowhere."""
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+_console = _Console(soft_wrap=True, highlight=False)
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 # metric -> its label and format in a step's line
@@ -75,9 +93,12 @@ def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
 
 def show_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """The first column is aligned to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(heads, *rows, strict=True)]
-    for first, *others in heads, *rows:
-        say("  ".join(["", first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))
+    first, *others = (Text(printable(head)) for head in heads)
+    columns = [Column(first), *(Column(head, justify="right") for head in others)]
+    table = Table(*columns, box=None, padding=(0, 0, 0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    _Console(width=1000).print(table)  # a narrow terminal would cut overrides short
 
 
 def show_scores(places: list[str], scores: "Scores") -> None:

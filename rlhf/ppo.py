@@ -1,22 +1,21 @@
-"""The RL step: sync, generate, score, estimate advantages, update."""
+"""The RL loop of PPO and its relatives."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.cli.check import try_rewards
 from rlhf.config.schemas import Config
-from rlhf.experience import Collector
-from rlhf.runs.loop import run_to_end
-from rlhf.runs.method import Method
+from rlhf.rollout.environment import Environment
+from rlhf.rollout.stream import RolloutStream
+from rlhf.rollout.trial import try_rewards
+from rlhf.runs.method import Method, Steps
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
-from rlhf.task import Task
+from rlhf.session import run_to_end
 from workers.batch import Batch
-from workers.group import WorkerGroup
+from workers.launch import Deployment
+from workers.training.group import TrainerGroup
 
 
 def train(config: Config) -> Path:
@@ -29,65 +28,50 @@ class PPO(Method):
 
     def __init__(self, config: Config) -> None:
         self.algorithm = Algorithm(config.algorithm, config.rollout.max_response_tokens)
-        self.task = task = Task(config)
-        super().__init__(config, task.policy, task.spec, task.prompts, task.val_prompts, config.batch.prompts)
+        self.environment = env = Environment(config)
+        super().__init__(config, env.policy, env.spec, env.prompts, env.val_prompts, config.batch.prompts)
 
-    def step(self, workers: WorkerGroup, step: Step) -> None:
-        with step.timed("sync"):
-            workers.sync()
-        prompts, batch = self.collector.collect(workers, step)
-        if not len(batch):
-            return
-        batch = self._with_model_outputs(workers, step, batch)
-        kl_coef = self.config.algorithm.kl_coef * step.kl_scale
-        with step.timed("advantages"):
-            batch = self.algorithm.with_advantages(batch, kl_coef)
-        for update in self._updates(batch):
-            if "critic" in self.spec.roles:
-                step.train(workers, "critic", *self.algorithm.value_loss(update), self.config.critic)
-            if step.number > self.config.algorithm.critic_warmup:
-                loss = self.algorithm.policy_loss(update, kl_coef)
-                step.train(workers, "actor", *loss, self.config.actor, self.config.rollout.temperature)
-        if kl_coef:
-            step.metrics["actor/kl_coef"] = kl_coef
-            step.kl_scale *= self.algorithm.next_kl_coef(kl_coef, batch) / kl_coef
-        step.samples = sample_rows(prompts, batch, self.policy.tokenizer, self.config.run.logged_samples)
+    def loop(self, workers: Deployment, steps: Steps) -> None:
+        trainers, weights = workers.trainers, workers.weights
+        rollouts = RolloutStream(self.environment, workers)
 
-    def _with_model_outputs(self, workers: WorkerGroup, step: Step, batch: Batch) -> Batch:
-        """Only the passes that the algorithm needs: with one update, the old policy is the current one."""
-        sizes = self.config.batch
-        one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= (
-            sizes.prompts_per_update or sizes.prompts
-        )
-        warming_up = step.number <= self.config.algorithm.critic_warmup
-        passes = {"reference": ("ref_logprobs", "logprobs"), "critic": ("values", "values")}
-        if warming_up or not one_update:
-            passes["actor"] = ("old_logprobs", "logprobs")
-        for role, (column, output) in passes.items():
-            if role in self.spec.roles:
-                with step.timed(f"forward_{role}"):
-                    outputs = workers.forward(role, batch, self.config.rollout.temperature, only=output)
-                batch = batch.with_per_token(**{column: outputs[output]})
-        if warming_up:  # otherwise the policy loss measures it
-            gap = batch["old_logprobs"] - batch["sampler_logprobs"]
-            step.metrics["rollout/logprob_gap"] = gap.abs().mean().item()
+        for step in steps(rollouts.validate):
+            prompts, batch = rollouts.take(step)
+            if not len(batch):  # dynamic sampling has found nothing to learn from
+                continue
+            batch = self._with_model_outputs(trainers, batch, step)
+            with step.timed("advantages"):
+                batch = self.algorithm.with_advantages(batch, self._kl_coef(step))
+            self._update(trainers, batch, step)
+            weights.publish(step.number)
+            step.samples = sample_rows(prompts, batch, self.policy.tokenizer, self.config.run.logged_samples)
+
+    def _with_model_outputs(self, trainers: TrainerGroup, batch: Batch, step: Step) -> Batch:
+        """The batch with the columns that the algorithm needs of the models."""
+        for need in self.algorithm.needs(batch, self.config.batch, step.number):
+            with step.timed(f"forward_{need.role}"):
+                call = trainers.forward(need.role, batch, self.config.rollout.temperature, only=need.output)
+                batch = batch.with_per_token(**{need.column: call.result()[need.output]})
         return batch
 
-    def _updates(self, batch: Batch) -> Iterator[Batch]:
-        sizes = self.config.batch
-        update_of = batch.group // (sizes.prompts_per_update or sizes.prompts)
-        for index in update_of.unique().tolist() * sizes.passes:
-            update = batch.select(torch.nonzero(update_of == index)[:, 0])
-            if update["mask"].any():  # or Adam would move the weights on momentum alone
-                yield update
+    def _update(self, trainers: TrainerGroup, batch: Batch, step: Step) -> None:
+        """One optimizer step for each mini-batch and each role that learns from it."""
+        algorithm, kl_coef, temperature = self.algorithm, self._kl_coef(step), self.config.rollout.temperature
+        for mini_batch in algorithm.mini_batches(batch, self.config.batch):
+            for role, inputs, loss in algorithm.losses(mini_batch, kl_coef, step.number):
+                step.train(trainers, role, inputs, loss, getattr(self.config, role), temperature)
+        step.metrics |= algorithm.metrics(batch, kl_coef, step.number)
+        if kl_coef:
+            step.kl_scale *= algorithm.next_kl_coef(kl_coef, batch) / kl_coef
 
-    def validate(self, workers: WorkerGroup, step: int) -> tuple[dict[str, float], float | None]:
-        _, _, metrics = self.task.evaluate(workers, self.rewards, list(self.task.val_prompts or ()), step)
-        return metrics, metrics.get("val/reward")
+    def _kl_coef(self, step: Step) -> float:
+        return self.config.algorithm.kl_coef * step.kl_scale
+
+    def score_of(self, validation: dict[str, float]) -> float | None:
+        return validation.get("val/reward")
 
     @contextmanager
     def running(self, logs: Path) -> Iterator[None]:
-        with self.task.rewards(logs / "rewards.log", self.steps) as self.rewards:
-            try_rewards(self.task, self.rewards)
-            self.collector = Collector(self.task, self.rewards, self.algorithm)
+        with self.environment.running(logs, self.steps):
+            try_rewards(self.environment)
             yield

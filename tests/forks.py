@@ -14,7 +14,7 @@ import threading
 PRELOADED = (
     "rlhf.ppo",
     "rlhf.supervised.methods",
-    "workers.worker",
+    "workers.training.rank",
     "workers.rollout.engine",
     "models.llama.model",
 )
@@ -32,7 +32,7 @@ def stand_in(path, argv):
     server.sendall(json.dumps([argv, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
     answers = server.makefile()
     child = int(answers.readline())
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda number, _: os.kill(child, number))
     sys.exit(int(answers.read() or 137))
 

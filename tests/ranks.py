@@ -17,7 +17,7 @@ from workers.cluster.process import share_cores
 from workers.settings import ParallelSettings
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["rlhf", "workers.worker", "models.llama.model", "tests.oracle"])
+_context.set_forkserver_preload(["rlhf", "workers.training.rank", "models.llama.model", "tests.oracle"])
 
 
 def on_ranks(size, layout, function, *arguments, device="cpu"):
@@ -70,7 +70,7 @@ def _rank(store, rank, size, device, job, answers):
     warnings.simplefilter("ignore")
     share_cores(max(size, os.cpu_count()))
     try:
-        from workers.worker import join_groups
+        from workers.training.rank import join_groups
 
         layout, function, arguments = cloudpickle.loads(job)
         join_groups(torch.distributed.FileStore(store, size), rank, size, layout, timeout_s=60)

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -53,12 +52,12 @@ def test_flash_attention_sees_a_shared_prompt_as_sdpa_does():
 
 
 def update_and_resume(roles, folder):
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
     results = {}
     for dtype in "float32", "bfloat16":
         spec = WorkerSpec(roles, ParallelSettings(offload="all"), dtype, micro_tokens=40)
-        worker, resumed = Worker(spec), Worker(spec)
+        worker, resumed = TrainerRank(spec), TrainerRank(spec)
         for role in roles:
             outputs = worker.forward(role, BATCH, 0.7)
             norm = worker.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7).grad_norm
@@ -129,9 +128,7 @@ def test_the_planned_peak_is_the_yardsticks(yardstick, tmp_path):
 
 
 def test_ppo_on_the_shape_of_llama_3b_needs_no_memory_setting(tmp_path):
-    small = WORKLOADS["yardstick-ppo"]
-    sizes = {"hidden_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 24, "head_dim": 128}
-    workload = replace(small, config=type(small.config).from_dict(small.config.to_dict() | sizes))
+    workload = WORKLOADS["3b-ppo"]
     workload.write(tmp_path)
     torch.cuda.empty_cache()
     estimated_and_measured_gib(workload.overrides(tmp_path), tmp_path / "run")

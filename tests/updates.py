@@ -6,8 +6,11 @@ from safetensors.torch import load_file, save_file
 
 from tests import oracle
 from workers.balance import rank_shares
+from workers.batch import Batch
+from workers.launch import build_rank
 from workers.settings import AdamSettings, RolloutSettings
-from workers.spec import Sampling
+from workers.spec import Request, Sampling
+from workers.weight_sync import load_engine
 
 TEMPERATURE, LR = 0.7, 1e-2
 ADAM = AdamSettings(adam_eps=1e-5)
@@ -39,20 +42,24 @@ def forward(worker, role):
     return {"rows": rows, "outputs": worker.forward(role, BATCH.select(rows), TEMPERATURE)}
 
 
-def update(worker, role):
-    """This rank's outputs, gradient blocks and gradient norm."""
-    record, optimizer = forward(worker, role), worker._models[role].optimizer
+def keep_gradients(worker, role):
+    """A list that gets this rank's gradient blocks at each of the role's updates, before clipping."""
+    kept, optimizer = [], worker.models[role].optimizer
 
-    def keep_gradients():
-        record["blocks"] = [
-            (piece.name, at, part.clone()) for piece, at, part in optimizer.blocks("gradient")
-        ]
+    def measure():
+        kept.append([(piece.name, at, part.clone()) for piece, at, part in optimizer.blocks("gradient")])
         return type(optimizer)._gradient_norm(optimizer)
 
-    optimizer._gradient_norm = keep_gradients
+    optimizer._gradient_norm = measure
+    return kept
+
+
+def update(worker, role):
+    """This rank's outputs, gradient blocks and gradient norm."""
+    record, gradients = forward(worker, role), keep_gradients(worker, role)
     share = BATCH.select(record["rows"])
     record["norm"] = worker.train(role, share, oracle.weighted_sum, LR, TEMPERATURE).grad_norm
-    return record
+    return record | {"blocks": gradients[0]}
 
 
 def check_outputs(model, records):
@@ -84,19 +91,33 @@ def engine(tp=1):
     return {"rollout": RolloutSettings(tp=tp, engine={"max_num_seqs": 8}), "context": 64}
 
 
-def sampler_gaps(worker):
-    """On rank 0: how far the sampler is from the trainer after an update, and from the trainer before it."""
-    sampling = Sampling(2, 12, (), TEMPERATURE)
+def generate(engine, prompts, seeds, sampling):
+    """A batch from one awake engine."""
+    count = sampling.samples
+    requests = [
+        Request(at * count, *each, sampling) for at, each in enumerate(zip(prompts, seeds, strict=True))
+    ]
+    ended = list(engine.advance(requests, steps=3))
+    while len(ended) < len(prompts) * count:
+        ended += engine.advance([], steps=3)
+    ended.sort(key=lambda each: each.number)
+    batch = Batch.of(prompts, [each.ids for each in ended], [each.number // count for each in ended])
+    batch = batch.with_per_token(sampler_logprobs=torch.cat([torch.tensor(each.logprobs) for each in ended]))
+    return batch.with_per_response(truncated=torch.tensor([each.truncated for each in ended]))
 
-    def everywhere(batch):
-        held = [batch]
-        torch.distributed.broadcast_object_list(held)
-        return held[0]
+
+def sampler_gaps(spec):
+    """On rank 0: how far the sampler is from the trainer after an update, and from the trainer before it."""
+    trainer, engine = build_rank(spec)
+
+    def sample(version):
+        load_engine(trainer, engine, version)
+        return generate(engine, PROMPTS, [0, 10, 20], Sampling(2, 12, (), TEMPERATURE))
 
     def gap(batch):
-        scored = worker.forward("actor", batch, TEMPERATURE)
+        scored = trainer.forward("actor", batch, TEMPERATURE)
         return scored and (scored["logprobs"] - batch["sampler_logprobs"]).abs().max().item()
 
-    stale = everywhere(worker.generate(PROMPTS, [0, 10, 20], sampling))
-    worker.train("actor", BATCH, oracle.weighted_sum, LR, TEMPERATURE)
-    return {"fresh": gap(everywhere(worker.generate(PROMPTS, [0, 10, 20], sampling))), "stale": gap(stale)}
+    stale = sample(0)
+    trainer.train("actor", BATCH, oracle.weighted_sum, LR, TEMPERATURE)
+    return {"fresh": gap(sample(1)), "stale": gap(stale)}

@@ -33,6 +33,7 @@ _OWNED_BY_US = {
                 "enable_sleep_mode",
             ),
             *("distributed_executor_backend", "pipeline_parallel_size", "worker_cls", "speculative_config"),
+            *("spec_method", "spec_model", "spec_tokens"),
         )
     ),
 }

@@ -1,8 +1,11 @@
 """What the controller tells the workers, and what they answer."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
 
 from models.files.adapters import Adapter
 from models.files.source import locate
@@ -56,6 +59,40 @@ class Sampling:
     stop_ids: tuple[int, ...]
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """Samples of one prompt. Sample i is called `number + i`, and is drawn with `seed + i`."""
+
+    number: int
+    prompt: list[int]
+    seed: int
+    sampling: Sampling
+
+
+class Completion(NamedTuple):
+    number: int
+    ids: np.ndarray
+    logprobs: np.ndarray  # the sampler's, after the temperature
+    truncated: bool
+
+
+class Completions:
+    """Responses that have ended, held in two flat arrays, which Ray sends without a copy."""
+
+    def __init__(self, ended: Sequence[Completion], version: int) -> None:
+        self.version = version  # of the weights that sampled them
+        self.numbers = [each.number for each in ended]
+        self._rows = [(len(each.ids), each.truncated) for each in ended]
+        self._ids = np.concatenate([*(each.ids for each in ended), np.empty(0, np.int32)], dtype=np.int32)
+        self._logprobs = np.concatenate([*(each.logprobs for each in ended), []], dtype=np.float32)
+
+    def __iter__(self) -> Iterator[Completion]:
+        stop = 0
+        for number, (length, truncated) in zip(self.numbers, self._rows, strict=True):
+            start, stop = stop, stop + length
+            yield Completion(number, self._ids[start:stop], self._logprobs[start:stop], truncated)
 
 
 @dataclass(frozen=True)

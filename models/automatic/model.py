@@ -1,6 +1,7 @@
 """Sharding a transformers model in place, loading its shards, and gathering them for a while."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -47,6 +48,9 @@ def shard(model: Any, parallel: TransformerConfig) -> Plan:
             describe(chosen[old], 0, [(name, span)])
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, chosen[old].requires_grad_(old.requires_grad))
+    for old, users in Counter(before.values()).items():
+        if users > 1:
+            vars(chosen[old])["is_tied"] = True  # see `accumulating`
     for name in model.state_dict().keys() & dict(model.named_buffers()).keys():
         if (buffer := model.get_buffer(name)).is_meta:  # it was made in a parameter's likeness
             module, _, attribute = name.rpartition(".")

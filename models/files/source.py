@@ -36,7 +36,12 @@ def _download(name: str, key: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())[:1000]  # the first line has only the status
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            reason += (
+                " If the model is gated or private, ask for access on its page, and set HF_TOKEN to a "
+                "token of that account."
+            )
         raise UserError(f"{key}: {name} is no folder, and the hub did not supply it: {reason}") from error
 
 

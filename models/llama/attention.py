@@ -9,7 +9,8 @@ from transformers import PreTrainedConfig
 from models.families.blueprint import Blueprint
 from models.llama.rotary import Rotation
 from models.parallel.attention import attend
-from models.parallel.layers import ColumnLinear, RowLinear, fused
+from models.parallel.compiled import fused
+from models.parallel.layers import ColumnLinear, RowLinear
 from models.parallel.norms import RMSNorm
 from models.parallel.packing import Pack
 from models.parallel.spans import split_heads, stacked

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from models.families.blueprint import Blueprint
-from models.parallel.layers import ColumnLinear, RowLinear, fused, own_part
+from models.parallel.compiled import fused
+from models.parallel.layers import ColumnLinear, RowLinear, own_part
 from models.sizes import sizes_of
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -11,7 +11,10 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from models.parallel.packing import Pack
+from models.parallel.sdpa import sdpa
 from models.parallel.spans import split_heads
+
+_WIDEST_FLASH_HEAD, _FLASH_HEAD_MULTIPLE = 256, 8  # FlashAttention has no float32 kernels either
 
 
 def attend(
@@ -52,9 +55,13 @@ def _attend_whole(
 ) -> Tensor:
     if pack.key_index is not None:
         key, value = key.index_select(0, pack.key_index), value.index_select(0, pack.key_index)
-    # FlashAttention has no float32 kernels.
-    kernel = _gpu_kernel() if query.is_cuda and query.dtype != torch.float32 else sdpa
-    return kernel(query, key, value, pack, scale, window)
+    width = query.shape[2]
+    if not query.is_cuda or query.dtype == torch.float32 or width > _WIDEST_FLASH_HEAD:
+        return sdpa(query, key, value, pack, scale, window)
+    if padding := -width % _FLASH_HEAD_MULTIPLE:  # zeros change no score
+        query, key, value = (F.pad(each, (0, padding)) for each in (query, key, value))
+        return _gpu_kernel()(query, key, value, pack, scale or width**-0.5, window)[:, :, :width]
+    return _gpu_kernel()(query, key, value, pack, scale, window)
 
 
 @cache
@@ -62,7 +69,7 @@ def _gpu_kernel() -> Callable[..., Tensor]:
     return flash_attn if find_spec("flash_attn") else torch_flash
 
 
-# All three align the causal mask at the bottom right, so a response sees the whole of its prompt.
+# Like `sdpa`, both align the causal mask at the bottom right, so a response sees the whole of its prompt.
 
 
 def flash_attn(
@@ -95,35 +102,3 @@ def torch_flash(
 
 def _bounds(pack: Pack) -> tuple[Tensor, Tensor, int, int]:
     return pack.cu_seqlens_q, pack.cu_seqlens_k, max(pack.query_lengths), max(pack.key_lengths)
-
-
-def sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pack: Pack,
-    scale: float | None = None,
-    window: int | None = None,
-) -> Tensor:
-    """One call for each segment, which on a CPU is far faster than one dense mask."""
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    segments = (
-        query.split(pack.query_lengths, 2),
-        key.split(pack.key_lengths, 2),
-        value.split(pack.key_lengths, 2),
-    )
-    outputs = []
-    for q, k, v in zip(*segments, strict=True):
-        queries, keys = q.shape[2], k.shape[2]
-        mask, reach = None, window or keys
-        if queries < keys or reach < keys:
-            mask = (
-                q.new_ones(queries, keys, dtype=torch.bool)
-                .tril(keys - queries)
-                .triu(keys - queries - reach + 1)
-            )
-        output = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)

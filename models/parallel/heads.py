@@ -7,10 +7,11 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from models.parallel.layers import fused
+from models.parallel.accumulation import accumulate, accumulating
+from models.parallel.compiled import fused
 
-# Logits that exist at once. A GPU wants large GEMMs; a CPU wants its temporaries near the cache.
-CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**22}
+CHUNK_LOGITS = {"cuda": 2**29, "cpu": 2**24}  # that exist at once; enough for an efficient matmul
+_CACHED_LOGITS = 2**19  # that a CPU's elementwise work takes at a time, so its temporaries stay in the cache
 
 
 def logprobs_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -18,16 +19,25 @@ def logprobs_and_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, temper
 
     `targets` count from this rank's first token. The gradient of `hidden` is this rank's part.
     """
-    return torch.stack(_ChunkedHead.apply(hidden, weight, targets, 1 / temperature), 1)
+    view = accumulating(weight)
+    return torch.stack(
+        _ChunkedHead.apply(hidden, weight if view is None else view, targets, 1 / temperature), 1
+    )
 
 
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, scale: float) -> Any:
+        ctx.main_grad = getattr(weight, "main_grad", None)
         hidden, weight = hidden.detach(), weight.detach()  # one compiled variant, whatever needs a gradient
         local = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
-            local[rows] = _statistics(hidden[rows] @ weight.T, targets[rows], scale)
+            local[rows] = torch.cat(
+                [
+                    _statistics(part, own, scale)
+                    for part, own in _parts(hidden[rows] @ weight.T, targets[rows])
+                ]
+            )
 
         group = parallel_state.get_tensor_model_parallel_group()
         everyone = local
@@ -48,15 +58,16 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, targets, normaliser, entropy = (tensor.detach() for tensor in ctx.saved_tensors)
         per_row = torch.stack([normaliser, entropy, logprob_grad, entropy_grad], 1)
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        weight_grad = ctx.main_grad
+        if weight_grad is None and ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         for rows in _chunks(hidden, weight):
-            logits_grad = _logits_gradient(hidden[rows] @ weight.T, targets[rows], per_row[rows], ctx.scale)
+            logits_grad = _to_gradient(hidden[rows] @ weight.T, targets[rows], per_row[rows], ctx.scale)
             hidden_grad[rows] = logits_grad @ weight
-            if weight_grad is not None and weight.dtype == torch.float32:
-                weight_grad.addmm_(logits_grad.T, hidden[rows])
-            elif weight_grad is not None:
-                weight_grad += logits_grad.T @ hidden[rows]
-        return hidden_grad, weight_grad, None, None
+            if weight_grad is not None:
+                accumulate(hidden[rows], logits_grad, weight_grad)
+            del logits_grad  # before the next chunk's logits are made
+        return hidden_grad, weight_grad if ctx.main_grad is None else None, None, None
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
@@ -64,6 +75,21 @@ def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
     rows = len(hidden)
     count = -(-rows // max(1, CHUNK_LOGITS[hidden.device.type] // len(weight)))
     return (slice(rows * index // count, rows * (index + 1) // count) for index in range(count))
+
+
+def _parts(logits: Tensor, *per_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """All rows at once for a GPU's fused kernels, and a few at a time on a CPU."""
+    count = len(logits) if logits.is_cuda else max(1, _CACHED_LOGITS // logits.shape[1])
+    return zip(*(each.split(count) for each in (logits, *per_row)), strict=True)
+
+
+def _to_gradient(logits: Tensor, targets: Tensor, per_row: Tensor, scale: float) -> Tensor:
+    """The logits' gradient, which on a CPU takes their place."""
+    if logits.is_cuda:
+        return _logits_gradient(logits, targets, per_row, scale)
+    for part, own_targets, own_per_row in _parts(logits, targets, per_row):
+        part.copy_(_logits_gradient(part, own_targets, own_per_row, scale))
+    return logits
 
 
 @fused

@@ -4,24 +4,15 @@ Megatron divides a layer's width by the number of ranks. Each is told its own wi
 number, which lets the shards be uneven and leaves nothing padded.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from models.parallel.accumulation import AccumulatingLinear
 from models.parallel.shards import Spans, describe
 from models.parallel.spans import Span, split
-
-
-def fused[Function: Callable](function: Function) -> Function:
-    """Compiled into few kernels on a GPU, for inputs of any length."""
-    if not torch.cuda.is_available():
-        return function
-    # Torch 2.11 decides on that fusion by the number of rows, and would compile anew for a short micro-batch.
-    return torch.compile(function, dynamic=True, options={"triton.mix_order_reduction": False})  # type: ignore[return-value]
 
 
 def own_part(whole: int) -> Span:
@@ -40,7 +31,7 @@ def new_parameter(parallel: TransformerConfig, name: str, span: Span, *rest: int
     return parameter
 
 
-class ColumnLinear(tensor_parallel.ColumnParallelLinear):
+class ColumnLinear(AccumulatingLinear, tensor_parallel.ColumnParallelLinear):
     """Several projections of one input, fused. The input gradient's reduction overlaps the weight's GEMM."""
 
     def __init__(
@@ -58,7 +49,7 @@ class ColumnLinear(tensor_parallel.ColumnParallelLinear):
         return output if self.lora is None else self.lora(hidden, output)
 
 
-class RowLinear(tensor_parallel.RowParallelLinear):
+class RowLinear(AccumulatingLinear, tensor_parallel.RowParallelLinear):
     def __init__(
         self,
         parallel: TransformerConfig,

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from models.parallel.layers import fused, new_parameter, replicated
+from models.parallel.compiled import fused
+from models.parallel.layers import new_parameter, replicated
 
 
 class RMSNorm(nn.Module):

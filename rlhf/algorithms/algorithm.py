@@ -1,5 +1,8 @@
 """What the training loop asks of an algorithm, put together from the parts that the settings name."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,7 +11,32 @@ from rlhf.algorithms.advantages import ESTIMATORS
 from rlhf.algorithms.kl import KL_ESTIMATORS, adapted
 from rlhf.algorithms.losses import SURROGATES, PolicyLoss, ValueLoss
 from rlhf.config.algorithm import AlgorithmSettings
+from rlhf.config.schemas import SampledBatchSettings
 from workers.batch import Batch, Columns, Loss
+
+
+class Need(NamedTuple):
+    """A column of the batch, and the role and the output that give it."""
+
+    column: str
+    role: str
+    output: str
+
+
+_NEEDS = {
+    "reference": Need("ref_logprobs", "reference", "logprobs"),
+    "critic": Need("values", "critic", "values"),
+    "actor": Need("old_logprobs", "actor", "logprobs"),
+}
+
+
+def informative(batch: Batch) -> Tensor:
+    """For each prompt, whether its scored responses differ in `unshaped_reward`."""
+    scored = batch["unshaped_reward"].isfinite()
+    reward, group = batch["unshaped_reward"][scored], batch.group[scored]
+    blank = reward.new_zeros(len(batch.prompt_lengths))
+    low, high = (blank.scatter_reduce(0, group, reward, how, include_self=False) for how in ("amin", "amax"))
+    return low < high
 
 
 class Algorithm:
@@ -18,15 +46,38 @@ class Algorithm:
         self._estimator = ESTIMATORS.get(settings.advantage) or plugins.load_estimator(settings.advantage)
         self._surrogate = SURROGATES.get(settings.loss) or plugins.load_surrogate(settings.loss)
 
-    def informative(self, batch: Batch) -> Tensor:
-        """For each prompt, whether its scored responses differ in `unshaped_reward`."""
-        scored = batch["unshaped_reward"].isfinite()
-        reward, group = batch["unshaped_reward"][scored], batch.group[scored]
-        blank = reward.new_zeros(len(batch.prompt_lengths))
-        low, high = (
-            blank.scatter_reduce(0, group, reward, how, include_self=False) for how in ("amin", "amax")
-        )
-        return low < high
+    def needs(self, batch: Batch, sizes: SampledBatchSettings, step: int) -> list[Need]:
+        """The forward passes that must come before the advantages."""
+        needs = [_NEEDS[role] for role in self.settings.roles if role != "actor"]
+        one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
+        # With one update the old policy is the current one, so the training pass gives its log-probs.
+        return needs if one_update and self._trains_actor(step) else [*needs, _NEEDS["actor"]]
+
+    def mini_batches(self, batch: Batch, sizes: SampledBatchSettings) -> Iterator[Batch]:
+        """The samples of each optimizer step, over all of `batch.passes`."""
+        mini_batch_of = batch.group // sizes.mini_batch_prompts
+        for index in mini_batch_of.unique().tolist() * sizes.passes:
+            mini_batch = batch.select(torch.nonzero(mini_batch_of == index)[:, 0])
+            if mini_batch["mask"].any():  # or Adam would move the weights on momentum alone
+                yield mini_batch
+
+    def losses(self, mini_batch: Batch, kl_coef: float, step: int) -> Iterator[tuple[str, Batch, Loss]]:
+        """Each role that learns from this mini-batch, with what the trainers need for that."""
+        if self.settings.needs_critic:
+            yield "critic", *self.value_loss(mini_batch)
+        if self._trains_actor(step):
+            yield "actor", *self.policy_loss(mini_batch, kl_coef)
+
+    def metrics(self, batch: Batch, kl_coef: float, step: int) -> dict[str, float]:
+        """Those of a step that no loss measures."""
+        metrics = {"actor/kl_coef": kl_coef} if kl_coef else {}
+        if not self._trains_actor(step):
+            gap = batch["old_logprobs"] - batch["sampler_logprobs"]
+            metrics["rollout/logprob_gap"] = gap.abs().mean().item()
+        return metrics
+
+    def _trains_actor(self, step: int) -> bool:
+        return step > self.settings.critic_warmup
 
     def with_advantages(self, batch: Batch, kl_coef: float) -> Batch:
         """Adds `advantages`, the `mask` of tokens that count in the losses and, with a critic, `returns`."""

@@ -1,12 +1,12 @@
-"""A user's own advantage function or loss: loading it from `file.py:name`, and holding it to its contract."""
+"""A user's own advantage function or loss, held to its contract.
+
+An advantage function runs in the controller. A loss needs autograd, so it is sent to the trainers.
+"""
 
 import inspect
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from models.errors import UserError
 from rlhf.config.algorithm import AlgorithmSettings
+from rlhf.plugins.loading import Folder
 from workers.batch import Batch
 
 
@@ -83,45 +84,14 @@ def load_surrogate(spec: str) -> PluginSurrogate:
 
 def _load(label: str, spec: str, parameters: tuple[str, ...]) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise UserError(f"{label}: there is no file {path}.")
+    folder = Folder(Path(file).expanduser().resolve().parent)
     try:
-        function = getattr(_run(path), name, None)
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame[0] == str(path)]
-        where = f" at line {lines[-1]}" if lines else ""
-        raise UserError(f"{label}: loading {path} failed{where}: {type(error).__name__}: {error}") from error
-    if not callable(function):
-        raise UserError(f"{label}: {path} has no function named {name}.")
+        with folder.importable():
+            function, _ = folder.load(file, [name])
+    except UserError as error:
+        raise UserError(f"{label}: {error}") from None
     try:
         inspect.signature(function).bind(*parameters)
     except (TypeError, ValueError) as error:
         raise UserError(f"{label}: {name} must take ({', '.join(parameters)}): {error}.") from error
     return function
-
-
-def _run(path: Path) -> ModuleType:
-    """Run the file, then forget it and the files it imported from beside it.
-
-    cloudpickle sends by value what it cannot find in `sys.modules`, so the workers need none of these files.
-    """
-    module = ModuleType("rlhf_algorithm_plugin")
-    module.__file__ = str(path)
-    known = set(sys.modules)
-    sys.modules[module.__name__] = module  # dataclasses look for their module there
-    sys.path.insert(0, str(path.parent))
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    finally:
-        beside = {name for name in set(sys.modules) - known if _is_in(path.parent, name)}
-        beside.add(module.__name__)
-        for name in [name for name in sys.modules if name.partition(".")[0] in beside]:
-            del sys.modules[name]
-        sys.path.remove(str(path.parent))
-    return module
-
-
-def _is_in(folder: Path, name: str) -> bool:
-    found = getattr(sys.modules[name], "__dict__", {})  # lazy modules answer getattr by importing more
-    return found.get("__file__") == f"{folder / name}.py" or str(folder / name) in found.get("__path__", ())

@@ -69,7 +69,10 @@ def _run_holding(file: Path) -> Path | None:
 
 
 def _fail(message: str, status: int) -> int:
-    from rlhf.console import printable
+    from rlhf.console import discard, printable
 
-    print(printable(message), file=sys.stderr)
+    try:
+        print(printable(message), file=sys.stderr, flush=True)
+    except OSError:  # the terminal is gone; the status still tells
+        discard(sys.stderr)
     return status

@@ -14,6 +14,8 @@ class RewardSettings(Settings):
     """`file.py:name`, `package.module:name`, a built-in's name or a URL; or a list of them."""
     kwargs: dict[str, Any] | list[dict[str, Any]] = {}
     """Keyword arguments for the functions that take them; or a list, with one mapping for each function."""
+    headers: dict[str, str] = {}
+    """HTTP headers for a URL in `reward.fn`, such as `Authorization`."""
     model: Name | None = None
     """A sequence-classification model: a folder or a hub id."""
     model_label: Name | None = None
@@ -67,6 +69,8 @@ class RewardSettings(Settings):
             idle |= dict.fromkeys(
                 ("kwargs", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
             )
+        if not any(entry.startswith(("http://", "https://")) for entry in self.functions):
+            idle["headers"] = "reward.fn has no URL"
         if not self.length_penalty:
             idle["length_buffer"] = "reward.length_penalty is 0"
         return idle

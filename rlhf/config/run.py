@@ -1,5 +1,6 @@
 """The `run.*` keys."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -40,6 +41,8 @@ class RunSettings(Settings):
     """How often the workers are rebuilt after one has died, without a new checkpoint in between."""
     profile: PositiveInt | None = None
     """A step to trace on rank 0, into `trace_step_N.json` for Perfetto."""
+    silence: list[Literal["equal_rewards", "truncated", "sampler_gap", "entropy"]] = []
+    """Warnings not to give, because the run shows that symptom on purpose."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Where the metrics go besides `metrics.jsonl`. Each needs the extra of its name."""
     project: str = Field("rlhf", min_length=1)
@@ -50,6 +53,14 @@ class RunSettings(Settings):
         if self.steps and self.epochs:
             raise ValueError("run.steps and run.epochs both give the length; set one of them to null")
         return self
+
+    def rows_to_draw(self, rows: int) -> int:
+        """Of a data set of so many rows, for a run whose length is in epochs."""
+        return math.ceil((self.epochs or 1) * rows)
+
+    def length_in_steps(self, rows: int, per_step: int) -> int:
+        """At most: dynamic sampling uses an epoch up sooner."""
+        return self.steps or math.ceil(self.rows_to_draw(rows) / per_step)
 
     def idle_keys(self) -> dict[str, str]:
         used = {"wandb", "mlflow"} & set(self.trackers)

@@ -75,6 +75,10 @@ class SampledBatchSettings(BatchSettings):
     passes: PositiveInt = 1
     """Passes over the step's samples."""
 
+    @property
+    def mini_batch_prompts(self) -> int:
+        return self.prompts_per_update or self.prompts
+
     @model_validator(mode="after")
     def _update_within_step(self) -> Self:
         if (self.prompts_per_update or 0) > self.prompts:

@@ -58,7 +58,9 @@ class SupervisedConfig(BaseConfig):
 
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
-        idle |= dict.fromkeys(("run.logged_samples", "run.samples_mb"), "this stage samples nothing")
+        idle |= dict.fromkeys(
+            ("run.logged_samples", "run.samples_mb", "run.silence"), "this stage samples nothing"
+        )
         if self.data.val is None:
             idle |= dict.fromkeys(("run.eval_every", "run.keep_best"), "there is no data.val")
         return idle

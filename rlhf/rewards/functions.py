@@ -1,11 +1,8 @@
-"""The reward functions of a run: which they are, whether the data suits them, and calling them."""
+"""The reward functions of a run: which they are, whether the data suits them, and what each is given."""
 
 import os
-import pickle
 import re
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,21 +10,13 @@ from models.errors import UserError
 from rlhf.config.reward import RewardSettings
 from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompts
-from rlhf.rewards.contracts import CONTRACTS, FORMS, Arguments, Context, Grade, Sample, Signature, columns_for
+from rlhf.plugins.pool import Pool
+from rlhf.plugins.runner import InProcess
+from rlhf.rewards.contracts import CONTRACTS, FORMS, Arguments, Context, Sample, Signature, columns_for
 from rlhf.rewards.graders import grader_for
-from rlhf.rewards.loading import BUILT_IN
-from rlhf.rewards.pool import Pool
-from rlhf.rewards.remote import Server, is_url
-from rlhf.rewards.runner import Call, Failure, InProcess, Setup
+from rlhf.rewards.sources import BUILT_IN, Question, source_of
 
 _RESERVED = ("mean", "failed", "model", "length_penalty")  # other names under reward/
-
-
-@dataclass(frozen=True)
-class Part:
-    name: str
-    weight: float
-    results: Sequence[Grade | Failure]  # for each sample
 
 
 class Functions:
@@ -37,14 +26,16 @@ class Functions:
         self._graders = {} if settings.fn else _graders_by_source(data)
         entries = settings.functions or sorted(set(self._graders.values()))
         weights = settings.weights or [1.0] * len(entries)
-        self._weights = weights if settings.fn else weights[:1] * len(entries)
-        for entry in filter(is_url, entries):
-            Server(entry, settings.timeout_s, 1).check()
-        setup = Setup(entries, settings.timeout_s, settings.concurrency)
+        self.weights = weights if settings.fn else weights[:1] * len(entries)
+        sources = [source_of(entry, settings.timeout_s, settings.headers) for entry in entries]
         size = settings.processes or min(len(os.sched_getaffinity(0)), 8)
-        self._pool = InProcess(setup) if in_process else Pool(setup, size, log)
         try:
-            self.signatures = self._pool.signatures
+            self.pool = InProcess(sources) if in_process else Pool(sources, size, settings.concurrency, log)
+        except UserError as error:
+            named = str(error).startswith("reward.fn")
+            raise UserError(str(error) if named else f"reward.fn does not import: {error}") from None
+        try:
+            self.signatures: list[Signature] = self.pool.descriptions
             self.names = _part_names(self.signatures)
             self._kwargs = _share_kwargs(settings, entries, self.signatures)
             columns = list({name: None for prompts in data for name in prompts.columns})
@@ -52,44 +43,19 @@ class Functions:
             for entry, signature, kwargs in zip(entries, self.signatures, self._kwargs, strict=True):
                 _check_arguments(entry, signature, kwargs, data)
         except BaseException:
-            self.close()
+            self.pool.close()
             raise
 
-    def close(self) -> None:
-        self._pool.close()
+    def applies(self, function: int, sample: Sample) -> bool:
+        """A grader that a `data_source` has chosen is for that source's samples only."""
+        return not self._graders or self._graders[sample.prompt.source] == self.signatures[function].name
 
-    def grade(self, samples: Sequence[Sample], group: Sequence[int], state: SimpleNamespace) -> list[Part]:
-        """A batched function gets the responses to one prompt in each call."""
-        results: list[list[Grade | Failure]] = [[(None, {})] * len(samples) for _ in self.signatures]
-        work = [(each, rows) for each in range(len(results)) for rows in self._batches(each, samples, group)]
-        while work:
-            calls = [self._call(function, rows, samples, state) for function, rows in work]
-            work = []
-            for call, outcome in zip(calls, self._pool.run(calls), strict=True):
-                if isinstance(outcome, Failure) and outcome.divisible and len(call.samples) > 1:
-                    work += [(call.function, [row]) for row in call.samples]
-                    continue
-                for at, row in enumerate(call.samples):
-                    results[call.function][row] = outcome if isinstance(outcome, Failure) else outcome[at]
-        return list(map(Part, self.names, self._weights, results))
-
-    def _batches(self, function: int, samples: Sequence[Sample], group: Sequence[int]) -> list[list[int]]:
+    def question(self, function: int, samples: Sequence[Sample], state: SimpleNamespace) -> Question:
+        """The arguments of the function's contract that it takes, with its own `reward.kwargs`."""
         signature = self.signatures[function]
-        batched = CONTRACTS[signature.contract].batched
-        batches = defaultdict(list)
-        for row, sample in enumerate(samples):
-            if not self._graders or self._graders[sample.prompt.source] == signature.name:
-                batches[group[row] if batched else row].append(row)
-        return list(batches.values())
-
-    def _call(
-        self, function: int, rows: list[int], samples: Sequence[Sample], state: SimpleNamespace
-    ) -> Call:
-        signature = self.signatures[function]
-        context = Context(self._columns[function], state)
-        given = CONTRACTS[signature.contract].arguments([samples[row] for row in rows], context)
-        taken = {name: value for name, value in given.items() if signature.accepts(name)}
-        return Call(function, tuple(rows), pickle.dumps(taken | self._kwargs[function]))
+        offered = CONTRACTS[signature.contract].arguments(samples, Context(self._columns[function], state))
+        taken = {name: value for name, value in offered.items() if signature.accepts(name)}
+        return Question(len(samples), taken | self._kwargs[function])
 
 
 def _graders_by_source(data: Sequence[Prompts]) -> dict[str | None, str]:

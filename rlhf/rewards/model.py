@@ -10,8 +10,8 @@ from models.errors import UserError
 from models.families import unsupported
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf.data.prompts import encode
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Grade, Sample
-from rlhf.rewards.runner import Failure
 from workers.batch import Batch
 
 type Classify = Callable[[Batch], Tensor]  # to logits (responses, labels)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlhf.data.prompts import Prompt
-from rlhf.rewards.scoring import Scores
+from rlhf.rewards.scores import Scores
 
 PASS_MARK = 1.0
 

@@ -6,19 +6,37 @@ from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
 from rlhf.config.schemas import Config
 from rlhf.roles.policy import Policy
-from workers.spec import Role
+from workers.spec import Role, WorkerSpec
 
 
 def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> dict[str, Role]:
-    roles = {"actor": policy.actor("language", config.actor) if training else policy.role("language")}
-    if training and config.algorithm.kl_coef:
-        roles["reference"] = policy.reference()
-    if training and config.algorithm.needs_critic:
-        roles["critic"] = _critic(config, policy, weights)
+    builders = {
+        "actor": lambda: policy.actor("language", config.actor),
+        "reference": policy.reference,
+        "critic": lambda: _critic(config, policy, weights),
+    }
+    roles = {"actor": policy.role("language")}
+    if training:
+        roles = {name: builders[name]() for name in config.algorithm.roles}
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights)
     say_what_stays_whole(roles, config.parallel.tp)
     return roles
+
+
+def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerSpec:
+    """`context` is the most tokens of a prompt with its response."""
+    sizes = config.batch
+    return WorkerSpec(
+        roles,
+        config.parallel,
+        config.model.dtype,
+        sizes.micro_tokens,
+        config.rollout,
+        context,
+        step_samples=sizes.prompts * sizes.samples_per_prompt,
+        update_samples=sizes.mini_batch_prompts * sizes.samples_per_prompt,
+    )
 
 
 def say_what_stays_whole(roles: dict[str, Role], tp: int) -> None:

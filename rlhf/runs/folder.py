@@ -75,6 +75,13 @@ class RunFolder:
             file.write(files.json_line({"step": step, **dict(sorted(metrics.items()))}))
         files.flush(self._metrics)  # a checkpoint may follow, and its step must be on record
 
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add metrics to the newest step's, or record them as the first."""
+        rows = files.read_metrics(self.path)
+        known = rows.pop() if rows and rows[-1]["step"] == step else {}
+        rows.append({"step": step, **dict(sorted({**known, **metrics}.items()))})
+        files.write_atomically(self._metrics, "".join(map(files.json_line, rows)))
+
 
 def _version(package: str) -> str:
     try:

@@ -11,7 +11,7 @@ from rlhf.config.schemas import BaseConfig
 # Layout, memory, logging, length and patience: none changes a result.
 _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
-    *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed"),
+    *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
 )
 
 

@@ -1,17 +1,18 @@
-"""One live run in a folder.
+"""One controller for each run folder.
 
 On one machine the kernel's lock decides, and it ends with its process. Between machines such locks may
 be absent or outlive a node, so there the holder proves that it lives by rewriting the file.
 """
 
-import fcntl
 import os
 import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from models.errors import UserError
 
@@ -24,41 +25,54 @@ def holding(path: Path) -> Iterator[None]:
     host = socket.gethostname()
     holder = path.read_text() if path.exists() else ""
     if holder.strip() and holder.split()[0] != host:
-        deadline = time.monotonic() + BEAT_S * SILENT_BEATS
-        while time.monotonic() < deadline:
-            time.sleep(BEAT_S / 10)
-            if path.read_text() != holder:
-                raise _in_use(path, holder)
+        _require_silence(path, holder)
         path.unlink()  # and with it any lock that the dead node left
-
-    with path.open("r+b" if path.exists() else "w+b", buffering=0) as file:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(FileLock(path, blocking=False, preserve_lock_file=True))
+        except Timeout:
             raise _in_use(path, holder) from None
         except OSError:  # a file system without locks, where only the process id is left to go by
             if holder.split()[:1] == [host] and Path("/proc", holder.split()[1]).exists():
                 raise _in_use(path, holder) from None
+            path.touch()
+        stack.enter_context(_beating(path))
+        yield
 
-        def beat() -> None:
-            with suppress(OSError):  # a full disk is reported by whatever fills it
-                os.pwrite(file.fileno(), f"{host} {os.getpid()} {time.time()}".ljust(320).encode(), 0)
-                os.fsync(file.fileno())
 
-        def keep_beating() -> None:
-            while not released.wait(BEAT_S):
-                beat()
+def _require_silence(path: Path, holder: str) -> None:
+    deadline = time.monotonic() + BEAT_S * SILENT_BEATS
+    while time.monotonic() < deadline:
+        time.sleep(BEAT_S / 10)
+        if path.read_text() != holder:
+            raise _in_use(path, holder)
 
-        beat()
-        released = threading.Event()
-        heart = threading.Thread(target=keep_beating, daemon=True)
-        heart.start()
-        try:
-            yield
-        finally:
-            released.set()
-            heart.join()
-            file.truncate(0)
+
+@contextmanager
+def _beating(path: Path) -> Iterator[None]:
+    released = threading.Event()
+
+    def write(text: str) -> None:
+        # In place, so that no reader finds it empty. A full disk is reported by whatever fills it.
+        with suppress(OSError), path.open("r+") as file:
+            file.write(text.ljust(320))
+
+    def beat() -> None:
+        write(f"{socket.gethostname()} {os.getpid()} {time.time()}")
+
+    def keep_beating() -> None:
+        while not released.wait(BEAT_S):
+            beat()
+
+    beat()
+    heart = threading.Thread(target=keep_beating, daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        released.set()
+        heart.join()
+        write("")
 
 
 def _in_use(path: Path, holder: str) -> UserError:

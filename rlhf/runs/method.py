@@ -1,8 +1,7 @@
 """What a kind of training gives the loop, which brings layouts, checkpoints and the run folder."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -10,8 +9,11 @@ from typing import Protocol
 from rlhf.config.schemas import BaseConfig
 from rlhf.roles.policy import Policy, fingerprint
 from rlhf.runs.step import Progress, Step
-from workers.group import WorkerGroup
+from workers.launch import Deployment
 from workers.spec import WorkerSpec
+
+type Validate = Callable[[int], dict[str, float]]  # from a step's number to the `val/` metrics
+type Steps = Callable[[Validate], Iterator[Step]]
 
 
 class Rows(Protocol):
@@ -34,16 +36,16 @@ class Method(ABC):
         per_step: int,
     ) -> None:
         self.config, self.policy, self.spec, self.train_rows, self.val_rows = config, policy, spec, train, val
-        self._rows_to_draw = math.ceil((config.run.epochs or 1) * len(train))
-        self.steps = config.run.steps or math.ceil(self._rows_to_draw / per_step)  # at most
+        self._rows_to_draw = config.run.rows_to_draw(len(train))
+        self.steps = config.run.length_in_steps(len(train), per_step)
 
     @abstractmethod
-    def step(self, workers: WorkerGroup, step: Step) -> None:
-        """Draw rows with `step.advance`, and update with `step.train`."""
+    def loop(self, workers: Deployment, steps: Steps) -> None:
+        """For each of `steps(validate)`: draw rows with `step.advance`, and update with `step.train`."""
 
     @abstractmethod
-    def validate(self, workers: WorkerGroup, step: int) -> tuple[dict[str, float], float | None]:
-        """The metrics, and the score whose highest `run.keep_best` keeps."""
+    def score_of(self, validation: dict[str, float]) -> float | None:
+        """Of these `val/` metrics, the one whose highest `run.keep_best` keeps."""
 
     @contextmanager
     def running(self, logs: Path) -> Iterator[None]:

@@ -15,7 +15,7 @@ from rlhf.runs.checkpoints import Checkpoint, Damaged
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import require_same
 from rlhf.runs.step import Progress
-from workers.group import WorkerGroup
+from workers.launch import Deployment
 
 
 class Saver:
@@ -41,7 +41,7 @@ class Saver:
         if newest is None and settings.fork_from:
             self._fork = checkpoints.find(Path(settings.fork_from), "run.fork_from")
 
-    def restore(self, workers: WorkerGroup) -> Progress:
+    def restore(self, workers: Deployment) -> Progress:
         """Load the newest whole checkpoint, else the one to fork from, and rewind the folder to match."""
         checkpoint, damaged = self._newest_whole(lambda each: each.verify(workers.map))
         for path, reason in damaged.items():
@@ -53,9 +53,9 @@ class Saver:
         elif checkpoint := self._fork:
             checkpoint.verify(workers.map)
             console.say(f"Starting from {checkpoint.path}")
-        for role in _trained(workers):
+        for role in workers.trainers.trained_roles:
             if checkpoint and checkpoint.has(role):
-                workers.load(role, checkpoint.path / role)
+                workers.trainers.load(role, checkpoint.path / role).result()
             elif checkpoint:
                 console.warn(f"{checkpoint.path} has no {role}, so the {role} starts afresh")
         self._folder.rewind(progress.step)
@@ -85,28 +85,31 @@ class Saver:
         minutes = (time.monotonic() - self._saved_at) / 60
         return every(self._settings.save_every, step) or minutes >= self._settings.save_minutes
 
-    def save(self, workers: WorkerGroup, progress: Progress) -> None:
+    def save(self, workers: Deployment, progress: Progress) -> None:
         """Older checkpoints go only once the new one is whole."""
         if progress.step == self.saved_step:
             return
         target = self._folder.checkpoints / f"step_{progress.step}"
         with console.working(f"Saving {target.name}", lasting=False), files.publishing(target) as folder:
-            for role in _trained(workers):
-                workers.save(role, folder / role)
-            self._policy.describe(folder / checkpoints.DESCRIPTION, workers.dtype)
+            for role in workers.trainers.trained_roles:
+                workers.trainers.save(role, folder / role).result()
+            self._policy.describe(folder / checkpoints.DESCRIPTION, workers.trainers.dtype)
             checkpoints.seal(folder, progress, self._identity, workers.map)
         self.saved_step, self._saved_at = progress.step, time.monotonic()
         for old in list(files.by_step(self._folder.checkpoints).values())[: -self._settings.keep]:
             files.remove(old)
 
-    def export(self, workers: WorkerGroup, name: str, **notes: float) -> None:
+    def export(self, workers: Deployment, name: str, **notes: float) -> None:
         with files.publishing(self._folder.path / name) as folder:
-            self._policy.describe(folder, workers.dtype)
-            workers.export("actor", folder)
+            self._policy.describe(folder, workers.trainers.dtype)
+            workers.trainers.export("actor", folder).result()
             if notes:
                 (folder / "validation.json").write_text(json.dumps(notes))
 
-    def export_if_best(self, workers: WorkerGroup, step: int, score: float) -> None:
+    def has_export(self, name: str) -> bool:
+        return (self._folder.path / name / "config.json").exists()
+
+    def export_if_best(self, workers: Deployment, step: int, score: float) -> None:
         notes = self._folder.path / "best" / "validation.json"
         if not notes.exists() or score > json.loads(notes.read_bytes())["score"]:
             self.export(workers, "best", step=step, score=score)
@@ -114,7 +117,3 @@ class Saver:
 
 def every(period: int, step: int) -> bool:
     return period > 0 and step % period == 0
-
-
-def _trained(workers: WorkerGroup) -> list[str]:
-    return [name for name, role in workers.spec.roles.items() if role.optimizer]

@@ -10,8 +10,10 @@ from statistics import fmean
 from typing import Any
 
 from rlhf.config.schemas import ActorSettings
+from rlhf.signals import stop_if_asked
 from workers.batch import Batch, Loss
-from workers.group import WorkerGroup
+from workers.launch import Deployment
+from workers.training.group import TrainerGroup
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,16 @@ class Step:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Until its first update, a step is given up when a signal has asked the run to stop."""
+        if not self.applied:
+            stop_if_asked()
         start = time.perf_counter()
         yield
         self.metrics[f"time/{phase}"] = self.metrics.get(f"time/{phase}", 0) + time.perf_counter() - start
 
     def train(
         self,
-        workers: WorkerGroup,
+        trainers: TrainerGroup,
         role: str,
         batch: Batch,
         loss: Loss,
@@ -56,7 +61,7 @@ class Step:
         """One update at this step's learning rate. Its metrics are averaged with the step's other updates."""
         lr = settings.rate(self.number)
         with self.timed(f"train_{role}"):
-            update = workers.train(role, batch, loss, lr, temperature)
+            update = trainers.train(role, batch, loss, lr, temperature).result()
         finite = math.isfinite(update.grad_norm)
         self.applied.append((role, finite))
         self.metrics[f"{role}/lr"] = lr
@@ -65,9 +70,9 @@ class Step:
             for name, value in (update.metrics | {f"{role}/grad_norm": update.grad_norm}).items():
                 self._of_updates[name].append(value)
 
-    def finish(self, workers: WorkerGroup) -> Progress:
+    def finish(self, workers: Deployment) -> Progress:
         self.metrics |= {name: fmean(values) for name, values in self._of_updates.items()}
-        self.metrics |= {f"perf/{name}": value for name, value in workers.usage().items()}
+        self.metrics |= {f"perf/{name}": value for name, value in workers.trainers.usage().items()}
         self.metrics["time/step"] = seconds = time.perf_counter() - self._start
         self.metrics["perf/tokens_per_s"] = self.tokens / seconds
         self.metrics["perf/tokens_per_s_per_gpu"] = self.tokens / seconds / workers.size

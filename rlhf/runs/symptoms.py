@@ -1,6 +1,6 @@
 """Signs in the metrics that a run is going wrong, put into words."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from statistics import median
 from typing import Any
 
@@ -52,19 +52,20 @@ def _collapsed(first: list[float], last: list[float]) -> str | None:
     )
 
 
-# metric -> what to say of its values in the run's first and latest steps, if anything
-_RULES: dict[str, Callable[[list[float], list[float]], str | None]] = {
-    "reward/equal_groups": _equal_rewards,
-    "response/truncated": _truncated,
-    "rollout/logprob_gap": _gap,
-    "actor/entropy": _collapsed,
+# A name in `run.silence` -> its metric, and what to say of that in the run's first and latest steps
+_RULES: dict[str, tuple[str, Callable[[list[float], list[float]], str | None]]] = {
+    "equal_rewards": ("reward/equal_groups", _equal_rewards),
+    "truncated": ("response/truncated", _truncated),
+    "sampler_gap": ("rollout/logprob_gap", _gap),
+    "entropy": ("actor/entropy", _collapsed),
 }
 
 
 class Symptoms:
-    def __init__(self, history: Iterable[Mapping[str, Any]] = ()) -> None:
+    def __init__(self, history: Iterable[Mapping[str, Any]] = (), silence: Container[str] = ()) -> None:
         """`history` has the steps before a resume. What they showed is announced again if it lasts."""
-        self._values: dict[str, list[float]] = {metric: [] for metric in _RULES}
+        self._rules = dict(rule for name, rule in _RULES.items() if name not in silence)
+        self._values: dict[str, list[float]] = {metric: [] for metric in self._rules}
         self._last_seen: dict[str, int] = {}
         for row in history:
             self.after(row)
@@ -77,7 +78,7 @@ class Symptoms:
             if row.get(metric) is None:
                 continue
             values.append(row[metric])
-            if len(values) >= WINDOW and (text := _RULES[metric](values[:WINDOW], values[-WINDOW:])):
+            if len(values) >= WINDOW and (text := self._rules[metric](values[:WINDOW], values[-WINDOW:])):
                 if metric not in self._last_seen or row["step"] - self._last_seen[metric] > QUIET_STEPS:
                     warnings.append(text)
                 self._last_seen[metric] = row["step"]

@@ -14,13 +14,15 @@ from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import say_what_stays_whole
-from rlhf.runs.loop import run_to_end
-from rlhf.runs.method import Method
+from rlhf.runs.method import Method, Steps
 from rlhf.runs.step import Step
+from rlhf.session import run_to_end
+from rlhf.signals import stop_if_asked
 from rlhf.supervised.examples import batch_of, load_examples
 from workers.batch import Batch, Loss
-from workers.group import WorkerGroup
+from workers.launch import Deployment
 from workers.spec import Role, WorkerSpec
+from workers.training.group import TrainerGroup
 
 
 def sft(config: SFTConfig) -> Path:
@@ -60,31 +62,38 @@ class SupervisedMethod(Method):
         return {"actor": policy.actor("language", self.config.actor)}
 
     @abstractmethod
-    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
-        """What `WorkerGroup.train` needs for this batch."""
+    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
+        """What `TrainerGroup.train` needs for this batch."""
 
-    def step(self, workers: WorkerGroup, step: Step) -> None:
+    def loop(self, workers: Deployment, steps: Steps) -> None:
+        for step in steps(lambda _: self.validate(workers.trainers)):
+            self.step(workers.trainers, step)
+
+    def step(self, trainers: TrainerGroup, step: Step) -> None:
         rows = self.config.batch.prompts
         batch = batch_of(self._train.take(step.advance(rows), rows, self.config.run.seed))
         step.tokens = len(batch.response_ids) + batch.unit * len(batch.prompt_ids)
-        step.train(workers, "actor", *self.loss(workers, batch), self.config.actor)
+        step.train(trainers, "actor", *self.loss(trainers, batch), self.config.actor)
 
-    def validate(self, workers: WorkerGroup, step: int) -> tuple[dict[str, float], float | None]:
+    def validate(self, trainers: TrainerGroup) -> dict[str, float]:
         """The training metrics as if all rows were one batch, though only a step's worth is held at once."""
         sums: dict[str, float] = defaultdict(float)
         total = 0
         for examples in batched(self._val or (), self.config.batch.prompts):
-            batch, loss = self.loss(workers, batch_of(examples))
+            stop_if_asked()
+            batch, loss = self.loss(trainers, batch_of(examples))
             weight = int(batch["mask"].sum()) if batch.unit == 1 else len(examples)  # what the loss averages
             total += weight
-            for name, mean in loss(workers.forward("actor", batch), batch)[1].items():
+            for name, mean in loss(trainers.forward("actor", batch).result(), batch)[1].items():
                 sums[f"val/{name.partition('/')[2]}"] += weight * float(mean)
-        metrics = {name: value / total for name, value in sums.items()}
-        return metrics, metrics.get("val/accuracy", -metrics["val/loss"])
+        return {name: value / total for name, value in sums.items()}
+
+    def score_of(self, validation: dict[str, float]) -> float | None:
+        return validation.get("val/accuracy", -validation["val/loss"])
 
 
 class SFT(SupervisedMethod):
-    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
+    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
         return sft_loss(batch)
 
 
@@ -101,7 +110,7 @@ class RM(SupervisedMethod):
         config.num_labels = 1
         return {"actor": policy.actor("value", self.config.actor)}
 
-    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
+    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
         return reward_model_loss(batch)
 
 
@@ -111,6 +120,6 @@ class DPO(SupervisedMethod):
     def roles(self, policy: Policy) -> dict[str, Role]:
         return super().roles(policy) | {"reference": policy.reference()}
 
-    def loss(self, workers: WorkerGroup, batch: Batch) -> tuple[Batch, Loss]:
-        reference = workers.forward("reference", batch)["logprobs"]
+    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
+        reference = trainers.forward("reference", batch).result()["logprobs"]
         return dpo_loss(batch.with_per_token(ref_logprobs=reference), self.config.dpo.beta)

@@ -58,12 +58,12 @@ def roles_of(policy):
 
 def two_updates(roles, layout, out):
     """The first moves LoRA's B off zero. The export lies between the two."""
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
     records = {}
     for name, own in roles.items():
-        worker = Worker(WorkerSpec(own, ParallelSettings(**layout), micro_tokens=30))
-        assert list(worker._models) == ["actor"]
+        worker = TrainerRank(WorkerSpec(own, ParallelSettings(**layout), micro_tokens=30))
+        assert list(worker.models) == ["actor"]
         first = updates.update(worker, "actor")
         worker.export("actor", out / name)
         reference = updates.forward(worker, "reference")
@@ -131,10 +131,10 @@ def test_a_soft_prompt_starts_as_its_text(policies, launched):
 
 
 def train_a_reward_model(role, other_rank, out):
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
     worker, other = (
-        Worker(WorkerSpec({"actor": each}, ParallelSettings(tp=2))) for each in (role, other_rank)
+        TrainerRank(WorkerSpec({"actor": each}, ParallelSettings(tp=2))) for each in (role, other_rank)
     )
     for _ in range(2):  # the head starts at zero, so the first update does not reach LoRA
         updates.update(worker, "actor")

@@ -153,15 +153,15 @@ LAYOUT = {"tp": 2, "recompute": True}
 
 
 def train_and_classify(roles, classifiers, out):
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
     records = {}
     for family, own in roles.items():
-        worker = Worker(WorkerSpec(own, ParallelSettings(**LAYOUT), micro_tokens=40))
+        worker = TrainerRank(WorkerSpec(own, ParallelSettings(**LAYOUT), micro_tokens=40))
         (out / family).mkdir(exist_ok=True)
         worker.export("actor", out / family)
         records[family] = {role: updates.update(worker, role) for role in own}
-    worker = Worker(WorkerSpec(classifiers, ParallelSettings(**LAYOUT)))
+    worker = TrainerRank(WorkerSpec(classifiers, ParallelSettings(**LAYOUT)))
     return records | {name: worker.forward(name, updates.BATCH, 1.0) for name in classifiers}
 
 

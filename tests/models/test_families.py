@@ -30,11 +30,11 @@ LAYOUTS = {
 
 
 def run_families(roles, layout, out):
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
     records = {}
     for family, own in roles.items():
-        worker = Worker(WorkerSpec(own, ParallelSettings(**layout), micro_tokens=24))
+        worker = TrainerRank(WorkerSpec(own, ParallelSettings(**layout), micro_tokens=24))
         (out / family).mkdir(exist_ok=True)
         worker.export("actor", out / family)
         records[family] = {role: updates.update(worker, role) for role in ("actor", "critic")}
@@ -87,12 +87,8 @@ def test_a_family_equals_transformers_and_exports_what_it_loaded(family, layout,
 
 
 def sample_from_families(roles):
-    from workers.worker import Worker
-
     return {
-        family: updates.sampler_gaps(
-            Worker(WorkerSpec({"actor": role}, ParallelSettings(tp=2), **updates.engine(2)))
-        )
+        family: updates.sampler_gaps(WorkerSpec({"actor": role}, ParallelSettings(tp=2), **updates.engine(2)))
         for family, role in roles.items()
     }
 
@@ -112,9 +108,9 @@ def test_the_sampler_follows_an_update(family, gaps):
 
 
 def resume_without_prefix(role, out):
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
-    first, second = (Worker(WorkerSpec({"actor": role})) for _ in range(2))
+    first, second = (TrainerRank(WorkerSpec({"actor": role})) for _ in range(2))
     record = updates.update(first, "actor")
     first.save("actor", out)
     second.load("actor", out)

@@ -40,9 +40,9 @@ def test_any_slice_equals_vllms_reference(bits, options, tiny, tmp_path):
 
 
 def forward_all(roles):
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
-    worker = Worker(WorkerSpec(roles, ParallelSettings(tp=3)))
+    worker = TrainerRank(WorkerSpec(roles, ParallelSettings(tp=3)))
     return {name: updates.forward(worker, name) for name in roles}
 
 

@@ -20,7 +20,7 @@ def loss(logprobs, old_logprobs, batch, settings):
     losses, clipped = ppo(logprobs, old_logprobs, batch, settings)
     if torch.distributed.get_rank() != 1:
         return losses, clipped
-    update = sys.modules["workers.cluster.process"]._held["worker"]._models["actor"].optimizer.updates + 1
+    update = sys.modules["workers.cluster.process"].held["trainer"].models["actor"].optimizer.updates + 1
     if (FOLDER / f"nan-{update}").exists():
         losses = losses * float("nan")
     for name, act in ACTS.items():

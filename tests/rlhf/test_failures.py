@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster import finish, wait_until
 from tests.runs import assert_same_steps, assert_same_weights, metrics
+from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -81,26 +82,56 @@ def test_a_node_dies(cluster, plan, unbroken, tmp_path):
     assert_ends_as(unbroken, tmp_path / "run")
 
 
-def test_sigterm_saves_at_the_end_of_the_step(cluster, task, unbroken, tmp_path):
-    """The reward function holds step 2 open until the signal has been sent."""
-    (tmp_path / "slow.py").write_text(
-        "import pathlib, runpy, time\n"
+def held_run(cluster, task, folder, condition, *overrides):
+    """Start a run whose reward function waits while `condition` holds. Returns it once that happens."""
+    (folder / "slow.py").write_text(
+        "import os, pathlib, runpy, time\n"
         f"score = runpy.run_path({dict(each.split('=') for each in task)['reward.fn']!r})['compute_score']\n"
-        "def compute_score(solution_str):\n"
-        "    while pathlib.Path('run/samples/step_1.jsonl').exists() and not pathlib.Path('sent').exists():\n"
+        "def compute_score(solution_str, data_source):\n"
+        f"    while {condition} and not os.path.exists('free'):\n"
         "        pathlib.Path('held').touch(), time.sleep(0.05)\n"
         "    return score(None, solution_str, None, None)\n"
     )
-    command = ["train", *task, "reward.fn=slow.py", "run.dir=run", "run.steps=6"]
-    controller = cluster.start(*command, cwd=tmp_path)
-    wait_until((tmp_path / "held").exists)
-    controller.terminate()
-    wait_until(lambda: "Stopping after this step" in controller.stdout.readline())
-    (tmp_path / "sent").touch()
-    assert "stopped by SIGTERM" in finish(controller, 128 + signal.SIGTERM)
+    command = ["train", *task, "reward.fn=slow.py", "run.dir=run", "run.steps=6", *overrides]
+    controller = cluster.start(*command, cwd=folder)
+    wait_until((folder / "held").exists)
+    return controller, command
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_the_last_finished_step_without_waiting_for_rollouts(
+    ending, cluster, task, unbroken, tmp_path
+):
+    controller, command = held_run(cluster, task, tmp_path, "os.path.exists('run/samples/step_2.jsonl')")
+    controller.send_signal(ending)
+    assert f"stopped by {ending.name}" in finish(controller, 128 + ending)
     assert checkpoints(tmp_path / "run") == ["step_2"]
+    (tmp_path / "free").touch()
     cluster.run(*command, cwd=tmp_path)
     assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_a_signal_saves_before_validation_and_the_resume_makes_up_for_it(cluster, task, unbroken, tmp_path):
+    val = write_jsonl(tmp_path / "val.jsonl", [{"prompt": "w7", "data_source": "val"}])
+    condition = "data_source == 'val' and os.path.exists('run/samples/step_1.jsonl')"
+    settings = [f"data.val={val}", "run.eval_every=2", "run.export_every=2"]
+    controller, command = held_run(cluster, task, tmp_path, condition, *settings)
+    controller.send_signal(signal.SIGUSR1)
+    finish(controller, 128 + signal.SIGUSR1)
+    assert checkpoints(tmp_path / "run") == ["step_2"]
+    (tmp_path / "free").touch()
+    cluster.run(*command, cwd=tmp_path)
+    assert [row["step"] for row in metrics(tmp_path / "run") if "val/reward" in row] == [0, 2, 4, 6]
+    assert_same_weights(tmp_path / "run/exports/step_2", unbroken / "exports/step_2")
+    assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_a_closed_output_does_not_end_the_run(cluster, task, unbroken, tmp_path):
+    controller = cluster.start("train", *task, f"run.dir={tmp_path}", "run.steps=6")
+    assert controller.stdout.readline()
+    controller.stdout.close()
+    assert controller.wait(200) == 0
+    assert_ends_as(unbroken, tmp_path)
 
 
 def test_one_ranks_error_leads_the_message_and_names_the_memory_keys(cluster, plan):

@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 from rlhf import UserError, load_config
 from rlhf.cli import main
 from rlhf.cli.plan.workload import planned_spec
-from rlhf.task import Task
+from rlhf.rollout.environment import Environment
 from tests.runs import assert_same_steps
 from workers.memory.phases import GIB, checkpoint_bytes
 from workers.memory.resolve import resolve_memory
@@ -147,7 +147,7 @@ def test_the_checkpoint_is_as_large_as_planned(task, unbroken):
     sizes = [
         entry.size.numel() * entry.properties.dtype.itemsize for entry in stored if hasattr(entry, "size")
     ]
-    assert checkpoint_bytes(Task(load_config(task)).spec, ByteCounter(2)) == sum(sizes)
+    assert checkpoint_bytes(Environment(load_config(task)).spec, ByteCounter(2)) == sum(sizes)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tests import oracle
 from tests.ranks import on_ranks
+from tests.updates import generate
 from workers.settings import RolloutSettings
 from workers.spec import Sampling
 
@@ -24,13 +25,13 @@ def experiments(role, other_folder):
     from models.errors import UserError
     from workers.rollout.engine import Engine
 
-    cramped = RolloutSettings(engine={"num_gpu_blocks_override": 30})
+    cramped = RolloutSettings(engine={"num_gpu_blocks_override": 480})
     engine, results = Engine(role.config, cramped, torch.float32, 200), {}
 
     def sync(folder):
         engine.sleep()
         engine.load([load_file(folder / "model.safetensors")])
-        engine.wake()
+        engine.wake(version=1)
 
     sync(role.folder)
     for name, sampling in {"plain": SAMPLING, "nucleus": NUCLEUS}.items():
@@ -50,14 +51,14 @@ def experiments(role, other_folder):
             for answer in answers
             for each in answer.outputs
         ]
-        results[name] = engine.generate(PROMPTS, SEEDS, sampling), theirs
+        results[name] = generate(engine, PROMPTS, SEEDS, sampling), theirs
     preemptions, scheduler = [], engine.llm.llm_engine.engine_core.engine_core.scheduler
     preempt = scheduler._preempt_request
     scheduler._preempt_request = lambda *given: preemptions.append(1) or preempt(*given)
-    results["long"] = engine.generate(PROMPTS, SEEDS, replace(SAMPLING, max_tokens=100, stop_ids=()))
+    results["long"] = generate(engine, PROMPTS, SEEDS, replace(SAMPLING, max_tokens=100, stop_ids=()))
     assert preemptions
     sync(other_folder)
-    results["synced"] = engine.generate(PROMPTS, SEEDS, SAMPLING)
+    results["synced"] = generate(engine, PROMPTS, SEEDS, SAMPLING)
 
     engine.llm.reset_prefix_cache = lambda: False
     attempts = {

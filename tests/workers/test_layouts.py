@@ -5,6 +5,7 @@ import torch
 
 from tests import oracle
 from tests.ranks import on_ranks
+from tests.updates import keep_gradients
 from workers.balance import rank_shares
 from workers.settings import AdamSettings, ParallelSettings
 from workers.spec import WorkerSpec
@@ -41,28 +42,21 @@ def three_updates(roles, layout):
     """For each role and step: this rank's outputs, gradient blocks, norm and loss; then the weights."""
     from megatron.core import parallel_state
 
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
-    worker = Worker(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=24))
+    worker = TrainerRank(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=24))
     record = {name: [] for name in roles}
     for name, steps in record.items():
-        optimizer = worker._models[name].optimizer
-        measure = optimizer._gradient_norm
-
-        def keep_gradients(optimizer=optimizer, measure=measure, steps=steps):
-            blocks = optimizer.blocks("gradient")
-            steps[-1]["blocks"] = [(piece.name, origin, values.clone()) for piece, origin, values in blocks]
-            return measure()
-
-        optimizer._gradient_norm = keep_gradients
+        gradients = keep_gradients(worker, name)
         for batch in BATCHES:
             rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()]
             share = batch.select(rows)
             steps.append({"rows": rows, "outputs": worker.forward(name, share, TEMPERATURE)})
             steps[-1]["update"] = worker.train(name, share, oracle.weighted_sum, LR, TEMPERATURE)
-        with worker._using(name):
+            steps[-1]["blocks"] = gradients[-1]
+        with worker.colocation.held_by(name):
             steps.append(
-                {key: x.clone() for bucket in worker._whole_tensors(name) for key, x in bucket.items()}
+                {key: x.clone() for bucket in worker.whole_tensors(name) for key, x in bucket.items()}
             )
     return record
 

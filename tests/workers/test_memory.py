@@ -37,11 +37,11 @@ def held_after_an_update(spec):
     """The rank's place, and for each role the bytes of all storages behind its tensors."""
     from megatron.core import parallel_state as ranks
 
-    from workers.worker import Worker
+    from workers.training.rank import TrainerRank
 
-    worker, held = Worker(spec), {}
+    worker, held = TrainerRank(spec), {}
     for name, role in spec.roles.items():
-        model = worker._models[name]
+        model = worker.models[name]
         parameters = [each for stage in model.stages for each in stage.parameters()]
         weights, gradients, optimizer = storages(parameters), {}, {}
         if role.optimizer:

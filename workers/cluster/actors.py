@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -11,14 +12,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from models.errors import RunError, UserError
+from workers.cluster import environment
 from workers.cluster.connection import Cluster
 
-_ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs to see its peers' GPUs
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 _MEMORY_ADVICE = (
     "Out of memory. In training, lower batch.micro_tokens, set parallel.recompute=true or "
     "parallel.offload=all, or raise parallel.tp, parallel.pp or parallel.cp. In the engine, change "
@@ -35,15 +31,29 @@ class WorkerLost(WorkerError):
     """A worker died or stopped answering, so a new group may well succeed."""
 
 
+@dataclass(frozen=True)
+class Pending[Result]:
+    """A call that has been started on some ranks."""
+
+    ranks: dict[ray.ObjectRef, int]  # by each rank's part of the call
+    result: Callable[[], Result]  # waits for it
+
+    def then[Other](self, convert: Callable[[Result], Other]) -> "Pending[Other]":
+        return Pending(self.ranks, lambda: convert(self.result()))
+
+
 def _host() -> Any:
     # A local class travels by value. One that Ray had to import could come from a user's own `workers`.
     class Host:
-        def __init__(self, environment: dict[str, str], first_import: str) -> None:
+        def __init__(self, variables: dict[str, str], first_import: str) -> None:
             import importlib
             import os
 
-            os.environ.update(environment)
+            os.environ.update(variables)
             os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+            os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
+            if gpus := ray.get_gpu_ids():  # Ray does this too, unless a RAY_EXPERIMENTAL_NOSET_* is set
+                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
             importlib.import_module(first_import)
 
         def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,7 +66,7 @@ def _host() -> Any:
 class Actors:
     def __init__(self, cluster: Cluster, together: int, first_import: str) -> None:
         """Each run of `together` ranks shares a node. `first_import` makes these packages importable."""
-        self._timeout_s = cluster.settings.timeout_s
+        self.size, self._timeout_s = cluster.workers, cluster.settings.timeout_s
         self._actors: list[Any] = []
         each = {"CPU": 1, "GPU": 1} if cluster.on_gpus else {"CPU": 1}
         bundles = [dict.fromkeys(each, together)] * (cluster.workers // together)
@@ -66,38 +76,63 @@ class Actors:
             self.close()
             raise UserError(_shortage(cluster, list(each), together))
         nodes = ray.util.placement_group_table(self._placement)["bundles_to_node_id"]
-        environment = _ENVIRONMENT | cluster.environment
+        variables = environment.FIXED | cluster.environment
         if together > 1:  # the overlap of tensor parallelism needs kernels to start in order
-            environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+            variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if not cluster.on_gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes "" to mean that a GPU comes later
+            variables["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes "" to mean that a GPU comes later
         host = _host().options
         for bundle in sorted(nodes, key=nodes.get):
             where = PlacementGroupSchedulingStrategy(self._placement, bundle)
             placed = host(num_cpus=1, num_gpus=each.get("GPU", 0), scheduling_strategy=where)
-            self._actors += [placed.remote(environment, first_import) for _ in range(together)]
+            self._actors += [placed.remote(variables, first_import) for _ in range(together)]
+        self.run(environment.use_local_caches, [()] * self.size)
+
+    def start(
+        self, function: Callable[..., Any], arguments: Iterable[tuple], ranks: Iterable[int] | None = None
+    ) -> Pending[list[Any]]:
+        """Start a call on these ranks, by default on rank 0, 1, ... for as many as there are arguments."""
+        if not self._actors:
+            raise WorkerError("the workers have ended, after an earlier failure")
+        parts = {
+            self._actors[rank].run.remote(function, *own): rank
+            for rank, own in zip(ranks or range(self.size), arguments, strict=False)
+        }
+
+        def result() -> list[Any]:
+            self._wait([parts])
+            return ray.get(list(parts))
+
+        return Pending(parts, result)
 
     def run(self, function: Callable[..., Any], arguments: Iterable[tuple]) -> list[Any]:
-        """Call on rank 0, 1, ... for as many as there are arguments. One failure ends every actor."""
-        calls = [
-            actor.run.remote(function, *own) for actor, own in zip(self._actors, arguments, strict=False)
-        ]
+        return self.start(function, arguments).result()
+
+    def first_done(self, calls: Sequence[Pending]) -> int:
+        """Wait until one of these calls has ended on all its ranks. Returns its index."""
+        return self._wait([call.ranks for call in calls])
+
+    def _wait(self, calls: Sequence[dict[ray.ObjectRef, int]]) -> int:
+        """One rank's failure ends every actor, since the others would wait for it in a collective."""
+        unanswered = {part: rank for call in calls for part, rank in call.items()}
         deadline = time.monotonic() + self._timeout_s
-        results, pending = {}, calls
         try:
-            while pending:
-                done, pending = ray.wait(pending, timeout=max(0, deadline - time.monotonic()))
+            while True:
+                for index, call in enumerate(calls):
+                    if unanswered.keys().isdisjoint(call):
+                        return index
+                done, _ = ray.wait(list(unanswered), timeout=max(0, deadline - time.monotonic()))
                 if not done:
-                    ranks = sorted(map(calls.index, pending))
+                    ranks = sorted(unanswered.values())
                     raise WorkerLost(f"ranks {ranks} did not answer in cluster.timeout_s={self._timeout_s:g}")
+                rank = unanswered.pop(done[0])
                 try:
-                    results[done[0]] = ray.get(done[0])
+                    ray.get(done[0])
                 except RayError as error:
-                    raise self._diagnose(calls.index(done[0]), error) from None
+                    raise self._diagnose(rank, error) from None
         except Exception:
             self.close()
             raise
-        return [results[call] for call in calls]
 
     def _diagnose(self, rank: int, error: RayError) -> Exception:
         if not isinstance(error, RayTaskError):

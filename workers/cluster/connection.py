@@ -17,6 +17,7 @@ import torch
 from ray._private import ray_constants
 
 from models.errors import UserError
+from workers.cluster.environment import forwarded
 from workers.settings import ClusterSettings
 
 _PRIVATE = {
@@ -51,9 +52,9 @@ def is_temporary(path: Path) -> bool:
 @contextmanager
 def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
-    environment = {}
     with ExitStack() as stack:
         if address := address_of(settings):
+            environment = forwarded()
             stack.callback(ray.shutdown)
             try:
                 ray.init(address, **quiet)

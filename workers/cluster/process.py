@@ -1,10 +1,10 @@
-"""What runs in a worker's process around the `Worker`: its log, its rendezvous and its profiler."""
+"""A worker's process: its log, its rendezvous, the objects that it holds, and its profiler."""
 
 import gc
 import os
 import socket
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,9 @@ import ray
 import torch
 
 from models.errors import UserError
-from workers.memory.resolve import MemorySettings, resolve_memory
-from workers.spec import WorkerSpec
 
 _STORAGE_WAIT_S = 10  # network file systems show new files late
-_held: dict[str, Any] = {}
+held: dict[str, Any] = {}  # what lasts from one call to the next, such as the `trainer` and the `engine`
 
 
 def node() -> str:
@@ -43,33 +41,15 @@ def listen() -> tuple[str, int]:
     """Rank 0 opens the rendezvous on its node's address. Left to torch it would be on every interface."""
     host = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    _held["listener"] = socket.create_server((host, 0), family=family)
-    return host, _held["listener"].getsockname()[1]
+    held["listener"] = socket.create_server((host, 0), family=family)
+    return host, held["listener"].getsockname()[1]
 
 
-def settle_memory(spec: WorkerSpec, size: int, actual: int, named: int) -> MemorySettings:
-    gc.disable()  # this may import Megatron; `start` follows, and switches it on again
-    return resolve_memory(spec, size, actual, named)
-
-
-def start(
-    spec: WorkerSpec, rank: int, size: int, neighbours: int, rendezvous: tuple[str, int], timeout_s: float
-) -> int:
-    """Returns the data-parallel rank. `neighbours` counts the workers that share this node's cores."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
-    os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
-    share_cores(neighbours)
-    gc.disable()  # the imports make a million objects that live for the whole run
-    from workers.worker import Worker, join_groups
-
-    listener = _held.pop("listener").detach() if rank == 0 else None
+def meet(address: tuple[str, int], rank: int, size: int, timeout_s: float) -> torch.distributed.Store:
+    """The store through which the ranks find each other, at the address from `listen`."""
+    listener = held.pop("listener").detach() if rank == 0 else None
     timeout = timedelta(seconds=timeout_s)
-    store = torch.distributed.TCPStore(*rendezvous, size, rank == 0, timeout, master_listen_fd=listener)
-    join_groups(store, rank, size, spec.parallel, timeout_s)
-    _held["worker"] = Worker(spec)
-    gc.freeze()
-    gc.enable()
-    return _held["worker"].replica()
+    return torch.distributed.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
 
 
 def share_cores(neighbours: int) -> None:
@@ -81,24 +61,30 @@ def share_cores(neighbours: int) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def call(verb: str, *arguments: Any) -> Any:
-    label = f"{verb} {arguments[0]}" if arguments and isinstance(arguments[0], str) else verb
-    with torch.profiler.record_function(label):
-        result = getattr(_held["worker"], verb)(*arguments)
-    if verb == "train" and not _held.get("compiled"):
+def phase(label: str) -> AbstractContextManager:
+    """Names a span in the profiler's trace."""
+    return torch.profiler.record_function(label)
+
+
+def call(part: str, method: str, *arguments: Any) -> Any:
+    """Call a method of the `trainer` or the `engine`."""
+    role = f" {arguments[0]}" if arguments and isinstance(arguments[0], str) else ""
+    with phase("generate" if part == "engine" else method + role):
+        result = getattr(held[part], method)(*arguments)
+    if method == "train" and not held.get("compiled"):
         # The compiler's objects live on too, and on a GPU every sleep of the engine runs a full collection.
-        _held["compiled"] = True
+        held["compiled"] = True
         gc.collect()
         gc.freeze()
     return result
 
 
 def start_profile() -> None:
-    _held["profile"] = torch.profiler.profile()
-    _held["profile"].start()
+    held["profile"] = torch.profiler.profile()
+    held["profile"].start()
 
 
 def stop_profile(file: Path) -> None:
-    profile = _held.pop("profile")
+    profile = held.pop("profile")
     profile.stop()
     profile.export_chrome_trace(str(file))

@@ -7,20 +7,28 @@ from torch import Tensor
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+_FEW_ROWS = 256
+_SAMPLED_AT_ONCE = 4  # rows, whose noise then stays in the cache
+
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a decoding batch of this size, MKL is nearly twice as fast with the weights on the left."""
-    if inputs.dim() == 2 and 8 <= len(inputs) <= 48 and bias is None:
-        return (weight @ inputs.T).T.contiguous()
+    """For the few rows of a decode step, oneDNN is up to twice as fast as MKL. Packing gains no more."""
+    if len(inputs) <= _FEW_ROWS and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
 def _random_sample(probs: Tensor, generators: dict[int, torch.Generator], *_: Any) -> Tensor:
     """vLLM's race of exponentials, with the very numbers of `exponential_`, which is slower."""
-    uniform = torch.empty_like(probs, dtype=torch.float64)
-    for row, own in enumerate(uniform):
-        own.uniform_(generator=generators.get(row))
-    return probs.div_(uniform.neg_().log1p_().neg_().float()).argmax(1)
+    uniform = probs.new_empty(_SAMPLED_AT_ONCE, probs.shape[1], dtype=torch.float64)
+    winners = []
+    for first in range(0, len(probs), _SAMPLED_AT_ONCE):
+        rows = probs[first : first + _SAMPLED_AT_ONCE]
+        for at in range(len(rows)):
+            uniform[at].uniform_(generator=generators.get(first + at))
+        exponential = uniform[: len(rows)].neg_().log1p_().neg_()
+        winners.append(rows.div_(exponential.float()).numpy().argmax(1))  # torch's is not vectorised
+    return torch.cat([torch.from_numpy(each) for each in winners])
 
 
 class SleepingWorker(CPUWorker):

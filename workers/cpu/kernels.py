@@ -3,19 +3,23 @@
 Names and the order of arguments are vLLM's. Caches are (blocks, kv heads, block size, head_dim).
 """
 
-from typing import Any, NamedTuple
+import warnings
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-class _Cohort(NamedTuple):
+@dataclass
+class _Cohort:
     """Requests with equally many new tokens, which one attention call serves."""
 
     requests: Tensor  # (requests,)
     rows: Tensor  # (requests, new tokens), into the step's flat tokens
     mask: Tensor  # (requests, 1, new tokens, longest context)
+    places: Tensor | None = None  # see `_places`; the same for all layers of a step
 
 
 def compute_slot_mapping_kernel_impl(
@@ -82,20 +86,56 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if alibi is not None or soft_cap or sinks is not None:
         raise NotImplementedError("ALiBi, soft-capping and attention sinks do not run on a CPU")
-    for requests, rows, mask in cohorts:
-        context = mask.shape[-1]
-        blocks = block_table[requests, : -(-context // key_cache.shape[2])].long()
-        key, value = (
-            cache.index_select(0, blocks.flatten())
-            .unflatten(0, blocks.shape)
-            .transpose(1, 2)
-            .flatten(2, 3)[:, :, :context]
-            .float()
-            for cache in (key_cache, value_cache)
+    keys, values = _as_rows(key_cache), _as_rows(value_cache)
+    for cohort in cohorts:
+        if cohort.places is None:
+            cohort.places = _places(cohort, block_table, key_cache)
+        queries = query[cohort.rows].transpose(1, 2)  # (requests, heads, new tokens, head_dim)
+        if cohort.rows.shape[1] == 1 and keys.dtype == torch.float32:
+            attended = _decode(queries, keys, values, cohort.places, cohort.mask, scale)
+        else:
+            key, value = (F.embedding(cohort.places, each).float() for each in (keys, values))
+            attended = F.scaled_dot_product_attention(
+                queries.float(), key, value, cohort.mask, scale=scale, enable_gqa=True
+            )
+        output[cohort.rows] = attended.transpose(1, 2).to(output.dtype)
+
+
+def _as_rows(cache: Tensor) -> Tensor:
+    """The cache's memory as (rows, head_dim). Keys and values alternate, so not all rows are its own."""
+    head_dim = cache.shape[3]
+    last = sum((size - 1) * stride for size, stride in zip(cache.shape[:3], cache.stride(), strict=False))
+    return cache.as_strided((last // head_dim + 1, head_dim), (head_dim, 1))
+
+
+def _places(cohort: _Cohort, block_table: Tensor, cache: Tensor) -> Tensor:
+    """(requests, kv heads, longest context): each key's row in `_as_rows`.
+
+    Where no query looks, it is the row of a key that one does: other blocks may hold anything.
+    """
+    _, kv_heads, block_size, head_dim = cache.shape
+    seen = cohort.mask.any(2)[:, 0]
+    tokens = torch.where(seen, torch.arange(seen.shape[1]), seen.byte().argmax(1, keepdim=True))
+    blocks = block_table[cohort.requests[:, None], tokens // block_size].long()
+    first_head = blocks * (cache.stride(0) // head_dim) + tokens % block_size
+    return first_head[:, None] + torch.arange(kv_heads)[:, None] * (cache.stride(1) // head_dim)
+
+
+def _decode(
+    queries: Tensor, keys: Tensor, values: Tensor, places: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    """Attention for one new token of each request. It reads the cache in place, and copies none of it."""
+    requests, heads, _, head_dim = queries.shape
+    columns = places.repeat_interleave(heads // places.shape[1], 1).flatten(0, 1)
+    row_starts = torch.arange(len(columns) + 1) * columns.shape[1]
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        pattern = torch.sparse_csr_tensor(
+            row_starts, columns.flatten(), torch.zeros(columns.numel()), (len(columns), len(keys))
         )
-        queries = query[rows].transpose(1, 2).float()
-        attended = F.scaled_dot_product_attention(queries, key, value, mask, scale=scale, enable_gqa=True)
-        output[rows] = attended.transpose(1, 2).to(output.dtype)
+    scores = torch.sparse.sampled_addmm(pattern, queries.reshape(-1, head_dim), keys.T, beta=0, alpha=scale)
+    weights = scores.values().view(requests, heads, 1, -1).masked_fill_(~mask, -torch.inf).softmax(3)
+    attended = F.embedding_bag(columns, values, mode="sum", per_sample_weights=weights.view(columns.shape))
+    return attended.view(queries.shape)
 
 
 def _looked_up_only(*_: Any) -> None:

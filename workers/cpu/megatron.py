@@ -43,6 +43,17 @@ def _type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """In a group of one, input and output are the same memory, and Gloo would still copy it twice."""
+
+    def run(output: torch.Tensor, given: torch.Tensor, group: Any, **options: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == given.data_ptr():
+            return None
+        return collective(output, given, group=group, **options)
+
+    return run
+
+
 def install() -> None:
     """Does nothing where there is a GPU."""
     if torch.cuda.is_available():
@@ -61,6 +72,9 @@ def install() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+    buffers = vars(import_module("megatron.core.distributed.param_and_grad_buffer"))
+    buffers["dist_all_gather_func"] = _unless_alone(torch.distributed.all_gather_into_tensor)
+    buffers["dist_reduce_scatter_func"] = _unless_alone(torch.distributed.reduce_scatter_tensor)
     torch.Tensor.type = _type_name  # type: ignore[assignment, method-assign]
     # Both libraries mark functions for torch.compile, which on a CPU takes minutes and a C++ compiler.
     torch.compiler.set_stance("force_eager")

@@ -15,6 +15,9 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm.v1.attention.backend import MultipleOf  # these two ask for the platform on import
+        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
         kernels.install()
         torch.compiler.set_stance("force_eager")  # or the sampler compiles for minutes
         if vllm_config.parallel_config.worker_cls == "auto":
@@ -22,4 +25,7 @@ class TorchCpuPlatform(CpuPlatform):
         super().check_and_update_config(vllm_config)
         vllm_config.compilation_config.custom_ops = ["none"]  # norms, RoPE and activations in plain torch
         if not vllm_config.cache_config.user_specified_block_size:
-            vllm_config.cache_config.block_size = 32
+            # A prompt's samples share only its whole blocks. Our kernels take blocks of any size.
+            is_hybrid = vllm_config.model_config and vllm_config.model_config.is_hybrid
+            vllm_config.cache_config.block_size = 32 if is_hybrid else 2
+            CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda: [MultipleOf(1)])

@@ -24,7 +24,6 @@ class Shape:
     layers: int
     vocabulary: int
     language: bool
-    adapted: bool
     ported: bool
     gated: bool
     qk_norms: bool
@@ -37,7 +36,6 @@ class Shape:
         return cls(
             *(sizes_of(config), config.hidden_size, config.num_hidden_layers, config.vocab_size),
             language=role.head == "language",
-            adapted=role.adapter is not None,
             ported=names is not None,
             gated=names is None or len(names.mlp_in) == 2,
             qk_norms=bool(names and names.qk_norms),
@@ -93,8 +91,7 @@ class Pass:
         logits = min(self._bytes(vocabulary), CHUNK_LOGITS["cuda"] * self.itemsize)
         if not training:
             return inputs + logits
-        weight_gradient = 0 if shape.adapted else vocabulary * shape.hidden * (4 + self.itemsize)
-        return inputs + 2 * logits + weight_gradient
+        return inputs + 2 * logits
 
     def _bytes(self, width: float) -> int:
         """Of so many numbers for each of this rank's tokens."""

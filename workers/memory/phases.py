@@ -18,6 +18,7 @@ GIB = 2**30
 USABLE = 0.9  # of a GPU; the rest is for fragmentation and for what the estimates miss
 # Allowances, not measurements: CUDA with the sleeping engine, NCCL, CUDA graphs, and a worker's process.
 _RUNTIME, _NCCL, _GRAPHS, _PROCESS = 3 * GIB, GIB, GIB, 6 * GIB
+_WRITING = 2 * GIB  # of host memory: one file of a checkpoint or an export
 
 
 class Parts(NamedTuple):
@@ -112,12 +113,12 @@ def _fullest_places(sizes: Sizes, tp: int, pp: int) -> list[Place]:
 
 
 class _Rank:
-    """Follows what `Worker` and `Optimizer` keep on the device. The engine is not yet counted."""
+    """Follows what `Colocation` and `Optimizer` keep on the device. The engine is not yet counted."""
 
     def __init__(self, spec: WorkerSpec, workers: int, place: Place, counter: ByteCounter) -> None:
         self._spec, self._place, self._counter = spec, place, counter
         self._runtime, self._offload = _RUNTIME + (_NCCL if workers > 1 else 0), spec.parallel.offload
-        self._parks = self._offload in ("optimizer", "all")  # the optimizer, and frees the gradients
+        self._parks = self._offload in ("optimizer", "all")  # the optimizer
         self._states: dict[str, State] = {
             name: counter.state(role, spec.parallel, workers, place)
             for name, role in spec.roles.items()
@@ -154,9 +155,9 @@ class _Rank:
 
     def host(self) -> int:
         states = self._states.values()
-        parked = sum(state.pinned_optimizer for state in states) if self._parks else 0
-        parked += sum(state.pinned_weights for state in states) if self._offload == "all" else 0
-        return _PROCESS + parked + 12 * max(state.trained for state in states)  # a save passes through it
+        parked = sum(state.optimizer for state in states) if self._parks else 0
+        parked += sum(state.weights for state in states) if self._offload == "all" else 0
+        return _PROCESS + parked + _WRITING
 
     def _holding(self, used: str | None, gradients: bool = False, optimizer: bool = False) -> Parts:
         """The state on the device while one role works, and needs its gradients or optimizer or not."""
@@ -164,9 +165,7 @@ class _Rank:
         states = self._states.items()
         return Parts(
             weights=sum(state.weights for name, state in states if self._offload != "all" or name == used),
-            gradients=sum(
-                state.gradients for name, state in states if resident or (gradients and name == used)
-            ),
+            gradients=sum(state.gradients for name, state in states if gradients and name == used),
             optimizer=sum(
                 state.optimizer for name, state in states if resident or (optimizer and name == used)
             ),

@@ -29,9 +29,6 @@ class State:
     largest: int  # of one parameter
     parameters: int  # numbers, without the buffers' padding
     trained: int  # numbers that this rank updates
-    # What offloading takes of the host. torch 2.11 rounds each pinned block up to a power of two.
-    pinned_weights: int
-    pinned_optimizer: int
 
 
 class ByteCounter:
@@ -96,8 +93,6 @@ class ByteCounter:
             largest=self.itemsize * max(each.numel() for chunk in chunks for each in chunk),
             parameters=sum(each.numel() for chunk in chunks for each in chunk),
             trained=sum(shards),
-            pinned_weights=self.itemsize * sum(map(_power_of_two, frozen + buffers)),
-            pinned_optimizer=copies * _FLOAT32 * sum(map(_power_of_two, shards)),
         )
 
 
@@ -109,7 +104,3 @@ def _shards(buffer: Any, sharers: int, rank: int) -> list[int]:
         low, high = (first + (last - first) // sharers * edge for edge in (rank, rank + 1))
         sizes.append(min(stop, high) - max(start, low))
     return [size for size in sizes if size > 0]
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

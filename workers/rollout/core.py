@@ -1,68 +1,96 @@
-"""The one place that reaches into vLLM 0.26's engine core.
+"""The one place that reaches into vLLM 0.26's engine core and model runner.
 
 Generation is bound by Python, so this steps the core directly. It builds no output objects, keeps no
 dictionary for each log-prob, spares the scheduler most allocations, and holds the garbage collector off.
 """
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Iterator
 from math import gcd
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from vllm import LLM, SamplingParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
-from workers.batch import Batch
-from workers.spec import Sampling
-
-_request_numbers = count()
+from workers.spec import Completion, Request, Sampling
 
 
-def sample(
-    llm: LLM,
-    prompts: Sequence[list[int]],
-    seeds: Sequence[int],
-    sampling: Sampling,
-    prefix: torch.Tensor | None,
-) -> Batch:
-    """Sample i of a prompt is drawn with the prompt's seed + i. `prefix` is a soft prompt."""
-    client = llm.llm_engine.engine_core
-    responses: dict[str, tuple[list[int], list[float]]] = {}
-    stopped = set()
-    with _lean(client.engine_core.scheduler):
-        for prompt, seed in zip(prompts, seeds, strict=True):
-            inputs = _inputs(prompt, prefix)
-            for number in range(sampling.samples):
-                responses[_submit(llm, inputs, seed + number, sampling)] = ([], [])
-        core = client.engine_core
-        while core.scheduler.has_requests() or core.batch_queue:
-            for output in client.get_output().outputs:
-                if output.new_token_ids:
-                    ids, logprobs = responses[output.request_id]
-                    ids += output.new_token_ids
-                    logprobs.append(output.new_logprobs.logprobs.item(0))
-                if output.finish_reason is None or output.finish_reason == FinishReason.LENGTH:
-                    continue
-                if output.finish_reason != FinishReason.STOP:
-                    raise RuntimeError(f"vLLM ended a response with the reason {output.finish_reason}")
-                stopped.add(output.request_id)
+class Core:
+    def __init__(self, llm: LLM) -> None:
+        self._llm, self._client = llm, llm.llm_engine.engine_core
+        self._core = self._client.engine_core
+        self._responses: dict[str, tuple[list[int], list[float]]] = {}  # the ids and log-probs so far
+        _skip_needless_allocations(self._core.scheduler)
 
-    group = np.arange(len(prompts)).repeat(sampling.samples)
-    batch = Batch.of(prompts, [ids for ids, _ in responses.values()], group)
-    flat = np.concatenate([logprobs for _, logprobs in responses.values()], dtype=np.float32)
-    truncated = torch.tensor([name not in stopped for name in responses])
-    return batch.with_per_token(sampler_logprobs=torch.from_numpy(flat)).with_per_response(
-        truncated=truncated
-    )
+    def add(self, request: Request, prefix: Tensor | None) -> None:
+        """`prefix` is a soft prompt."""
+        gc.disable()  # until the last response has ended
+        inputs = _inputs(request.prompt, prefix)
+        for index in range(request.sampling.samples):
+            name = str(request.number + index)
+            self._responses[name] = ([], [])
+            _submit(self._llm, name, inputs, request.seed + index, request.sampling)
+
+    def advance(self, steps: int) -> list[Completion]:
+        """Make up to so many steps, or all that remain once no response does. Returns those that ended."""
+        ended: list[Completion] = []
+        while (steps > 0 or not self._responses) and self._has_work():
+            ended += self._step()
+            steps -= 1
+        if not self._responses:
+            gc.enable()
+        return ended
+
+    def forget(self) -> None:
+        """After vLLM has aborted the unfinished requests, as it does on going to sleep."""
+        self._responses.clear()
+        gc.enable()
+
+    def _has_work(self) -> bool:
+        return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
+
+    def _step(self) -> Iterator[Completion]:
+        for output in self._client.get_output().outputs:
+            name, reason = output.request_id, output.finish_reason
+            if output.new_token_ids:
+                ids, logprobs = self._responses[name]
+                ids += output.new_token_ids
+                logprobs.append(output.new_logprobs.logprobs.item(0))
+            if reason is None:
+                continue
+            if reason not in (FinishReason.STOP, FinishReason.LENGTH):
+                raise RuntimeError(f"vLLM ended a response with the reason {reason}")
+            ids, logprobs = self._responses.pop(name)
+            arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
+            yield Completion(int(name), *arrays, truncated=reason == FinishReason.LENGTH)
 
 
-@contextmanager
-def _lean(scheduler: Any) -> Iterator[None]:
+def loose_tensors(model: nn.Module) -> list[Tensor]:
+    """The model's tensors that are neither parameters nor buffers, such as ALiBi's slopes.
+
+    Sleep discards them with the weights, and neither vLLM nor a sync brings them back.
+    """
+    known = {each.untyped_storage().data_ptr() for each in (*model.parameters(), *model.buffers())}
+    holders = [*model.modules(), *(module.impl for module in model.modules() if hasattr(module, "impl"))]
+    values = [value for holder in holders for name, value in vars(holder).items() if name != "kv_cache"]
+    values += [each for value in values if isinstance(value, list | tuple) for each in value]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return [each for each in tensors if each.untyped_storage().data_ptr() not in known]
+
+
+def skip_router_warm_up() -> None:
+    """On Hopper and later, every start would compile 17 kernels for the routers of two MoE families."""
+    from vllm.model_executor.warmup import kernel_warmup
+
+    assert hasattr(kernel_warmup, "_warmup_ll_bf16_router_gemm")
+    kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None
+
+
+def _skip_needless_allocations(scheduler: Any) -> None:
     """A third of the scheduler's time goes into finding, for each token, that its block still has room."""
     cache = scheduler.kv_cache_manager
     allocate, nothing = cache.allocate_slots, cache.empty_kv_cache_blocks
@@ -74,15 +102,7 @@ def _lean(scheduler: Any) -> Iterator[None]:
             return nothing
         return allocate(request, tokens, **options)
 
-    collecting = gc.isenabled()
-    gc.disable()
     cache.allocate_slots = allocate_slots
-    try:
-        yield
-    finally:
-        del cache.allocate_slots
-        if collecting:
-            gc.enable()
 
 
 def _inputs(prompt: list[int], prefix: torch.Tensor | None) -> dict[str, Any]:
@@ -96,8 +116,7 @@ def _inputs(prompt: list[int], prefix: torch.Tensor | None) -> dict[str, Any]:
     }
 
 
-def _submit(llm: LLM, inputs: dict[str, Any], seed: int, sampling: Sampling) -> str:
-    name = str(next(_request_numbers))
+def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, sampling: Sampling) -> None:
     parameters = SamplingParams(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -115,4 +134,3 @@ def _submit(llm: LLM, inputs: dict[str, Any], seed: int, sampling: Sampling) -> 
     # The scheduler searches these for every token; vLLM's own validation insists on a list.
     request.sampling_params.stop_token_ids = frozenset(sampling.stop_ids)
     llm.llm_engine.engine_core.add_request(request)
-    return name

@@ -17,10 +17,9 @@ from models.errors import UserError
 from models.files.adapters import SOFT_PROMPT
 from models.files.source import without_quantization
 from models.sizes import sizes_of
-from workers.batch import Batch
-from workers.rollout.core import sample
+from workers.rollout.core import Core, loose_tensors, skip_router_warm_up
 from workers.settings import ENGINE_LIMITS, RolloutSettings
-from workers.spec import Sampling
+from workers.spec import Completions, Request
 
 _CPU_SEQUENCES = 64
 _CPU_CACHE_BYTES = 2**31
@@ -40,7 +39,7 @@ class Engine:
         for name in settings.engine.keys() - known:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.engine.{name} is no argument of vLLM's. Did you mean {nearest}?")
-        self.tp, context = settings.tp, context + prefix
+        context += prefix
         self._prefix: Tensor | None = None
         on_gpu = torch.cuda.is_available()
         defaults = _gpu_defaults(settings) if on_gpu else _cpu_defaults(config, dtype, context)
@@ -51,6 +50,8 @@ class Engine:
                     "rollout.engine.enable_prompt_embeds is set by model.soft_prompt; leave it out"
                 )
         _import_model_class(config)
+        if on_gpu:
+            skip_router_warm_up()
         self.llm = LLM(
             _config_folder(config),
             dtype=dtype,
@@ -62,38 +63,60 @@ class Engine:
             generation_config="vllm",
             logprobs_mode="processed_logprobs",  # after the temperature
             enable_sleep_mode=on_gpu,
-            **defaults | settings.engine,
+            **merged_arguments(defaults, settings.engine),
         )
-        self.awake = True
-        self.sleep()
+        self._core = Core(self.llm)
+        (self._model,) = self.llm.apply_model(lambda model: model)
+        self._loose = [(tensor, tensor.to("cpu", copy=True)) for tensor in loose_tensors(self._model)]
+        self.version: int | None = None  # of its weights; asleep it has none
+        self.llm.sleep(level=2)
 
     def sleep(self) -> None:
         """Give up the weights and the KV cache."""
-        if self.awake:
+        if self.version is not None:
             self.llm.sleep(level=2)
-            self.awake = False
+            self._core.forget()
+            self.version = None
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         """Take whole tensors under Hugging Face names; vLLM's loaders keep this rank's slices."""
         self.llm.wake_up(tags=["weights"])
-        (model,) = self.llm.apply_model(lambda model: model)
+        for tensor, kept in self._loose:
+            tensor.data.copy_(kept)
         loaded: set[str] = set()
         for bucket in buckets:
             if SOFT_PROMPT in bucket:
                 self._prefix = bucket.pop(SOFT_PROMPT).to("cpu", copy=True)
-            loaded |= model.load_weights(bucket.items())
-        if missing := dict(model.named_parameters()).keys() - loaded:
+            loaded |= self._model.load_weights(bucket.items())
+        if missing := dict(self._model.named_parameters()).keys() - loaded:
             raise RuntimeError(f"the trainer gave the engine no weights for {sorted(missing)}")
 
-    def wake(self) -> None:
+    def wake(self, version: int) -> None:
         """After `load`: take the KV cache back, empty."""
         self.llm.wake_up(tags=["kv_cache"])
         if not self.llm.reset_prefix_cache():
             raise RuntimeError("vLLM did not reset its prefix cache, which holds keys of the old weights")
-        self.awake = True
+        self.version = version
 
-    def generate(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> Batch:
-        return sample(self.llm, prompts, seeds, sampling, self._prefix)
+    def advance(self, requests: Sequence[Request], steps: int) -> Completions:
+        """Admit these requests, and make up to so many steps. Returns the responses that ended."""
+        if self.version is None:
+            raise RuntimeError("the engine is asleep, and has no weights to sample from")
+        for request in requests:
+            self._core.add(request, self._prefix)
+        return Completions(self._core.advance(steps), self.version)
+
+
+def merged_arguments(ours: dict[str, Any], users: dict[str, Any], key: str = "rollout.engine") -> dict:
+    """The user's arguments on top of ours, also within nested ones such as `compilation_config`."""
+    merged = ours | users
+    for name in ours.keys() & users.keys():
+        if not isinstance(ours[name], dict):
+            continue
+        if not isinstance(users[name], dict):
+            raise UserError(f"{key}.{name} must be a mapping here; set its keys as {key}.{name}.NAME=VALUE")
+        merged[name] = merged_arguments(ours[name], users[name], f"{key}.{name}")
+    return merged
 
 
 def _config_folder(config: PreTrainedConfig) -> str:
@@ -131,11 +154,12 @@ def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
 def _cpu_defaults(config: PreTrainedConfig, dtype: torch.dtype, context: int) -> dict[str, Any]:
     sizes = sizes_of(config)
     token_bytes = 2 * config.num_hidden_layers * sizes.kv_heads * sizes.head_dim * dtype.itemsize
-    sequence_bytes = token_bytes * (context + 64)  # blocks are rounded up, and one is reserved
+    # Blocks are rounded up, and one is reserved. The first size leaves room for large ones.
+    one_sequence, all_sequences = token_bytes * (context + 64), token_bytes * (context + 4) * _CPU_SEQUENCES
     return {
         "enforce_eager": True,
         "max_num_seqs": _CPU_SEQUENCES,
-        "kv_cache_memory_bytes": max(sequence_bytes, min(sequence_bytes * _CPU_SEQUENCES, _CPU_CACHE_BYTES)),
+        "kv_cache_memory_bytes": max(one_sequence, min(all_sequences, _CPU_CACHE_BYTES)),
         # vLLM 0.26 crashes on a CPU when a seeded request's prefill is chunked.
         "enable_chunked_prefill": False,
         "max_num_batched_tokens": max(context, 2048),

@@ -5,20 +5,62 @@ Each rank writes and reads its own blocks in place. Nothing is gathered, and any
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from torch.distributed.checkpoint import FileSystemReader
+from megatron.core.dist_checkpointing.strategies import torch as strategy
+from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.futures import Future
 
 from models.errors import UserError
 from workers.training.optimizer import MOMENTS, Optimizer
 
+FILE_BYTES = 2**30
+
+
+class _BoundedWriter(FileSystemWriter):
+    """Writes a rank's blocks into files of about `FILE_BYTES`, one after another.
+
+    Torch 2.11 holds a host copy of every block until its file is whole. With a GPU it would pin those
+    copies too, and keep that memory for good.
+    """
+
+    def __init__(self, folder: str | Path, thread_count: int) -> None:
+        super().__init__(folder, thread_count=thread_count, per_thread_copy_ahead=0)
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future:
+        results, place = [], plan.storage_data
+        for number, items in enumerate(_by_file(plan.items)):
+            own = replace(plan, items=items, storage_data=replace(place, prefix=f"{place.prefix}{number}_"))
+            results += super().write_data(own, planner).wait()
+        written: Future[Any] = Future()
+        written.set_result(results)
+        return written
+
+
+def _by_file(items: list[WriteItem]) -> list[list[WriteItem]]:
+    files: list[list[WriteItem]] = [[]]
+    used = 0
+    for item in items:
+        size = 4 * prod(item.tensor_data.chunk.sizes) if item.tensor_data else 0  # all are float32
+        if files[-1] and used + size > FILE_BYTES:
+            files.append([])
+            used = 0
+        files[-1].append(item)
+        used += size
+    return files
+
 
 def save(optimizer: Optimizer, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with optimizer.resident(), _first_failure():
+    writer = patch.object(strategy, "_get_filesystem_writer", _BoundedWriter)
+    with optimizer.resident(), _first_failure(), writer:
         dist_checkpointing.save({"blocks": _blocks(optimizer), "updates": optimizer.updates}, str(folder))
 
 

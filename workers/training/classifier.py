@@ -13,8 +13,8 @@ from models.automatic.model import load_sharded
 from models.errors import UserError
 from models.families import is_quantised
 from workers.batch import Batch
+from workers.offload import Offload
 from workers.spec import Role
-from workers.training.offload import Offload
 
 
 class Classifier:

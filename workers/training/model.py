@@ -17,9 +17,9 @@ from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
 from workers.balance import micro_batches
 from workers.batch import Batch, Columns, Loss
+from workers.offload import Offload
 from workers.settings import ParallelSettings
 from workers.spec import Role
-from workers.training.offload import Offload
 
 _FILLER = Batch.of([[0]], [[0]], [0])
 

@@ -10,8 +10,8 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from models.parallel.shards import Piece, pieces_of
+from workers.offload import Offload
 from workers.settings import AdamSettings
-from workers.training.offload import Offload
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -119,10 +119,12 @@ class Optimizer:
             self._rest()
 
     def _rest(self) -> None:
-        if self._offload:
-            self._state.to_host()
+        """Free the gradients, which no update passes on to the next, and park the state if asked to."""
+        if self._offload or torch.cuda.is_available():  # on a CPU, getting the pages back would cost time
             for chunk in self._chunks:
                 chunk.offload_grad_buffers(empty_cache=False)
+        if self._offload:
+            self._state.to_host()
 
 
 def _rectangles(flat: Tensor, start: int, shape: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Tensor]]:

@@ -9,8 +9,8 @@ from models.files.adapters import Adapter, Lora, SoftPrompt
 from models.files.source import locate, read_config
 from rlhf.config.schemas import PlanConfig
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import roles_for
-from rlhf.task import Task, worker_spec
+from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.rollout.environment import Environment
 from workers.spec import WorkerSpec
 
 _USUAL_PROMPT = 1024
@@ -56,9 +56,7 @@ def _prompt_tokens(config: PlanConfig, room: int) -> tuple[int, str]:
     assumed = "assumed; set data.max_prompt_tokens or data.train"
     if config.data.train and room > 0:
         try:
-            return Task(
-                config, weights=False
-            ).spec.context - config.rollout.max_response_tokens, "the data's longest"
+            return Environment(config, weights=False).longest_prompt, "the data's longest"
         except UserError as error:
             assumed = f"assumed, since the data could not be measured: {str(error).rstrip('.')}"
     return min(_USUAL_PROMPT, room), assumed

@@ -46,7 +46,7 @@ def _read(run: Path) -> dict[str, Any]:
         settings = flatten(yaml.safe_load(config.read_bytes())) if config.exists() else {}
     except (yaml.YAMLError, AttributeError):
         raise UserError(f"{config} holds no settings in YAML; mend or delete it") from None
-    rows, symptoms = read_metrics(run), Symptoms()
+    rows, symptoms = read_metrics(run), Symptoms(silence=settings.get("run.silence") or ())
     warnings = [{"step": row["step"], "text": text} for row in rows for text in symptoms.after(row)]
     tokenizer = find_tokenizer(run, str(settings.get("model.path")))
     samples = list(extremes(run, tokenizer))

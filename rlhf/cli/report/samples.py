@@ -9,6 +9,7 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from models.errors import UserError
 from rlhf.runs.files import by_step
@@ -70,16 +71,13 @@ def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     return {"prompt": prompt, "tokens": tokens, "reward": row["reward"], "truncated": row["truncated"]}
 
 
-def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[str]:
+def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """The text that each token adds. A character of several tokens comes with the last of them."""
-    start = done = 0  # a token is decoded behind its predecessor, since alone it may lose its space
-    for stop in range(1, len(ids) + 1):
-        before, text = (tokenizer.decode(ids[start:end], skip_special_tokens=False) for end in (done, stop))
-        if text.endswith("\ufffd") and stop < len(ids) and stop - done < 16:
-            yield ""
-        else:
-            yield text[len(before) :]
-            start, done = done, stop
+    stream = DecodeStream(skip_special_tokens=False)
+    texts = [stream.step(tokenizer, token) or "" for token in ids]
+    if texts:  # a response may be cut off within a character
+        texts[-1] += tokenizer.decode(ids, skip_special_tokens=False)[sum(map(len, texts)) :]
+    return texts
 
 
 def _shortened(text: str) -> str:

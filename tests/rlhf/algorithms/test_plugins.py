@@ -102,21 +102,21 @@ def test_the_examples_in_the_manual_work(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def other(): pass", "has no function named mine"),
-        ("mine = 3", "has no function named mine"),
+        ("def other(): pass", "no mine in .*It defines: other"),
+        ("mine = 3", "mine must take .*not a callable"),
         ("def mine(only): pass", r"mine must take \(.*batch, settings\)"),
-        ("def mine(:", "SyntaxError.*line 1"),
-        ("\nimport no_such_module", "at line 2: ModuleNotFoundError"),
-        ("raise SystemExit(0)", "at line 1: SystemExit"),
+        ("def mine(:", "line 1.*SyntaxError"),
+        ("\nimport no_such_module", "line 2.*ModuleNotFoundError"),
+        ("raise SystemExit(0)", "line 1.*SystemExit"),
     ],
 )
 def test_a_bad_file_is_refused_at_once(plugged, key, source, message):
-    with pytest.raises(UserError, match=rf"algorithm\.{key}=.*mine\.py:mine.*{message}"):
+    with pytest.raises(UserError, match=rf"(?s)algorithm\.{key}=.*mine\.py:mine.*{message}"):
         plugged(key, source=source)
 
 
 def test_a_missing_file_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"algorithm\.loss=.*there is no file"):
+    with pytest.raises(UserError, match=r"algorithm\.loss=.*there is no Python file"):
         algorithm(loss=f"{tmp_path}/absent.py:mine")
 
 

@@ -130,7 +130,7 @@ def test_torch_tensors_and_breakpoints_in_process(judge, listed, monkeypatch, tm
     ours, path = sys.modules["models.errors"], list(sys.path)
     assert listed(judge(source, in_process=True)("w7", "w8").reward) == [4, 4]
     assert (stops, sys.modules["models.errors"], sys.path) == (["f"], ours, path)
-    del sys.modules["plugin"]
+    assert "plugin" not in sys.modules
 
 
 @pytest.mark.parametrize("marked", [False, True])

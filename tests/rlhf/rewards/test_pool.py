@@ -11,7 +11,7 @@ import pytest
 
 from models.errors import UserError
 from rlhf.packages import ROOT
-from rlhf.rewards import pool
+from rlhf.plugins import pool, process
 
 either_kind = pytest.mark.parametrize("define", ["def", "async def"])
 
@@ -166,7 +166,7 @@ def test_prints_go_to_a_bounded_log(judge, capfd):
     assert score(*["w7"] * 20, "w8").reward.sum() == 21
     score.rewards.__exit__()
     logs = sorted(Path().glob("rewards.log*"))
-    assert [0 < log.stat().st_size <= pool.LOG_BYTES for log in logs] == [True, True]
+    assert [0 < log.stat().st_size <= process.LOG_BYTES for log in logs] == [True, True]
     assert logs[0].read_text().endswith("w8\n") and capfd.readouterr() == ("", "")
 
 
@@ -202,15 +202,15 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
     (tmp_path / "plugin.py").write_text(
         "import os, re, subprocess\n"
         "def f(solution_str):\n"
-        "    print(os.getpid(), subprocess.Popen(['sleep', '600']).pid)\n"
+        "    print(os.getpid(), subprocess.Popen(['sleep', '600'], start_new_session=True).pid)\n"
         "    re.match('(a+)+$', 'a' * 99 + 'b')  # holds the GIL\n"
     )
     (tmp_path / "script.py").write_text(
-        "import pickle\n"
-        "from rlhf.rewards.pool import Call, Pool, Setup\n"
+        "from rlhf.plugins.pool import Pool\n"
+        "from rlhf.rewards.sources import Question, source_of\n"
         "open('runs', 'a').write('x')\n"
-        "call = Call(0, (0,), pickle.dumps({'solution_str': ''}))\n"
-        "Pool(Setup(['plugin.py:f'], 600, 1), 1, None).run([call])\n"
+        "pool = Pool([source_of('plugin.py:f', 600, {})], 1, 1, None)\n"
+        "pool.submit([(0, Question(1, {'solution_str': ''}))])[0].result()\n"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, env=environment, stderr=-1) as script:

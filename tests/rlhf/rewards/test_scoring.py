@@ -14,7 +14,8 @@ from models.errors import UserError
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
 from rlhf.packages import ROOT
-from rlhf.rewards.scoring import Rewards, Scores
+from rlhf.rewards.scores import Scores
+from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics, validation_metrics
 from tests.tiny import VOCAB, tiny_tokenizer, write_tiny_model
 
@@ -67,9 +68,9 @@ def test_inconsistent_settings(keys):
 
 
 def test_idle_keys():
-    assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer"}
+    assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer", "headers"}
     idle = RewardSettings(model="m", length_penalty=1).idle_keys()
-    assert set(idle) == {"kwargs", "timeout_s", "processes", "concurrency"}
+    assert set(idle) == {"kwargs", "timeout_s", "processes", "concurrency", "headers"}
 
 
 def test_settings_import_nothing_heavy():

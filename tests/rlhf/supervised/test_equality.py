@@ -1,5 +1,7 @@
 """Each stage's loss, gradient and validation equal what transformers makes of the rows' text."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn.functional import logsigmoid
@@ -12,6 +14,7 @@ from rlhf.supervised import methods
 from tests import oracle
 from tests.ranks import on_ranks
 from tests.tiny import EOS, tiny_tokenizer, write_jsonl
+from tests.updates import keep_gradients
 
 pytestmark = pytest.mark.slow
 
@@ -89,26 +92,22 @@ def expected(stage, model, reference):
 
 
 class OneReplica:
-    """Stands in for `WorkerGroup` on each rank, and keeps the gradient of the latest update."""
+    """Stands in for `TrainerGroup` on each rank, and keeps each update's result and gradient."""
 
     def __init__(self, spec):
-        from workers.worker import Worker
+        from workers.training.rank import TrainerRank
 
-        self.worker = Worker(spec)
-        self.train = self.worker.train
-        optimizer = self.worker._models["actor"].optimizer
-        measure = optimizer._gradient_norm
+        self.worker, self.updates = TrainerRank(spec), []
+        self.gradients = keep_gradients(self.worker, "actor")
 
-        def keep_gradients():
-            self.blocks = [(piece.name, at, x.clone()) for piece, at, x in optimizer.blocks("gradient")]
-            return measure()
-
-        optimizer._gradient_norm = keep_gradients
+    def train(self, *arguments):
+        self.updates.append(self.worker.train(*arguments))
+        return SimpleNamespace(result=lambda: self.updates[-1])
 
     def forward(self, role, batch):
         result = [self.worker.forward(role, batch.bare(), 1.0)]
         torch.distributed.broadcast_object_list(result)
-        return result[0].per_token | result[0].per_response
+        return SimpleNamespace(result=lambda: result[0].per_token | result[0].per_response)
 
 
 def second_step(overrides, out):
@@ -122,11 +121,13 @@ def second_step(overrides, out):
         if torch.distributed.get_rank() == 0:
             method.policy.describe(out / stage, "float32")
         workers.worker.export("actor", out / stage)
-        step, updates = Step(Progress(1, 3)), []
-        validation = method.validate(workers, 1)
-        workers.train = lambda *given, own=workers.train, kept=updates: kept.append(own(*given)) or kept[0]
-        method.step(workers, step)
-        results[stage] = updates[0].metrics, workers.blocks, validation
+        validation = method.validate(workers)
+        method.step(workers, Step(Progress(1, 3)))
+        results[stage] = (
+            workers.updates[-1].metrics,
+            workers.gradients[-1],
+            (validation, method.score_of(validation)),
+        )
     return results
 
 

@@ -1,0 +1,1 @@
+"""Loading and running users' code: one loader, and one pool of processes."""

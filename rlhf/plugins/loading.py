@@ -1,0 +1,113 @@
+"""From `file.py:name` or `package.module:name` to the user's function."""
+
+import ast
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from models.errors import UserError
+from rlhf.packages import ROOT
+
+_MAX_TRACEBACK = 8000  # characters
+
+
+class Folder:
+    """The modules of one folder of plugins. Two folders may each have a `utils.py`, and get their own."""
+
+    def __init__(self, *places: Path) -> None:
+        """`places` are searched for imports, in order."""
+        self._places = list(dict.fromkeys(places))
+        self._modules: dict[str, ModuleType] = {}
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Outside this block its modules are not in `sys.modules`, so cloudpickle sends them by value."""
+        others = {name.partition(".")[0] for name in sys.modules}
+        sys.modules.update(self._modules)
+        sys.path[:0] = map(str, self._places)
+        try:
+            yield
+        finally:
+            own = {name for name in sys.modules.keys() - others if "." not in name and self._holds(name)}
+            names = [name for name in sys.modules if name.partition(".")[0] in own]
+            self._modules = {name: sys.modules.pop(name) for name in names}
+            for place in self._places:
+                with suppress(ValueError):  # the plugin has changed the path itself
+                    sys.path.remove(str(place))
+
+    def load(self, place: str, names: Sequence[str]) -> tuple[Any, str]:
+        """The first of `names` that a file or a module defines, and that name. Call it while importable."""
+        try:
+            module = self._import_file(path) if (path := file_of(place)) else importlib.import_module(place)
+        except UserError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise UserError(f"it fails on import:\n{users_traceback(error)}") from None
+        for name in names:
+            with suppress(AttributeError):
+                return attrgetter(name)(module), name
+        members = vars(module).items()
+        own = [name for name, value in members if getattr(value, "__module__", None) == module.__name__]
+        raise UserError(
+            f"there is no {' or '.join(names)} in {place}. It defines: {', '.join(own) or 'nothing'}"
+        )
+
+    def _import_file(self, path: Path) -> ModuleType:
+        if not path.is_file() or path.suffix != ".py":
+            raise UserError(f"there is no Python file {path}")
+        source = ast.parse(path.read_bytes(), path)
+        if depth := max((node.level for node in ast.walk(source) if type(node) is ast.ImportFrom), default=0):
+            return self._import_from_package(path, depth)
+        # Under its own name if that is free, so that a sibling which imports it shares its state.
+        name = path.stem.replace(".", "_")
+        while name in sys.modules or name in sys.stdlib_module_names:
+            if getattr(sys.modules.get(name), "__file__", None) == str(path):
+                return sys.modules[name]
+            name += "_"
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        return module
+
+    def _import_from_package(self, path: Path, depth: int) -> ModuleType:
+        """For a file with relative imports, which reach up so many folders."""
+        top = path.parents[min(depth, len(path.parents)) - 1]
+        while top != top.parent and (top.parent / "__init__.py").exists():
+            top = top.parent
+        if top.parent not in self._places:
+            self._places.insert(0, top.parent)
+            sys.path.insert(0, str(top.parent))
+        package = importlib.import_module(top.name)
+        if str(top) not in getattr(package, "__path__", ()):
+            raise UserError(f"its package {top} has the name of another module; rename that folder")
+        parts = path.relative_to(top.parent).with_suffix("").parts
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+    def _holds(self, name: str) -> bool:
+        found = getattr(sys.modules[name], "__dict__", {})  # lazy modules answer getattr by importing more
+        locations = list(found.get("__path__") or [found.get("__file__")])
+        return any(isinstance(each, str) and Path(each).parent in self._places for each in locations)
+
+
+def file_of(place: str) -> Path | None:
+    """The file that the part of an entry before its colon names, unless it names a module."""
+    return Path(place).expanduser().resolve() if place.endswith(".py") or "/" in place else None
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without the frames that lead up to the user's code."""
+    summary = traceback.TracebackException.from_exception(error)
+    ours = (f"{ROOT / 'rlhf'}/", "<frozen", str(Path(importlib.__file__).parent), ast.__file__)
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(ours)]
+    text, half = "".join(summary.format()).rstrip(), _MAX_TRACEBACK // 2
+    return text if len(text) <= _MAX_TRACEBACK else f"{text[:half]}\n...\n{text[-half:]}"

@@ -1,0 +1,92 @@
+"""One process of the pool, as the controller sees it.
+
+Pools built on multiprocessing, Pebble among them, either fork the controller with its threads or import its
+main module again in every process. These start as fresh interpreters.
+"""
+
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from rlhf.packages import ROOT
+from rlhf.plugins.reaper import describe_ending
+from rlhf.plugins.runner import Failure, Source
+
+LOG_BYTES = 4 << 20
+_ENDING_S = 10
+_SERVE = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import rlhf.plugins.runner as r; r.serve(int(sys.argv[2]))"
+)
+
+
+class PluginProcess:
+    def __init__(self, sources: Sequence[Source], output: int) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(True)
+        frozen_in_mid_message = struct.pack("ll", 60, 0)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, frozen_in_mid_message)
+        with theirs:
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-c", _SERVE, str(ROOT), str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self.connection = Connection(os.dup(self._socket.fileno()))
+        self._sender = ThreadPoolExecutor(1)
+        self.send((sources, sys.path))
+
+    def send(self, message: Any) -> None:
+        """Never waits, though the process may be stuck. If it is gone, the next `receive` says so."""
+        self._sender.submit(self.connection.send, message)
+
+    def receive(self) -> Any:
+        """The next message, or a `Failure` if the process has ended."""
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._reaper.wait(_ENDING_S)
+            return Failure(f"the function's process ended with {describe_ending(self._reaper.returncode)}")
+
+    def kill(self) -> None:
+        """End it, with everything that it has started."""
+        try:
+            self._reaper.communicate(timeout=_ENDING_S)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._reaper.pid, signal.SIGKILL)
+            self._reaper.wait()
+        with self._socket, self.connection:
+            self._socket.shutdown(socket.SHUT_RDWR)
+            self._sender.shutdown(cancel_futures=True)
+
+
+def start_log(log: Path) -> tuple[int, threading.Thread]:
+    """A descriptor whose output goes to `log`. A full log becomes `log.1`, in place of the one before."""
+    source, sink = os.pipe()
+
+    def copy() -> None:
+        with open(source, "rb", buffering=0) as pipe:  # noqa: PTH123
+            while data := pipe.read(1 << 16):
+                with suppress(OSError):  # a full disk must not block the functions that print
+                    if log.exists() and log.stat().st_size + len(data) > LOG_BYTES:
+                        log.replace(f"{log}.1")
+                    with log.open("ab") as file:
+                        file.write(data)
+
+    log.parent.mkdir(parents=True, exist_ok=True)
+    thread = threading.Thread(target=copy, daemon=True)
+    thread.start()
+    return sink, thread

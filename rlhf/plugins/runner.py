@@ -1,0 +1,214 @@
+"""Calls plugins on the main thread: in a process of the pool, or in the caller's for debugging."""
+
+import asyncio
+import inspect
+import os
+import pickle
+import signal
+import sys
+from bdb import BdbQuit
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from models.errors import UserError
+from rlhf import packages
+from rlhf.plugins.loading import Folder, file_of, users_traceback
+from rlhf.plugins.reaper import fork_under_reaper
+from rlhf.signals import POLITE
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The outcome of a call that gave no result."""
+
+    text: str
+    divisible: bool = True  # a part of the call's input may be to blame, and the rest succeed without it
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class Plugin:
+    call: Callable[[Any], Any]  # from a call's argument to its outcome, or to an awaitable of that
+    is_async: bool
+    description: Any  # what the controller, which never imports the plugin, is told of it
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to get a plugin. It is pickled, and sent to each process."""
+
+    place: str  # its file or module
+    load: Callable[[Folder], Plugin]
+    limit_s: float  # for one call
+    limit_name: str  # the setting behind that limit, with its value
+
+    def timeout(self) -> Failure:
+        return Failure(f"no result within {self.limit_name}", timed_out=True)
+
+
+class Call(NamedTuple):
+    number: int  # comes back with the outcome
+    plugin: int
+    argument: bytes  # pickled for each call, so that one which changes its argument affects no other
+
+
+class Runner:
+    def __init__(self, sources: Sequence[Source], timed: bool) -> None:
+        self._sources, self._timed = sources, timed
+        # One loop for good: plugins keep clients and semaphores, which belong to the loop of their first use.
+        self.loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self.loop)
+        working_directory = Path.cwd()
+        folder_at = cache(lambda home: Folder(home, working_directory))
+        files = [file_of(source.place) for source in sources]
+        self._folders = [folder_at(file.parent if file else working_directory) for file in files]
+        self._active: Folder | None = None
+        self._activation = ExitStack()
+        self.plugins = []
+        for source, folder in zip(sources, self._folders, strict=True):
+            self.activate(folder)
+            self.plugins.append(source.load(folder))
+
+    def activate(self, folder: Folder | None) -> None:
+        """Make this folder's modules importable, in place of any other's."""
+        if folder is not self._active:
+            self._activation.close()
+            self._active = folder
+            if folder:
+                self._activation.enter_context(folder.importable())
+
+    def call(self, call: Call) -> Any:
+        """The outcome. A plain function runs outside the event loop, since it may start one of its own."""
+        self.activate(self._folders[call.plugin])
+        try:
+            outcome = self.plugins[call.plugin].call(pickle.loads(call.argument))
+            return self.loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
+        except BaseException as error:
+            return self._failure(error)
+
+    async def call_async(self, call: Call) -> Any:
+        self.activate(self._folders[call.plugin])
+        source = self._sources[call.plugin]
+        limit = asyncio.timeout(source.limit_s)
+        try:
+            async with limit:
+                return await self.plugins[call.plugin].call(pickle.loads(call.argument))
+        except BaseException as error:
+            return source.timeout() if limit.expired() else self._failure(error)
+
+    def _failure(self, error: BaseException) -> Failure:
+        if isinstance(error, KeyboardInterrupt | BdbQuit) and not self._timed:
+            raise error
+        return Failure(users_traceback(error))
+
+
+def serve(descriptor: int) -> None:
+    """The life of a process of the pool. It answers each call with its number and its outcome."""
+    # Schedulers signal every process of a job, and the controller wants to finish its step. A handler and not
+    # SIG_IGN, which a plugin's own children would inherit: it must be able to terminate them.
+    for number in POLITE:
+        signal.signal(number, lambda *_: None)
+    fork_under_reaper(descriptor)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.set_inheritable(descriptor, False)
+    controller, own_id = Connection(descriptor), os.getpid()
+
+    def send(message: Any) -> None:
+        if os.getpid() != own_id:  # the plugin has forked, and its child has returned too
+            os._exit(0)
+        controller.send(message)
+
+    sources, sys.path[:] = controller.recv()
+    del sys.argv[1:]  # a plugin may parse it
+    packages.prefer_users()
+    try:
+        runner = Runner(sources, timed=True)
+    except UserError as error:
+        send(Failure(str(error)))
+        return
+    send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
+    while True:
+        calls = controller.recv()
+        if runner.plugins[calls[0].plugin].is_async:
+            runner.loop.run_until_complete(_serve_async(runner, calls, controller, send))
+            continue
+        for call in calls:
+            outcome = runner.call(call)
+            signal.alarm(0)  # one that a call left behind would ring in the next
+            send((call.number, outcome))
+
+
+async def _serve_async(
+    runner: Runner, calls: list[Call], controller: Connection, send: Callable[[Any], None]
+) -> None:
+    """Run these calls at once, with any that arrive meanwhile, until none is left."""
+    running: dict[int, asyncio.Task] = {}
+    idle = asyncio.Event()
+
+    async def answer(call: Call) -> None:
+        outcome = await runner.call_async(call)
+        del running[call.number]
+        send((call.number, outcome))
+        if not running:  # the next message may be for a plain function
+            runner.loop.remove_reader(controller)
+            idle.set()
+
+    def start(more: list[Call]) -> None:
+        running.update({call.number: asyncio.create_task(answer(call)) for call in more})
+
+    start(calls)
+    runner.loop.add_reader(controller, lambda: start(controller.recv()))
+    await idle.wait()
+
+
+class InProcess:
+    """Stands in for the pool, without time limits, so that `breakpoint()` works in a function."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._path = list(sys.path)
+        self._users_modules: dict[str, Any] = {}
+        with self._as_user():
+            self._runner = Runner(sources, timed=False)
+            self._runner.activate(None)
+        self.descriptions = [plugin.description for plugin in self._runner.plugins]
+
+    def begin_step(self) -> None:
+        """Only the pool counts timeouts."""
+
+    def submit(self, calls: Sequence[tuple[int, Any]]) -> list[Future]:
+        futures: list[Future] = [Future() for _ in calls]
+        with self._as_user():
+            try:
+                for future, (plugin, argument) in zip(futures, calls, strict=True):
+                    future.set_result(self._runner.call(Call(0, plugin, pickle.dumps(argument))))
+            finally:
+                self._runner.activate(None)
+        return futures
+
+    def close(self) -> None:
+        asyncio.set_event_loop(None)
+        self._runner.loop.close()
+
+    @contextmanager
+    def _as_user(self) -> Iterator[None]:
+        # Modules are put back and not imported anew, or there would be two classes called UserError.
+        def contested() -> dict[str, Any]:
+            names = [name for name in sys.modules if name.partition(".")[0] in ("models", "workers")]
+            return {name: sys.modules.pop(name) for name in names}
+
+        our_modules, our_path = contested(), sys.path
+        packages.prefer_users()
+        sys.modules.update(self._users_modules)
+        sys.path = self._path
+        try:
+            yield
+        finally:
+            self._users_modules, sys.path = contested(), our_path
+            packages.prefer_ours()
+            sys.modules.update(our_modules)

@@ -1,0 +1,102 @@
+"""From an entry of `reward.fn` to a plugin: a built-in, a file, a module, an entry point or a URL."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from difflib import get_close_matches
+from functools import partial
+from typing import Any, NamedTuple
+
+from models.errors import UserError
+from rlhf.plugins.loading import Folder, file_of
+from rlhf.plugins.runner import Failure, Plugin, Source
+from rlhf.rewards.contracts import CONTRACTS, Arguments, BadReturn, Grade, Signature, call, recognise
+
+BUILT_IN = {
+    "gsm8k": "rlhf.rewards.graders:gsm8k",
+    "math": "rlhf.rewards.math_grader:math",
+    "exact_match": "rlhf.rewards.graders:exact_match",
+    "regex": "rlhf.rewards.graders:regex",
+}
+_USUAL_NAMES = ("compute_score", "reward_func")  # verl's and OpenRLHF's
+
+type Outcome = list[Grade] | Failure
+
+
+class Question(NamedTuple):
+    """The argument of one call."""
+
+    samples: int
+    arguments: Arguments
+
+
+def is_url(entry: str) -> bool:
+    return entry.startswith(("http://", "https://"))
+
+
+def source_of(entry: str, timeout_s: float, headers: dict[str, str]) -> Source:
+    limit_name = f"reward.timeout_s={timeout_s:g}"
+    if not is_url(entry):
+        place = BUILT_IN.get(entry, entry).partition(":")[0]
+        return Source(place, partial(_load_function, entry), timeout_s, limit_name)
+    from rlhf.rewards.remote import Server
+
+    server = Server(entry, timeout_s, headers)
+    server.check()
+    return Source("", partial(_load_server, server), server.longest_call_s, limit_name)
+
+
+def _load_function(entry: str, folder: Folder) -> Plugin:
+    place, _, name = BUILT_IN.get(entry, entry).partition(":")
+    try:
+        if name or file_of(place):
+            function, name = folder.load(place, [name] if name else _USUAL_NAMES)
+        else:
+            module, attribute = _entry_point(entry)
+            function, name = folder.load(module, [attribute])[0], entry
+        signature = recognise(function, name)
+    except UserError as error:
+        raise UserError(f"reward.fn: {entry}: {error}") from None
+    return Plugin(partial(_grade, function, signature), signature.is_async, signature)
+
+
+def _load_server(server: Any, folder: Folder) -> Plugin:
+    signature = recognise(server, "url")
+
+    async def grade(question: Question) -> Outcome:
+        try:
+            return await _grade(server, signature, question)  # type: ignore[misc]
+        except (ValueError, ConnectionError) as error:
+            return Failure(str(error), divisible=False, timed_out=isinstance(error, ConnectionError))
+
+    return Plugin(grade, True, signature)
+
+
+def _grade(function: Callable, signature: Signature, question: Question) -> Outcome | Awaitable[Outcome]:
+    logs: Arguments = {}
+
+    def read(value: Any) -> Outcome:
+        try:
+            return CONTRACTS[signature.contract].grades(value, question.samples, logs)
+        except BadReturn as error:
+            return Failure(str(error), divisible=False)
+
+    async def read_later(value: Awaitable) -> Outcome:
+        return read(await value)
+
+    value = call(function, signature, question.arguments, logs)
+    return read_later(value) if inspect.isawaitable(value) else read(value)
+
+
+def _entry_point(name: str) -> tuple[str, str]:
+    """The module and the attribute of an installed reward."""
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group="rlhf.rewards")
+    if name in installed.names:
+        return installed[name].module, installed[name].attr
+    known = [*BUILT_IN, *sorted(installed.names)]
+    hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, 1))
+    raise UserError(
+        f"no reward has this name.{hint} "
+        f"Give file.py:name, package.module:name, a URL, or one of {', '.join(known)}"
+    )

@@ -1,0 +1,37 @@
+"""Trying the reward functions before any worker starts."""
+
+import torch
+
+from models.errors import UserError
+from rlhf.data.prompts import Prompt
+from rlhf.rewards.scores import Scores
+from rlhf.rollout.environment import Environment
+from workers.batch import Batch
+
+_TRIAL_ROWS = 4
+
+
+def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] | None:
+    """Call the reward functions on a few rows, with the row's answer and then its prompt as the response."""
+    rewards = environment.rewards
+    if rewards.settings.model and not rewards.settings.fn:
+        return None
+    prompts = [environment.prompts[index] for index in range(min(_TRIAL_ROWS, len(environment.prompts)))]
+    responses, group, limit = [], [], environment.sampling.max_tokens
+    for index, prompt in enumerate(prompts):
+        answer = "" if prompt.answer is None else str(prompt.answer)
+        for ids in filter(
+            None, (environment.policy.tokenizer.encode(answer, add_special_tokens=False), prompt.ids)
+        ):
+            responses.append(ids[-limit:])
+            group.append(index)
+    batch = Batch.of([prompt.ids for prompt in prompts], responses, group)
+    batch = batch.with_per_response(truncated=torch.zeros(len(batch), dtype=torch.bool))
+    scores = rewards.score(prompts, batch, 0, None)
+    # Beside a reward model, which is not loaded yet, a function may rightly apply to none of these rows.
+    if scores.failed.all() and rewards.settings.max_failed < 1 and not rewards.settings.model:
+        raise UserError(
+            f"reward.fn failed on all of {len(batch)} trial responses. If it only scores real ones, set "
+            f"reward.max_failed=1. The first failure: {scores.first_error}"
+        )
+    return prompts, batch, scores

@@ -1,0 +1,114 @@
+"""The one start-up sequence: run folder, plugins, cluster, workers. `train`, `eval` and `Workers` use it."""
+
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Self
+
+from models.errors import UserError
+from rlhf import console
+from rlhf.config.loading import format_override
+from rlhf.config.schemas import BaseConfig
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.identity import identity_of
+from rlhf.runs.method import Method
+from rlhf.runs.run import Run
+from rlhf.runs.saving import Saver
+from rlhf.runs.tracking import require_clients
+from rlhf.signals import on_signals
+from workers.cluster.actors import WorkerLost
+from workers.cluster.connection import connect
+from workers.launch import Deployment
+from workers.layout import count_workers
+from workers.memory.resolve import MemorySettings
+from workers.spec import WorkerSpec
+
+type Plugins = Callable[[Path], AbstractContextManager]  # given the folder for logs
+
+
+class Session:
+    """Entering locks the run folder and starts the plugins. `workers` then starts Ray and the models."""
+
+    def __init__(self, config: BaseConfig, spec: WorkerSpec, plugins: Plugins, command: bool = True) -> None:
+        """A `command` shows its progress, and takes over signals and standard error. A script's does not."""
+        self._config, self._spec, self._plugins, self._command = config, spec, plugins, command
+        self._size = count_workers(spec, config.cluster)
+        self.folder = RunFolder(config.run)
+
+    def __enter__(self) -> Self:
+        folder = self.folder
+        is_new = not folder.path.exists()
+        with ExitStack() as stack:
+            if self._command:
+                stack.enter_context(on_signals(patient=False))
+            stack.enter_context(folder.locked())
+            if self._command:
+                stack.enter_context(console.noise_to(folder.logs / "controller.log"))
+            try:
+                stack.enter_context(self._plugins(folder.logs))
+            except UserError:
+                if is_new:
+                    shutil.rmtree(folder.path, ignore_errors=True)
+                raise
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    @contextmanager
+    def workers(self) -> Iterator[Deployment]:
+        """New workers, on a new connection to Ray. A private Ray lives as long as they do."""
+        with ExitStack() as stack:
+            with self._working("Starting Ray"):
+                cluster = stack.enter_context(connect(self._config.cluster, self._size))
+            if self._command:
+                stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
+            device = "GPU" if cluster.on_gpus else "CPU"
+            with self._working(f"Loading the models on {self._size} {device} worker(s)"):
+                workers = Deployment(self._spec, cluster, self.folder.logs, first_import="rlhf")
+            yield stack.enter_context(workers)
+
+    def _working(self, text: str) -> AbstractContextManager:
+        return console.working(text) if self._command else nullcontext()
+
+
+def run_to_end(method: Method) -> Path:
+    """Run the method's loop, again from the last checkpoint whenever a worker is lost. Returns its folder."""
+    config, settings = method.config, method.config.run
+    if (settings.profile or 0) > method.steps:
+        raise UserError(f"run.profile is {settings.profile}, but the run has {method.steps} steps")
+    require_clients(settings)
+    restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
+    with Session(config, method.spec, method.running) as session:
+        folder = session.folder
+        saver = Saver(folder, settings, method.policy, identity_of(config, method.contents()))
+        folder.write_config(config)
+        console.say(f"Run folder: {folder.path}")
+        if method.train_rows.dropped:
+            console.warn(f"{method.train_rows.dropped} rows of data.train are too long, and are left out")
+        while True:
+            try:
+                with session.workers() as workers:
+                    _show_memory(workers.memory)
+                    Run(method, folder, saver, workers).to_end()
+                break
+            except WorkerLost as error:
+                restarts[saver.saved_step] += 1
+                count, limit = restarts[saver.saved_step], settings.max_restarts
+                if count > limit:
+                    raise WorkerLost(f"{error}\nGiving up after run.max_restarts={limit} restarts.") from None
+                console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")
+    console.say(f"The model is in {folder.path / 'model'}")
+    return folder.path
+
+
+def _show_memory(memory: MemorySettings) -> None:
+    estimate = f"an estimated {memory.peak / 2**30:.1f} of {memory.capacity / 2**30:.1f} GiB"
+    if memory.chosen:
+        chosen = " ".join(format_override(key, value) for key, value in memory.chosen.items())
+        console.say(f"Memory settings chosen: {chosen}" + (f", for {estimate}" if memory.capacity else ""))
+    if not memory.fits:
+        console.warn(f"this layout may not fit: it needs {estimate}. rlhf plan lists those that do")

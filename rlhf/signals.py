@@ -1,0 +1,59 @@
+"""Polite endings. The first signal asks the run to save and exit, and a second does not wait."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+# Slurm's warning is whichever of these `--signal` names.
+POLITE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_received: list[int] = []
+_unclaimed: list[object] = [signal.SIG_DFL]  # handlers that may be replaced: the default, and our own
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.status = 128 + number
+
+
+class StopRequested(Interrupted):
+    """Raised only where the weights are those of the last finished step, which can therefore be saved."""
+
+
+def stop_if_asked() -> None:
+    if _received:
+        raise StopRequested(_received[0])
+
+
+@contextmanager
+def on_signals(patient: bool) -> Iterator[None]:
+    """With `patient`, the first signal waits for `stop_if_asked`. Otherwise it raises `Interrupted`."""
+
+    def handle(number: int, _: object) -> None:
+        if _received and number == signal.SIGHUP:  # a closing terminal and its shell each send one
+            return
+        if _received or not patient:
+            raise Interrupted(number)
+        _received.append(number)
+        with suppress(OSError):  # not through the console, whose lock the interrupted code may hold
+            os.write(
+                1, b"\nStopping, with a checkpoint of the last finished step. Once more stops at once.\n"
+            )
+
+    def is_ours(number: int) -> bool:
+        """`nohup` has SIGHUP ignored, and a script may use the user signals for something else."""
+        return number in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(number) in _unclaimed
+
+    main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in POLITE if main and is_ours(number)}
+    _unclaimed.append(handle)
+    try:
+        yield
+    finally:
+        _unclaimed.remove(handle)
+        if patient:
+            _received.clear()
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,40 @@
+"""The environment variables of a worker's process."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from models.errors import UserError
+
+FIXED = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs to see its peers' GPUs
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+
+
+def forwarded() -> dict[str, str]:
+    """The controller's settings of the network and the hub, for workers on an existing cluster.
+
+    A submitted job forwards none: its environment is the head node's, and Ray passes its `env_vars` on.
+    """
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        return {}
+    return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+
+
+def use_local_caches() -> None:
+    """Keep compiled kernels on this node's disk, unless the user names a place.
+
+    By default they go into the home folder, where ranks on several nodes trip over each other on NFS.
+    """
+    root = Path(tempfile.gettempdir(), f"rlhf-cache-{os.getuid()}")
+    root.mkdir(mode=0o700, exist_ok=True)
+    if root.lstat().st_uid != os.getuid():  # its content is run as code
+        raise UserError(f"{root} belongs to another user. Remove it, or set TMPDIR on the node")
+    if "XDG_CACHE_HOME" not in os.environ:
+        os.environ.setdefault("VLLM_CACHE_ROOT", str(root / "vllm"))
+    if "TRITON_HOME" not in os.environ:
+        os.environ.setdefault("TRITON_CACHE_DIR", str(root / "triton"))

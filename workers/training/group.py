@@ -1,0 +1,86 @@
+"""The trainer ranks as one object. Each is sent only its share of a batch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from workers.balance import rank_shares
+from workers.batch import Batch, Columns, Loss
+from workers.cluster import process
+from workers.cluster.actors import Actors, Pending
+from workers.spec import Update, WorkerSpec
+from workers.training.transfer import RaggedColumn, Share, in_row_order, ragged_columns
+
+
+class TrainerGroup:
+    """A call returns at once. The ranks work through their calls in order, and `result()` waits for one."""
+
+    def __init__(self, actors: Actors, spec: WorkerSpec, dtype: str, replicas: list[int]) -> None:
+        """`replicas` has each rank's data-parallel rank."""
+        self.spec, self.dtype = spec, dtype
+        self._actors, self._replicas = actors, replicas
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return [name for name, role in self.spec.roles.items() if role.optimizer]
+
+    def forward(
+        self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None
+    ) -> Pending[Columns]:
+        """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`."""
+        replicas = self._replicas
+        if self.spec.roles[role].head == "classifier":  # every tensor-parallel group has all its layers
+            replicas = [rank // self.spec.parallel.tp for rank in range(len(replicas))]
+        rows_by_replica, shares = self._share(batch.bare(), replicas)
+        rows_by_rank = [rows_by_replica[replica] for replica in replicas]
+        call = self._actors.start(_forward, ((role, share, temperature, only) for share in shares))
+        return call.then(lambda answers: in_row_order(zip(rows_by_rank, answers, strict=True)))
+
+    def train(
+        self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0
+    ) -> Pending[Update]:
+        """One optimizer step on the sum of the loss over the batch."""
+        _, shares = self._share(batch, self._replicas)
+        arguments = (("trainer", "train", role, share, loss, lr, temperature) for share in shares)
+        return self._actors.start(process.call, arguments).then(_summed)
+
+    def save(self, role: str, folder: Path) -> Pending[Any]:
+        """Write the master weights and optimizer state, which any layout can load."""
+        return self._on_all("save", role, folder.resolve())
+
+    def load(self, role: str, folder: Path) -> Pending[Any]:
+        return self._on_all("load", role, folder.resolve())
+
+    def export(self, role: str, folder: Path) -> Pending[Any]:
+        """Write the weights as Hugging Face safetensors, into a folder that exists."""
+        return self._on_all("export", role, folder.resolve())
+
+    def usage(self) -> dict[str, float]:
+        """The most that any rank has used since this was last asked."""
+        ranks = self._on_all("usage").result()
+        return {name: max(rank[name] for rank in ranks) for name in ranks[0]}
+
+    def _on_all(self, method: str, *arguments: Any) -> Pending[list[Any]]:
+        return self._actors.start(process.call, [("trainer", method, *arguments)] * len(self._replicas))
+
+    def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:
+        """Each replica's rows, and each rank's share. Shares are made lazily, so the first starts early."""
+        rows = rank_shares(batch, max(replicas) + 1)
+        share_of = cache(lambda replica: ray.put(Share(batch, rows[replica])))
+        return rows, map(share_of, replicas)
+
+
+def _forward(role: str, share: Batch, temperature: float, only: str | None) -> dict[str, RaggedColumn]:
+    batch = process.call("trainer", "forward", role, share, temperature)
+    return {} if batch is None else ragged_columns(batch, only)
+
+
+def _summed(updates: list[Update]) -> Update:
+    metrics: Counter[str] = Counter()
+    for update in updates:
+        metrics.update(update.metrics)
+    return Update(dict(metrics), updates[0].grad_norm)

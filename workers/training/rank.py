@@ -1,0 +1,124 @@
+"""One trainer rank: its share of every role's model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from models.files import adapters
+from models.files.weights import write_weights
+from models.parallel.gather import Keep, whole_shapes, whole_tensors
+from workers.batch import Batch, Loss
+from workers.colocation import Colocation, Sleeper
+from workers.cpu import megatron as cpu_shims
+from workers.settings import ParallelSettings
+from workers.spec import Role, Update, WorkerSpec
+from workers.training import checkpoint
+from workers.training.checkpoint_weights import write_frozen_names
+from workers.training.classifier import Classifier
+from workers.training.model import MegatronModel
+from workers.training.trainer import Trainer
+
+
+def join_groups(store: Any, rank: int, size: int, layout: ParallelSettings, timeout_s: float) -> None:
+    cpu_shims.install()
+    # On Hopper and later torch 2.11 prefers cuDNN's attention, which plans anew for every shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    timeout = timedelta(seconds=timeout_s)
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    parallel_state.initialize_model_parallel(
+        layout.tp,
+        layout.pp,
+        layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        distributed_timeout_minutes=ceil(timeout_s / 60),
+    )
+
+
+class TrainerRank:
+    """What `TrainerGroup` calls on each rank. The process groups must exist."""
+
+    def __init__(self, spec: WorkerSpec, engine: Sleeper | None = None) -> None:
+        """`engine` shares the device, and is put to sleep whenever a role needs it."""
+        self._spec = spec
+        self.colocation = Colocation(spec.parallel.offload == "all", engine)
+        self.models: dict[str, Any] = {}
+        for name, role in spec.roles.items():
+            if role.base_of is None:
+                self.models[name] = self._build(role)
+                self.colocation.add(name, self.models[name].weights)
+
+    def _build(self, role: Role) -> MegatronModel | Classifier:
+        on_gpu = torch.cuda.is_available()
+        dtype, micro_tokens = getattr(torch, self._spec.dtype_on(on_gpu)), self._spec.micro_tokens_on(on_gpu)
+        if role.head == "classifier":
+            return Classifier(role, self.colocation.device, dtype, micro_tokens)
+        kind = Trainer if role.optimizer else MegatronModel
+        return kind(role, self._spec.parallel, dtype, micro_tokens)
+
+    def replica(self) -> int:
+        return parallel_state.get_data_parallel_rank()
+
+    def forward(self, role: str, batch: Batch, temperature: float) -> Batch | None:
+        """The batch with the model's outputs as columns, on the one rank of each replica that reports."""
+        if adapted := self._spec.roles[role].base_of:
+            with self._using(adapted) as model, model.without_adapter():
+                return model.forward(batch, temperature)
+        with self._using(role) as model:
+            if isinstance(model, Classifier):
+                return model.forward(batch)
+            return model.forward(batch, temperature)
+
+    def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
+        with self._using(role) as model:
+            return model.train(batch, loss, lr, temperature)
+
+    def save(self, role: str, folder: Path) -> None:
+        with self._using(role) as model:
+            checkpoint.save(model.optimizer, folder)
+            if self._spec.roles[role].adapter:
+                frozen = whole_shapes(model.stages, lambda name: not adapters.is_trained(name))
+                if torch.distributed.get_rank() == 0:
+                    write_frozen_names(folder, frozen)
+
+    def load(self, role: str, folder: Path) -> None:
+        with self._using(role) as model:
+            checkpoint.load(model.optimizer, folder)
+
+    def export(self, role: str, folder: Path) -> None:
+        adapter = self._spec.roles[role].adapter
+        with self._using(role):
+            if adapter:
+                _write(adapters.write_adapter, folder, self.whole_tensors(role, adapters.is_trained))
+            if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
+                _write(write_weights, folder, self.whole_tensors(role))
+
+    def usage(self) -> dict[str, float]:
+        return self.colocation.usage()
+
+    def whole_tensors(
+        self, role: str, keep: Keep = lambda name: not adapters.is_lora(name)
+    ) -> Iterator[dict[str, Tensor]]:
+        """Buckets of the role's tensors under Hugging Face names. The role must hold the device."""
+        return whole_tensors(self.models[role].stages, int(self._spec.parallel.bucket_mb * 2**20), keep)
+
+    @contextmanager
+    def _using(self, role: str) -> Iterator[Any]:
+        with self.colocation.held_by(role):
+            yield self.models[role]
+
+
+def _write(writer: Callable[..., None], folder: Path, buckets: Iterator[dict[str, Tensor]]) -> None:
+    tensors = (item for bucket in buckets for item in bucket.items())
+    if torch.distributed.get_rank() == 0:
+        writer(folder, tensors)
+    else:
+        for _ in tensors:  # the writer needs this rank's shards
+            pass
