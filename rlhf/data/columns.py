@@ -1,15 +1,23 @@
 """Finding a column in a row, however its name was typed."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from models.errors import UserError
 
 type Row = dict[str, Any]
+type Rows = Iterator[tuple[str, Row]]  # each after its place, such as `line 7`
 
 ABSENT: Any = object()
 
 
+class ArrowRow(dict[str, Any]):
+    """A row in which every nested mapping has the keys of all the others, with `None` where it had none."""
+
+
+@lru_cache(maxsize=1024)
 def folded(name: str) -> str:
     return name.strip().casefold().replace(" ", "_")
 
@@ -33,7 +41,20 @@ def find(row: Any, name: str, default: Any = ABSENT) -> Any:
     if key is not None:
         return row[key]
     head, dot, rest = name.partition(".")
-    return find(find(row, head), rest, default) if dot else default
+    return find(from_json(find(row, head)), rest, default) if dot else default
+
+
+def from_json(value: Any) -> Any:
+    """What a text holds if it is JSON, which is how a table's cell holds a nested value. Else the value."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def is_blank(value: Any) -> bool:
+    """A table has an empty cell where other formats have a null."""
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def require(row: Row, name: str, key: str) -> Any:
@@ -43,5 +64,16 @@ def require(row: Row, name: str, key: str) -> Any:
     return value
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        last = {name: index for index, (name, _) in enumerate(pairs)}
+        repeated = next(name for index, (name, _) in enumerate(pairs) if last[name] != index)
+        raise ValueError(f"the name {repeated!r} appears twice; remove one")
+    return row
+
+
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(name[:60] for name in list(names)[:40]) or "none"
+    names = list(names)
+    more = f" and {len(names) - 40:,} more" if len(names) > 40 else ""
+    return ", ".join(name[:60] for name in names[:40]) + more or "none"

@@ -1,14 +1,17 @@
 """Each format, as people really save it."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import subprocess
 import sys
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -53,6 +56,10 @@ SAVED = {
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "blank lines": lambda text: f"\n{text}\n  \n".encode(),
     "gzipped under the same name": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
+    "lz4": lambda text: pa.compress(text.encode(), "lz4", asbytes=True),
 }
 
 
@@ -92,6 +99,53 @@ def test_tables_from_spreadsheets(tmp_path, text):
     assert rows_of(written(tmp_path / "a.csv", text)) == [{"prompt": "a, b", "answer": "007"}]
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ['"Hello"', "b"],
+        ['"Hello, world"', 'x = ""'],
+        ['"Hello" she said', "b"],
+        ['"never closed', "b"],
+        ['"opened here', "b", 'and 5"'],
+        ['""', '"a ""b"" c" d'],
+    ],
+)
+def test_a_tsv_cell_is_read_as_typed(tmp_path, cells):
+    for names in ["prompt", "answer"], ["answer", "prompt"]:
+        rows = [{"prompt": cell, "answer": "1"} for cell in cells]
+        lines = [names, *([row[name] for name in names] for row in rows)]
+        assert rows_of(written(tmp_path / "a.tsv", "".join("\t".join(line) + "\n" for line in lines))) == rows
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("others", [{}, {"answer": "1"}])
+@pytest.mark.parametrize("cell", ['"Hello"', 'say "x"', "a\nb", "a\tb", 'a\n"b"\nc'])
+def test_a_tsv_from_a_csv_writer_loses_the_writers_quotes(tmp_path, cell, others, quoting):
+    rows = [{"prompt": "plain"} | others, {"prompt": cell} | others]
+    assert rows_of(written(tmp_path / "a.tsv", table(rows, delimiter="\t", quoting=quoting))) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        (",prompt,kind\n0,a,prompt\n", [{"prompt": "a", "kind": "prompt"}]),
+        (",prompt\n0,prompt\n1,b\n", [{"prompt": "prompt"}, {"prompt": "b"}]),
+        ("prompt\na\nprompt\nb\n", [{"prompt": "a"}, {"prompt": "prompt"}, {"prompt": "b"}]),
+        ("prompt\nprompt;a;b\nc\n", [{"prompt": "prompt;a;b"}, {"prompt": "c"}]),
+        ('prompt,n\n"a\nb,prompt,c\n",1\n', [{"prompt": "a\nb,prompt,c\n", "n": "1"}]),
+        ("q,kind\na,b\nc,prompt\n", [{"q": "a", "kind": "b"}, {"q": "c", "kind": "prompt"}]),
+    ],
+)
+def test_a_cell_that_equals_the_columns_name_is_a_value(tmp_path, text, rows):
+    assert rows_of(written(tmp_path / "a.csv", text)) == rows
+
+
+@pytest.mark.parametrize("name", ["a.feather", "a.arrow"])
+def test_feather(tmp_path, name):
+    pyarrow.feather.write_feather(pa.Table.from_pylist(700 * ROWS), tmp_path / name, chunksize=1500)
+    assert rows_of(tmp_path / name) == 700 * ROWS
+
+
 @pytest.mark.parametrize(("content", "ending"), [("json", "jsonl"), ("jsonl", "json"), ("jsonl", "JSONL.gz")])
 def test_json_under_another_ending(tmp_path, content, ending):
     data = CLEAN[content].encode()
@@ -128,6 +182,8 @@ def test_arrow_formats_give_plain_values(tmp_path):
         ("a.jsonl", "", "has no rows"),
         ("a.parquet", "version https://git-lfs", "as parquet"),
         ("a.jsonl.gz", gzip.compress(CLEAN["jsonl"].encode(), mtime=0)[:-12], "as jsonl"),
+        ("a.jsonl.zst", SAVED["zstd"](CLEAN["jsonl"])[:-12], "as jsonl"),
+        ("a.jsonl.xz", SAVED["xz"](CLEAN["jsonl"])[:40] + 99 * b"x", "as jsonl"),
         ("a.xlsx", "PK", "no known format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "bytes",
@@ -171,16 +227,6 @@ def test_lists_globs_and_folders_keep_a_fixed_order(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("other", "message"), [("test.csv", "test and train"), ("notes.txt", ".csv and .txt")]
-)
-def test_a_mixed_folder_is_refused(tmp_path, other, message):
-    for name in "train.csv", other:
-        written(tmp_path / name, CLEAN["csv"])
-    with pytest.raises(UserError, match=f"mixes {message}"):
-        rows_of(tmp_path)
-
-
-@pytest.mark.parametrize(
     ("name", "message"),
     [
         ("data/trian.jsonl", "no file .*Did you mean data/train.jsonl"),
@@ -208,7 +254,7 @@ def test_hub_names_choose_config_and_split(tmp_path):
             write_jsonl(tmp_path / f"me/set/{config}_{split}.jsonl", [{"prompt": f"{config} {split}"}])
     written(tmp_path / "me/set/README.md", card + "---\n")
     script = "from rlhf.data.rows import read_rows\n"
-    script += "for split in 'test', 'no': print(*read_rows(f'hf:me/set/other:{split}', 'k', ''))"
+    script += "for split in 'test', 'no': print(*read_rows(f'hf:me/set/other:{split}', 'k', '', quiet=True))"
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True

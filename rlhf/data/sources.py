@@ -1,0 +1,214 @@
+"""Which files a name such as `data.train` stands for: one file, a glob's matches, or a folder's data."""
+
+import glob
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+
+from models.errors import UserError
+from rlhf.data.columns import listed
+from rlhf.data.compression import ENDINGS, without_compression
+from rlhf.data.formats import READERS, format_of
+
+HUB_FORM = "hf:OWNER/NAME[/CONFIG]:SPLIT, as in hf:openai/gsm8k/main:train"
+
+_SPLIT_WORDS = {
+    "train": "train(ing)?",
+    "validation": "val|valid|validation|dev|eval|evaluation",
+    "test": "tests?|testing|h[eo]ld[-_]?out",
+}
+_SPLITS_FOR = {"train": ("train",), "val": ("validation", "test")}  # the first that exists is read
+_DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_SHARD = re.compile(r"(?P<series>.*)-(?P<index>\d+)-of-(?P<count>\d+)\b")
+_CACHE = re.compile(r"cache-.*\.arrow")
+_CURE = "Name those to read, or give a glob"
+
+
+@dataclass
+class Selection:
+    files: list[Path] = field(default_factory=list)
+    left_out: dict[Path, str] = field(default_factory=dict)  # with the reason
+
+
+def select_files(name: str, split: str) -> Selection:
+    """The files to read for `name`. `split` is `train` or `val`, and chooses among a folder's splits."""
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir():
+            return _from_folder(path, split)
+        selection = Selection([path]) if path.is_file() else _from_glob(path)
+        if not selection.files:
+            raise UserError(f"there is no file {path.absolute()}.{_hint(name, path)}")
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or name}: {error.strerror}") from None
+    for file in selection.files:
+        if format_of(file) not in READERS:
+            raise UserError(
+                f"{file} is of no known format. The endings are {listed(READERS)}, "
+                f"each also followed by {listed(ENDINGS)}"
+            )
+    return selection
+
+
+def _hint(name: str, path: Path) -> str:
+    beside = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    if near := get_close_matches(path.name, beside, 1):
+        return f" Did you mean {path.parent / near[0]}?"
+    return f" A hub data set is written {HUB_FORM}." if not path.suffix and name.count("/") == 1 else ""
+
+
+def _from_glob(pattern: Path) -> Selection:
+    selection = Selection()
+    for path in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
+        if path.is_dir():
+            if "**" not in str(pattern):
+                selection.left_out[path] = "a folder"
+        elif path.suffix == ".arrow" and _is_leftover(path):
+            selection.left_out[path] = "no part of the saved data set"
+        else:
+            selection.files.append(path)
+    return selection
+
+
+def _is_leftover(path: Path) -> bool:
+    shards = _saved_shards(path.parent)
+    return bool(_CACHE.fullmatch(path.name)) if shards is None else path not in shards
+
+
+def _from_folder(folder: Path, split: str) -> Selection:
+    left_out: dict[Path, str] = {}
+    found = [path.relative_to(folder) for path in _data_files(folder, split, left_out, set())]
+    if not found:
+        raise UserError(f"the folder {folder} holds no file ending in {listed(READERS)}")
+    chosen = _of_split(found, split, folder)
+    left_out |= {folder / path: "another split" for path in sorted(set(found) - set(chosen))}
+    # Reading them all would train on a README, or on a converted copy.
+    formats = sorted({format_of(path) for path in chosen})
+    if len(formats) > 1:
+        raise UserError(
+            f"the folder {folder} mixes {' and '.join(formats)} files ({_names(chosen)}). {_CURE}"
+        )
+    _refuse_two_versions(chosen, folder)
+    return Selection([folder / path for path in chosen], left_out)
+
+
+def _data_files(folder: Path, split: str, left_out: dict[Path, str], seen: set[Path]) -> Iterator[Path]:
+    """The data files in and below a folder, sorted. Everything else is entered in `left_out`."""
+    if folder.resolve() in seen:
+        left_out[folder] = "a link to a folder that is read already"
+        return
+    seen.add(folder.resolve())
+    entries = [path for path in sorted(folder.iterdir()) if path.name not in _DESCRIPTIONS]
+    if (shards := _saved_shards(folder)) is not None:
+        left_out |= {path: "no part of the saved data set" for path in entries if path not in shards}
+        yield from shards
+        return
+    if saved_split := _saved_split(folder, split):
+        left_out |= {path: "another split" for path in entries if path != saved_split}
+        entries = [saved_split]
+    for path in entries:
+        if path.name.startswith((".", "_")):
+            left_out[path] = "hidden"
+        elif path.is_dir():
+            yield from _data_files(path, split, left_out, seen)
+        elif _CACHE.fullmatch(path.name):
+            left_out[path] = "a cache of datasets"
+        elif format_of(path) in READERS:
+            yield path
+        else:
+            left_out[path] = "no known format"
+
+
+def _saved_shards(folder: Path) -> list[Path] | None:
+    """The files of the data set, if `Dataset.save_to_disk` wrote this folder."""
+    shards = _stated(folder / "state.json", "_data_files")
+    return None if shards is None else [folder / shard["filename"] for shard in shards]
+
+
+def _saved_split(folder: Path, split: str) -> Path | None:
+    """The folder of the split to read, if `DatasetDict.save_to_disk` wrote this one."""
+    names = _stated(folder / "dataset_dict.json", "splits")
+    if not names:
+        return None
+    fitting = ([name for name in names if _splits_in(name) == {wanted}] for wanted in _SPLITS_FOR[split])
+    chosen = next(filter(None, fitting), names)
+    if len(chosen) > 1:
+        raise UserError(f"{folder} has the splits {listed(names)}. Name one, as in {folder / chosen[0]}")
+    return folder / chosen[0]
+
+
+def _stated(file: Path, key: str) -> list | None:
+    if not file.is_file():
+        return None
+    try:
+        return json.loads(file.read_bytes()).get(key)
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"cannot read {file}, which says what the folder holds: {error}") from None
+
+
+def _splits_in(name: str) -> frozenset[str]:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return frozenset(
+        split
+        for split, forms in _SPLIT_WORDS.items()
+        if re.search(rf"(?<![a-z])({forms})(set|data)?(?![a-z])", words)
+    )
+
+
+def _named_part(path: Path) -> Path:
+    """The path as far as its first part that names a split, or the empty path."""
+    return next((part for part in [*reversed(path.parents), path] if _splits_in(part.name)), Path())
+
+
+def _of_split(files: list[Path], split: str, folder: Path) -> list[Path]:
+    """All the files if their names tell no splits apart, and otherwise those of this split."""
+    by_splits = defaultdict(list)
+    for path in files:
+        by_splits[_splits_in(_named_part(path).name)].append(path)
+    wanted = [frozenset([name]) for name in _SPLITS_FOR[split] if frozenset([name]) in by_splits]
+    named = [splits for splits in by_splits if splits]
+    if len(by_splits) == 1 or (wanted and len(named) == 1):
+        return files
+    if not wanted or any(len(splits) != 1 for splits in by_splits):
+        raise UserError(
+            f"cannot tell which files in {folder} are its {_SPLITS_FOR[split][0]} split ({_names(files)}). "
+            f"{_CURE}"
+        )
+    chosen = by_splits[wanted[0]]
+    if len(set(map(_subset, chosen))) > 1:
+        raise UserError(
+            f"the folder {folder} has several {min(wanted[0])} splits ({_names(chosen)}). {_CURE}"
+        )
+    return chosen
+
+
+def _subset(path: Path) -> tuple[Path, str]:
+    """What tells `main/train` from `socratic/train`, and the hub's `train_sft` shards from `train_gen`."""
+    part = _named_part(path)
+    shard = _SHARD.match(part.name)
+    return part.parent, shard["series"] if shard else ""
+
+
+def _refuse_two_versions(files: list[Path], folder: Path) -> None:
+    """A file beside its compressed copy, or shards of two saves, would give rows twice."""
+    first_of: dict[tuple[Path, str, str], Path] = {}
+    counts: dict[tuple[Path, str], tuple[str, Path]] = {}
+    for path in files:
+        shard = _SHARD.match(path.name)
+        name, index = (shard["series"], shard["index"]) if shard else (without_compression(path.name), "")
+        other = first_of.setdefault((path.parent, name, index), path)
+        if shard:
+            count, first = counts.setdefault((path.parent, name), (shard["count"], path))
+            other = other if count == shard["count"] else first
+        if other != path:
+            raise UserError(
+                f"{other} and {path} in {folder} look like two versions of the same data. {_CURE}"
+            )
+
+
+def _names(paths: Iterable[Path]) -> str:
+    return listed(map(str, paths))
