@@ -1,6 +1,8 @@
 """The `data.*` keys."""
 
+import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -12,6 +14,7 @@ type Sources = Name | Annotated[list[Name], Field(min_length=1)]
 
 # Not str.format: prompts are full of braces, as in \boxed{} and JSON, which must stay as they are.
 PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w.]*\})\}|\{([^\W\d][\w.]*)\}")
+_FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|jinja2?|j2|tmpl|tpl|template|prompt)", re.IGNORECASE)
 
 
 class DataSettings(Settings):
@@ -28,15 +31,31 @@ class DataSettings(Settings):
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What becomes of a longer prompt. `truncate` keeps its end. A validation row is never dropped."""
     prompt_template: str | None = None
-    """Text around the prompt, or the last user message: `{prompt}` stands for it, `{name}` for a column."""
+    """Text around the prompt, or the last user message: `{prompt}` stands for it, `{name}` for a column.
+    It can be a file's name."""
     system_prompt: Name | None = None
-    """A system message for every prompt, in place of the row's own. It implies `data.as_chat`."""
+    """A system message for every prompt, in place of the row's own, or the name of a file that holds it.
+    It implies `data.as_chat`."""
     as_chat: bool = False
     """Send a string prompt through the chat template, as a user message."""
     chat_template_kwargs: dict[str, Any] = {}
-    """Variables for the chat template, such as `enable_thinking`."""
+    """Variables for the chat template, such as `enable_thinking`. `chat_template` replaces the
+    template by this text or file."""
     shuffle: bool = True
     """Give each epoch its own order, from `run.seed`. Otherwise the order is that of the files."""
+
+    @field_validator("prompt_template", "system_prompt")
+    @classmethod
+    def _from_file(cls, text: str | None) -> str | None:
+        return text and _text_or_file(text)
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _template_from_file(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        template = variables.get("chat_template")
+        return (
+            variables | {"chat_template": _text_or_file(template)} if isinstance(template, str) else variables
+        )
 
     @field_validator("prompt_template")
     @classmethod
@@ -61,3 +80,18 @@ class DataSettings(Settings):
 
 def _placeholders(template: str) -> list[str]:
     return [name for _, name in PLACEHOLDER.findall(template) if name]
+
+
+def _text_or_file(value: str) -> str:
+    """The text of the file that `value` names, without its last line break, or else `value` itself."""
+    path = os.path.expanduser(value)  # noqa: PTH111  # pathlib raises for many a text that is no path
+    is_file = ("." in value or "/" in value) and os.path.isfile(path)  # noqa: PTH113
+    if not is_file and not _FILE_NAME.fullmatch(value):
+        return value
+    try:
+        text = Path(path).read_text("utf-8-sig").removesuffix("\n")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"it names a file, which must be readable as UTF-8 ({error})") from None
+    if not text.strip():
+        raise ValueError("it names a file, which must hold some text")
+    return text

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import yaml
@@ -35,6 +36,9 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
 }
 _GROUP = "algorithm"
 _CREDENTIAL = re.compile(r"(api_?key|password|secret|(^|\.|access_|api_|auth_|hf_)token)$", re.IGNORECASE)
+_PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
+_LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
+_BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
 
 OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / name), replace=True)
 
@@ -64,6 +68,12 @@ def load[Schema: BaseConfig](
     typed = {_key_of(override): override for override in overrides}
     for key in typed.keys() - {_GROUP} if _GROUP in schema.model_fields else typed:
         _require_known(key, schema)
+    for key in typed.keys() & _PROSE_KEYS:
+        if _BACKSLASH_N.search(typed[key]):
+            raise UserError(
+                f"{key}: on the command line \\n is a backslash and an n, not a line break. Type the line "
+                f"break itself inside the quotes, or put the text in a file and give {key}=FILE"
+            )
     try:
         tree: Any = _compose(overrides, name, folder)
         if run:
@@ -194,11 +204,25 @@ def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> 
         if not Path(folder).is_dir():
             raise UserError(f"--config-dir: there is no folder {folder}")
         folders.insert(0, Path(folder).resolve())
-    stem = re.sub(r"\.yaml$", "", name or "default")
-    home = next((each for each in folders if (each / f"{stem}.yaml").is_file()), None)
+    stem = re.sub(r"\.ya?ml$", "", name or "default")
+    endings = [Path(name).suffix] if name and name != stem else [".yaml", ".yml"]
+    candidates = ((each, f"{stem}{ending}") for each in folders for ending in endings)
+    home, file = next(((each, file) for each, file in candidates if (each / file).is_file()), (None, ""))
     if home is None:
-        names = sorted({file.stem for each in folders for file in each.glob("*.yaml")})
-        raise UserError(f"--config-name: there is no {stem}.yaml. There are: {', '.join(names)}")
+        names = sorted({file.stem for each in folders for file in each.glob("*.y*ml")})
+        raise UserError(f"--config-name: there is no {stem}{endings[0]}. There are: {', '.join(names)}")
+    if file.endswith(".yaml"):
+        return _compose_file(overrides, stem, home, folders)
+    with TemporaryDirectory() as copies:  # Hydra 1.3 reads no other ending
+        # Its subfolder decides where Hydra puts a file's keys. A path that leads elsewhere has none.
+        stem = Path(stem).name if Path(stem).is_absolute() or ".." in Path(stem).parts else stem
+        copy = Path(copies) / f"{stem}.yaml"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes((home / file).read_bytes())
+        return _compose_file(overrides, stem, Path(copies), folders)
+
+
+def _compose_file(overrides: Sequence[str], stem: str, home: Path, folders: list[Path]) -> DictConfig:
     search = "hydra.searchpath=[" + ",".join(f"'file://{each}'" for each in folders if each != home) + "]"
 
     # The schema, not the file, says which keys exist, so Hydra may add any.

@@ -9,6 +9,7 @@ import weakref
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -16,8 +17,10 @@ import numpy as np
 
 from models.errors import UserError
 from rlhf.config.data import DataSettings
+from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.columns import Row, find, folded, require
-from rlhf.data.rendering import Messages, check_template_variables, prompt_content, rendered
+from rlhf.data.messages import Messages
+from rlhf.data.rendering import prompt_content, template_variables, tokenisable
 from rlhf.data.rows import read_rows
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
@@ -33,6 +36,7 @@ class Prompt:
     messages: Messages | None = None  # what `text` was rendered from, for a conversation
     columns: Row | None = None  # the row without its prompt
     where: str = ""  # file and row
+    variables: Variables | None = None  # what the row gave the chat template, such as `tools`
 
 
 class Prompts:
@@ -94,16 +98,26 @@ def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def load_prompts(
-    settings: DataSettings, split: Literal["train", "val"], tokenizer: Any, room: int
+    settings: DataSettings,
+    split: Literal["train", "val"],
+    tokenizer: Any,
+    room: int,
+    now: datetime | None = None,
+    quiet: bool = False,
 ) -> Prompts:
-    """`room` is the number of tokens that the model's context leaves for a prompt."""
+    """The tokenised prompts of `data.train` or `data.val`.
+
+    `room` is the number of tokens that the model's context leaves for a prompt, and `now` the time that
+    the chat template is told. `quiet` prints nothing about the files.
+    """
     key, limit = f"data.{split}", settings.max_prompt_tokens or room
     if limit > room:
         raise UserError(
             f"data.max_prompt_tokens is {limit}, but the model's context leaves {room} tokens for a prompt. "
             "Lower it, or rollout.max_response_tokens"
         )
-    _check_templates(settings, tokenizer)
+    template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now)
+    _require_hidden_answer(settings)
 
     def fitted(prompt: Prompt) -> Prompt | None:
         length = len(prompt.ids)
@@ -120,7 +134,7 @@ def load_prompts(
             f"and the model's context leaves {room}. Shorten it, or set data.overlong=truncate"
         )
 
-    untokenised = _read(settings, split, tokenizer)
+    untokenised = _read(settings, split, template, quiet)
     try:
         prompts = Prompts(map(fitted, _tokenised(untokenised, tokenizer)), settings.shuffle)
     except OSError as error:
@@ -137,8 +151,7 @@ def load_prompts(
     return prompts
 
 
-def _check_templates(settings: DataSettings, tokenizer: Any) -> None:
-    check_template_variables(settings, tokenizer)
+def _require_hidden_answer(settings: DataSettings) -> None:
     answers = [folded(name) for name in ([settings.answer_key] if settings.answer_key else _ANSWER_COLUMNS)]
     for name in settings.template_columns():
         if name != settings.prompt_key and folded(name) in answers:
@@ -148,12 +161,13 @@ def _check_templates(settings: DataSettings, tokenizer: Any) -> None:
             )
 
 
-def _read(settings: DataSettings, split: str, tokenizer: Any) -> Iterator[Prompt]:
+def _read(settings: DataSettings, split: str, template: ChatTemplate, quiet: bool) -> Iterator[Prompt]:
     key, prompt_key = f"data.{split}", folded(settings.prompt_key)
-    for where, row in read_rows(getattr(settings, split), key, settings.template_columns()[0]):
+    for where, row in read_rows(getattr(settings, split), key, settings.template_columns()[0], quiet=quiet):
         try:
             content = prompt_content(row, settings)
-            text = rendered(content, settings, tokenizer)
+            variables = template_variables(row, content, settings, template)
+            text = tokenisable(content if isinstance(content, str) else template.prompt(content, variables))
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
         except UserError as error:
             raise UserError(f"{key}: {where}: {error}") from None
@@ -161,7 +175,7 @@ def _read(settings: DataSettings, split: str, tokenizer: Any) -> Iterator[Prompt
         columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
         source = "" if source is None else str(source).strip()
         messages = None if isinstance(content, str) else content
-        yield Prompt([], text, source or None, answer, messages, columns, where)
+        yield Prompt([], text, source or None, answer, messages, columns, where, variables or None)
 
 
 def _answer(row: Row, column: str | None) -> Any:

@@ -1,25 +1,26 @@
-"""From a row to the text that the model reads."""
+"""From a row to its prompt, as the `data.*` keys shape it."""
 
-import json
 import re
-from typing import Any
 
 from models.errors import UserError
 from rlhf.config.data import PLACEHOLDER, DataSettings
+from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.columns import Row, find, require
-
-type Messages = list[dict[str, Any]]
+from rlhf.data.messages import Content, content_of
 
 MAX_PROMPT_CHARACTERS = 4_000_000
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def prompt_content(row: Row, settings: DataSettings) -> str | Messages:
-    """The row's prompt after `data.prompt_template`, `data.as_chat` and `data.system_prompt`."""
+def prompt_content(row: Row, settings: DataSettings, content: Content | None = None) -> Content:
+    """The row's prompt after `data.prompt_template`, `data.as_chat` and `data.system_prompt`.
+
+    `content` stands in for the prompt's column.
+    """
     template = settings.prompt_template
-    content: str | Messages = ""
-    if template is None or settings.prompt_key in settings.template_columns():
-        content = _checked(require(row, settings.prompt_key, "data.prompt_key"), settings.prompt_key)
+    if template is not None and settings.prompt_key not in settings.template_columns():
+        content = ""
+    elif content is None:
+        content = content_of(row, settings.prompt_key, "data.prompt_key")
     if isinstance(content, str):
         content = _filled(template, content, row) if template else content
         if not (settings.as_chat or settings.system_prompt):
@@ -36,8 +37,22 @@ def prompt_content(row: Row, settings: DataSettings) -> str | Messages:
     return content
 
 
-def rendered(content: str | Messages, settings: DataSettings, tokenizer: Any) -> str:
-    text = content if isinstance(content, str) else _through_chat_template(content, settings, tokenizer)
+def template_variables(
+    row: Row, prompt: Content, settings: DataSettings, template: ChatTemplate
+) -> Variables:
+    """What the row gives the chat template besides its messages."""
+    tools_in_text = settings.prompt_template is not None and "tools" in settings.template_columns()
+    if not isinstance(prompt, str):
+        return template.variables_of(row, with_tools=not tools_in_text)
+    if not tools_in_text and find(row, "tools", None):
+        template.warn_once(
+            "the column 'tools' is not shown: a string prompt needs data.as_chat=true for that"
+        )
+    return {}
+
+
+def tokenisable(text: str) -> str:
+    """The text, unless a tokenizer would choke on it."""
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise UserError(f"the prompt has more than {MAX_PROMPT_CHARACTERS:,} characters")
     try:
@@ -45,43 +60,6 @@ def rendered(content: str | Messages, settings: DataSettings, tokenizer: Any) ->
     except UnicodeEncodeError as error:
         raise UserError(f"the prompt holds half a character, {text[error.start]!a}; remove it") from None
     return text
-
-
-def check_template_variables(settings: DataSettings, tokenizer: Any) -> None:
-    variables = dict(settings.chat_template_kwargs)
-    template = str(variables.pop("chat_template", tokenizer.chat_template))
-    for name in variables:
-        if name not in template:
-            raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
-
-
-def as_messages(value: Any, column: str) -> Messages:
-    if not isinstance(value, list) or not value:
-        raise UserError(f"the column {column!r} must hold text or a list of messages, not {value!r:.80}")
-    messages = []
-    for given in value:
-        role, content = find(given, "role", None), find(given, "content", None)
-        if isinstance(content, list) and all(isinstance(find(part, "text"), str) for part in content):
-            content = "".join(find(part, "text") for part in content)
-        if not isinstance(role, str) or not (isinstance(content, str) or find(given, "tool_calls", None)):
-            raise UserError(f"a message in {column!r} needs a role and text as its content: {given!r:.120}")
-        # Arrow gives each message the keys of all the others, as nulls; templates test for their presence.
-        others = {name: each for name, each in given.items() if each is not None}
-        messages.append(others | {"role": role.strip().lower(), "content": content or ""})
-    return messages
-
-
-def _checked(value: Any, column: str) -> str | Messages:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        raise UserError(f"the column {column!r} is empty; fill in the prompt or remove the row")
-    if isinstance(value, str):
-        if not _MESSAGES_AS_TEXT.match(value):
-            return value
-        try:
-            value = json.loads(value)  # the only way for a table's cell to hold messages
-        except (ValueError, RecursionError):
-            raise UserError(f"the column {column!r} holds messages as text that is not JSON") from None
-    return as_messages(value, column)
 
 
 def _filled(template: str, prompt: str, row: Row) -> str:
@@ -95,22 +73,3 @@ def _filled(template: str, prompt: str, row: Row) -> str:
         return str(cell)
 
     return PLACEHOLDER.sub(value, template)
-
-
-def _through_chat_template(messages: Messages, settings: DataSettings, tokenizer: Any) -> str:
-    if not tokenizer.chat_template and "chat_template" not in settings.chat_template_kwargs:
-        raise UserError(
-            "the prompt is a conversation, but the tokenizer of model.path has no chat template. "
-            "Use string prompts, or give one as data.chat_template_kwargs.chat_template"
-        )
-    begun = messages[-1]["role"] == "assistant"
-    try:
-        return tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=not begun,
-            continue_final_message=begun,
-            **settings.chat_template_kwargs,
-        )
-    except Exception as error:  # a template is a program, and may raise anything
-        raise UserError(f"the chat template refuses this prompt: {error}") from None

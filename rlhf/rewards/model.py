@@ -9,6 +9,7 @@ from torch import Tensor
 from models.errors import UserError
 from models.families import unsupported
 from models.files.source import load_tokenizer, locate, read_config
+from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.prompts import encode
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Grade, Sample
@@ -22,6 +23,7 @@ class RewardModel:
         folder = locate(path, "reward.model", weights=False)
         config = read_config(folder, {}, "reward.model")
         self._tokenizer = load_tokenizer(folder, "reward.model")
+        self._template = ChatTemplate(self._tokenizer, {})
         self._pad = None if unsupported(config) else config.pad_token_id
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
@@ -40,8 +42,8 @@ class RewardModel:
             try:
                 texts[row] = self._text(sample, templated)
                 plain.append(not templated)
-            except Exception as error:  # a template is a program, and may raise anything
-                results[row] = Failure(f"its chat template refuses the conversation: {error}")
+            except UserError as error:
+                results[row] = Failure(str(error))
         groups: dict[int, dict[int, list[int]]] = defaultdict(dict)
         for row, ids in zip(texts, encode(list(texts.values()), plain, self._tokenizer), strict=True):
             if 0 < len(ids) <= self._limit:
@@ -68,7 +70,7 @@ class RewardModel:
         else:
             messages += [last, {"role": "assistant", "content": sample.text}]
         if templated:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False)
+            return self._template.render(messages, sample.prompt.variables or {})
         return "\n\n".join(message["content"] for message in messages)
 
 

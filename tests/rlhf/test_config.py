@@ -89,3 +89,11 @@ def test_a_mistyped_key_is_found_before_anything_heavy_is_imported():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(rlhf, name)) for name in rlhf.__all__)
+
+
+@pytest.mark.parametrize("name", ["mine", "mine.yml"])
+def test_a_file_may_end_in_yml(tmp_path, name):
+    (tmp_path / "base.yaml").write_text("run: {seed: 5}")
+    (tmp_path / "mine.yml").write_text("defaults: [base, {algorithm: grpo}, _self_]\nrun: {steps: 7}")
+    config = rlhf.load_config(REQUIRED, name=name, folder=str(tmp_path))
+    assert (config.run.seed, config.run.steps, config.algorithm.needs_critic) == (5, 7, False)

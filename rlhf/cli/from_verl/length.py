@@ -36,10 +36,10 @@ def _rows(verl: Translation) -> int:
     template = "chat_template_kwargs."
     variables = {key.removeprefix(template): keys.pop(key) for key in list(keys) if key.startswith(template)}
     data = DataSettings(**keys, chat_template_kwargs=variables)
-    rows = sum(1 for _ in read_rows(data.train, "data.train_files", data.prompt_key))
+    rows = sum(1 for _ in read_rows(data.train, "data.train_files", data.prompt_key, quiet=True))
     if data.overlong != "drop":
         return rows
     tokenizer = load_tokenizer(
         locate(str(verl.ours.get("model.path")), "model.path", weights=False), "model.path"
     )
-    return len(load_prompts(data, "train", tokenizer, room=verl["data.max_prompt_length"]))
+    return len(load_prompts(data, "train", tokenizer, room=verl["data.max_prompt_length"], quiet=True))

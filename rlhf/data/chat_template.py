@@ -1,0 +1,121 @@
+"""A tokenizer's chat template, with the variables that the settings and each row give it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from models.errors import UserError
+from rlhf import console
+from rlhf.data.columns import Row, find, from_json, is_blank
+from rlhf.data.messages import Message, Messages, tools_of
+
+type Variables = Mapping[str, Any]
+
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None = None) -> None:
+        """`variables` is `data.chat_template_kwargs`. A template that prints the date is told `now`."""
+        self.tokenizer = tokenizer
+        self._variables = {"strftime_now": (now or datetime.now()).strftime, **variables}
+        template = variables.get("chat_template", tokenizer.chat_template)
+        named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
+        self._source = str(named.get(str(template), template) or "")
+        self._warned: set[str] = set()
+        for name in variables.keys() - {"chat_template"}:
+            if name not in self._source:
+                raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
+
+    def variables_of(self, row: Row, with_tools: bool = True) -> dict[str, Any]:
+        """What a row gives the template: its columns `tools` and, as in TRL, `chat_template_kwargs`."""
+        own = from_json(find(row, "chat_template_kwargs", None))
+        if not (is_blank(own) or isinstance(own, dict)):
+            raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
+        variables = {name: value for name, value in (own or {}).items() if value is not None}
+        if with_tools and find(row, "tools", None):
+            if "tools" not in self._source:
+                self.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")
+            elif tools := tools_of(row):
+                variables["tools"] = tools
+        return variables
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            console.warn(text)
+
+    def prompt(self, messages: Messages, variables: Variables) -> str:
+        """The text that the model continues. If the last message is the assistant's, it is left open."""
+        begun = messages[-1]["role"] == "assistant"
+        return self.render(messages, variables, add_generation_prompt=not begun, continue_final_message=begun)
+
+    def render(self, messages: Messages, variables: Variables, **options: bool) -> str:
+        """`options` are those of `apply_chat_template`."""
+        if not self._source:
+            raise UserError(
+                "the row is a conversation, but the tokenizer of model.path has no chat template. "
+                "Use text, or give one as data.chat_template_kwargs.chat_template"
+            )
+        if any("tool_calls" in message for message in messages):
+            messages = [self._with_readable_arguments(message) for message in messages]
+        try:
+            text = self._apply(messages, {**variables, **options})
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(f"the chat template refuses this conversation: {error}") from None
+        for message in messages:
+            role = message["role"]
+            if (
+                role not in _USUAL_ROLES
+                and role not in self._source
+                and message["content"].strip() not in text
+            ):
+                raise UserError(
+                    f"the chat template leaves out a message with the role {role!r}; rename the role"
+                )
+        return text
+
+    def _apply(self, messages: Messages, variables: Variables) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, **{**self._variables, **variables}
+        )
+
+    def _with_readable_arguments(self, message: Message) -> Message:
+        """A call's arguments may be a mapping or JSON text, and most templates write only one form."""
+
+        def readable(call: dict[str, Any]) -> dict[str, Any]:
+            if isinstance(call.get("function"), dict):
+                return call | {"function": readable(call["function"])}
+            arguments = call.get("arguments")
+            if isinstance(arguments, str) and not self._writes_text_arguments:
+                return call | {"arguments": from_json(arguments or "{}")}
+            if (
+                isinstance(arguments, dict)
+                and self._writes_text_arguments
+                and not self._writes_mapped_arguments
+            ):
+                return call | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
+            return call
+
+        calls = message.get("tool_calls")
+        return message | {"tool_calls": list(map(readable, calls))} if calls else message
+
+    @cached_property
+    def _writes_text_arguments(self) -> bool:
+        return '{"probe": 1}' in self._with_a_call('{"probe": 1}')
+
+    @cached_property
+    def _writes_mapped_arguments(self) -> bool:
+        text = self._with_a_call({"probe": 1})
+        return "probe" in text and "{'probe': 1}" not in text
+
+    def _with_a_call(self, arguments: object) -> str:
+        """The text of a conversation with one tool call, or none if the template raises."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        try:
+            return self._apply([{"role": "user", "content": "?"}, reply], {})
+        except Exception:
+            return ""
