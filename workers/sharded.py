@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from models.automatic import model as automatic
 from models.errors import UserError
 from models.families import unreadable
+from models.families.weights import has_head_of_its_own
 from models.files.source import locate, read_config
 from workers.cpu import megatron as cpu_shims
 
@@ -27,6 +28,8 @@ def load_sharded(path: str | Path, kind: Any, dtype: torch.dtype = torch.float32
     config = read_config(folder, {}, "path")
     if reason := unreadable(config):
         raise UserError(f"{path}: {reason}")
+    if has_head_of_its_own(config, folder):
+        config.tie_word_embeddings = False  # as transformers does
     if not parallel_state.model_parallel_is_initialized():
         _join_all_ranks()
     model, plan = automatic.load_sharded(kind, config, folder, dtype)

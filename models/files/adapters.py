@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from models.files.weights import VALUE_HEAD
+from models.files.weights import VALUE_HEAD, write_tensors
 
 FOLDER = "adapter"  # within an export
 SOFT_PROMPT = "prompt_embeddings"
@@ -99,7 +98,7 @@ def write_adapter(folder: Path, trained: Iterable[tuple[str, Tensor]]) -> None:
     if VALUE_HEAD in tensors:
         tensors[_PREFIX + VALUE_HEAD] = tensors.pop(VALUE_HEAD)
         config |= {"task_type": "SEQ_CLS", "modules_to_save": [VALUE_HEAD.removesuffix(".weight")]}
-    save_file(tensors, folder / FOLDER / "adapter_model.safetensors", metadata={"format": "pt"})
+    write_tensors(tensors, folder / FOLDER / "adapter_model.safetensors")
     (folder / FOLDER / _CONFIG).write_text(json.dumps(config, indent=2))
 
 

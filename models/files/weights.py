@@ -17,6 +17,11 @@ _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
+def has_weights(folder: Path) -> bool:
+    """The hub's index comes with the config, where only that is downloaded, so it does not count."""
+    return any(folder.glob("model*.safetensors"))
+
+
 def open_weights(folder: Path) -> dict[str, Any]:
     """Every tensor by name, as a lazy slice: indexing one reads only that part from the disk."""
     path = folder / _SINGLE
@@ -45,6 +50,15 @@ def stored_tensor(tensors: Mapping[str, Any], name: str, folder: Path) -> Any:
     return stored
 
 
+def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """One safetensors file, with the mode of any other new file."""
+    # safetensors 0.8 renames a temporary file into place, which only its owner can read.
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)
+
+
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], file_bytes: int = 2**31) -> None:
     """Holds one file's worth of tensors in memory at a time."""
     written: list[list[str]] = []
@@ -52,7 +66,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], file_byte
     total = 0
 
     def flush() -> None:
-        save_file(pending, folder / f"part{len(written)}", metadata={"format": "pt"})
+        write_tensors(pending, folder / f"part{len(written)}")
         written.append(list(pending))
         pending.clear()
 

@@ -4,16 +4,20 @@ import hashlib
 import os
 import random
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from models.errors import UserError
 from models.families import FAMILIES, is_quantised, require_supported
+from models.families.weights import has_head_of_its_own
 from models.files import adapters
 from models.files.adapters import Adapter, Lora, SoftPrompt
+from models.files.export import add_transformers_4_names, write_stop_ids
 from models.files.source import load_tokenizer, locate, read_config, stop_ids, without_quantization
 from models.settings import ModelSettings
+from rlhf import console
 from workers.settings import AdamSettings
 from workers.spec import Role
 
@@ -27,18 +31,34 @@ class Policy:
     config: Any  # transformers', with `model.config` applied
     tokenizer: Any
     adapter: Adapter | None = None
+    started: datetime = field(default_factory=datetime.now)  # the time that its chat template is told
+    turn_end_ids: frozenset[int] = frozenset()  # tokens at which this run teaches it to stop
 
     @classmethod
-    def open(cls, settings: ModelSettings, weights: bool = True, seed: int = 0) -> Self:
+    def open(
+        cls, settings: ModelSettings, weights: bool = True, seed: int = 0, started: datetime | None = None
+    ) -> Self:
         folder = locate(settings.path, "model.path", weights)
         config = read_config(folder, settings.config, "model.path")
         require_supported(config, "model.path")
+        if has_head_of_its_own(config, folder):
+            asked = "tie_word_embeddings" in settings.config
+            config.tie_word_embeddings = asked
+            console.warn(
+                "model.path: the stored head differs from the embedding, "
+                + (
+                    "and model.config.tie_word_embeddings drops it"
+                    if asked
+                    else "so the two are not tied, although config.json says so"
+                )
+            )
         tokenizer = load_tokenizer(folder, "model.path")
         if len(tokenizer) > config.vocab_size:
             raise UserError(
                 f"model.path: its tokenizer has {len(tokenizer)} tokens, its model only {config.vocab_size}"
             )
-        return cls(settings.path, folder, config, tokenizer, _adapter(settings, config, tokenizer, seed))
+        adapter = _adapter(settings, config, tokenizer, seed)
+        return cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
 
     @property
     def context(self) -> int:
@@ -47,7 +67,7 @@ class Policy:
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        return tuple(stop_ids(self.folder, self.config, self.tokenizer))
+        return tuple(sorted({*stop_ids(self.folder, self.config, self.tokenizer), *self.turn_end_ids}))
 
     def role(self, head: Literal["language", "value"], optimizer: AdamSettings | None = None) -> Role:
         return Role("model.path", self.path, self.folder, self.config, head, optimizer)
@@ -73,6 +93,8 @@ class Policy:
         self.tokenizer.save_pretrained(folder)
         if (generation := self.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
+        write_stop_ids(folder, self.stop_ids)
+        add_transformers_4_names(folder)
         if self.adapter:
             base = str(self.folder) if Path(self.path).expanduser().is_dir() else self.path
             port = FAMILIES.get(config.model_type)

@@ -2,9 +2,11 @@
 
 from models.errors import UserError
 from models.families import is_ported, require_supported, unreadable, unsupported
+from models.families.weights import unused_weights
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
 from rlhf.config.schemas import Config
+from rlhf.data.columns import listed
 from rlhf.roles.policy import Policy
 from workers.spec import Role, WorkerSpec
 
@@ -21,6 +23,7 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights)
     say_what_stays_whole(roles, config.parallel.tp)
+    say_what_is_unused(roles)
     return roles
 
 
@@ -48,6 +51,17 @@ def say_what_stays_whole(roles: dict[str, Role], tp: int) -> None:
 
         if remark := not_sharded(role.config, role.head == "classifier", tp):
             console.warn(f"{key}: {remark}")
+
+
+def say_what_is_unused(roles: dict[str, Role]) -> None:
+    """Warn of stored weights that the models are not given, and which an export would therefore lack."""
+    first_of_each = {role.key: role for role in reversed(roles.values())}
+    for key, role in first_of_each.items():
+        if unused := unused_weights(role.config, role.folder, role.head):
+            console.warn(
+                f"{key}: the model of its config.json has no place for these stored weights, so they are "
+                f"not loaded: {listed(unused)}"
+            )
 
 
 def _critic(config: Config, policy: Policy, weights: bool) -> Role:

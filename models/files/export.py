@@ -1,0 +1,62 @@
+"""The small files of an export, written so that transformers 4, transformers 5 and vLLM read them alike."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+type Json = dict[str, Any]
+
+_ROPE_KEYS = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
+
+
+def write_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
+    """Enter them in `generation_config.json`, the one place where transformers' `generate` looks."""
+    file = folder / "generation_config.json"
+    config = json.loads((folder / "config.json").read_bytes())
+    usual = {
+        name: config[name] for name in ("bos_token_id", "eos_token_id", "pad_token_id") if name in config
+    }
+    generation = json.loads(file.read_bytes()) if file.exists() else usual
+    named = generation.get("eos_token_id")
+    named = named if isinstance(named, list) else [] if named is None else [named]
+    if missing := [token for token in stop_ids if token not in named]:
+        generation.pop("_from_model_config", None)  # or transformers 4 may make it anew from config.json
+        file.write_text(json.dumps(generation | {"eos_token_id": [*named, *missing]}, indent=2))
+
+
+def add_transformers_4_names(folder: Path) -> None:
+    """transformers 4 ignores the keys that 5 renamed, and silently takes its defaults in their place."""
+    _rewrite(folder / "config.json", _config_for_both)
+    if (folder / "tokenizer.json").exists():
+        _rewrite(folder / "tokenizer_config.json", _tokenizer_config_for_both)
+
+
+def _rewrite(file: Path, change: Callable[[Json], Json]) -> None:
+    file.write_text(json.dumps(change(json.loads(file.read_bytes())), indent=2, sort_keys=True) + "\n")
+
+
+def _config_for_both(config: Json) -> Json:
+    old: Json = {"torch_dtype": config["dtype"]}
+    rope = dict(config.get("rope_parameters") or {})
+    if "full_attention" in rope or "sliding_attention" in rope:  # one for each kind of layer, as in Gemma 3
+        local = rope.get("sliding_attention") or {}
+        old |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
+        rope = dict(rope.get("full_attention") or local)
+    if "rope_theta" in rope:
+        names = _ROPE_KEYS.get(config["model_type"], {})
+        for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
+            old[name] = old[names.get(name, name)] = rope.pop(name)
+        if rope.get("rope_type", "default") != "default":
+            old["rope_scaling"] = rope
+    return config | old
+
+
+def _tokenizer_config_for_both(config: Json) -> Json:
+    # Under this class both take tokenizer.json as it is. Under a model's own class, transformers 4 would
+    # rebuild parts of it from settings that 5 no longer saves, and it does not know 5's generic class.
+    config = config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    if isinstance(config.get("extra_special_tokens"), list):  # 4 raises unless this is a mapping
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    return config
