@@ -22,6 +22,7 @@ from rlhf.data.rows import read_rows
 from rlhf.rewards.model import Classify
 from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics
+from rlhf.runs.checkpoints import start_time
 from workers.batch import Batch
 from workers.spec import Role
 
@@ -29,15 +30,20 @@ _ANY_LENGTH = 2**31
 
 
 def score(file: str, config: ScoreConfig) -> None:
-    rows = list(read_rows(file, "FILE", "response"))
+    rows = list(read_rows(file, "FILE", "response", quiet=True))
     tokenizer = _tokenizer(config)
     texts = [_response(where, row) for where, row in rows]
     if config.data.train or config.data.val:
-        read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH)
+        now = start_time(str(Path(file).resolve().parent.parent))  # of the run, if these are its samples
+        read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
         prompts = _looked_up(rows, data)
     else:
-        data = [load_prompts(config.data.model_copy(update={"train": file}), "train", tokenizer, _ANY_LENGTH)]
+        data = [
+            load_prompts(
+                config.data.model_copy(update={"train": file}), "train", tokenizer, _ANY_LENGTH, quiet=True
+            )
+        ]
         prompts = list(data[0])
 
     # Responses to one prompt reach a batched function together, as they do in training.

@@ -11,6 +11,7 @@ from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.runs.checkpoints import start_time
 from workers.spec import Sampling
 
 
@@ -20,11 +21,13 @@ class Environment:
     def __init__(self, config: Config, weights: bool = True, training: bool = True) -> None:
         """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
         self.config = config
-        self.policy = policy = Policy.open(config.model, weights, config.run.seed)
+        self.policy = policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
         limit, context = config.rollout.max_response_tokens, policy.context
         if limit >= context:
             raise UserError(f"rollout.max_response_tokens is {limit}, but the model's context is {context}")
-        read = partial(load_prompts, config.data, tokenizer=policy.tokenizer, room=context - limit)
+        read = partial(
+            load_prompts, config.data, tokenizer=policy.tokenizer, room=context - limit, now=policy.started
+        )
         self.prompts = read("train" if training else "val")
         self.val_prompts = read("val") if training and config.data.val else None
         data_sets = [each for each in (self.prompts, self.val_prompts) if each]

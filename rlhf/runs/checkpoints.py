@@ -4,7 +4,9 @@ import json
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 
 from models.errors import UserError
 from models.files import adapters
+from models.files.export import add_transformers_4_names
 from models.files.source import locate
 from models.files.weights import open_weights, stored_tensor, write_weights
 from rlhf.roles.policy import fingerprint
@@ -35,6 +38,7 @@ class Checkpoint:
     progress: Progress
     identity: dict[str, Any]
     checksums: dict[str, Any]  # a file's name -> [its size, its CRC-32]
+    started: datetime  # when the run began, by its own clock
 
     @staticmethod
     def read(path: Path) -> "Checkpoint":
@@ -44,7 +48,11 @@ class Checkpoint:
                 raise UserError(f"{path} has format {state['format']}, which needs a newer release")
             if state.pop("crc32") != _crc_of(state):
                 raise ValueError("its content has changed")
-            return Checkpoint(path, Progress(**state["progress"]), state["identity"], state["files"])
+            saved = datetime.fromtimestamp(
+                (path / _STATE).stat().st_mtime
+            )  # the first release stored no time
+            started = datetime.fromisoformat(state["started"]) if "started" in state else saved
+            return Checkpoint(path, Progress(**state["progress"]), state["identity"], state["files"], started)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{path} is no whole checkpoint: cannot read {_STATE}: {error}") from None
 
@@ -59,7 +67,7 @@ class Checkpoint:
         return any(name.startswith(f"{role}/") for name in self.checksums)
 
 
-def seal(folder: Path, progress: Progress, identity: dict[str, Any], spread: Map) -> None:
+def seal(folder: Path, progress: Progress, identity: dict[str, Any], started: datetime, spread: Map) -> None:
     """Make a checkpoint of a folder that holds everything else."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     sums = {
@@ -68,6 +76,7 @@ def seal(folder: Path, progress: Progress, identity: dict[str, Any], spread: Map
     if unread := [name for name, each in sums.items() if each is None]:
         raise OSError(f"a worker cannot read {folder / unread[0]} back")
     state = {"format": FORMAT_VERSION, "progress": asdict(progress), "identity": identity, "files": sums}
+    state["started"] = started.isoformat()
     (folder / _STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
 
 
@@ -95,6 +104,18 @@ def find(path: Path, key: str) -> Checkpoint:
     return Checkpoint.read(newest[0] if newest else path)
 
 
+def start_time(run_dir: str | None) -> datetime:
+    """When the run in this folder began, or now for a new run.
+
+    A chat template that prints the date is told this time, so that a resumed run has the same prompts.
+    """
+    saved = files.by_step(Path(run_dir).expanduser() / "checkpoints") if run_dir else {}
+    for path in reversed(saved.values()):
+        with suppress(Damaged):  # the resume reports it
+            return Checkpoint.read(path).started
+    return datetime.now()
+
+
 def export(checkpoint: str | Path, out: str | Path) -> None:
     """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB."""
     from workers.training.checkpoint_weights import read_frozen_names, read_weights
@@ -103,6 +124,7 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
     source.verify(only=("actor/", f"{DESCRIPTION}/"))
     with files.publishing(target) as folder:
         shutil.copytree(source.path / DESCRIPTION, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        add_transformers_4_names(folder)  # the first release's checkpoints lack them
         dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
         stored, adapter = read_weights(source.path / "actor", dtype), adapters.read_description(folder)
         if adapter is None:

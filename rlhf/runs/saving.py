@@ -94,7 +94,7 @@ class Saver:
             for role in workers.trainers.trained_roles:
                 workers.trainers.save(role, folder / role).result()
             self._policy.describe(folder / checkpoints.DESCRIPTION, workers.trainers.dtype)
-            checkpoints.seal(folder, progress, self._identity, workers.map)
+            checkpoints.seal(folder, progress, self._identity, self._policy.started, workers.map)
         self.saved_step, self._saved_at = progress.step, time.monotonic()
         for old in list(files.by_step(self._folder.checkpoints).values())[: -self._settings.keep]:
             files.remove(old)
