@@ -39,7 +39,7 @@ class Batch:
     @staticmethod
     def sharing_prefixes(groups: Sequence[Sequence[list[int]]], unit: int = 1) -> "Batch":
         """Whole sequences, with the start that each group has in common as its prompt."""
-        prompts = [_common_start([ids[:-1] for ids in group]) for group in groups]
+        prompts = [group[0][: common_length([ids[:-1] for ids in group])] for group in groups]
         rows = [(index, ids) for index, group in enumerate(groups) for ids in group]
         responses = [ids[len(prompts[index]) :] for index, ids in rows]
         return Batch.of(prompts, responses, [index for index, _ in rows], unit)
@@ -140,9 +140,11 @@ def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
     return list(chain(map(convert, arrays), tables, [unit]))
 
 
-def _common_start(rows: list[list[int]]) -> list[int]:
-    low, high = min(rows), max(rows)  # no two rows part earlier than these
-    return low[: next((index for index, token in enumerate(low) if token != high[index]), len(low))]
+def common_length(rows: Sequence[Sequence[Any]]) -> int:
+    """The length of the start that all the rows share."""
+    columns = enumerate(zip(*rows, strict=False))
+    parting = (index for index, column in columns if column.count(column[0]) < len(column))
+    return next(parting, min(map(len, rows)))
 
 
 def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The losses of the stages before RL. Each takes one update's batch, and gives what the workers need."""
+"""The losses of SFT, reward modelling and DPO. Each gives what the workers need for one update's batch."""
 
 from collections.abc import Mapping
 from functools import partial

@@ -51,16 +51,19 @@ def _run(name: str, argv: Sequence[str]) -> None:
     as_they_are = takes_all and not {"-h", "--help"} & set(argv)
     options = parser.parse_args(["--", *argv]) if as_they_are else parser.parse_intermixed_args(argv)
     arguments = [getattr(options, argument) for argument in command.arguments]
+    function = command.function
     if command.takes_settings:
         from rlhf.config.loading import SCHEMAS, load
 
+        if options.overrides and (variant := command.variants.get(options.overrides[0])):
+            name, function = options.overrides.pop(0), variant
         run = _run_holding(Path(options.FILE)) if "FILE" in command.arguments else None
         arguments.append(load(SCHEMAS[name], options.overrides, options.config_name, options.config_dir, run))
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ.update(quiet | dict(os.environ))
-    resolve_name(command.function)(*arguments)
+    resolve_name(function)(*arguments)
 
 
 def _run_holding(file: Path) -> Path | None:

@@ -9,13 +9,17 @@ class Command:
     function: str  # called with the arguments, then with the settings if it takes any
     arguments: dict[str, str] = field(default_factory=dict)  # name -> help. A lone `NAME...` takes all
     takes_settings: bool = True
+    # A command's name before the settings chooses that command's keys, and one of these functions.
+    variants: dict[str, str] = field(default_factory=dict)
 
 
 COMMANDS = {
     "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train"),
     "check": Command(
-        "check train's settings, data and rewards, with no Ray, weights or GPU",
+        "check settings, data and rewards with no Ray, weights or GPU; also check sft, check rm, check dpo",
         "rlhf.cli.check:check",
+        variants={"train": "rlhf.cli.check:check"}
+        | dict.fromkeys(("sft", "rm", "dpo"), "rlhf.cli.check_supervised:check"),
     ),
     "plan": Command(
         "list the layouts that fit a cluster, from the model's config alone",

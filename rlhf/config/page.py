@@ -25,7 +25,7 @@ An unknown key is refused, and so is one that the other keys leave without effec
 those of `rlhf train`. The commands `check`, `plan`, `eval` and `score` take those of them that they use.
 [`algorithm=NAME`](algorithms.md) chooses a preset, which changes some of these defaults.
 """
-_STAGES = ("sft", "rm", "dpo")
+_SUPERVISED = ("sft", "rm", "dpo")
 _TYPES = {"string": "text", "boolean": "true, false", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _HEADER = "| key | values | default | meaning |\n|---|---|---|---|"
@@ -40,11 +40,11 @@ def settings_page() -> str:
         _INTRODUCTION,
         *("\n".join([f"## {name}\n", _HEADER, *rows, ""]) for name, rows in sections.items()),
     ]
-    for stage in _STAGES:
-        rows = _rows(stage)
+    for command in _SUPERVISED:
+        rows = _rows(command)
         absent = ", ".join(f"`{name}`" for name in _absent(train, rows))
         own = [row for key, row in rows.items() if row != train.get(key)]
-        lead = f"## rlhf {stage}\n\nIt has the keys of `train` without {absent}. These are new or differ:\n"
+        lead = f"## rlhf {command}\n\nIt has the keys of `train` without {absent}. These are new or differ:\n"
         parts.append("\n".join([lead, _HEADER, *own, ""]))
     return "\n".join(parts)
 
@@ -54,11 +54,11 @@ def _rows(command: str) -> dict[str, str]:
     return {key: _row(key, field) for key, field in fields.items()}
 
 
-def _absent(train: dict[str, str], stage: dict[str, str]) -> Iterator[str]:
-    """A section stands for its keys if the stage has none of them."""
-    sections = {key.partition(".")[0] for key in stage}
+def _absent(train: dict[str, str], own: dict[str, str]) -> Iterator[str]:
+    """A section stands for its keys if the command has none of them."""
+    sections = {key.partition(".")[0] for key in own}
     names = (key if key.partition(".")[0] in sections else f"{key.partition('.')[0]}.*" for key in train)
-    return (name for name in dict.fromkeys(names) if name not in stage)
+    return (name for name in dict.fromkeys(names) if name not in own)
 
 
 def _row(key: str, field: FieldInfo) -> str:

@@ -10,7 +10,7 @@ from rlhf.config.schemas import ActorSettings, BaseConfig, BatchSettings
 
 
 class SupervisedDataSettings(DataSettings):
-    """A prompt is read as `rlhf train` reads it, so that every stage shows the model the same text."""
+    """A prompt is read as `rlhf train` reads it, so that every command shows the model the same text."""
 
     # A class variable is no key: these two mean nothing without sampling.
     answer_key: ClassVar[None] = None  # type: ignore[misc]
@@ -26,7 +26,8 @@ class SupervisedDataSettings(DataSettings):
 
 class SFTDataSettings(SupervisedDataSettings):
     completion_key: Name | None = None
-    """The column of the response, or of the whole conversation; by default `completion`, else `messages`."""
+    """The column of the response, or of the whole conversation; by default the first of `completion`,
+    `messages`, `conversations` and `text` that a row has."""
 
 
 class PairDataSettings(SupervisedDataSettings):
@@ -59,7 +60,7 @@ class SupervisedConfig(BaseConfig):
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
         idle |= dict.fromkeys(
-            ("run.logged_samples", "run.samples_mb", "run.silence"), "this stage samples nothing"
+            ("run.logged_samples", "run.samples_mb", "run.silence"), "this command samples nothing"
         )
         if self.data.val is None:
             idle |= dict.fromkeys(("run.eval_every", "run.keep_best"), "there is no data.val")

@@ -1,1 +1,1 @@
-"""The stages before RL: supervised fine-tuning, reward modelling and DPO."""
+"""Supervised fine-tuning (SFT), reward modelling and DPO."""

@@ -1,98 +1,145 @@
-"""A stage's data set, and its batches. An example is a `Prompt` whose `answer` holds its responses."""
+"""The data set of SFT, a reward model or DPO, and its batches.
+
+An example is a `Prompt` whose `ids` are the start that the row's sequences share, and whose `answer` is
+their `Responses`.
+"""
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from models.errors import UserError
 from rlhf.config.supervised import SupervisedDataSettings
+from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt, Prompts
-from rlhf.data.rendering import check_template_variables
+from rlhf.data.rendering import template_variables
 from rlhf.data.rows import read_rows
 from rlhf.rewards.model import without_padding
 from rlhf.roles.policy import Policy
-from rlhf.supervised.rows import common_length, response_columns, split_row
-from rlhf.supervised.tokens import masked_ids, scored_ids
-from workers.batch import Batch
+from rlhf.supervised.rows import expected_columns, split_row
+from rlhf.supervised.tokens import Tokens, scored_tokens, trained_tokens
+from rlhf.supervised.turn_ends import TurnEnds
+from workers.batch import Batch, common_length
+
+
+class Responses(NamedTuple):
+    """The rest of each sequence: the chosen and then the rejected one, or those of one demonstration."""
+
+    ids: list[list[int]]
+    masks: list[list[bool]]  # empty for a reward model
+
+
+class Examples(Prompts):
+    turn_end_ids: set[int]  # the tokens at which the rows teach the model to stop
 
 
 def load_examples(
     settings: SupervisedDataSettings, split: Literal["train", "val"], policy: Policy, masked: bool
-) -> Prompts:
-    """`masked` is for a language head, which must know the assistant's tokens; a reward model need not."""
-    key, context = f"data.{split}", policy.context
-    limit = settings.max_tokens or context
-    if limit > context:
-        raise UserError(f"data.max_tokens is {limit}, but the model's context is {context}")
-    check_template_variables(settings, policy.tokenizer)
-    allowed = context if split == "val" and settings.overlong == "drop" else limit
+) -> Examples:
+    """The tokenised rows of `data.train` or `data.val`.
 
-    def examples() -> Iterator[Prompt | None]:
-        column = next(iter(response_columns({}, settings).values()))
-        for where, row in read_rows(getattr(settings, split), key, column):
+    `masked` is for a language head, which must know the assistant's tokens; a reward model need not.
+    """
+    key, reader = f"data.{split}", _RowReader(settings, split, policy, masked)
+
+    def each_example() -> Iterator[Prompt | None]:
+        for where, row in read_rows(getattr(settings, split), key, *expected_columns(settings)):
             try:
-                yield _example(row, settings, policy, masked, allowed, may_drop=split == "train")
+                yield reader.example(row, where)
             except UserError as error:
                 raise UserError(f"{key}: {where}: {error}") from None
 
     try:
-        rows = Prompts(examples(), settings.shuffle)
+        examples = Examples(each_example(), settings.shuffle)
     except OSError as error:
         raise UserError(f"{key}: no room for the rows in {tempfile.gettempdir()} (TMPDIR): {error}") from None
-    if not len(rows):
-        raise UserError(f"{key}: all {rows.dropped} rows are too long for data.max_tokens, which is {limit}")
-    if split == "train" and settings.chat_template_kwargs and not rows.has_messages:
+    if not len(examples):
+        raise UserError(
+            f"{key}: all {examples.dropped} rows are too long for data.max_tokens, which is {reader.limit}"
+        )
+    if split == "train" and settings.chat_template_kwargs and not examples.has_messages:
         raise UserError("data.chat_template_kwargs has no effect on text rows without data.as_chat=true")
-    return rows
+    examples.turn_end_ids = reader.ends.ids
+    return examples
 
 
-def _example(
-    row: Row, settings: SupervisedDataSettings, policy: Policy, masked: bool, limit: int, may_drop: bool
-) -> Prompt | None:
-    prompt, responses = split_row(row, settings)
-    masks: Sequence[list[bool]] = []
-    if masked:
-        tokenised = [masked_ids(prompt, each, settings, policy.tokenizer) for each in responses]
-        sequences, masks = [ids for ids, _ in tokenised], [mask for _, mask in tokenised]
-    else:
-        sequences = [scored_ids(prompt, each, settings, policy.tokenizer) for each in responses]
+class _RowReader:
+    def __init__(self, settings: SupervisedDataSettings, split: str, policy: Policy, masked: bool) -> None:
+        self._settings, self._masked, self._pad_id = settings, masked, policy.config.pad_token_id
+        self._template = ChatTemplate(policy.tokenizer, settings.chat_template_kwargs, policy.started)
+        self.ends = TurnEnds(self._template)
+        self._may_drop = split == "train" and settings.overlong != "error"
+        self.limit = settings.max_tokens or policy.context
+        if self.limit > policy.context:
+            raise UserError(f"data.max_tokens is {self.limit}, but the model's context is {policy.context}")
+        if split == "val" and settings.overlong == "drop":
+            self.limit = policy.context  # a validation row is kept whole
 
-    if (length := max(map(len, sequences))) > limit:
-        sequences, masks = [ids[:limit] for ids in sequences], [mask[:limit] for mask in masks]
-        teaches = all(map(any, masks)) and sequences[:1] != sequences[1:]
-        if settings.overlong != "truncate" or not teaches:
-            if may_drop and settings.overlong != "error":
-                return None
-            cure = "Shorten it" + (
-                ", or set data.overlong=truncate" if teaches else ": its prompt fills them"
-            )
+    def example(self, row: Row, where: str) -> Prompt | None:
+        """The row as an example, or `None` if it is too long and is dropped."""
+        prompt, responses = split_row(row, self._settings)
+        is_pair = len(responses) == 2
+        variables = template_variables(row, prompt, self._settings, self._template)
+        sequences: list[Tokens] = []
+        for response in responses:
+            if self._masked:
+                sequences += trained_tokens(prompt, response, variables, self._template, self.ends)
+            else:
+                sequences.append(scored_tokens(prompt, response, variables, self._template))
+        if is_pair and len(sequences) > 2:
             raise UserError(
-                f"the row has {length} tokens, and data.max_tokens or the context allows {limit}. {cure}"
+                "a response has several assistant turns, and the chat template rewrites the earlier ones, so "
+                "it is not one sequence. Let chosen and rejected differ in their last turn only"
             )
-    if not masked:
-        sequences = [without_padding(ids, policy.config.pad_token_id) for ids in sequences]
+        sequences = self._within_limit(sequences, is_pair)
+        if not sequences:
+            return None
+        if not self._masked:
+            sequences = [Tokens(without_padding(each.ids, self._pad_id), None) for each in sequences]
 
-    # No token before `start` is learnt or differs between the two, so those are computed once.
-    common = common_length([ids[:-1] for ids in sequences])
-    start = min([common, *(mask.index(True) for mask in masks)])
-    if not all(sequences) or (masked and not start):
+        shared, rest = _split_off_shared_start(sequences)
+        if not isinstance(prompt, str):
+            return Prompt(shared, "", answer=rest, messages=prompt, where=where)
+        # A response may change how the prompt's last word is tokenised, so all that differs is trained.
+        masks = [[True] * len(mask) for mask in rest.masks]
+        return Prompt(shared, "", answer=Responses(rest.ids, masks), where=where)
+
+    def _within_limit(self, sequences: list[Tokens], is_pair: bool) -> list[Tokens]:
+        """The sequences as `data.overlong` leaves them: whole, truncated, or none for a dropped row."""
+        length = max(len(each.ids) for each in sequences)
+        if length <= self.limit:
+            return sequences
+        truncated = [each.cut(self.limit) for each in sequences]
+        useful = [each for each in truncated if each.mask is None or any(each.mask)]
+        teaches = len(useful) == 2 and useful[0].ids != useful[1].ids if is_pair else bool(useful)
+        if teaches and self._settings.overlong == "truncate":
+            return useful
+        if self._may_drop:
+            return []
+        cure = "Shorten it, or set data.overlong=truncate" if teaches else "Shorten it: its prompt fills them"
+        raise UserError(
+            f"the row has {length} tokens, and data.max_tokens or the context allows {self.limit}. {cure}"
+        )
+
+
+def _split_off_shared_start(sequences: list[Tokens]) -> tuple[list[int], Responses]:
+    """The tokens before any is trained or differs, which are computed once, and the rest of each sequence."""
+    masks = [each.mask for each in sequences if each.mask is not None]
+    first_trained = [mask.index(True) if any(mask) else 0 for mask in masks]
+    start = min([common_length([each.ids[:-1] for each in sequences]), *first_trained])
+    if not all(each.ids for each in sequences) or (masks and not start):
         raise UserError("the prompt has no token of its own")
-    if isinstance(prompt, str):  # a response may change how the prompt's last word is tokenised
-        masks = [[True] * len(mask) for mask in masks]
-    answer = [ids[start:] for ids in sequences], [mask[start:] for mask in masks]
-    return Prompt(
-        sequences[0][:start], "", answer=answer, messages=None if isinstance(prompt, str) else prompt
-    )
+    rest = Responses([each.ids[start:] for each in sequences], [mask[start:] for mask in masks])
+    return sequences[0].ids[:start], rest
 
 
-def batch_of(examples: Sequence[Prompt]) -> Batch:
-    """Each example's responses in a row, the chosen one first, with `mask` if they have one."""
-    unit = len(examples[0].answer[0])
-    responses = [ids for example in examples for ids in example.answer[0]]
-    group = [index // unit for index in range(len(responses))]
+def batch_of(examples: Sequence[Prompt], unit: int = 1) -> Batch:
+    """The examples' responses in order, with `mask` if they have one. `unit` is 2 for pairs."""
+    responses = [ids for example in examples for ids in example.answer.ids]
+    group = [index for index, example in enumerate(examples) for _ in example.answer.ids]
     batch = Batch.of([example.ids for example in examples], responses, group, unit)
-    mask = [learnt for example in examples for each in example.answer[1] for learnt in each]
+    mask = [trained for example in examples for mask in example.answer.masks for trained in mask]
     return batch.with_per_token(mask=torch.tensor(mask)) if mask else batch

@@ -13,7 +13,8 @@ from models.errors import UserError
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import say_what_stays_whole
+from rlhf.roles.selection import say_what_is_unused, say_what_stays_whole
+from rlhf.runs.checkpoints import start_time
 from rlhf.runs.method import Method, Steps
 from rlhf.runs.step import Step
 from rlhf.session import run_to_end
@@ -42,21 +43,26 @@ def dpo(config: DPOConfig) -> Path:
 
 class SupervisedMethod(Method):
     config: SupervisedConfig
+    unit = 2  # responses that the loss needs together
 
-    def __init__(self, config: SupervisedConfig) -> None:
-        self.config, policy = config, Policy.open(config.model, seed=config.run.seed)
+    def __init__(self, config: SupervisedConfig, weights: bool = True) -> None:
+        """Without `weights` none need exist."""
+        self.config = config
+        policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
         roles = self.roles(policy)
         say_what_stays_whole(roles, config.parallel.tp)
+        say_what_is_unused(roles)
         masked = roles["actor"].head == "language"
-        self._train = load_examples(config.data, "train", policy, masked)
-        self._val = load_examples(config.data, "val", policy, masked) if config.data.val else None
-        rows = chain(self._train, self._val or ())
-        longest = max(len(row.ids) + sum(map(len, row.answer[0])) for row in rows)
+        self.train_examples = load_examples(config.data, "train", policy, masked)
+        self.val_examples = load_examples(config.data, "val", policy, masked) if config.data.val else None
+        policy = replace(policy, turn_end_ids=frozenset(self.train_examples.turn_end_ids))
+        rows = chain(self.train_examples, self.val_examples or ())
+        longest = max(len(row.ids) + sum(sorted(map(len, row.answer.ids))[-self.unit :]) for row in rows)
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
         spec = replace(spec, context=longest, update_samples=config.batch.prompts)
-        super().__init__(config, policy, spec, self._train, self._val, config.batch.prompts)
+        super().__init__(config, policy, spec, self.train_examples, self.val_examples, config.batch.prompts)
 
     def roles(self, policy: Policy) -> dict[str, Role]:
         return {"actor": policy.actor("language", self.config.actor)}
@@ -71,17 +77,17 @@ class SupervisedMethod(Method):
 
     def step(self, trainers: TrainerGroup, step: Step) -> None:
         rows = self.config.batch.prompts
-        batch = batch_of(self._train.take(step.advance(rows), rows, self.config.run.seed))
-        step.tokens = len(batch.response_ids) + batch.unit * len(batch.prompt_ids)
+        batch = batch_of(self.train_examples.take(step.advance(rows), rows, self.config.run.seed), self.unit)
+        step.tokens = len(batch.response_ids) + int(batch.prompt_lengths[batch.group].sum())
         step.train(trainers, "actor", *self.loss(trainers, batch), self.config.actor)
 
     def validate(self, trainers: TrainerGroup) -> dict[str, float]:
         """The training metrics as if all rows were one batch, though only a step's worth is held at once."""
         sums: dict[str, float] = defaultdict(float)
         total = 0
-        for examples in batched(self._val or (), self.config.batch.prompts):
+        for examples in batched(self.val_examples or (), self.config.batch.prompts):
             stop_if_asked()
-            batch, loss = self.loss(trainers, batch_of(examples))
+            batch, loss = self.loss(trainers, batch_of(examples, self.unit))
             weight = int(batch["mask"].sum()) if batch.unit == 1 else len(examples)  # what the loss averages
             total += weight
             for name, mean in loss(trainers.forward("actor", batch).result(), batch)[1].items():
@@ -93,6 +99,8 @@ class SupervisedMethod(Method):
 
 
 class SFT(SupervisedMethod):
+    unit = 1
+
     def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
         return sft_loss(batch)
 

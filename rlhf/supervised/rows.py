@@ -1,71 +1,79 @@
-"""From a row, in any of TRL's forms, to a prompt and the responses that follow it."""
-
-from collections.abc import Sequence
-from typing import Any
+"""From a row, in any of TRL's forms or ShareGPT's, to a prompt and the responses that follow it."""
 
 from models.errors import UserError
-from rlhf.config.data import DataSettings
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings, SupervisedDataSettings
-from rlhf.data.columns import Row, find, require
-from rlhf.data.rendering import Messages, as_messages, prompt_content
+from rlhf.data.columns import Row, find, is_blank, require
+from rlhf.data.messages import Content, Messages, content_of
+from rlhf.data.rendering import prompt_content
+from workers.batch import common_length
 
-type Content = str | Messages
+_TEXT = "text"
+_COMPLETIONS = ("completion", "messages", "conversations")
 
 
-def response_columns(row: Row, settings: SupervisedDataSettings) -> dict[str, str]:
+def expected_columns(settings: SupervisedDataSettings) -> tuple[str, ...]:
+    """The columns of which a file must have one. The first names the lines of a text file."""
+    if isinstance(settings, PairDataSettings):
+        return (settings.chosen_key,)
+    assert isinstance(settings, SFTDataSettings)
+    return (settings.completion_key,) if settings.completion_key else (_TEXT, *_COMPLETIONS)
+
+
+def split_row(row: Row, settings: SupervisedDataSettings) -> tuple[Content, list[Content]]:
+    """The prompt, as `rlhf train` would read it, and one or two responses.
+
+    The prompt is empty for a row that is only text, all of which is trained.
+    """
+    if settings.prompt_key != "prompt":  # the user named it, so a typing error must not pass for "no prompt"
+        require(row, settings.prompt_key, "data.prompt_key")
+    has_prompt = not is_blank(find(row, settings.prompt_key, None))
+    columns = _response_columns(row, settings, has_prompt)
+    responses = [_response(row, column, key) for key, column in columns.items()]
+    texts = [each for each in responses if isinstance(each, str)]
+    conversations = [each for each in responses if not isinstance(each, str)]
+    if texts and conversations:
+        raise UserError("one response is text and the other messages; give both in the same form")
+
+    shared: Content = ""  # the start of the responses, where that is the prompt
+    if conversations:
+        if not has_prompt or _repeats(
+            conversations[0], content_of(row, settings.prompt_key, "data.prompt_key")
+        ):
+            shared = _shared_turns(conversations)
+    elif not (has_prompt or settings.prompt_template or settings.as_chat or settings.system_prompt):
+        if list(columns.values()) == [_TEXT]:
+            return "", responses
+        if len(texts) == 2:
+            shared = texts[0][: common_length(texts)].rstrip()  # a space goes with the next word
+    prompt = prompt_content(row, settings, shared or None)
+    if isinstance(prompt, str) and conversations:
+        prompt = [{"role": "user", "content": prompt}]
+    return prompt, [each[len(shared) :] for each in responses]
+
+
+def _response_columns(row: Row, settings: SupervisedDataSettings, has_prompt: bool) -> dict[str, str]:
     """Each key that names a response, with its column."""
     if isinstance(settings, PairDataSettings):
         return {"data.chosen_key": settings.chosen_key, "data.rejected_key": settings.rejected_key}
     assert isinstance(settings, SFTDataSettings)
-    whole = find(row, "completion", None) is None and find(row, "messages", None) is not None
-    return {"data.completion_key": settings.completion_key or ("messages" if whole else "completion")}
+    # Beside a prompt, `text` could be the response or the two together.
+    usual = _COMPLETIONS if has_prompt else (*_COMPLETIONS, _TEXT)
+    present = next((name for name in usual if not is_blank(find(row, name, None))), "completion")
+    return {"data.completion_key": settings.completion_key or present}
 
 
-def split_row(row: Row, settings: SupervisedDataSettings) -> tuple[Content, list[Any]]:
-    """The prompt, as `rlhf train` would read it, and one or two responses: text or messages each."""
-    responses = [_response(row, name, key) for key, name in response_columns(row, settings).items()]
-    if len({type(each) for each in responses}) > 1:
-        raise UserError("one response is text and the other messages; give both in the same form")
-    given = find(row, settings.prompt_key, None)
-    if settings.prompt_key != "prompt":  # the user named it, so a typing error must not pass for "no prompt"
-        require(row, settings.prompt_key, "data.prompt_key")
-    shared: Content | None = None
-    if isinstance(responses[0], str):
-        as_it_is = not (settings.prompt_template or settings.as_chat or settings.system_prompt)
-        if given is None and len(responses) == 2 and as_it_is:
-            shared = responses[0][: common_length(responses)].rstrip()  # a space goes with the next word
-    elif given is None or _repeats(responses[0], given, settings.prompt_key):
-        shared = _shared_turns(responses)
-    if shared:
-        row, responses = row | {settings.prompt_key: shared}, [each[len(shared) :] for each in responses]
-    prompt = prompt_content(row, settings)
-    if isinstance(prompt, str) and not isinstance(responses[0], str):
-        prompt = [{"role": "user", "content": prompt}]
-    return prompt, responses
-
-
-def common_length(rows: Sequence[Sequence[Any]]) -> int:
-    """Of the start that one or two sequences share."""
-    pairs = enumerate(zip(rows[0], rows[-1], strict=False))
-    return next((index for index, (first, last) in pairs if first != last), min(map(len, rows)))
-
-
-def _response(row: Row, column: str, key: str) -> Any:
-    value = require(row, column, key)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        raise UserError(f"the column {column!r} is empty; fill it in or remove the row")
-    # Read as a prompt without any setting, which checks messages and finds them in a table's cell.
-    content = prompt_content(row, DataSettings.model_construct(train="", prompt_key=column))
+def _response(row: Row, column: str, key: str) -> Content:
+    content = content_of(row, column, key)
     if not isinstance(content, str) and all(message["role"] != "assistant" for message in content):
         raise UserError(f"the column {column!r} has no message with the role 'assistant'")
     return content
 
 
-def _repeats(messages: Messages, prompt: Any, column: str) -> bool:
-    """Many data sets have whole conversations, and their prompt once more in a column of its own."""
+def _repeats(messages: Messages, prompt: Content) -> bool:
+    """Whether the messages begin with the prompt, which many data sets also have in a column of its own."""
     if isinstance(prompt, str):
         return messages[0]["role"] != "assistant"
-    return as_messages(prompt, column) == messages[: len(prompt)]
+    return prompt == messages[: len(prompt)]
 
 
 def _shared_turns(conversations: list[Messages]) -> Messages:

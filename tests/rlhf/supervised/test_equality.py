@@ -13,12 +13,14 @@ from rlhf.runs.step import Progress, Step
 from rlhf.supervised import methods
 from tests import oracle
 from tests.ranks import on_ranks
-from tests.tiny import EOS, tiny_tokenizer, write_jsonl
+from tests.tiny import EOS, TEMPLATE, tiny_tokenizer, write_jsonl
 from tests.updates import keep_gradients
 
 pytestmark = pytest.mark.slow
 
 BETA = 0.3
+# It drops w59 from earlier turns, as others drop reasoning.
+FORGETFUL = TEMPLATE.replace("m['content']", "m['content'] if loop.last else m['content'].replace('w59', '')")
 LR = {"sft": 1e-3, "rm": 2e-2, "dpo": 1e-4}  # such that the second gradient is far above the tolerance
 
 
@@ -29,8 +31,10 @@ def chat(*turns):
 # Each row, and what it means: the text that the model reads, with the assistant's words in brackets.
 DEMONSTRATIONS = [
     (
-        {"messages": chat("w6 w7", "w8 w9", "w10", "w11 w12 w13")},
-        "<user> w6 w7 </s> <assistant> [w8] [w9] [</s>] <user> w10 </s> <assistant> [w11] [w12] [w13] [</s>]",
+        {"messages": chat("w6 w7", "w8 w9", "w10", "w59 w11 w12", "w13", "w14")},
+        "<user> w6 w7 </s> <assistant> [w8] [w9] [</s>] <user> w10 </s> <assistant> [w59] [w11] [w12] [</s>]",
+        "<user> w6 w7 </s> <assistant> w8 w9 </s> <user> w10 </s> <assistant> w11 w12 </s> "
+        "<user> w13 </s> <assistant> [w14] [</s>]",
     ),
     ({"prompt": "w20 w21", "completion": " w22 w23"}, "w20 w21 [w22] [w23] [</s>]"),
     (
@@ -76,7 +80,7 @@ def log_probability(model, text):
 def expected(stage, model, reference):
     """The loss, and the validation metrics."""
     if stage == "sft":
-        texts = [text for _, text in DEMONSTRATIONS]
+        texts = [text for _, *own in DEMONSTRATIONS for text in own]
         loss = -sum(log_probability(model, text) for text in texts) / "".join(texts).count("[")
         return loss, {"val/loss": loss.item()}
 
@@ -145,6 +149,7 @@ def test_the_stages_equal_transformers(tp, tiny, tmp_path):
         # Twice the rows, so that validation takes them in batches of unequal weight.
         again = write_jsonl(tmp_path / f"{stage}-again.jsonl", [row for row, *_ in sorted(rows * 2, key=str)])
         overrides[stage] += [f"data.val={again}", "batch.prompts=3", "batch.micro_tokens=20"]
+    overrides["sft"].append(f'data.chat_template_kwargs.chat_template="{FORGETFUL}"')
     overrides["dpo"].append(f"dpo.beta={BETA}")
     ranks = on_ranks(tp, {"tp": tp}, second_step, overrides, tmp_path)
 

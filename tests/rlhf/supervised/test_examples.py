@@ -22,7 +22,7 @@ from rlhf.supervised.examples import batch_of, load_examples
 from rlhf.supervised.methods import DPO, RM, SFT
 from tests.tiny import EOS, TEMPLATE, write_jsonl
 
-STAGES = {"sft": (SFT, SFTConfig), "rm": (RM, RMConfig), "dpo": (DPO, DPOConfig)}
+METHODS = {"sft": (SFT, SFTConfig), "rm": (RM, RMConfig), "dpo": (DPO, DPOConfig)}
 CHATML = (
     "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nBe kind<|im_end|>\n' }}{% endif %}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -36,8 +36,8 @@ def chat(*turns):
 
 @pytest.fixture
 def build(tiny, tmp_path):
-    def method(stage, rows, *overrides, pad=EOS):
-        kind, schema = STAGES[stage]
+    def method(command, rows, *overrides, pad=EOS):
+        kind, schema = METHODS[command]
         file = write_jsonl(tmp_path / "rows.jsonl", rows)
         given = [each.replace("ROWS", str(file)) for each in ("data.train=ROWS", *overrides)]
         return kind(load(schema, [f"model.path={tiny(pad_token_id=pad)}", *given]))
@@ -65,6 +65,7 @@ ASKED = "<user> w6 </s> <assistant> |"
 ANSWER, PAIR = [f"{ASKED} [w7] [</s>]"], [f"{ASKED} [w7] [</s>]", f"{ASKED} [w8] [</s>]"]
 WHOLE = {"chosen": chat("w6", "w7"), "rejected": chat("w6", "w8")}
 TEXT = {"prompt": "w6", "completion": " w7"}
+HUMAN, GPT = {"from": "human", "value": "w6"}, {"from": "gpt", "value": "w7"}
 FORMS = [
     ("sft", TEXT | {"completion": " w7 </s>"}, [], ["w6 | [w7] [</s>]"]),
     ("sft", {"prompt": chat("w6"), "completion": "w7"}, [], ANSWER),
@@ -91,6 +92,18 @@ FORMS = [
         [],
         ["<user> w6 </s> <assistant> w7 | [w8] [</s>]"],
     ),
+    ("sft", {"prompt": json.dumps(chat("w6")), "completion": json.dumps(chat("w6", "w7"))}, [], ANSWER),
+    ("sft", {"prompt": "", "completion": "", "messages": chat("w6", "w7")}, [], ANSWER),
+    ("sft", {"conversations": [HUMAN, GPT]}, [], ANSWER),
+    ("sft", {"conversations": [HUMAN, GPT], "system": "w9"}, [], [f"<system> w9 </s> {ANSWER[0]}"]),
+    ("sft", {"text": "w6 w7 w8"}, [], ["w6 | [w7] [w8] [</s>]"]),
+    ("sft", {"text": "<s> w6 </s>"}, [], ["<s> | [w6] [</s>]"]),
+    (
+        "dpo",
+        {"conversations": [HUMAN], "chosen": GPT, "rejected": GPT | {"value": "w8"}},
+        ["data.prompt_key=conversations"],
+        PAIR,
+    ),
     ("dpo", WHOLE, [], PAIR),
     ("dpo", WHOLE | {"prompt": "w6"}, [], PAIR),
     ("dpo", WHOLE | {"prompt": chat("w6")}, [], PAIR),
@@ -106,9 +119,9 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("stage", "row", "overrides", "sequences"), FORMS)
-def test_each_form_of_row(build, stage, row, overrides, sequences):
-    method = build(stage, [row], *overrides)
+@pytest.mark.parametrize(("command", "row", "overrides", "sequences"), FORMS)
+def test_each_form_of_row(build, command, row, overrides, sequences):
+    method = build(command, [row], *overrides)
     assert shown(method.train_rows, method.policy.tokenizer) == sequences
 
 
@@ -183,12 +196,17 @@ FORGETFUL = template(
 )
 REFUSED = [
     ("sft", [TEXT, TEXT | {"completion": " "}], [], "rows.jsonl, line 2: the column 'completion' is empty"),
-    ("sft", [{"text": "w6"}], [], "line 1: there is no column 'completion' (data.completion_key)"),
+    (
+        "sft",
+        [{"prompt": "w6", "text": "w6 w7"}],
+        [],
+        "line 1: there is no column 'completion' (data.completion_key)",
+    ),
     ("sft", [{"completion": "w6"}], [], "line 1: there is no column 'prompt' (data.prompt_key)"),
     ("sft", [{"messages": chat("w6")}], [], "line 1: the column 'messages' has no message with the role"),
     ("sft", [TEXT | {"completion": 7}], [], "line 1: the column 'completion' must hold text or a list"),
     ("sft", [{"prompt": "w", "completion": "6"}], [], "line 1: the prompt has no token of its own"),
-    ("sft", [{"messages": chat("w6", "w7", "w8", "w9")}], [FORGETFUL], "assistant's tokens of message 2"),
+    ("dpo", [WHOLE | {"chosen": chat("w6", "w7", "w8", "w9")}], [FORGETFUL], "it is not one sequence"),
     ("sft", [TEXT], [template(TEMPLATE)], "data.chat_template_kwargs has no effect"),
     ("sft", [TEXT], ["data.chat_template_kwargs.think=true"], "think: the chat template has no such"),
     ("sft", LONG, ["data.max_tokens=3", "data.overlong=error"], "line 2: the row has 5 tokens"),
@@ -208,10 +226,10 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize(("stage", "rows", "overrides", "message"), REFUSED)
-def test_a_mistake_is_named(build, stage, rows, overrides, message):
+@pytest.mark.parametrize(("command", "rows", "overrides", "message"), REFUSED)
+def test_a_mistake_is_named(build, command, rows, overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        build(stage, rows, *overrides)
+        build(command, rows, *overrides)
 
 
 def test_a_reward_model_needs_no_mask_and_is_exported_with_its_template(build, tmp_path):

@@ -1,0 +1,99 @@
+"""What a model should write after a chat template's generation prompt, to give one assistant message.
+
+Mostly that is the rest of the template's text for the finished conversation. But templates are written for
+a conversation's past: some cut a reply's reasoning, or begin it otherwise than their generation prompt does.
+"""
+
+from collections.abc import Callable
+
+from models.errors import UserError
+from rlhf.data.messages import Message
+from workers.batch import common_length
+
+type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
+
+PLACEHOLDER = "\u2063placeholder\u2063"  # stands for a text, to see where a template puts it
+OPEN, CLOSE = "<think>", "</think>"
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+def reply_text(message: Message, context: str, render: Render) -> str:
+    """The text that follows `context`, with the message's reasoning and the template's ending."""
+    reasoning, answer = _reasoning_and_answer(message)
+    if reasoning is None:
+        return _without_reasoning(message, context, render)
+    if context.rstrip().endswith(CLOSE):
+        if not reasoning.strip():
+            return _without_reasoning(answer, context, render)
+        raise UserError(
+            "it has reasoning, but the chat template's generation prompt switches reasoning off. Switch it "
+            "on in data.chat_template_kwargs (most call it enable_thinking), or remove the reasoning"
+        )
+    in_fields = answer | dict.fromkeys(_REASONING_FIELDS, reasoning.strip())
+    for form in message, in_fields:  # a template may look for the reasoning elsewhere than the data has it
+        whole = render(form)
+        reply = whole[len(context) :]
+        has_second_block = reply.count(CLOSE) > max(form["content"].count(CLOSE), 1)
+        opens_twice = context.rstrip().endswith(OPEN) and reply.lstrip().startswith(OPEN)
+        is_well_formed = whole.startswith(context) and not has_second_block and not opens_twice
+        if is_well_formed and PLACEHOLDER in render(_with_marked_reasoning(form)):
+            return reply
+
+    written = message["content"]
+    if CLOSE not in written:
+        written = f"{OPEN}\n{reasoning.strip()}\n{CLOSE}\n\n{written}"
+    if context.rstrip().endswith(OPEN):
+        written = written.lstrip().removeprefix(OPEN)
+        written = written.lstrip("\n") if context.endswith("\n") else written
+    return written + _around_content(answer, render)[1]
+
+
+def _without_reasoning(message: Message, context: str, render: Render) -> str:
+    whole = render(message)
+    if whole.startswith(context):
+        if message["content"].strip() not in whole[len(context) :] and "tool_calls" not in message:
+            _around_content(message, render)  # raises if the content is left out, and not just reworded
+        return whole[len(context) :]
+    before, _ = _around_content({"role": "assistant"}, render)
+    if (
+        context.rstrip().endswith(OPEN)
+        and before.rstrip().endswith(CLOSE)
+        and whole.startswith(before.rstrip())
+    ):
+        return whole[before.rindex(CLOSE) :]
+    if not whole.startswith(before.rstrip()):  # as for a tool call, which may have a heading of its own
+        shared = common_length([context, whole])
+        if context[shared:].strip() not in ("", OPEN):
+            raise UserError(
+                "the chat template does not write it as its generation prompt and then the reply. Give one "
+                "that does as data.chat_template_kwargs.chat_template"
+            )
+        return whole[shared:]
+    return whole[common_length([before, whole]) :]
+
+
+def _around_content(message: Message, render: Render) -> tuple[str, str]:
+    """The template's text before the message's content, and after it."""
+    before, found, after = render(message | {"content": PLACEHOLDER}).partition(PLACEHOLDER)
+    if not found:
+        raise UserError("the chat template leaves its content out")
+    return before, after
+
+
+def _reasoning_and_answer(message: Message) -> tuple[str | None, Message]:
+    """The reasoning, from a field of its own or from within the content, and the message without it."""
+    answer = {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
+    for name in _REASONING_FIELDS:
+        if isinstance(message.get(name), str) and message[name].strip():
+            return message[name], answer
+    reasoning, closed, content = message["content"].partition(CLOSE)
+    if not closed:
+        return None, message
+    return reasoning.lstrip().removeprefix(OPEN), answer | {"content": content.lstrip("\n")}
+
+
+def _with_marked_reasoning(message: Message) -> Message:
+    fields = [name for name in _REASONING_FIELDS if message.get(name)]
+    if fields:
+        return message | dict.fromkeys(fields, PLACEHOLDER)
+    return message | {"content": message["content"].replace(CLOSE, PLACEHOLDER + CLOSE, 1)}

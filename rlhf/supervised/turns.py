@@ -1,0 +1,97 @@
+"""From a conversation to the texts that train each assistant turn in the context it would have in use.
+
+That context is what the chat template writes for the earlier messages, with its generation prompt. Where it
+continues the text of the turn before, the two turns share one text. Where the template rewrites earlier
+turns, as those that drop old reasoning do, the turn begins a text of its own.
+"""
+
+from dataclasses import dataclass
+
+from models.errors import UserError
+from rlhf.data.chat_template import ChatTemplate, Variables
+from rlhf.data.messages import Content, Message, Messages
+from rlhf.supervised.replies import CLOSE, OPEN, reply_text
+from rlhf.supervised.turn_ends import TurnEnds
+
+
+@dataclass(frozen=True)
+class Transcript:
+    text: str
+    trained: list[tuple[int, int]]  # the ranges of characters that the assistant wrote
+
+
+def joined(prompt: Messages, response: Content) -> Messages:
+    """The whole conversation."""
+    if not isinstance(response, str):
+        return prompt + response
+    if prompt[-1]["role"] == "assistant":  # the prompt began the reply
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + response}]
+    return [*prompt, {"role": "assistant", "content": response}]
+
+
+def transcripts_of(
+    prompt: Messages, response: Content, variables: Variables, template: ChatTemplate, ends: TurnEnds
+) -> list[Transcript]:
+    """One or more texts, which between them train each assistant turn of the response once."""
+    messages = joined(prompt, response)
+    whole = template.render(messages, variables)
+
+    def turn(index: int) -> tuple[str, str]:
+        """A turn's context, and its reply."""
+        if index < len(prompt):
+            assert isinstance(response, str)
+            context = template.prompt(prompt, variables)
+            continued = whole.startswith(context)
+            return context, whole[len(context) :] if continued else response + ends.closing
+
+        def render(last: Message) -> str:
+            return whole if last is messages[-1] else template.render([*messages[:index], last], variables)
+
+        context = template.render(messages[:index], variables, add_generation_prompt=True)
+        reply = reply_text(messages[index], context, render)
+        _check_reply(messages[index], context, reply, template)
+        return context, reply
+
+    transcripts: list[Transcript] = []
+    for index in range(min(len(prompt), len(messages) - 1), len(messages)):
+        if messages[index]["role"] != "assistant":
+            continue
+        try:
+            context, reply = turn(index)
+        except UserError as error:
+            raise UserError(f"message {index + 1}: {error}") from None
+        next_role = messages[index + 1]["role"] if index + 1 < len(messages) else None
+        text = context + ends.ended(
+            reply, next_role or ("tool" if "tool_calls" in messages[index] else "user")
+        )
+        earlier = _trained_within(transcripts[-1], context, ends) if transcripts else []
+        if earlier:
+            transcripts.pop()
+        transcripts.append(Transcript(text, [*earlier, (len(context), len(text))]))
+
+    # Where it can be, the last text is that of `apply_chat_template`, with what follows the last reply.
+    if whole.startswith(transcripts[-1].text):
+        transcripts[-1] = Transcript(whole, transcripts[-1].trained)
+    return transcripts
+
+
+def _trained_within(transcript: Transcript, context: str, ends: TurnEnds) -> list[tuple[int, int]]:
+    """The transcript's ranges if a later turn's context continues it, and otherwise none."""
+    for text in transcript.text, ends.without_extra_eos(transcript.text):
+        if context.startswith(text):
+            return [(start, min(stop, len(text))) for start, stop in transcript.trained]
+    return []
+
+
+def _check_reply(message: Message, context: str, reply: str, template: ChatTemplate) -> None:
+    for call in message.get("tool_calls", ()):
+        if str((call.get("function") or call).get("name", "")) not in reply:
+            raise UserError(
+                "the chat template leaves its tool_calls out. Give one that writes them as "
+                "data.chat_template_kwargs.chat_template"
+            )
+    if context.rstrip().endswith(OPEN) and CLOSE not in reply:
+        template.warn_once(
+            f"the chat template's generation prompt opens {OPEN}, and some replies never close it. They are "
+            f"trained as they are; begin them with {CLOSE} to teach the model to skip its reasoning"
+        )
