@@ -16,6 +16,9 @@ class RewardSettings(Settings):
     """Keyword arguments for the functions that take them; or a list, with one mapping for each function."""
     headers: dict[str, str] = {}
     """HTTP headers for a URL in `reward.fn`, such as `Authorization`."""
+    include_prompt: bool = False
+    """Give verl functions the prompt and the response as `solution_str`, with special tokens, as early verl
+    and its forks did. The built-in graders still read the response alone."""
     model: Name | None = None
     """A sequence-classification model: a folder or a hub id."""
     model_label: Name | None = None
@@ -67,7 +70,7 @@ class RewardSettings(Settings):
             idle["model_label"] = "there is no reward.model"
         elif self.fn is None:
             idle |= dict.fromkeys(
-                ("kwargs", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
+                ("kwargs", "include_prompt", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
             )
         if not any(entry.startswith(("http://", "https://")) for entry in self.functions):
             idle["headers"] = "reward.fn has no URL"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from rlhf.data.columns import find, listed, spelling
+from rlhf.rewards.early_verl import assistant_marker_in
 
 if TYPE_CHECKING:
     from rlhf.data.prompts import Prompt
@@ -45,6 +46,7 @@ class Signature:
     parameters: tuple[str, ...]
     required: tuple[str, ...]
     takes_any: bool
+    assistant_marker: str | None = None  # one that a verl function seems to look for in `solution_str`
 
     def accepts(self, name: str) -> bool:
         return self.takes_any or name in self.parameters
@@ -54,16 +56,22 @@ class Signature:
 class Context:
     columns: Sequence[str]  # of the data
     trainer_state: SimpleNamespace
+    include_prompt: bool = False  # in `solution_str`
 
 
 def _verl(samples: Sequence[Sample], context: Context) -> Arguments:
     (sample,) = samples
     return {
         "data_source": sample.prompt.source,
-        "solution_str": sample.text,
+        "solution_str": _query(sample) if context.include_prompt else sample.text,
         "ground_truth": sample.prompt.answer,
         "extra_info": _extra_info(sample.prompt.columns or {}),
     }
+
+
+def _query(sample: Sample) -> str:
+    """The prompt and the response, with special tokens."""
+    return sample.prompt.text + sample.continuation(True)
 
 
 def _extra_info(columns: Arguments) -> Any:
@@ -91,7 +99,7 @@ def _trl(samples: Sequence[Sample], context: Context) -> Arguments:
 
 def _openrlhf(samples: Sequence[Sample], context: Context) -> Arguments:
     return {
-        "queries": [each.prompt.text + each.continuation(True) for each in samples],
+        "queries": [_query(each) for each in samples],
         "prompts": [each.prompt.text for each in samples],
         "labels": ["" if each.prompt.answer is None else each.prompt.answer for each in samples],
     }
@@ -216,7 +224,8 @@ def recognise(function: Any, name: str) -> Signature:
         )
     required = tuple(key for key, each in zip(names, named, strict=True) if each.default is each.empty)
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-    return Signature(name, fits[0], is_async, tuple(names), required, takes_any)
+    marker = assistant_marker_in(function) if fits[0].startswith("verl") else None
+    return Signature(name, fits[0], is_async, tuple(names), required, takes_any, marker)
 
 
 def columns_for(signature: Signature, columns: Sequence[str]) -> list[str]:

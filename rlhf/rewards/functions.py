@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from models.errors import UserError
+from rlhf import console
 from rlhf.config.reward import RewardSettings
 from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompts
@@ -36,6 +37,7 @@ class Functions:
             raise UserError(str(error) if named else f"reward.fn does not import: {error}") from None
         try:
             self.signatures: list[Signature] = self.pool.descriptions
+            self._with_prompt = _given_the_prompt(settings, entries, self.signatures)
             self.names = _part_names(self.signatures)
             self._kwargs = _share_kwargs(settings, entries, self.signatures)
             columns = list({name: None for prompts in data for name in prompts.columns})
@@ -53,7 +55,8 @@ class Functions:
     def question(self, function: int, samples: Sequence[Sample], state: SimpleNamespace) -> Question:
         """The arguments of the function's contract that it takes, with its own `reward.kwargs`."""
         signature = self.signatures[function]
-        offered = CONTRACTS[signature.contract].arguments(samples, Context(self._columns[function], state))
+        context = Context(self._columns[function], state, signature in self._with_prompt)
+        offered = CONTRACTS[signature.contract].arguments(samples, context)
         taken = {name: value for name, value in offered.items() if signature.accepts(name)}
         return Question(len(samples), taken | self._kwargs[function])
 
@@ -70,6 +73,26 @@ def _graders_by_source(data: Sequence[Prompts]) -> dict[str | None, str]:
     if not graders:
         raise UserError(f"There is no reward. {cure}")
     return graders
+
+
+def _given_the_prompt(
+    settings: RewardSettings, entries: Sequence[str], signatures: Sequence[Signature]
+) -> list[Signature]:
+    """The functions whose `solution_str` includes the prompt. Warns of one that seems to expect that."""
+    own = [each for entry, each in zip(entries, signatures, strict=True) if entry not in BUILT_IN]
+    if settings.include_prompt:
+        if not any(each.contract.startswith("verl") for each in own):
+            raise UserError(
+                "reward.include_prompt would have no effect: no function of yours has solution_str"
+            )
+        return own
+    for signature in (each for each in own if each.assistant_marker):
+        console.warn(
+            f"reward.fn: {signature.name} seems to split solution_str at {signature.assistant_marker!r}, as "
+            "rewards for early forks of verl do. solution_str is the response alone, so every sample may "
+            "get the lowest score. Set reward.include_prompt=true to give it the prompt as well"
+        )
+    return []
 
 
 def _part_names(signatures: Sequence[Signature]) -> list[str]:

@@ -248,3 +248,30 @@ def test_the_examples(judge):
     parts = score("#### 7", "#### 8", "(").parts
     for name, values in expected.items():
         assert parts[name.partition(":")[2]].tolist() == pytest.approx(values)
+
+
+EARLY_VERL = """
+def f(solution_str, ground_truth):
+    _, marker, response = solution_str.partition("Assistant:")
+    return float(response.split() == [ground_truth, "</s>"])
+"""
+ASKED = [{"prompt": "w6 Assistant:", "answer": "w7"}]
+
+
+def test_a_reward_for_an_early_verl_fork_is_recognised_and_can_be_given_the_prompt(judge, listed, capsys):
+    assert listed(judge(EARLY_VERL, ASKED)("w7 </s>").reward) == [0]
+    assert "f seems to split solution_str at 'Assistant:'" in capsys.readouterr().out
+    score = judge(EARLY_VERL, ASKED, fn=["plugin.py:f", "exact_match"], include_prompt=True)
+    assert listed(score("w7 </s>", "w8 </s>").reward) == [2, 0]
+    assert "warning" not in capsys.readouterr().out
+
+
+def test_the_marker_is_found_in_a_sibling_file(judge, tmp_path, capsys):
+    (tmp_path / "parsing.py").write_text("def cut(text): return text.split('<|im_start|>assistant')[-1]")
+    judge("from parsing import cut\ndef f(solution_str): return len(cut(solution_str))")
+    assert "at '<|im_start|>assistant'" in capsys.readouterr().out
+
+
+def test_including_the_prompt_needs_a_verl_function_of_the_users(judge):
+    with pytest.raises(UserError, match=r"reward\.include_prompt would have no effect"):
+        judge(fn="exact_match", include_prompt=True, in_process=True)
