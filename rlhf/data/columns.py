@@ -24,6 +24,11 @@ def folded(name: str) -> str:
 
 def spelling(name: str, names: Iterable[str]) -> str | None:
     """The one of `names` that is `name` but for letter case and spaces."""
+    return _spelling(name, tuple(names))
+
+
+@lru_cache(maxsize=1024)  # every row is asked for the same few columns, most of which it lacks
+def _spelling(name: str, names: tuple[str, ...]) -> str | None:
     wanted = folded(name)
     matches = [each for each in names if folded(each) == wanted]
     if name in matches:

@@ -17,9 +17,9 @@ from rlhf.data.formats import READERS, format_of
 HUB_FORM = "hf:OWNER/NAME[/CONFIG]:SPLIT, as in hf:openai/gsm8k/main:train"
 
 _SPLIT_WORDS = {
-    "train": "train(ing)?",
-    "validation": "val|valid|validation|dev|eval|evaluation",
-    "test": "tests?|testing|h[eo]ld[-_]?out",
+    "train": "train[a-z]*",
+    "validation": "(val|dev)(set|data)?|(valid|eval)[a-z]*",
+    "test": "test[a-z]*|h[eo]ld[-_]?out",
 }
 _SPLITS_FOR = {"train": ("train",), "val": ("validation", "test")}  # the first that exists is read
 _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
@@ -151,11 +151,9 @@ def _stated(file: Path, key: str) -> list | None:
 
 
 def _splits_in(name: str) -> frozenset[str]:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=train)(?=val|dev|test)", " ", name).lower()
     return frozenset(
-        split
-        for split, forms in _SPLIT_WORDS.items()
-        if re.search(rf"(?<![a-z])({forms})(set|data)?(?![a-z])", words)
+        split for split, forms in _SPLIT_WORDS.items() if re.search(rf"(?<![a-z])({forms})(?![a-z])", words)
     )
 
 

@@ -138,3 +138,9 @@ def test_a_replacement_that_was_killed_halfway_gives_the_old_folder_back(tmp_pat
     files.recover(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["best"]
     assert (tmp_path / "best/weights").read_text() == "old"
+
+
+def test_checkpoints_and_exports_have_the_mode_of_any_new_file(unbroken, tmp_path):
+    (tmp_path / "new").touch()
+    written = [path for name in ("checkpoints", "model") for path in (unbroken / name).rglob("*")]
+    assert {path.stat().st_mode for path in written if path.is_file()} == {(tmp_path / "new").stat().st_mode}

@@ -13,10 +13,10 @@ from models.errors import UserError
 from rlhf.config.data import DataSettings
 from rlhf.config.loading import load_config
 from rlhf.data.prompts import load_prompts
+from rlhf.rollout.environment import Environment
 from rlhf.runs.checkpoints import seal
 from rlhf.runs.step import Progress
 from rlhf.supervised.methods import SFT
-from rlhf.task import Task
 from tests.tiny import TEMPLATE, tiny_tokenizer, write_jsonl
 
 WITH_TOOLS = (
@@ -165,7 +165,7 @@ def test_a_resumed_run_keeps_its_date_and_a_new_one_has_todays(tiny, tmp_path, c
 
     def day():
         config = load_config(overrides, command=command)
-        return (Task(config).prompts if command == "train" else SFT(config).train_rows)[0].ids[0] - 10
+        return (Environment(config).prompts if command == "train" else SFT(config).train_rows)[0].ids[0] - 10
 
     before, told, after = datetime.now().day, day(), datetime.now().day
     assert told in (before, after)

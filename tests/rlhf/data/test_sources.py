@@ -58,6 +58,7 @@ def test_a_saved_dict_gives_one_split(tmp_path):
         (["a_train.jsonl", "b_train.jsonl"], ["a_test.jsonl"], []),
         (["train/0.jsonl", "train/unit_tests.jsonl"], ["dev/0.jsonl"], ["holdout/0.jsonl"]),
         (["data/train-00000-of-00001.jsonl"], ["data/validation-00000-of-00001.jsonl"], ["README.md"]),
+        (["training.jsonl"], ["testsplit.jsonl"], []),
         (["TrainSet.jsonl"], ["myTestSet.jsonl"], []),
     ],
 )
@@ -75,6 +76,7 @@ def test_a_folder_of_one_split_is_read_whole(tmp_path, names):
     ("names", "message"),
     [
         (["a.jsonl", "test.jsonl"], "cannot tell which files"),
+        (["train.jsonl", "trainval.jsonl"], "cannot tell which files"),
         (["dev.jsonl", "test.jsonl"], "cannot tell which files"),
         (["train.jsonl", "test.jsonl", "all.jsonl"], "cannot tell which files"),
         (["main/train.jsonl", "main/test.jsonl", "other/train.jsonl"], "several train splits"),

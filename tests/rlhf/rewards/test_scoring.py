@@ -70,7 +70,7 @@ def test_inconsistent_settings(keys):
 def test_idle_keys():
     assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer", "headers"}
     idle = RewardSettings(model="m", length_penalty=1).idle_keys()
-    assert set(idle) == {"kwargs", "timeout_s", "processes", "concurrency", "headers"}
+    assert set(idle) == {"kwargs", "include_prompt", "timeout_s", "processes", "concurrency", "headers"}
 
 
 def test_settings_import_nothing_heavy():
