@@ -34,6 +34,7 @@ _PROSE = re.compile(  # what is not mathematics
     re.DOTALL | re.VERBOSE,
 )
 _JOINING = ("and", "or")
+_LONGEST_ANSWER = 400  # characters. More is babble, which should score 0 and not time the parser out
 _ANNOUNCEMENTS_TRIED = 8  # a response that repeats itself may have thousands
 
 
@@ -112,7 +113,7 @@ def _mathematics(line: str) -> list[str]:
             start = match.end()
     pieces.append(line[start:])
     trimmed = (re.sub(r"^[\s,:;]*((and|or)\b\s*)?|[\s,:;]*(\b(and|or)\s*)?$", "", piece) for piece in pieces)
-    return [piece for piece in trimmed if re.search(r"[^\W_]", piece)]
+    return [piece for piece in trimmed if re.search(r"[^\W_]", piece) and len(piece) <= _LONGEST_ANSWER]
 
 
 def _parsed_latex(bare: str) -> list[Any]:

@@ -42,16 +42,12 @@ class Policy:
         config = read_config(folder, settings.config, "model.path")
         require_supported(config, "model.path")
         if has_head_of_its_own(config, folder):
-            asked = "tie_word_embeddings" in settings.config
-            config.tie_word_embeddings = asked
-            console.warn(
-                "model.path: the stored head differs from the embedding, "
-                + (
-                    "and model.config.tie_word_embeddings drops it"
-                    if asked
-                    else "so the two are not tied, although config.json says so"
-                )
-            )
+            if "tie_word_embeddings" in settings.config:
+                outcome = "and model.config.tie_word_embeddings drops it"
+            else:
+                config.tie_word_embeddings = False  # as transformers does
+                outcome = "so the two are not tied, although config.json says so"
+            console.warn(f"model.path: the stored head differs from the embedding, {outcome}")
         tokenizer = load_tokenizer(folder, "model.path")
         if len(tokenizer) > config.vocab_size:
             raise UserError(

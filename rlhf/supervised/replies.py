@@ -49,19 +49,15 @@ def reply_text(message: Message, context: str, render: Render) -> str:
 
 
 def _without_reasoning(message: Message, context: str, render: Render) -> str:
+    """The rest of the template's text or, if it does not continue `context`, all from the content on."""
     whole = render(message)
     if whole.startswith(context):
         if message["content"].strip() not in whole[len(context) :] and "tool_calls" not in message:
             _around_content(message, render)  # raises if the content is left out, and not just reworded
         return whole[len(context) :]
     before, _ = _around_content({"role": "assistant"}, render)
-    if (
-        context.rstrip().endswith(OPEN)
-        and before.rstrip().endswith(CLOSE)
-        and whole.startswith(before.rstrip())
-    ):
-        return whole[before.rindex(CLOSE) :]
-    if not whole.startswith(before.rstrip()):  # as for a tool call, which may have a heading of its own
+    heading = before.rstrip()
+    if not whole.startswith(heading):  # as for a tool call, which may have a heading of its own
         shared = common_length([context, whole])
         if context[shared:].strip() not in ("", OPEN):
             raise UserError(
@@ -69,6 +65,8 @@ def _without_reasoning(message: Message, context: str, render: Render) -> str:
                 "that does as data.chat_template_kwargs.chat_template"
             )
         return whole[shared:]
+    if context.rstrip().endswith(OPEN) and heading.endswith(CLOSE):
+        return whole[heading.rindex(CLOSE) :]
     return whole[common_length([before, whole]) :]
 
 

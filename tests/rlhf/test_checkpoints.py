@@ -140,6 +140,7 @@ def test_a_replacement_that_was_killed_halfway_gives_the_old_folder_back(tmp_pat
     assert (tmp_path / "best/weights").read_text() == "old"
 
 
+@pytest.mark.slow
 def test_checkpoints_and_exports_have_the_mode_of_any_new_file(unbroken, tmp_path):
     (tmp_path / "new").touch()
     written = [path for name in ("checkpoints", "model") for path in (unbroken / name).rglob("*")]

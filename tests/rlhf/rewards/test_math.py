@@ -63,6 +63,7 @@ def test_the_final_answer_decides(wording):
         (r"<think>It may be \boxed{5}, but", "5", 0),
         (r"<think>\boxed{5}</think> I give up.", "5", 0),
         (".25", r"\frac14", 1),
+        pytest.param("a b " * 8000, "5", 0, id="babble"),
         ("", "5", 0),
     ],
 )
