@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
+from operator import ne
 from typing import Any
 
 import numpy as np
@@ -142,9 +143,11 @@ def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
 
 def common_length(rows: Sequence[Sequence[Any]]) -> int:
     """The length of the start that all the rows share."""
-    columns = enumerate(zip(*rows, strict=False))
-    parting = (index for index, column in columns if column.count(column[0]) < len(column))
-    return next(parting, min(map(len, rows)))
+    first, *others = rows
+    length = min(map(len, rows))
+    for row in others:
+        length = next(compress(range(length), map(ne, first, row)), length)
+    return length
 
 
 def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
