@@ -30,8 +30,8 @@ from benchmarks.systems import PHASES, SYSTEMS, CannotRun, Step
 from benchmarks.workloads import WORKLOADS, Workload
 
 PEAK_TFLOPS = {"H100": 989, "H200": 989, "A100": 312}  # dense bfloat16, of the SXM cards
-_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
+OFFLINE = {
+    "HF_HUBOFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -54,7 +54,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> dict[str, A
     deadline = time.monotonic() + options.minutes * 60
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, env=os.environ | _OFFLINE | environment, stdout=output, stderr=output
+            command, env=os.environ | OFFLINE | environment, stdout=output, stderr=output
         )
 
     def lines() -> list[str]:
@@ -96,6 +96,7 @@ def summary(steps: list[Step], workload: Workload, peak_tflops: float | None) ->
     result["training TFLOP/s"] = trained / mean["train"]
     if "worker_gib" in mean:
         result["GiB gained since step 2"] = steps[-1]["worker_gib"] - steps[0]["worker_gib"]
+        result["sampler gap"] = max(step["gap"] for step in steps)
     return result | ({"MFU %": 100 * whole / mean["step"] / peak_tflops} if peak_tflops else {})
 
 

@@ -48,7 +48,7 @@ def _rlhf_step(row: dict, workload: Workload) -> Step:
     seconds["sync"] += row["perf/sleep_s"]  # the first forward pass puts the engine to sleep
     seconds["forward"] -= row["perf/sleep_s"]
     sizes = {"prompt_tokens": prompt_tokens, "response_tokens": response_tokens}
-    return seconds | sizes | {"worker_gib": row["perf/peak_memory_gib"]}
+    return seconds | sizes | {"worker_gib": row["perf/peak_memory_gib"], "gap": row["rollout/logprob_gap"]}
 
 
 def _trl(name: str, folder: Path, steps: int) -> Launch:

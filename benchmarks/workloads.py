@@ -106,5 +106,7 @@ WORKLOADS = {
     "cpu": Workload(SMOLLM2_135M, (32, 96), prompts=4, samples=8, response_tokens=32, stop_one_in=400),
     "cpu-short": Workload(SMOLLM2_135M, (4, 8), prompts=8, samples=4, response_tokens=16, stop_one_in=400),
     "tiny": _TINY,
+    "tiny-long": Workload(_llama(256, 32, 64, 2, 4, 2), (4, 12), 32, 8, response_tokens=256, stop_one_in=128),
+    "learn": replace(_TINY, config=_llama(64, 128, 256, 2, 2, 1), prompts=8, lr=1e-3),
     "tiny-ppo": replace(_TINY, algorithm="ppo"),
 }

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
 from models.errors import UserError
+from models.files import storage
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
 from rlhf.rollout.environment import Environment
@@ -27,7 +28,7 @@ class Workers:
         plugins = partial(self._environment.running, steps=config.run.steps or 0)
         self._session = Session(config, self._environment.spec, plugins, command=False)
         self.tokenizer = self._environment.policy.tokenizer
-        self.folder = self._session.folder.path
+        self.folder = self._session.folder.home
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -38,8 +39,8 @@ class Workers:
         self._rollouts = RolloutStream(self._environment, workers)
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
 
     def prompts(self, step: int) -> list[Prompt]:
         """`batch.prompts` rows of `data.train`, in the seed's order. Steps count from 1."""
@@ -69,18 +70,20 @@ class Workers:
     def save(self, role: str, folder: str | Path) -> None:
         """A role's weights and optimizer state, into a new folder. Any layout can load them."""
         with files.publishing(files.vacant(folder, "folder")) as unfinished:
-            self._trainers.save(self._held(role, trained=True), unfinished).result()
+            index = self._trainers.begin_save(self._held(role, trained=True), unfinished).result()
+            self._trainers.saves_are_done(patient=True).result()
+            storage.write_files(unfinished, index)
 
     def load(self, role: str, folder: str | Path) -> None:
-        if not Path(folder).expanduser().is_dir():
+        if not (path := storage.path_of(folder, "folder")).is_dir():
             raise UserError(f"there is no folder {folder}")
-        self._trainers.load(self._to_change(role), Path(folder).expanduser()).result()
+        self._trainers.load(self._to_change(role), path).result()
 
     def export(self, folder: str | Path) -> None:
         """The actor in Hugging Face format, into a new folder."""
+        description = self._environment.policy.description(self._trainers.dtype)
         with files.publishing(files.vacant(folder, "folder")) as unfinished:
-            self._environment.policy.describe(unfinished, self._trainers.dtype)
-            self._trainers.export("actor", unfinished).result()
+            self._trainers.export("actor", description, unfinished).result()
 
     def _to_change(self, role: str) -> str:
         if role == "actor":

@@ -1,4 +1,4 @@
-"""What a run shows. Users' and models' text is printed as text: no markup, no control characters."""
+"""What a run shows. Users' and models' text is printed as text: no markup, control characters or secrets."""
 
 import os
 import sys
@@ -11,6 +11,8 @@ from typing import IO, TYPE_CHECKING
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from rlhf.secrets import redacted
 
 if TYPE_CHECKING:
     from rlhf.rewards.scores import Scores
@@ -50,7 +52,7 @@ _SHOWN = {
 
 
 def printable(text: str) -> str:
-    return text.translate(_CONTROLS).encode(errors="backslashreplace").decode()
+    return redacted(text).translate(_CONTROLS).encode(errors="backslashreplace").decode()
 
 
 def say(text: str, style: str = "") -> None:

@@ -5,21 +5,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from models.errors import UserError
+from models.files import storage
 from rlhf import console
 from rlhf.config.loading import format_override
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.identity import identity_of
+from rlhf.runs.identity import Identity
 from rlhf.runs.method import Method
 from rlhf.runs.run import Run
 from rlhf.runs.saving import Saver
 from rlhf.runs.tracking import require_clients
+from rlhf.secrets import redacting_errors
 from rlhf.signals import on_signals
-from workers.cluster.actors import WorkerLost
-from workers.cluster.connection import connect
+from workers.cluster.actors import ClusterLost, WorkerLost
+from workers.cluster.connection import address_of, connect
 from workers.launch import Deployment
 from workers.layout import count_workers
 from workers.memory.resolve import MemorySettings
@@ -39,8 +41,10 @@ class Session:
 
     def __enter__(self) -> Self:
         folder = self.folder
-        is_new = not folder.path.exists()
+        is_new = folder.path == folder.home and not folder.path.exists()
         with ExitStack() as stack:
+            stack.enter_context(redacting_errors())
+            stack.enter_context(storage.client_errors_as_os_errors())
             if self._command:
                 stack.enter_context(on_signals(patient=False))
             stack.enter_context(folder.locked())
@@ -55,8 +59,8 @@ class Session:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
 
     @contextmanager
     def workers(self) -> Iterator[Deployment]:
@@ -68,7 +72,8 @@ class Session:
                 stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
             device = "GPU" if cluster.on_gpus else "CPU"
             with self._working(f"Loading the models on {self._size} {device} worker(s)"):
-                workers = Deployment(self._spec, cluster, self.folder.logs, first_import="rlhf")
+                shared = not storage.is_remote(self.folder.home)
+                workers = Deployment(self._spec, cluster, self.folder.logs, "rlhf", shared)
             yield stack.enter_context(workers)
 
     def _working(self, text: str) -> AbstractContextManager:
@@ -84,9 +89,9 @@ def run_to_end(method: Method) -> Path:
     restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
     with Session(config, method.spec, method.running) as session:
         folder = session.folder
-        saver = Saver(folder, settings, method.policy, identity_of(config, method.contents()))
+        saver = Saver(folder, config, method.policy, Identity(config, method.contents()))
         folder.write_config(config)
-        console.say(f"Run folder: {folder.path}")
+        console.say(f"Run folder: {folder.home}")
         if method.train_rows.dropped:
             console.warn(f"{method.train_rows.dropped} rows of data.train are too long, and are left out")
         while True:
@@ -96,13 +101,18 @@ def run_to_end(method: Method) -> Path:
                     Run(method, folder, saver, workers).to_end()
                 break
             except WorkerLost as error:
+                if isinstance(error, ClusterLost) and address_of(config.cluster):
+                    raise ClusterLost(
+                        f"{error} Once the cluster is up again, repeat the command with "
+                        f"run.dir={folder.home}. It resumes after step {saver.saved_step}."
+                    ) from None
                 restarts[saver.saved_step] += 1
                 count, limit = restarts[saver.saved_step], settings.max_restarts
                 if count > limit:
                     raise WorkerLost(f"{error}\nGiving up after run.max_restarts={limit} restarts.") from None
                 console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")
-    console.say(f"The model is in {folder.path / 'model'}")
-    return folder.path
+    console.say(f"The model is in {folder.home / 'model'}")
+    return folder.home
 
 
 def _show_memory(memory: MemorySettings) -> None:

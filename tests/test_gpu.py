@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from tests import oracle
+from tests import oracle, updates
 from tests.ranks import on_ranks
 from tests.runs import metrics
 from workers.settings import AdamSettings, ParallelSettings
@@ -61,7 +61,7 @@ def update_and_resume(roles, folder):
         for role in roles:
             outputs = worker.forward(role, BATCH, 0.7)
             norm = worker.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7).grad_norm
-            worker.save(role, folder / dtype / role)
+            updates.save(worker, role, folder / dtype / role)
             resumed.load(role, folder / dtype / role)
             for each in worker, resumed:
                 each.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7)

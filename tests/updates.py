@@ -4,12 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from models.files.storage import write_files
 from tests import oracle
 from workers.balance import rank_shares
 from workers.batch import Batch
 from workers.launch import build_rank
 from workers.settings import AdamSettings, RolloutSettings
 from workers.spec import Request, Sampling
+from workers.training.checkpoint_files import index_files
 from workers.weight_sync import load_engine
 
 TEMPERATURE, LR = 0.7, 1e-2
@@ -33,6 +35,16 @@ def load_critic(language, folder):
     model.score = torch.nn.Linear(head.shape[1], 1, bias=False)
     model.score.weight.data = head
     return model
+
+
+def save(worker, role, folder):
+    """Every rank must call it."""
+    manifests = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(manifests, worker.begin_save(role, folder))
+    assert worker.saves_are_done(patient=True) is True
+    if torch.distributed.get_rank() == 0:
+        write_files(folder, index_files(manifests))
+    torch.distributed.barrier()
 
 
 def forward(worker, role):

@@ -30,12 +30,20 @@ if TYPE_CHECKING:
 class Deployment:
     """The running workers: `trainers`, `engines`, and the `weights` that go from one to the other."""
 
-    def __init__(self, spec: WorkerSpec, cluster: Cluster, logs: Path, first_import: str = "workers") -> None:
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        cluster: Cluster,
+        logs: Path,
+        first_import: str = "workers",
+        shared: bool = True,
+    ) -> None:
+        """`shared` says that every node must see `logs`. Otherwise each keeps its own under that path."""
         self.size = size = cluster.workers
         engine_tp = spec.rollout.tp if spec.rollout else 1
-        self._actors = actors = Actors(cluster, lcm(spec.parallel.tp, engine_tp), first_import)
+        self._actors = actors = Actors(cluster, lcm(spec.parallel.tp, engine_tp), first_import, logs)
         with tempfile.NamedTemporaryFile(dir=logs) as marker:
-            actors.run(process.open_log, [(Path(marker.name), rank) for rank in range(size)])
+            actors.run(process.open_log, [(Path(marker.name), rank, shared) for rank in range(size)])
         if cluster.on_gpus:
             actors.run(require_usable_gpu, [(spec.rollout is not None,)] * size)
 
@@ -72,7 +80,7 @@ class Deployment:
         """Trace rank 0 into a file in Chrome's trace format."""
         self._actors.run(process.start_profile, [()])
         yield
-        self._actors.run(process.stop_profile, [(file.resolve(),)])
+        self._actors.run(process.stop_profile, [(file,)])
 
 
 def build_rank(spec: WorkerSpec) -> tuple["TrainerRank", "Engine | None"]:

@@ -27,6 +27,15 @@ class Offload:
             storage.resize_(0)
         self._away = True
 
+    def host_copy(self, view: Tensor) -> Tensor:
+        """A contiguous copy of any view, read from wherever its storage's content is at present."""
+        parked = zip(self._storages, self._copies, strict=True) if self._away else ()
+        for storage, copies in parked:
+            if storage is view.untyped_storage():
+                whole = torch.cat(copies).view(view.dtype)
+                return whole.as_strided(view.shape, view.stride(), view.storage_offset()).contiguous()
+        return view.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
     def to_device(self) -> None:
         if not self._away:
             return

@@ -95,8 +95,11 @@ class ClusterSettings(Settings):
     """The GPU that memory is planned for: a name such as `h100`, or its GiB. By default the workers' own."""
     wait_s: NonNegativeFloat = 30
     """How long to wait for resources, at the start and after a failure. Raise it for an autoscaler."""
+    stall_s: float = Field(240, ge=1)
+    """A rank that gives no sign of life for so long hangs, and so do ranks that all do nothing. Raise it if
+    your own loss waits for something outside. Object storage may also refuse checkpoints for so long."""
     timeout_s: PositiveFloat = 7200
-    """The limit for one phase of a step on the workers, and for any collective within it."""
+    """The limit for one call to the workers, however busy they are, and for any collective within it."""
 
     @field_validator("gpu")
     @classmethod

@@ -9,6 +9,7 @@ import numpy as np
 
 from models.files.adapters import Adapter
 from models.files.source import locate
+from models.files.storage import is_url
 from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class Role:
 
     def local_folder(self) -> Path:
         """Another node has its own copy of the working directory and its own hub cache."""
-        return self.folder if self.folder.is_dir() else locate(self.path, self.key)
+        is_whole = self.folder.is_dir() and not is_url(self.path)  # a neighbour may be downloading it
+        return self.folder if is_whole else locate(self.path, self.key)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class WeightSync:
 
     def deliver(self) -> Pending:
         """Load the published weights into the engines, unless they already have this version."""
-        return self._actors.start(_load_own_engine, [(self.version,)] * self._actors.size)
+        return self._actors.start(_load_own_engine, [(self.version,)] * self._actors.size, "sync")
 
 
 def load_engine(trainer: "TrainerRank", engine: "Engine", version: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
+from models.files import storage
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -16,13 +17,16 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
 def locate(path: str, key: str, weights: bool = True) -> Path:
-    """The folder of a local model, or of a hub model after downloading it. `key` is for errors."""
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
+    """The folder of a local model, or of one on the hub or at a URL after downloading it."""
+    folder = Path(path.removeprefix("file://")).expanduser()
+    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
+    if storage.is_url(path):
+        folder = storage.fetch(path, key, patterns)
+    elif not folder.is_dir():
         # `runs/mistyped` has the shape of a hub id, but is none where `runs` exists.
         if not _HUB_ID.fullmatch(path) or Path(folder.parts[0]).exists():
             raise UserError(f"{key}: there is no folder {path}")
-        folder = _download(path, key, [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES)
+        folder = _download(path, key, patterns)
     if not (folder / "config.json").is_file():
         raise UserError(f"{key}: {path} has no config.json; it must hold a model in Hugging Face format")
     if weights and not any(folder.glob("*.safetensors")):

@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
 from pkgutil import resolve_name
 
 from models.errors import RunError, UserError
+from models.files.storage import client_errors_as_os_errors
 from rlhf.cli.commands import COMMANDS
 
 
@@ -23,13 +25,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see rlhf COMMAND --help")
     chosen = parser.parse_args(argv)
     try:
-        _run(chosen.command, chosen.rest)
+        with client_errors_as_os_errors():
+            _run(chosen.command, chosen.rest)
     except UserError as error:
         return _fail(f"error: {error}", 2)
     except (RunError, OSError) as error:
         return _fail(f"The run failed: {error}", 1)
     except KeyboardInterrupt as error:
         return _fail(str(error) or "stopped by SIGINT", getattr(error, "status", 130))
+    except Exception:  # Python would print it with any credential that it quotes
+        return _fail(traceback.format_exc(), 1)
     return 0
 
 
@@ -57,8 +62,10 @@ def _run(name: str, argv: Sequence[str]) -> None:
 
         if options.overrides and (variant := command.variants.get(options.overrides[0])):
             name, function = options.overrides.pop(0), variant
-        run = _run_holding(Path(options.FILE)) if "FILE" in command.arguments else None
-        arguments.append(load(SCHEMAS[name], options.overrides, options.config_name, options.config_dir, run))
+        beneath = _settings_of_its_run(options.FILE) if "FILE" in command.arguments else None
+        arguments.append(
+            load(SCHEMAS[name], options.overrides, options.config_name, options.config_dir, beneath)
+        )
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -66,9 +73,10 @@ def _run(name: str, argv: Sequence[str]) -> None:
     resolve_name(function)(*arguments)
 
 
-def _run_holding(file: Path) -> Path | None:
-    samples = file.resolve().parent
-    return samples.parent if samples.name == "samples" and (samples.parent / "run.lock").exists() else None
+def _settings_of_its_run(file: str) -> Callable | None:
+    from rlhf.cli.stored import run_holding, stored_settings
+
+    return partial(stored_settings, run) if (run := run_holding(file)) else None
 
 
 def _fail(message: str, status: int) -> int:

@@ -19,7 +19,7 @@ def evaluate(config: EvalConfig) -> Path:
     with Session(config, environment.spec, environment.running) as session:
         folder = session.folder
         if read_metrics(folder.path) or folder.checkpoints.exists():
-            raise UserError(f"run.dir: {folder.path} holds results already; choose another folder")
+            raise UserError(f"run.dir: {folder.home} holds results already; choose another folder")
         with session.workers() as workers, console.working(f"Answering {len(prompts):,} prompts"):
             batch, scores, metrics = RolloutStream(environment, workers).evaluate(prompts, 0)
         batch = batch.with_per_response(raw_reward=scores.reward)
@@ -28,6 +28,6 @@ def evaluate(config: EvalConfig) -> Path:
         folder.record(0, metrics, sample_rows(prompts, batch, environment.policy.tokenizer, len(batch)))
     for name, value in metrics.items():
         console.say(f"{name}  {value:.4g}")
-    console.say(f"The responses are in {folder.path / 'samples' / 'step_0.jsonl'}")
+    console.say(f"The responses are in {folder.home / 'samples' / 'step_0.jsonl'}")
     environment.rewards.check(scores, 0)
-    return folder.path
+    return folder.home

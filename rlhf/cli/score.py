@@ -15,6 +15,7 @@ from models.errors import RunError, UserError
 from models.families import is_quantised
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
+from rlhf.cli.stored import run_holding
 from rlhf.config.schemas import ScoreConfig
 from rlhf.data.columns import Row, find, require
 from rlhf.data.prompts import Prompt, Prompts, load_prompts
@@ -34,7 +35,7 @@ def score(file: str, config: ScoreConfig) -> None:
     tokenizer = _tokenizer(config)
     texts = [_response(where, row) for where, row in rows]
     if config.data.train or config.data.val:
-        now = start_time(str(Path(file).resolve().parent.parent))  # of the run, if these are its samples
+        now = start_time(str(run) if (run := run_holding(file)) else None)
         read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
         prompts = _looked_up(rows, data)

@@ -1,7 +1,7 @@
 """From Hydra's files and overrides to checked settings."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,7 @@ from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, Scor
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
 from rlhf.config.verl_keys import answer
 from rlhf.packages import ROOT
+from rlhf.secrets import learn, masked, redacting_errors
 
 BUNDLED = ROOT / "configs"
 SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
@@ -35,7 +36,6 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
     "dpo": DPOConfig,
 }
 _GROUP = "algorithm"
-_CREDENTIAL = re.compile(r"(api_?key|password|secret|(^|\.|access_|api_|auth_|hf_)token)$", re.IGNORECASE)
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
@@ -56,15 +56,16 @@ def load_config(
     return load(SCHEMAS[command], overrides, name, folder)
 
 
+@redacting_errors()
 def load[Schema: BaseConfig](
     schema: type[Schema],
     overrides: Sequence[str],
     name: str | None = None,
     folder: str | None = None,
-    run: Path | None = None,
+    beneath: Callable[[Any], Mapping[str, Any]] | None = None,
     refuse_idle: bool = True,
 ) -> Schema:
-    """With `run`, the settings in that run folder lie beneath the others."""
+    """`beneath` is given the user's settings, and returns others that lie beneath them."""
     typed = {_key_of(override): override for override in overrides}
     for key in typed.keys() - {_GROUP} if _GROUP in schema.model_fields else typed:
         _require_known(key, schema)
@@ -76,13 +77,20 @@ def load[Schema: BaseConfig](
             )
     try:
         tree: Any = _compose(overrides, name, folder)
-        if run:
-            tree = _on_top_of(run, tree)
+        if beneath:
+            tree = OmegaConf.merge(beneath(OmegaConf.to_container(tree)), tree)
         written: Any = OmegaConf.to_container(tree)
         values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         reason = str(error.__cause__ or error).split("\nConfig search path")[0].strip()
         raise UserError(f"cannot compose the settings: {reason}") from None
+    # An interpolation may also lead to the environment by way of another key.
+    sources = flatten(written) if "oc.env" in str(written) else {}
+    from_environment = {key: value for key, value in sources.items() if "${" in str(value)}
+    learn(
+        values,
+        (each for key, each in flatten(values).items() if key in from_environment and within(key, "reward")),
+    )
     for key in flatten(values):
         _require_known(key, schema)
     try:
@@ -98,10 +106,7 @@ def load[Schema: BaseConfig](
     }
     if refused and refuse_idle:
         raise UserError("\n".join(refused.values()))
-    # An interpolation may also lead to the environment by way of another key.
-    sources = flatten(written)
-    if "oc.env" in str(sources):
-        config._written = {key: value for key, value in sources.items() if "${" in str(value)}
+    config._written = from_environment
     return config
 
 
@@ -118,7 +123,7 @@ def within(key: str, section: str) -> bool:
 
 
 def as_written(config: BaseConfig) -> dict[str, Any]:
-    """Every setting, with those that came from the environment left unresolved."""
+    """Every setting, with credentials masked and those from the environment left unresolved."""
     tree = config.model_dump(mode="json")
     for key, text in config._written.items():
         *sections, last = key.split(".")
@@ -126,20 +131,7 @@ def as_written(config: BaseConfig) -> dict[str, Any]:
         for section in sections:
             parent = parent[section]
         parent[last] = text
-    return tree
-
-
-def shareable(value: Any, key: str = "") -> Any:
-    """Settings for other eyes than the run folder's: without what is plainly a credential."""
-    if isinstance(value, Mapping):
-        return {name: shareable(each, str(name)) for name, each in value.items()}
-    if isinstance(value, list):
-        return [shareable(each, key) for each in value]
-    if not isinstance(value, str):
-        return value
-    if _CREDENTIAL.search(key) and not value.startswith("${"):
-        return "***"
-    return re.sub(r"(?<=://)[^/\s]*@", "***@", value)
+    return masked(tree)
 
 
 def keys_of(schema: type[Settings]) -> dict[str, Any]:
@@ -174,14 +166,16 @@ def _key_of(override: str) -> str:
 
 
 def parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    # Text that cannot be parsed cannot be searched for credentials either.
+    shown = f"{key}=..." if equals and "reward" in key else f"{key}{equals}{masked(text, key)}"
     try:
         parsed = OverridesParser.create().parse_override(override)
     except HydraException:
-        key, equals, _ = override.partition("=")
         cure = f"quote the value for Hydra too, as in \"{key}='...'\"" if equals else "write key=value"
-        raise UserError(f"cannot read the override {override!r}: {cure}") from None
+        raise UserError(f"cannot read the override {shown!r}: {cure}") from None
     if parsed.is_sweep_override():
-        raise UserError(f"{override}: write a list as [a,b], and quote a text that holds commas")
+        raise UserError(f"{shown}: write a list as [a,b], and quote a text that holds commas")
     return parsed.key_or_group, parsed.value()
 
 
@@ -239,14 +233,6 @@ def _compose_file(overrides: Sequence[str], stem: str, home: Path, folders: list
             return compose(stem, [search, f"+{choices[-1]}", *values])
 
 
-def _on_top_of(run: Path, tree: DictConfig) -> Any:
-    stored = yaml.safe_load((run / "config.yaml").read_bytes())
-    del stored["versions"]
-    if "fn" in tree.get("reward", {}):  # these belonged to the run's functions
-        stored["reward"] |= {"kwargs": {}, "weights": None}
-    return OmegaConf.merge(stored, tree)
-
-
 def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple[str, str]]:
     """A key and its line for each fault. A union reports one for each of its members."""
     for fault in reversed(error.errors()):
@@ -265,4 +251,4 @@ def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple
         elif len(fault["loc"]) < 2 or message.startswith(key):
             yield key, message if message.startswith(key) else f"{key}: {message}"
         else:
-            yield key, f"{key}: {message}, not {fault['input']!r:.80}"
+            yield key, f"{key}: {message}, not {masked(fault['input'], key)!r:.80}"

@@ -10,7 +10,8 @@ from models.settings import Settings
 
 class RunSettings(Settings):
     dir: str | None = Field(None, min_length=1)
-    """The run folder; the same command with the same folder resumes. By default a new one in `runs/`."""
+    """The run folder, a path or a URL such as `s3://bucket/run`. The same command with the same folder
+    resumes. By default a new one in `runs/`."""
     steps: PositiveInt | None = None
     """The run's length in steps. A larger number continues a finished run."""
     epochs: PositiveFloat | None = None

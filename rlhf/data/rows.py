@@ -1,16 +1,21 @@
-"""From the value of a key such as `data.train` to rows: files, folders, globs and hub data sets."""
+"""From the value of a key such as `data.train` to rows: files, folders, globs, URLs and hub data sets."""
 
+import glob
 import lzma
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
+from models.files import storage
 from rlhf import console
 from rlhf.data.columns import ArrowRow, Rows, listed
 from rlhf.data.formats import READERS, format_of
 from rlhf.data.sources import HUB_FORM, select_files
+from rlhf.secrets import masked
 
 _HUB = re.compile(r"hf:([^/:]+/[^/:]+)(?:/([^:]+))?:(.+)")
 
@@ -23,17 +28,23 @@ def read_rows(sources: str | list[str], key: str, *columns: str, quiet: bool = F
     """
     names = [sources] if isinstance(sources, str) else sources
     split = "val" if key == "data.val" else "train"
+    copies = {name: storage.fetch(name, key) for name in names if storage.is_url(name)}
+    shown = partial(_by_its_url, copies)
     try:
         # Every name is resolved before any file is read, so that a mistake in the last shows at once.
-        selections = {name: select_files(name, split) for name in names if not name.startswith("hf:")}
+        selections = {
+            name: select_files(str(copies.get(name, name.removeprefix("file://"))), split)
+            for name in names
+            if name in copies or not name.startswith("hf:")
+        }
         parts: list[tuple[object, Rows]] = []
         for name in names:
             if name in selections:
-                parts += [(path, _file_rows(path, columns)) for path in selections[name].files]
+                parts += [(shown(path), _file_rows(path, columns)) for path in selections[name].files]
             else:
                 parts.append((name, _hub_rows(name)))
         for selection in () if quiet else selections.values():
-            _show_left_out(key, selection.left_out)
+            _show_left_out(key, selection.left_out, shown)
         for source, rows in parts:
             count, prefix = 0, f"{source}, "
             for place, row in rows:
@@ -44,15 +55,26 @@ def read_rows(sources: str | list[str], key: str, *columns: str, quiet: bool = F
             if not quiet:
                 console.say(f"{key}: read {count:,} row{'s' * (count != 1)} from {source}")
     except UserError as error:
-        raise UserError(f"{key}: {error}") from None
+        raise UserError(f"{key}: {shown(error)}") from None
 
 
-def _show_left_out(key: str, left_out: dict[Path, str]) -> None:
+def _by_its_url(copies: dict[str, Path], thing: object) -> str:
+    """The text, with the URLs in place of their local copies."""
+    text = str(thing)
+    for url, copy in copies.items():
+        url = masked(url.rstrip("/"))
+        while glob.has_magic(str(copy)):
+            url, copy = url.rpartition("/")[0], copy.parent
+        text = text.replace(str(copy), url)
+    return text
+
+
+def _show_left_out(key: str, left_out: dict[Path, str], shown: Callable[[Path], str]) -> None:
     names = defaultdict(list)
     for path, reason in left_out.items():
         names[path.parent, reason].append(path.name)
     for (folder, reason), inside in names.items():
-        console.say(f"{key}: not read in {folder} ({reason}): {listed(inside)}")
+        console.say(f"{key}: not read in {shown(folder)} ({reason}): {listed(inside)}")
 
 
 def _file_rows(path: Path, columns: tuple[str, ...]) -> Rows:

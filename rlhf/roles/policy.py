@@ -4,6 +4,7 @@ import hashlib
 import os
 import random
 import shutil
+import tempfile
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -12,12 +13,13 @@ from typing import Any, Literal, Self
 from models.errors import UserError
 from models.families import FAMILIES, is_quantised, require_supported
 from models.families.weights import has_head_of_its_own
-from models.files import adapters
+from models.files import adapters, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
 from models.files.export import add_transformers_4_names, write_stop_ids
 from models.files.source import load_tokenizer, locate, read_config, stop_ids, without_quantization
 from models.settings import ModelSettings
 from rlhf import console
+from rlhf.secrets import masked
 from workers.settings import AdamSettings
 from workers.spec import Role
 
@@ -81,6 +83,12 @@ class Policy:
     def reference(self) -> Role:
         return replace(self.role("language"), base_of="actor" if self.adapter else None)
 
+    def description(self, dtype: str) -> dict[str, bytes]:
+        """The files that `describe` writes, by name."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.describe(Path(folder), dtype)
+            return {name: path.read_bytes() for name, path in storage.files_in(Path(folder)).items()}
+
     def describe(self, folder: Path, dtype: str) -> None:
         """Write all of a Hugging Face model but its weights."""
         config = without_quantization(self.config)
@@ -92,7 +100,7 @@ class Policy:
         write_stop_ids(folder, self.stop_ids)
         add_transformers_4_names(folder)
         if self.adapter:
-            base = str(self.folder) if Path(self.path).expanduser().is_dir() else self.path
+            base = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path)
             port = FAMILIES.get(config.model_type)
             adapters.describe(folder, self.adapter, base, transposed=bool(port and port(config).transposed))
 

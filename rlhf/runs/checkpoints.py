@@ -1,7 +1,6 @@
 """A checkpoint's folder: the controller's state, the model's description, and each trained role's files."""
 
 import json
-import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -13,18 +12,21 @@ from typing import Any
 import torch
 
 from models.errors import UserError
-from models.files import adapters
+from models.files import adapters, storage
 from models.files.export import add_transformers_4_names
 from models.files.source import locate
 from models.files.weights import open_weights, stored_tensor, write_weights
 from rlhf.roles.policy import fingerprint
 from rlhf.runs import files
 from rlhf.runs.step import Progress
+from workers.training.checkpoint_files import read_frozen_names
+from workers.training.checkpoint_format_1 import open_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "description"  # config and tokenizer
-_STATE = "state.json"
+STATE = "state.json"  # written last
 
+type Checksums = dict[str, list[int]]  # a file's name -> [its size, its CRC-32]
 type Map = Callable[[Callable[[Path], Any], Sequence[Path]], Iterable[Any]]
 
 
@@ -37,24 +39,28 @@ class Checkpoint:
     path: Path
     progress: Progress
     identity: dict[str, Any]
-    checksums: dict[str, Any]  # a file's name -> [its size, its CRC-32]
+    checksums: Checksums
     started: datetime  # when the run began, by its own clock
 
     @staticmethod
     def read(path: Path) -> "Checkpoint":
         try:
-            state = json.loads((path / _STATE).read_bytes())
+            state = json.loads((path / STATE).read_bytes())
             if state["format"] > FORMAT_VERSION:
                 raise UserError(f"{path} has format {state['format']}, which needs a newer release")
             if state.pop("crc32") != _crc_of(state):
                 raise ValueError("its content has changed")
-            saved = datetime.fromtimestamp(
-                (path / _STATE).stat().st_mtime
-            )  # the first release stored no time
-            started = datetime.fromisoformat(state["started"]) if "started" in state else saved
+            if not all(map(storage.is_inside, state["files"])):
+                raise ValueError("it names files outside the checkpoint")
+            if "started" in state:
+                started = datetime.fromisoformat(state["started"])
+            else:  # format 1 has no time
+                started = datetime.fromtimestamp((path / STATE).stat().st_mtime)
             return Checkpoint(path, Progress(**state["progress"]), state["identity"], state["files"], started)
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"{path} is no whole checkpoint: cannot read {_STATE}: {error}") from None
+            if storage.is_remote(path) and isinstance(error, OSError) and (path / STATE).exists():
+                raise  # the storage has failed, and not the checkpoint
+            raise Damaged(f"{path} is no whole checkpoint: cannot read {STATE}: {error}") from None
 
     def verify(self, spread: Map = map, only: tuple[str, ...] = ("",)) -> None:
         """Compare the files whose names begin with one of `only` with their checksums."""
@@ -67,22 +73,18 @@ class Checkpoint:
         return any(name.startswith(f"{role}/") for name in self.checksums)
 
 
-def seal(folder: Path, progress: Progress, identity: dict[str, Any], started: datetime, spread: Map) -> None:
+def seal(
+    folder: Path, progress: Progress, identity: dict[str, Any], started: datetime, sums: Checksums
+) -> None:
     """Make a checkpoint of a folder that holds everything else."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    sums = {
-        str(path.relative_to(folder)): each for path, each in zip(paths, spread(checksum, paths), strict=True)
-    }
-    if unread := [name for name, each in sums.items() if each is None]:
-        raise OSError(f"a worker cannot read {folder / unread[0]} back")
     state = {"format": FORMAT_VERSION, "progress": asdict(progress), "identity": identity, "files": sums}
     state["started"] = started.isoformat()
-    (folder / _STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
+    (folder / STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
 
 
 def checksum(path: Path) -> list[int] | None:
     try:
-        with path.open("rb") as file:
+        with storage.client_errors_as_os_errors(), path.open("rb") as file:
             crc = 0
             while block := file.read(2**24):
                 crc = zlib.crc32(block, crc)
@@ -95,11 +97,17 @@ def _crc_of(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
-def find(path: Path, key: str) -> Checkpoint:
-    """The checkpoint at this path, or the newest of the run there."""
-    path = path.expanduser().resolve()
-    newest = list((files.by_step(path / "checkpoints") or files.by_step(path)).values())[-1:]
-    if not newest and not (path / _STATE).exists():
+def saved_in(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, oldest first. At a URL, one without its state was never finished."""
+    paths = files.by_step(folder).values()
+    return [path for path in paths if not storage.is_remote(path) or (path / STATE).exists()]
+
+
+def find(name: str | Path, key: str) -> Checkpoint:
+    """The checkpoint at this path or URL, or the newest of the run there."""
+    path = storage.path_of(name, key)
+    newest = (saved_in(path / "checkpoints") or saved_in(path))[-1:]
+    if not newest and not (path / STATE).exists():
         raise UserError(f"{key}: {path} is neither a checkpoint nor a run folder with one")
     return Checkpoint.read(newest[0] if newest else path)
 
@@ -109,24 +117,29 @@ def start_time(run_dir: str | None) -> datetime:
 
     A chat template that prints the date is told this time, so that a resumed run has the same prompts.
     """
-    saved = files.by_step(Path(run_dir).expanduser() / "checkpoints") if run_dir else {}
-    for path in reversed(saved.values()):
-        with suppress(Damaged):  # the resume reports it
-            return Checkpoint.read(path).started
+    try:
+        with storage.client_errors_as_os_errors():
+            saved = saved_in(storage.path_of(run_dir, "run.dir") / "checkpoints") if run_dir else []
+            for path in reversed(saved):
+                with suppress(Damaged):  # the resume reports it
+                    return Checkpoint.read(path).started
+    except OSError as error:
+        raise UserError(f"run.dir: cannot read {run_dir}: {error.strerror or error}") from None
     return datetime.now()
 
 
+@storage.client_errors_as_os_errors()
 def export(checkpoint: str | Path, out: str | Path) -> None:
     """Write a checkpoint's model in Hugging Face format. It needs no cluster or GPU, and a few GiB."""
-    from workers.training.checkpoint_weights import read_frozen_names, read_weights
-
-    source, target = find(Path(checkpoint), "CHECKPOINT"), files.vacant(out, "OUT")
+    source, target = find(checkpoint, "CHECKPOINT"), files.vacant(out, "OUT")
     source.verify(only=("actor/", f"{DESCRIPTION}/"))
-    with files.publishing(target) as folder:
-        shutil.copytree(source.path / DESCRIPTION, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        add_transformers_4_names(folder)  # the first release's checkpoints lack them
+    with (storage.uploading if storage.is_remote(target) else files.publishing)(target) as folder:
+        for name in source.checksums:
+            if name.startswith(f"{DESCRIPTION}/"):
+                storage.copy_file(source.path / name, folder / name.removeprefix(f"{DESCRIPTION}/"))
+        add_transformers_4_names(folder)  # format 1 lacks them
         dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
-        stored, adapter = read_weights(source.path / "actor", dtype), adapters.read_description(folder)
+        stored, adapter = open_state(source.path / "actor").weights(dtype), adapters.read_description(folder)
         if adapter is None:
             write_weights(folder, stored)
             return
@@ -140,6 +153,10 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
 
 
 def _base_weights(checkpoint: Checkpoint, path: str, names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    if storage.is_url(path) and not path.startswith(("s3://", "gs://")):  # any host could be named
+        raise UserError(
+            f"the checkpoint names its base model as {path}, and only s3:// and gs:// are followed"
+        )
     folder = locate(path, "the adapter's base model")
     if checkpoint.identity["model.path"] != f"sha256:{fingerprint(folder)}":
         raise UserError(f"{path} has changed since the adapter was trained on it; put that model back")

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from models.errors import UserError
+from models.files import storage
 
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 
@@ -42,13 +43,21 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
 
 def vacant(path: str | Path, key: str) -> Path:
     """The path in full, if a new folder there would replace nothing."""
-    target = Path(path).expanduser().resolve()
+    target = storage.path_of(path, key)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{key}: {path} exists and is not an empty folder")
     return target
 
 
+def own_mark(run: Path, config: bytes) -> Path:
+    """A file that exists if this user, on this machine, wrote this `config.yaml` into this run folder."""
+    return storage.cache_for("own", (str(run), config))
+
+
 def write_atomically(path: Path, text: str) -> None:
+    if storage.is_remote(path):
+        path.write_bytes(text.encode())
+        return
     partial = _beside(path, _PARTIAL)
     partial.write_text(text, "utf-8")
     flush(partial)
@@ -57,7 +66,13 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def publishing(target: Path) -> Iterator[Path]:
-    """An empty folder that becomes `target` once the block has ended well."""
+    """An empty folder that becomes `target` once the block has ended well.
+
+    Object storage cannot rename. There it is `target` itself, and the file written last marks it as whole.
+    """
+    if storage.is_remote(target):
+        yield target
+        return
     partial, replaced = _beside(target, _PARTIAL), _beside(target, _REPLACED)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -74,13 +89,26 @@ def publishing(target: Path) -> Iterator[Path]:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def remove(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never passes for a whole one."""
-    shutil.rmtree(folder.rename(_beside(folder, _PARTIAL)))
+def remove(folder: Path, mark: str) -> None:
+    """A half-deleted folder never passes for a whole one: it is renamed first, or loses the file `mark`."""
+    if storage.is_remote(folder):
+        storage.delete(folder, first=mark)
+    else:
+        shutil.rmtree(folder.rename(_beside(folder, _PARTIAL)))
+
+
+def set_aside(folder: Path, name: str) -> None:
+    aside = folder.with_name(name)
+    if storage.is_remote(folder):
+        folder.fs.mv(folder.path, aside.path, recursive=True)  # type: ignore[attr-defined]
+    else:
+        folder.rename(aside)
 
 
 def recover(folder: Path) -> None:
     """Clear up after a `publishing` or `remove` in this folder that was killed."""
+    if storage.is_remote(folder):
+        return
     for replaced in folder.glob(f".*{_REPLACED}"):
         target = replaced.with_name(replaced.name[1:].removesuffix(_REPLACED))
         if target.exists():

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -11,45 +11,78 @@ from typing import Any
 import yaml
 
 from models.errors import UserError
+from models.files import storage
 from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import files, lock
+from rlhf.runs.mirror import Mirror
 from rlhf.runs.samples import SampleFolder
+from rlhf.secrets import scrub
 from workers.cluster.connection import is_temporary
 
 _LOCK = "run.lock"  # which also marks a folder as a run's
 _WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")
+_ONLY_AT_HOME = ("checkpoints/", "exports/", "model/", "best/", _LOCK, "report.html", "trace_step_")
 _PACKAGES = ("rlhf", "torch", "megatron-core", "vllm", "ray", "transformers", "hydra-core")
 
 
 class RunFolder:
+    """`home` is what `run.dir` names. `path` is the same, or for a URL a local copy of its small files."""
+
     def __init__(self, settings: RunSettings) -> None:
         fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        self.path = Path(settings.dir or fresh).expanduser().resolve()
-        self.logs, self.checkpoints = self.path / "logs", self.path / "checkpoints"
+        self.path = self.home = storage.path_of(settings.dir or fresh, "run.dir")
+        self._mirror = None
+        if storage.is_remote(self.home):
+            self.path = storage.cache_for("runs", self.home) / (self.home.name or "run")
+            self._mirror = Mirror(self.path, self.home, _ONLY_AT_HOME, self._scrub_logs)
+        self.logs, self.checkpoints = self.path / "logs", self.home / "checkpoints"
         self._metrics, self._settings = self.path / "metrics.jsonl", settings
-        if is_temporary(self.path):
+        self._scrubbed: dict[Path, int] = {}  # how far each log has been searched for secrets
+        if not self._mirror and is_temporary(self.path):
             raise UserError(
                 "run.dir would lie in Ray's temporary copy of the working directory, and be lost with it. "
-                "Give an absolute path on storage that every node sees."
+                "Give a URL, or an absolute path on storage that every node sees."
             )
-        taken = [name for name in _WRITTEN if (self.path / name).exists()]
-        ours = (self.path / _LOCK).exists() or any(self.checkpoints.glob("step_*/state.json"))
+        with self._usable():
+            taken = [name for name in _WRITTEN if (self.home / name).exists()]
+            ours = (self.home / _LOCK).exists() or any(self.checkpoints.glob("step_*/state.json"))
         if taken and not ours:
             raise UserError(
-                f"run.dir: {self.path} is no run's folder, and its {taken[0]} would be overwritten"
+                f"run.dir: {self.home} is no run's folder, and its {taken[0]} would be overwritten"
             )
+
+    @contextmanager
+    def _usable(self) -> Iterator[None]:
+        try:
+            with storage.client_errors_as_os_errors():
+                yield
+        except OSError as error:
+            raise UserError(f"run.dir: cannot write to {self.home}: {error.strerror or error}") from None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            try:
-                self.logs.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(lock.holding(self.path / _LOCK))
-            except OSError as error:
-                raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
+            with self._usable():
+                storage.make_folder(self.home)
+                stack.enter_context(lock.holding(self.home / _LOCK))
+                if self._mirror:
+                    stack.enter_context(self._mirror.kept())
+                self.logs.mkdir(exist_ok=True)
+            stack.callback(self._scrub_logs)
             yield
+
+    def push(self) -> None:
+        """Bring the folder at a URL up to date."""
+        if self._mirror:
+            self._mirror.push()
+
+    def _scrub_logs(self) -> None:
+        """Plugins and libraries print what they like, their credentials too."""
+        for log in self.logs.glob("*.log*"):
+            with suppress(OSError):
+                self._scrubbed[log] = scrub(log, self._scrubbed.get(log, 0))
 
     def write_config(self, config: BaseConfig) -> None:
         versions = {name: _version(name) for name in _PACKAGES}
@@ -57,10 +90,11 @@ class RunFolder:
             as_written(config) | {"versions": versions}, sort_keys=False, allow_unicode=True
         )
         files.write_atomically(self.path / "config.yaml", text)
+        files.own_mark(self.home, text.encode()).touch()
 
     def rewind(self, step: int) -> None:
         """Forget what was written after this step, since it will be written again. 0 forgets all."""
-        for folder in (self.path, self.checkpoints, self.path / "exports"):
+        for folder in (self.path, self.checkpoints, self.home / "exports"):
             files.recover(folder)
         kept = [row for row in files.read_metrics(self.path) if step and row["step"] <= step]
         files.write_atomically(self._metrics, "".join(map(files.json_line, kept)))
@@ -74,6 +108,7 @@ class RunFolder:
         with self._metrics.open("a") as file:
             file.write(files.json_line({"step": step, **dict(sorted(metrics.items()))}))
         files.flush(self._metrics)  # a checkpoint may follow, and its step must be on record
+        self._scrub_logs()
 
     def amend(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add metrics to the newest step's, or record them as the first."""

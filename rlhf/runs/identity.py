@@ -7,6 +7,7 @@ from typing import Any
 from models.errors import UserError
 from rlhf.config.loading import flatten, within
 from rlhf.config.schemas import BaseConfig
+from rlhf.secrets import MASK, masked
 
 # Layout, memory, logging, length and patience: none changes a result.
 _FREE = (
@@ -15,20 +16,41 @@ _FREE = (
 )
 
 
-def identity_of(config: BaseConfig, contents: Mapping[str, str]) -> dict[str, Any]:
-    """`contents` has fingerprints, which stand in for the paths of models and data.
+class Identity:
+    def __init__(self, config: BaseConfig, contents: Mapping[str, str]) -> None:
+        """`contents` has fingerprints, which stand in for the paths of models and data.
 
-    Defaults are left out, so a key that a later release adds makes no difference.
-    """
-    identity = {}
-    for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items():
-        if value != {} and (key == "run.seed" or not any(within(key, free) for free in _FREE)):
-            secret = any(within(key, written) for written in config._written)
-            identity[key] = f"sha256:{hashlib.sha256(repr(value).encode()).hexdigest()}" if secret else value
-    return identity | {key: f"sha256:{digest}" for key, digest in contents.items()}
+        Defaults are left out, so a key that a later release adds makes no difference. So are credentials.
+        """
+        settings = {
+            key: value
+            for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
+            if value != {} and (key == "run.seed" or not any(within(key, free) for free in _FREE))
+        }
+
+        def digested(values: dict[str, Any]) -> dict[str, Any]:
+            """What came from the environment is stored as a digest."""
+            hidden = [key for key in values if any(within(key, each) for each in config._written)]
+            digests = {key: hashlib.sha256(repr(values[key]).encode()).hexdigest() for key in hidden}
+            return values | {key: f"sha256:{each}" for key, each in {**digests, **contents}.items()}
+
+        self.stored = digested(_without_credentials(settings))
+        self._in_format_1 = digested(settings)  # which kept credentials
+
+    def require_same(self, stored: Mapping[str, Any], allowed: list[str]) -> None:
+        unchanged = {key for key, value in self._in_format_1.items() if stored.get(key, MASK) == value}
+        before, now = (
+            _without_credentials({key: value for key, value in each.items() if key not in unchanged})
+            for each in (stored, self.stored)
+        )
+        _require_same(before, now, allowed)
 
 
-def require_same(stored: Mapping[str, Any], current: Mapping[str, Any], allowed: list[str]) -> None:
+def _without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in masked(settings).items() if value != MASK}
+
+
+def _require_same(stored: Mapping[str, Any], current: Mapping[str, Any], allowed: list[str]) -> None:
     def shown(identity: Mapping[str, Any], key: str) -> str:
         return repr(identity[key]) if key in identity else "the default"
 

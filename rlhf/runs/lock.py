@@ -1,7 +1,7 @@
 """One controller for each run folder.
 
 On one machine the kernel's lock decides, and it ends with its process. Between machines such locks may
-be absent or outlive a node, so there the holder proves that it lives by rewriting the file.
+be absent or outlive a node, so there, and at a URL, the holder proves that it lives by rewriting the file.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from models.errors import UserError
+from models.files import storage
 
 BEAT_S = 3.0
 SILENT_BEATS = 5  # after which a holder on another machine counts as dead
@@ -24,6 +25,12 @@ SILENT_BEATS = 5  # after which a holder on another machine counts as dead
 def holding(path: Path) -> Iterator[None]:
     host = socket.gethostname()
     holder = path.read_text() if path.exists() else ""
+    if storage.is_remote(path):
+        if holder.strip():
+            _require_silence(path, holder)
+        with _beating(path):
+            yield
+        return
     if holder.strip() and holder.split()[0] != host:
         _require_silence(path, holder)
         path.unlink()  # and with it any lock that the dead node left
@@ -51,20 +58,27 @@ def _require_silence(path: Path, holder: str) -> None:
 @contextmanager
 def _beating(path: Path) -> Iterator[None]:
     released = threading.Event()
+    me = f"{socket.gethostname()} {os.getpid()} "
 
     def write(text: str) -> None:
-        # In place, so that no reader finds it empty. A full disk is reported by whatever fills it.
-        with suppress(OSError), path.open("r+") as file:
-            file.write(text.ljust(320))
-
-    def beat() -> None:
-        write(f"{socket.gethostname()} {os.getpid()} {time.time()}")
+        # A full disk, or storage that is away, is reported by whatever else writes there.
+        with suppress(OSError), storage.client_errors_as_os_errors():
+            if storage.is_remote(path):
+                path.write_text(text)
+                return
+            with path.open("r+") as file:  # in place, so that no reader finds it empty
+                file.write(text.ljust(320))
 
     def keep_beating() -> None:
         while not released.wait(BEAT_S):
-            beat()
+            write(f"{me}{time.time()}")
 
-    beat()
+    if storage.is_remote(path):
+        storage.write_files(path.parent, {path.name: f"{me}{time.time()}".encode()})
+        time.sleep(BEAT_S / 3)  # of two that start together, the later writer wins
+        if not (holder := path.read_text()).startswith(me):
+            raise _in_use(path, holder)
+    write(f"{me}{time.time()}")
     heart = threading.Thread(target=keep_beating, daemon=True)
     heart.start()
     try:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from models.errors import RunStopped
@@ -34,19 +34,28 @@ class Run:
         self._symptoms = Symptoms(self._history, self._settings.silence)
 
     def to_end(self) -> None:
-        saver, workers = self._saver, self._workers
         with Tracking(self._method.config, self._folder.path) as self._tracking, on_signals(patient=True):
             try:
-                self._method.loop(workers, self.steps)
-            except (RunStopped, StopRequested):
-                saver.save(workers, self._progress)
-                raise
+                self._train_and_save()
+                with console.working("Exporting the model", lasting=False):
+                    self._saver.export(self._workers, "model")
             except WorkerLost:
                 stop_if_asked()  # and do not restart
                 raise
-            saver.save(workers, self._progress)
-            with console.working("Exporting the model", lasting=False):
-                saver.export(workers, "model")
+            except Exception:
+                with suppress(Exception):  # if the workers still live, they finish the last checkpoint
+                    self._saver.wait()
+                raise
+            finally:
+                self._saver.give_up()
+
+    def _train_and_save(self) -> None:
+        try:
+            self._method.loop(self._workers, self.steps)
+        except (RunStopped, StopRequested):
+            self._saver.save(self._workers, self._progress)
+            raise
+        self._saver.save(self._workers, self._progress)
 
     def steps(self, validate: Validate) -> Iterator[Step]:
         """The steps that are left. Each is validated, logged and saved when the loop asks for the next."""
@@ -54,7 +63,7 @@ class Run:
         while not self._method.is_finished(self._progress):
             stop_if_asked()
             step = Step(self._progress)
-            trace = self._folder.path / f"trace_step_{step.number}.json"
+            trace = self._folder.home / f"trace_step_{step.number}.json"
             tracing = self._workers.profile(trace) if step.number == self._settings.profile else nullcontext()
             with console.working(f"Step {step.number} of {self._method.steps}", lasting=False), tracing:
                 yield step
@@ -69,8 +78,7 @@ class Run:
                 raise
             self._record(step.metrics, step.samples)
             self._require_finite(step.applied)
-            if self._saver.is_due(step.number):
-                self._saver.save(self._workers, self._progress)
+            self._saver.after_step(self._workers, self._progress)
 
     def _make_up_for_an_ending(self, validate: Validate) -> None:
         """A signal puts the checkpoint before a step's validation and export. Step 0 has a validation too."""

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.config.loading import as_written, flatten, shareable
+from rlhf.config.loading import as_written, flatten
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import trackers
@@ -69,7 +69,7 @@ class _Tracker:
 
     def start(self) -> None:
         """The process is given every step so far, and sends those that its tracker has missed."""
-        settings, history = shareable(flatten(as_written(self._config))), read_metrics(self._folder)
+        settings, history = flatten(as_written(self._config)), read_metrics(self._folder)
         launch = trackers.Launch(str(self._folder), self._config.run.project, settings, history, PATIENCE_S)
         # -P: a user's folder called wandb or mlflow must not pass for the client.
         command = [sys.executable, "-P", trackers.__file__, self._name]

@@ -139,7 +139,7 @@ def train_a_reward_model(role, other_rank, out):
     for _ in range(2):  # the head starts at zero, so the first update does not reach LoRA
         updates.update(worker, "actor")
     worker.export("actor", out)
-    worker.save("actor", out / "saved")
+    updates.save(worker, "actor", out / "saved")
     with pytest.raises(UserError, match=r"has no .*lora_.* of the shape"):
         other.load("actor", out / "saved")
     return updates.update(worker, "actor")

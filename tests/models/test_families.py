@@ -112,7 +112,7 @@ def resume_without_prefix(role, out):
 
     first, second = (TrainerRank(WorkerSpec({"actor": role})) for _ in range(2))
     record = updates.update(first, "actor")
-    first.save("actor", out)
+    updates.save(first, "actor", out)
     second.load("actor", out)
     return record, [
         updates.update(worker, "actor") and updates.forward(worker, "actor") for worker in (first, second)

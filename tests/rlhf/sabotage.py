@@ -41,12 +41,22 @@ def die_in_generation():
 
 
 def on_next_write(act):
-    from torch.distributed.checkpoint import filesystem
+    from workers.training import checkpoint
 
-    write = filesystem._write_item
-    filesystem._write_item = lambda transforms, stream, *rest, **more: (
-        act(stream) or write(transforms, stream, *rest, **more)
-    )
+    append = checkpoint._append
+
+    def once(file, *rest):
+        checkpoint._append = append
+        act(file)
+        return append(file, *rest)
+
+    checkpoint._append = once
+
+
+def pause(_):
+    (FOLDER / "paused").touch()
+    while (FOLDER / "paused").exists():
+        time.sleep(0.05)
 
 
 def fill_disk(stream):
@@ -64,11 +74,21 @@ def stall():
     time.sleep(300)
 
 
+def compute():
+    """Slow but healthy."""
+    end = time.monotonic() + 12
+    while time.monotonic() < end:
+        pow(7, 10**5)
+
+
 ACTS = {
     "die-in-training": die,
     "die-in-generation": die_in_generation,
     "die-in-save": lambda: on_next_write(die),
     "fill-disk": lambda: on_next_write(fill_disk),
+    "pause-in-save": lambda: on_next_write(pause),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "compute": compute,
     "out-of-memory": run_out_of_memory,
     "stall": stall,
 }

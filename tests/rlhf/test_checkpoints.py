@@ -30,7 +30,7 @@ def flip_a_bit(path):
 def test_damaged_checkpoints_are_reported_and_an_earlier_one_used(cluster, task, saved, unbroken, tmp_path):
     run = shutil.copytree(saved, tmp_path / "run")
     assert list(files.by_step(run / "checkpoints")) == [2, 3, 4]
-    flip_a_bit(next((run / "checkpoints/step_4/critic").glob("*.distcp")))
+    flip_a_bit(next((run / "checkpoints/step_4/critic").glob("*.bin")))
     (run / "checkpoints/step_3/state.json").write_text("{")
     (run / "checkpoints/.step_5.partial").mkdir()
     with (run / "metrics.jsonl").open("a") as file:
@@ -99,7 +99,7 @@ def test_export_needs_no_cluster_and_refuses_damage_and_a_full_folder(saved, unb
     with pytest.raises(rlhf.UserError, match="is not an empty folder"):
         rlhf.export(saved, tmp_path / "out")
     damaged = shutil.copytree(saved / "checkpoints/step_3", tmp_path / "damaged")
-    flip_a_bit(next((damaged / "actor").glob("*.distcp")))
+    flip_a_bit(next((damaged / "actor").glob("*.bin")))
     with pytest.raises(rlhf.UserError, match="is damaged: actor/"):
         rlhf.export(damaged, tmp_path / "second")
     assert not (tmp_path / "second").exists()

@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks import chaos
 from tests.cluster import NODE_CPUS, finish, wait_until
-from tests.runs import REWARD, assert_same_steps
+from tests.runs import REWARD, assert_same_steps, assert_same_weights
 from tests.tiny import read_jsonl
 
 pytestmark = pytest.mark.slow
@@ -107,3 +108,13 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(ending, task, un
     assert "Traceback" not in output
     if ending == signal.SIGINT:
         assert len(list((tmp_path / "run/checkpoints").glob("step_*"))) == 1
+
+
+def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task, tmp_path):
+    """The chaos benchmark in short."""
+    (tmp_path / "reward.py").write_text(chaos.REWARD)
+    settings = ["train", *task, f"reward.fn={tmp_path}/reward.py", *chaos.settings(steps=30)]
+    command = [sys.executable, "-m", "rlhf", *settings, f"run.dir={tmp_path}/run"]
+    chaos.chaos(command, tmp_path / "run", ["a killed GCS", "a killed raylet", "a closed terminal"], seed=0)
+    cluster.run(*settings, "cluster.address=null", f"run.dir={tmp_path}/unbroken")
+    assert_same_weights(tmp_path / "run/model", tmp_path / "unbroken/model")

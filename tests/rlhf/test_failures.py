@@ -143,9 +143,31 @@ def test_one_ranks_error_leads_the_message_and_names_the_memory_keys(cluster, pl
     assert "Restart" not in output
 
 
-def test_a_silent_rank_is_not_waited_for(cluster, plan):
-    output = cluster.run(*plan("stall-1"), "cluster.timeout_s=15", "run.max_restarts=0", status=1)
-    assert "did not answer in cluster.timeout_s=15" in output
+def test_hangs_are_named_and_survived_and_a_slow_phase_is_left_alone(cluster, plan, unbroken, tmp_path):
+    output = cluster.run(*plan("compute-1", "stall-3", "freeze-5"), "cluster.stall_s=6", "run.save_every=1")
+    assert re.findall(r"warning: (.*) for cluster.stall_s=6", output) == [
+        "train actor: ranks [0, 1] did nothing",
+        "train actor: ranks [1] gave no sign of life",
+    ]
+    assert re.findall(r"Resuming after step (\d)", output) == ["2", "4"]
+    stacks = (tmp_path / "run/logs/stacks.log").read_text()
+    assert "in stall" in stacks.split("Rank 1")[1] and "in train" in stacks.split("Rank 1")[0]
+    assert_ends_as(unbroken, tmp_path / "run")
+
+
+def test_a_busy_rank_is_not_waited_for_without_end(cluster, plan):
+    output = cluster.run(*plan("stall-1"), "cluster.timeout_s=10", "run.max_restarts=0", status=1)
+    assert "did not answer in cluster.timeout_s=10" in output
+
+
+def test_training_goes_on_during_a_save_and_does_not_change_it(cluster, plan, unbroken, tmp_path):
+    controller = cluster.start(*plan("pause-in-save-3"), "run.save_every=3")
+    wait_until(lambda: (tmp_path / "run/samples/step_6.jsonl").exists())
+    assert checkpoints(tmp_path / "run") == [".step_3.partial"]
+    (tmp_path / "paused").unlink()
+    finish(controller)
+    cluster.run("export", tmp_path / "run/checkpoints/step_3", tmp_path / "third")
+    assert_same_weights(tmp_path / "third", unbroken / "exports/step_3")
 
 
 def test_gradients_that_are_not_finite_change_nothing_and_then_stop_the_run(

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from torch.distributed.checkpoint import FileSystemReader
 from transformers import LlamaConfig
 
 from rlhf import UserError, load_config
@@ -137,16 +136,7 @@ def test_on_a_gpu_train_chooses_only_what_is_open(overrides, chosen, llama):
 
 @pytest.mark.slow
 def test_the_checkpoint_is_as_large_as_planned(task, unbroken):
-    stored = [
-        entry
-        for role in ("actor", "critic")
-        for entry in FileSystemReader(unbroken / "checkpoints" / "step_6" / role)
-        .read_metadata()
-        .state_dict_metadata.values()
-    ]
-    sizes = [
-        entry.size.numel() * entry.properties.dtype.itemsize for entry in stored if hasattr(entry, "size")
-    ]
+    sizes = [path.stat().st_size for path in unbroken.glob("checkpoints/step_6/*/rank_*.bin")]
     assert checkpoint_bytes(Environment(load_config(task)).spec, ByteCounter(2)) == sum(sizes)
 
 

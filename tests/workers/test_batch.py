@@ -11,10 +11,10 @@ from models.errors import UserError
 from tests import oracle
 from workers.balance import micro_batches, rank_shares
 from workers.batch import Batch
-from workers.cluster.transfer import Share
 from workers.layout import check_layout
 from workers.settings import ParallelSettings, RolloutSettings
 from workers.spec import WorkerSpec
+from workers.training.transfer import Share
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 groups = st.lists(st.integers(0, 4), min_size=1, max_size=12)

@@ -1,10 +1,12 @@
 """Ray actors, one for each device: their placement, calls to all of them, and their failures."""
 
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -12,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from models.errors import RunError, UserError
-from workers.cluster import environment
+from workers.cluster import environment, heartbeat
 from workers.cluster.connection import Cluster
 
 _MEMORY_ADVICE = (
@@ -20,6 +22,7 @@ _MEMORY_ADVICE = (
     "parallel.offload=all, or raise parallel.tp, parallel.pp or parallel.cp. In the engine, change "
     "rollout.engine.gpu_memory_utilization or raise rollout.tp."
 )
+_HEAD_SILENT_S = 25  # after a minute without its head, Ray ends the controller without a word
 _SETTLE_S = 2  # how long a death may take to be reported after its peers have failed
 
 
@@ -31,15 +34,20 @@ class WorkerLost(WorkerError):
     """A worker died or stopped answering, so a new group may well succeed."""
 
 
+class ClusterLost(WorkerLost):
+    """Ray's own processes have died."""
+
+
 @dataclass(frozen=True)
 class Pending[Result]:
     """A call that has been started on some ranks."""
 
     ranks: dict[ray.ObjectRef, int]  # by each rank's part of the call
+    phase: str  # for messages
     result: Callable[[], Result]  # waits for it
 
     def then[Other](self, convert: Callable[[Result], Other]) -> "Pending[Other]":
-        return Pending(self.ranks, lambda: convert(self.result()))
+        return Pending(self.ranks, self.phase, lambda: convert(self.result()))
 
 
 def _host() -> Any:
@@ -64,13 +72,16 @@ def _host() -> Any:
 
 
 class Actors:
-    def __init__(self, cluster: Cluster, together: int, first_import: str) -> None:
+    def __init__(self, cluster: Cluster, together: int, first_import: str, logs: Path) -> None:
         """Each run of `together` ranks shares a node. `first_import` makes these packages importable."""
         self.size, self._timeout_s = cluster.workers, cluster.settings.timeout_s
+        self._cluster, self._stacks_log = cluster, logs / "stacks.log"
         self._actors: list[Any] = []
+        self._listener: heartbeat.Listener | None = None
+        self._head_heard = time.monotonic()
         each = {"CPU": 1, "GPU": 1} if cluster.on_gpus else {"CPU": 1}
         bundles = [dict.fromkeys(each, together)] * (cluster.workers // together)
-        self._placement = ray.util.placement_group(bundles, strategy="PACK")
+        self._placement: Any = ray.util.placement_group(bundles, strategy="PACK")
         # Even free resources take a moment to be granted.
         if not self._placement.wait(max(cluster.settings.wait_s, 5)):
             self.close()
@@ -87,52 +98,87 @@ class Actors:
             placed = host(num_cpus=1, num_gpus=each.get("GPU", 0), scheduling_strategy=where)
             self._actors += [placed.remote(variables, first_import) for _ in range(together)]
         self.run(environment.use_local_caches, [()] * self.size)
+        group, stall_s = secrets.token_hex(8), cluster.settings.stall_s
+        keys = [f"{group}/{rank}" for rank in range(self.size)]
+        self.run(heartbeat.start_beating, [(key, stall_s, cluster.on_gpus) for key in keys])
+        self._listener = heartbeat.Listener(keys, stall_s)
 
     def start(
-        self, function: Callable[..., Any], arguments: Iterable[tuple], ranks: Iterable[int] | None = None
+        self,
+        function: Callable[..., Any],
+        arguments: Iterable[tuple],
+        phase: str = "loading",
+        ranks: Iterable[int] | None = None,
     ) -> Pending[list[Any]]:
         """Start a call on these ranks, by default on rank 0, 1, ... for as many as there are arguments."""
         if not self._actors:
             raise WorkerError("the workers have ended, after an earlier failure")
+        self._require_own_ray()
         parts = {
             self._actors[rank].run.remote(function, *own): rank
             for rank, own in zip(ranks or range(self.size), arguments, strict=False)
         }
 
         def result() -> list[Any]:
-            self._wait([parts])
+            self.first_done([call])
             return ray.get(list(parts))
 
-        return Pending(parts, result)
+        call = Pending(parts, phase, result)
+        return call
 
     def run(self, function: Callable[..., Any], arguments: Iterable[tuple]) -> list[Any]:
         return self.start(function, arguments).result()
 
     def first_done(self, calls: Sequence[Pending]) -> int:
-        """Wait until one of these calls has ended on all its ranks. Returns its index."""
-        return self._wait([call.ranks for call in calls])
+        """Wait until one of these calls has ended on all its ranks. Returns its index.
 
-    def _wait(self, calls: Sequence[dict[ray.ObjectRef, int]]) -> int:
-        """One rank's failure ends every actor, since the others would wait for it in a collective."""
-        unanswered = {part: rank for call in calls for part, rank in call.items()}
-        deadline = time.monotonic() + self._timeout_s
+        One rank's failure ends every actor, since the others would wait for it in a collective.
+        """
+        unanswered = {part: rank for call in calls for part, rank in call.ranks.items()}
+        started = self._head_heard = time.monotonic()
         try:
             while True:
                 for index, call in enumerate(calls):
-                    if unanswered.keys().isdisjoint(call):
+                    if unanswered.keys().isdisjoint(call.ranks):
                         return index
-                done, _ = ray.wait(list(unanswered), timeout=max(0, deadline - time.monotonic()))
+                done, _ = ray.wait(list(unanswered), timeout=heartbeat.beat_s(self._cluster.settings.stall_s))
+                self._require_own_ray()
                 if not done:
-                    ranks = sorted(unanswered.values())
-                    raise WorkerLost(f"ranks {ranks} did not answer in cluster.timeout_s={self._timeout_s:g}")
+                    self._require_progress(sorted(unanswered.values()), calls[0].phase, started)
+                    continue
                 rank = unanswered.pop(done[0])
                 try:
                     ray.get(done[0])
                 except RayError as error:
                     raise self._diagnose(rank, error) from None
-        except Exception:
-            self.close()
+        except Exception as error:
+            self.close(ray_is_gone=isinstance(error, ClusterLost))
             raise
+
+    def _require_own_ray(self) -> None:
+        if dead := self._cluster.dead_parts():
+            raise ClusterLost(f"Ray's {dead[0]} died.")
+
+    def _require_progress(self, ranks: list[int], phase: str, started: float) -> None:
+        waited_s, fault = time.monotonic() - started, None
+        if self._listener and self._hears_head(self._listener) and waited_s > self._cluster.settings.stall_s:
+            fault = self._listener.hang(ranks)
+        if waited_s > self._timeout_s:
+            fault = f"ranks {ranks} did not answer in cluster.timeout_s={self._timeout_s:g}"
+        if fault:
+            with suppress(OSError), self._stacks_log.open("a") as log:
+                log.write(f"{time.ctime()}: {phase}: {fault}\n{self._listener and self._listener.stacks()}\n")
+            raise WorkerLost(f"{phase}: {fault}. Every rank's stack is in {self._stacks_log}.")
+
+    def _hears_head(self, listener: heartbeat.Listener) -> bool:
+        try:
+            listener.listen()
+        except RayError:
+            if time.monotonic() - self._head_heard > _HEAD_SILENT_S:
+                raise ClusterLost("Ray's head does not answer.") from None
+            return False
+        self._head_heard = time.monotonic()
+        return True
 
     def _diagnose(self, rank: int, error: RayError) -> Exception:
         if not isinstance(error, RayTaskError):
@@ -155,12 +201,17 @@ class Actors:
         )
         return (WorkerLost if broken else WorkerError)(f"rank {rank}: {summary}{advice}\n\n{_plain(error)}")
 
-    def close(self) -> None:
-        actors, self._actors = self._actors, []
+    def close(self, ray_is_gone: bool = False) -> None:
+        placed, actors, self._actors = self._placement, self._actors, []
+        self._placement = None
+        if placed is None or ray_is_gone or self._cluster.dead_parts():  # each call would wait for its head
+            return
         with suppress(RayError):
+            if self._listener:
+                self._listener.close()
             for actor in actors:
                 ray.kill(actor)
-            ray.util.remove_placement_group(self._placement)
+            ray.util.remove_placement_group(placed)
 
 
 def _lost(rank: int, error: RayError) -> WorkerError:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import site
 import subprocess
 import sys
@@ -28,6 +29,9 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+_VITAL = ("gcs_server", "raylet")
+# A terminal or a scheduler sends these to every process, but Ray must outlive the run's last save.
+_HELD_BACK = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,15 @@ class Cluster:
     workers: int
     on_gpus: bool
     environment: dict[str, str]  # for the workers' processes
+    own_processes: dict[str, subprocess.Popen]  # of a private Ray, by name
+
+    def dead_parts(self) -> list[str]:
+        """Those of a private Ray's processes without which it cannot work, and which have ended."""
+        return [
+            name
+            for name, process in self.own_processes.items()
+            if name in _VITAL and process.poll() is not None
+        ]
 
 
 def address_of(settings: ClusterSettings) -> str | None:
@@ -52,6 +65,7 @@ def is_temporary(path: Path) -> bool:
 @contextmanager
 def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+    own: dict[str, subprocess.Popen] = {}
     with ExitStack() as stack:
         if address := address_of(settings):
             environment = forwarded()
@@ -65,7 +79,7 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf", dir="/tmp")))
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             stack.callback(ray.shutdown)
-            with patch.dict(os.environ, private_environment(folder)):
+            with patch.dict(os.environ, private_environment(folder)), _signals_held_back():
                 ray.init(
                     "local",
                     num_cpus=workers,  # only a count: workers may share cores
@@ -74,11 +88,15 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
                     _temp_dir=str(folder),  # short, since it holds Unix sockets
                     **quiet,
                 )
-            stack.enter_context(_guardian(folder))
-            stack.callback(ray.shutdown)  # ahead of the guardian; the one above is for a failed start
+            started = ray._private.worker._global_node.all_processes
+            own = {name: infos[0].process for name, infos in started.items()}
+            stack.enter_context(_guardian(folder, [process.pid for process in own.values()]))
+            stack.callback(
+                _leave_private_ray, own
+            )  # ahead of the guardian; the shutdown above is for a failed start
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
-        yield Cluster(settings, workers, on_gpus, environment)
+        yield Cluster(settings, workers, on_gpus, environment, own)
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -91,11 +109,28 @@ def local_gpus(settings: ClusterSettings) -> int:
     return 0 if settings.device == "cpu" else torch.cuda.device_count()
 
 
-def _guardian(folder: Path) -> subprocess.Popen:
+@contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """Processes that start within this block never get these signals."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _leave_private_ray(own: dict[str, subprocess.Popen]) -> None:
+    """Its processes get SIGKILL at once, where Ray would first try SIGTERM and wait."""
+    ray._private.worker._global_node.all_processes.clear()
+    ray.shutdown()
+    for process in own.values():
+        process.kill()
+        process.wait()
+
+
+def _guardian(folder: Path, pids: list[int]) -> subprocess.Popen:
     """Leaving it as a context closes its input and waits for it."""
-    started = ray._private.worker._global_node.all_processes.values()
-    pids = [str(info.process.pid) for infos in started for info in infos]
     script = Path(__file__).with_name("guardian.py")
     return subprocess.Popen(
-        [sys.executable, "-P", script, folder, *pids], stdin=subprocess.PIPE, start_new_session=True
+        [sys.executable, "-P", script, folder, *map(str, pids)], stdin=subprocess.PIPE, start_new_session=True
     )

@@ -1,10 +1,8 @@
 """The environment variables of a worker's process."""
 
 import os
-import tempfile
-from pathlib import Path
 
-from models.errors import UserError
+from models.files.storage import private_cache
 
 FIXED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -12,11 +10,14 @@ FIXED = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-_FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
+_FORWARDED = (
+    *("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE"),
+    *("AWS_", "FSSPEC_", "GOOGLE_APPLICATION_CREDENTIALS", "STORAGE_EMULATOR_HOST", "AZURE_STORAGE_"),
+)
 
 
 def forwarded() -> dict[str, str]:
-    """The controller's settings of the network and the hub, for workers on an existing cluster.
+    """The controller's settings of the network, the hub and storage, for workers on an existing cluster.
 
     A submitted job forwards none: its environment is the head node's, and Ray passes its `env_vars` on.
     """
@@ -30,10 +31,7 @@ def use_local_caches() -> None:
 
     By default they go into the home folder, where ranks on several nodes trip over each other on NFS.
     """
-    root = Path(tempfile.gettempdir(), f"rlhf-cache-{os.getuid()}")
-    root.mkdir(mode=0o700, exist_ok=True)
-    if root.lstat().st_uid != os.getuid():  # its content is run as code
-        raise UserError(f"{root} belongs to another user. Remove it, or set TMPDIR on the node")
+    root = private_cache()
     if "XDG_CACHE_HOME" not in os.environ:
         os.environ.setdefault("VLLM_CACHE_ROOT", str(root / "vllm"))
     if "TRITON_HOME" not in os.environ:

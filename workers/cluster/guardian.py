@@ -5,6 +5,7 @@ Ray 2.61's shutdown does not wait for the raylet's children, and after a SIGKILL
 
 import select
 import shutil
+import signal
 import sys
 from contextlib import suppress
 
@@ -28,4 +29,6 @@ def guard(folder: str, *pids: str) -> None:
 
 
 if __name__ == "__main__":
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process of a job
     guard(*sys.argv[1:])

@@ -3,6 +3,7 @@
 import gc
 import os
 import socket
+import tempfile
 import time
 from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
@@ -13,6 +14,7 @@ import ray
 import torch
 
 from models.errors import UserError
+from models.files.storage import copy_file
 
 _STORAGE_WAIT_S = 10  # network file systems show new files late
 held: dict[str, Any] = {}  # what lasts from one call to the next, such as the `trainer` and the `engine`
@@ -22,14 +24,16 @@ def node() -> str:
     return ray.get_runtime_context().get_node_id()
 
 
-def open_log(marker: Path, rank: int) -> None:
+def open_log(marker: Path, rank: int, shared: bool = True) -> None:
     """Send all output to a file beside `marker`, which the controller has just made."""
     deadline = time.monotonic() + _STORAGE_WAIT_S
-    while not marker.exists():
+    if not shared:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+    while shared and not marker.exists():
         if time.monotonic() > deadline:
             raise UserError(
                 f"run.dir: the node {socket.gethostname()} ({ray.util.get_node_ip_address()}) cannot see "
-                f"{marker.parent}. Choose storage that every node has under the same path."
+                f"{marker.parent}. Choose storage that every node has under the same path, or a URL."
             )
         time.sleep(0.2)
     with (marker.parent / f"worker_{rank}.log").open("ab") as log:
@@ -87,4 +91,6 @@ def start_profile() -> None:
 def stop_profile(file: Path) -> None:
     profile = held.pop("profile")
     profile.stop()
-    profile.export_chrome_trace(str(file))
+    with tempfile.TemporaryDirectory() as folder:  # `file` may be at a URL
+        profile.export_chrome_trace(trace := f"{folder}/trace.json")
+        copy_file(Path(trace), file)

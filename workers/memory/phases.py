@@ -18,7 +18,7 @@ GIB = 2**30
 USABLE = 0.9  # of a GPU; the rest is for fragmentation and for what the estimates miss
 # Allowances, not measurements: CUDA with the sleeping engine, NCCL, CUDA graphs, and a worker's process.
 _RUNTIME, _NCCL, _GRAPHS, _PROCESS = 3 * GIB, GIB, GIB, 6 * GIB
-_WRITING = 2 * GIB  # of host memory: one file of a checkpoint or an export
+_WRITING = 2 * GIB  # of host memory: one file of an export, or one block of a checkpoint
 
 
 class Parts(NamedTuple):

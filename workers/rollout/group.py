@@ -51,7 +51,7 @@ class EngineGroup:
         for engine in self._engines:
             while engine.unfinished and len(engine.calls) < _CALLS_AHEAD:
                 arguments = [("engine", "advance", engine.unsent, DECODE_STEPS)] * len(engine.ranks)
-                engine.calls.append(self._actors.start(process.call, arguments, engine.ranks))
+                engine.calls.append(self._actors.start(process.call, arguments, "generate", engine.ranks))
                 engine.unsent = []
         working = [engine for engine in self._engines if engine.calls]
         engine = working[self._actors.first_done([each.calls[0] for each in working])]

@@ -1,112 +1,116 @@
-"""One role's training state as a Megatron distributed checkpoint, under Hugging Face names and shapes.
+"""A rank's part in saving and loading a role's master weights and optimizer state. It needs no collective."""
 
-Each rank writes and reads its own blocks in place. Nothing is gathered, and any layout reads any other's.
-"""
-
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from math import prod
+import json
+import os
+import threading
+import zlib
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import BinaryIO
 
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies import torch as strategy
-from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, SavePlan, SavePlanner, WriteItem
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.futures import Future
+import psutil
+import torch
+from torch import Tensor
 
 from models.errors import UserError
-from workers.training.optimizer import MOMENTS, Optimizer
+from models.files import storage
+from workers.training.checkpoint_files import ITEM_BYTES, Chunk, checksum_file, data_file
+from workers.training.checkpoint_format_1 import open_state
+from workers.training.optimizer import Optimizer
 
-FILE_BYTES = 2**30
+_SPARE_MEMORY = 0.2  # the share of the host's memory that copies of unwritten blocks leave free
 
 
-class _BoundedWriter(FileSystemWriter):
-    """Writes a rank's blocks into files of about `FILE_BYTES`, one after another.
+class Writer:
+    """Writes from the live state in a thread, one block at a time, while the next step begins.
 
-    Torch 2.11 holds a host copy of every block until its file is whole. With a GPU it would pin those
-    copies too, and keep that memory for good.
+    Nothing changes that state before the next optimizer step, which calls `release` first.
     """
 
-    def __init__(self, folder: str | Path, thread_count: int) -> None:
-        super().__init__(folder, thread_count=thread_count, per_thread_copy_ahead=0)
+    def __init__(self, optimizer: Optimizer, folder: Path) -> None:
+        rank, offset = torch.distributed.get_rank(), 0
+        self.chunks: list[Chunk] = []
+        self._live: deque[Tensor] = deque()  # blocks still to be written, as views of the state
+        self._copied: deque[Tensor] = deque()  # those before them, which `release` has copied
+        for key, (piece, origin, values) in optimizer.state_blocks:
+            if piece.span.owner:
+                self.chunks.append(
+                    Chunk(key, piece.shape, origin, tuple(values.shape), data_file(rank), offset)
+                )
+                self._live.append(values)
+                offset += ITEM_BYTES * values.numel()
+        self._read, self._lock = optimizer.host_copy, threading.Lock()
+        optimizer.before_change = self.release
+        thread = ThreadPoolExecutor(1)
+        self._done = thread.submit(self._write, folder, rank)
+        thread.shutdown(wait=False)
 
-    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future:
-        results, place = [], plan.storage_data
-        for number, items in enumerate(_by_file(plan.items)):
-            own = replace(plan, items=items, storage_data=replace(place, prefix=f"{place.prefix}{number}_"))
-            results += super().write_data(own, planner).wait()
-        written: Future[Any] = Future()
-        written.set_result(results)
-        return written
+    def release(self) -> None:
+        """Copy the unwritten blocks to the host, or wait for the writing where memory is short."""
+        while self._live and not self._done.done():
+            if _free_share_of_memory() < _SPARE_MEMORY:
+                wait([self._done], timeout=0.2)
+                continue
+            with self._lock:
+                if self._live:
+                    self._copied.append(self._read(self._live.popleft()))
+        with self._lock:  # the thread may still be copying the last block
+            pass
+
+    def has_ended(self, patient: bool) -> bool:
+        while patient and not self._done.done():
+            wait([self._done], timeout=1)  # in a loop, so that the rank does not count as hung
+        return self._done.done()
+
+    def result(self) -> None:
+        """Raises what the writing has failed with."""
+        self._live.clear()
+        self._copied.clear()
+        self._done.result()
+
+    def _write(self, folder: Path, rank: int) -> None:
+        with storage.client_errors_as_os_errors():
+            storage.make_folder(folder)
+            size = crc = 0
+            with (folder / data_file(rank)).open("wb") as file:
+                for _ in self.chunks:
+                    with self._lock:
+                        block = self._copied.popleft() if self._copied else self._read(self._live.popleft())
+                    size, crc = size + block.nbytes, _append(file, block, crc)
+                if not storage.is_remote(folder):
+                    file.flush()
+                    os.fsync(file.fileno())
+            (folder / checksum_file(rank)).write_text(json.dumps([size, crc]))
 
 
-def _by_file(items: list[WriteItem]) -> list[list[WriteItem]]:
-    files: list[list[WriteItem]] = [[]]
-    used = 0
-    for item in items:
-        size = 4 * prod(item.tensor_data.chunk.sizes) if item.tensor_data else 0  # all are float32
-        if files[-1] and used + size > FILE_BYTES:
-            files.append([])
-            used = 0
-        files[-1].append(item)
-        used += size
-    return files
+def _append(file: BinaryIO, block: Tensor, crc: int) -> int:
+    """Returns the file's checksum so far."""
+    content = block.numpy().data.cast("B")
+    file.write(content)
+    return zlib.crc32(content, crc)
 
 
-def save(optimizer: Optimizer, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    writer = patch.object(strategy, "_get_filesystem_writer", _BoundedWriter)
-    with optimizer.resident(), _first_failure(), writer:
-        dist_checkpointing.save({"blocks": _blocks(optimizer), "updates": optimizer.updates}, str(folder))
+def _free_share_of_memory() -> float:
+    host = psutil.virtual_memory()
+    share = host.available / host.total
+    with suppress(OSError, ValueError):  # no container, or one without a limit
+        used, limit = (int(Path(f"/sys/fs/cgroup/memory.{name}").read_text()) for name in ("current", "max"))
+        share = min(share, 1 - used / limit)
+    return share
 
 
 def load(optimizer: Optimizer, folder: Path) -> None:
-    with optimizer.resident(), _first_failure():
-        blocks = _blocks(optimizer)
-        _require_stored(blocks.values(), folder)
-        views = {name: block.data for name, block in blocks.items()}
-        loaded = dist_checkpointing.load({"blocks": blocks}, str(folder))
-        for name, view in views.items():
-            view.copy_(loaded["blocks"][name].view_as(view))
-        optimizer.adopt(loaded["updates"])
-
-
-def _require_stored(blocks: Iterable[ShardedTensor], folder: Path) -> None:
-    stored = FileSystemReader(folder).read_metadata().state_dict_metadata
-    for block in blocks:
-        if getattr(stored.get(block.key), "size", None) != block.global_shape:
-            raise UserError(
-                f"{folder} has no {block.key.partition('.')[2]} of the shape {block.global_shape}. "
-                "Load it with the model, model.lora and model.soft_prompt that it was saved with"
-            )
-
-
-def _blocks(optimizer: Optimizer) -> dict[str, ShardedTensor]:
-    return {
-        f"{kind}.{index}": ShardedTensor(
-            key=f"{kind}.{piece.name}",
-            data=values,
-            dtype=values.dtype,
-            local_shape=tuple(values.shape),
-            global_shape=piece.shape,
-            global_offset=origin,
-            axis_fragmentations=None,
-            replica_id=0 if piece.span.owner else 1,
-        )
-        for kind in ("weights", *MOMENTS)
-        for index, (piece, origin, values) in enumerate(optimizer.blocks(kind))
-    }
-
-
-@contextmanager
-def _first_failure() -> Iterator[None]:
-    """Torch wraps all ranks' errors in a BaseException, which Ray would take for the worker's end."""
-    try:
-        yield
-    except CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        raise OSError(f"checkpoint files of rank {rank}: {cause}") from error
+    with storage.client_errors_as_os_errors():
+        stored = open_state(folder)
+        for key, (piece, _, _) in optimizer.state_blocks:
+            if stored.shapes.get(key) != piece.shape:
+                raise UserError(
+                    f"{folder} has no {piece.name} of the shape {piece.shape}. "
+                    "Load it with the model, model.lora and model.soft_prompt that it was saved with"
+                )
+        with optimizer.resident():
+            for key, (_, origin, values) in optimizer.state_blocks:
+                stored.fill(key, origin, values)
+            optimizer.adopt(stored.updates)

@@ -8,12 +8,16 @@ from typing import Any
 
 import ray
 
+from models.files import storage
 from workers.balance import rank_shares
 from workers.batch import Batch, Columns, Loss
 from workers.cluster import process
 from workers.cluster.actors import Actors, Pending
 from workers.spec import Update, WorkerSpec
+from workers.training.checkpoint_files import index_files
 from workers.training.transfer import RaggedColumn, Share, in_row_order, ragged_columns
+
+_PHASES = {"begin_save": "save", "saves_are_done": "save", "upload": "export"}
 
 
 class TrainerGroup:
@@ -37,7 +41,9 @@ class TrainerGroup:
             replicas = [rank // self.spec.parallel.tp for rank in range(len(replicas))]
         rows_by_replica, shares = self._share(batch.bare(), replicas)
         rows_by_rank = [rows_by_replica[replica] for replica in replicas]
-        call = self._actors.start(_forward, ((role, share, temperature, only) for share in shares))
+        call = self._actors.start(
+            _forward, ((role, share, temperature, only) for share in shares), f"forward {role}"
+        )
         return call.then(lambda answers: in_row_order(zip(rows_by_rank, answers, strict=True)))
 
     def train(
@@ -46,18 +52,28 @@ class TrainerGroup:
         """One optimizer step on the sum of the loss over the batch."""
         _, shares = self._share(batch, self._replicas)
         arguments = (("trainer", "train", role, share, loss, lr, temperature) for share in shares)
-        return self._actors.start(process.call, arguments).then(_summed)
+        return self._actors.start(process.call, arguments, f"train {role}").then(_summed)
 
-    def save(self, role: str, folder: Path) -> Pending[Any]:
-        """Write the master weights and optimizer state, which any layout can load."""
-        return self._on_all("save", role, folder.resolve())
+    def begin_save(self, role: str, folder: Path) -> Pending[dict[str, bytes]]:
+        """Begin to write the master weights and optimizer state, which any layout can load.
+
+        Training may go on at once. The result has the files that the caller must add to the folder.
+        """
+        return self._on_all("begin_save", role, folder).then(index_files)
+
+    def saves_are_done(self, patient: bool) -> Pending[bool]:
+        """The result raises if a rank has failed to write. If `patient`, it comes once all have written."""
+        return self._on_all("saves_are_done", patient).then(_all_saved)
 
     def load(self, role: str, folder: Path) -> Pending[Any]:
-        return self._on_all("load", role, folder.resolve())
+        return self._on_all("load", role, folder)
 
-    def export(self, role: str, folder: Path) -> Pending[Any]:
-        """Write the weights as Hugging Face safetensors, into a folder that exists."""
-        return self._on_all("export", role, folder.resolve())
+    def export(self, role: str, description: dict[str, bytes], folder: Path) -> Pending[Any]:
+        """Write a Hugging Face model: the description's files, and the weights as safetensors."""
+        if storage.is_remote(folder):
+            return self._on_all("upload", role, description, folder)
+        storage.write_files(folder, description)
+        return self._on_all("export", role, folder)
 
     def usage(self) -> dict[str, float]:
         """The most that any rank has used since this was last asked."""
@@ -65,7 +81,9 @@ class TrainerGroup:
         return {name: max(rank[name] for rank in ranks) for name in ranks[0]}
 
     def _on_all(self, method: str, *arguments: Any) -> Pending[list[Any]]:
-        return self._actors.start(process.call, [("trainer", method, *arguments)] * len(self._replicas))
+        return self._actors.start(
+            process.call, [("trainer", method, *arguments)] * len(self._replicas), _PHASES.get(method, method)
+        )
 
     def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:
         """Each replica's rows, and each rank's share. Shares are made lazily, so the first starts early."""
@@ -77,6 +95,13 @@ class TrainerGroup:
 def _forward(role: str, share: Batch, temperature: float, only: str | None) -> dict[str, RaggedColumn]:
     batch = process.call("trainer", "forward", role, share, temperature)
     return {} if batch is None else ragged_columns(batch, only)
+
+
+def _all_saved(outcomes: list[bool | OSError]) -> bool:
+    for outcome in outcomes:
+        if isinstance(outcome, OSError):
+            raise outcome
+    return all(outcomes)
 
 
 def _summed(updates: list[Update]) -> Update:

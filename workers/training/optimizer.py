@@ -1,6 +1,6 @@
 """Megatron's distributed optimizer, with its state seen as blocks of Hugging Face tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import isfinite, prod
 from typing import Any, NamedTuple
@@ -53,6 +53,14 @@ class Optimizer:
             # In float32 the master is a view of the weights themselves.
             state += moments.values() if dtype == torch.float32 else [master, *moments.values()]
         self._state = Offload(state)
+        self.host_copy = self._state.host_copy
+        # What a checkpoint holds, each block under the kind of state and its tensor's name.
+        self.state_blocks = [
+            (f"{kind}.{block.piece.name}", block)
+            for kind in ("weights", *MOMENTS)
+            for block in self.blocks(kind)
+        ]
+        self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading those
         self._rest()
 
     def zero_grad(self) -> None:
@@ -112,6 +120,8 @@ class Optimizer:
 
     @contextmanager
     def resident(self) -> Iterator[None]:
+        """The state is on the device, and may be changed."""
+        self.before_change()
         self._state.to_device()
         try:
             yield

@@ -1,7 +1,7 @@
 """One trainer rank: its share of every role's model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from math import ceil
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from models.files import adapters
+from models.files import adapters, storage
 from models.files.weights import write_weights
 from models.parallel.gather import Keep, whole_shapes, whole_tensors
 from workers.batch import Batch, Loss
@@ -20,7 +20,7 @@ from workers.cpu import megatron as cpu_shims
 from workers.settings import ParallelSettings
 from workers.spec import Role, Update, WorkerSpec
 from workers.training import checkpoint
-from workers.training.checkpoint_weights import write_frozen_names
+from workers.training.checkpoint_files import Manifest
 from workers.training.classifier import Classifier
 from workers.training.model import MegatronModel
 from workers.training.trainer import Trainer
@@ -49,6 +49,7 @@ class TrainerRank:
         """`engine` shares the device, and is put to sleep whenever a role needs it."""
         self._spec = spec
         self.colocation = Colocation(spec.parallel.offload == "all", engine)
+        self._writers: list[checkpoint.Writer] = []
         self.models: dict[str, Any] = {}
         for name, role in spec.roles.items():
             if role.base_of is None:
@@ -80,13 +81,31 @@ class TrainerRank:
         with self._using(role) as model:
             return model.train(batch, loss, lr, temperature)
 
-    def save(self, role: str, folder: Path) -> None:
-        with self._using(role) as model:
-            checkpoint.save(model.optimizer, folder)
-            if self._spec.roles[role].adapter:
-                frozen = whole_shapes(model.stages, lambda name: not adapters.is_trained(name))
-                if torch.distributed.get_rank() == 0:
-                    write_frozen_names(folder, frozen)
+    def begin_save(self, role: str, folder: Path) -> Manifest:
+        """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
+        model, frozen = self.models[role], None
+        if self._spec.roles[role].adapter:
+            frozen = list(whole_shapes(model.stages, lambda name: not adapters.is_trained(name)))
+        # In float32 the master weights are the weights themselves, which offloading moves at any time.
+        moving = self._spec.parallel.offload == "all" and model.config.params_dtype == torch.float32
+        with self.colocation.held_by(role) if moving else nullcontext():
+            self._writers.append(writer := checkpoint.Writer(model.optimizer, folder))
+            if moving:
+                writer.release()
+        return Manifest(writer.chunks, model.optimizer.updates, frozen)
+
+    def saves_are_done(self, patient: bool) -> bool | OSError:
+        """The storage's fault is returned, since a rank that raises ends all workers."""
+        if not all(writer.has_ended(patient) for writer in self._writers):
+            return False
+        outcome: bool | OSError = True
+        ended, self._writers = self._writers, []
+        for writer in ended:
+            try:
+                writer.result()
+            except OSError as error:
+                outcome = OSError(f"rank {torch.distributed.get_rank()}: {error}")
+        return outcome
 
     def load(self, role: str, folder: Path) -> None:
         with self._using(role) as model:
@@ -99,6 +118,15 @@ class TrainerRank:
                 _write(adapters.write_adapter, folder, self.whole_tensors(role, adapters.is_trained))
             if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
                 _write(write_weights, folder, self.whole_tensors(role))
+
+    def upload(self, role: str, description: dict[str, bytes], target: Path) -> None:
+        """Export to object storage, by way of the first rank's own disk."""
+        if torch.distributed.get_rank():
+            self.export(role, target)
+            return
+        with storage.client_errors_as_os_errors(), storage.uploading(target) as folder:
+            storage.write_files(folder, description)
+            self.export(role, folder)
 
     def usage(self) -> dict[str, float]:
         return self.colocation.usage()

@@ -13,25 +13,29 @@ import yaml
 from plotly.offline import get_plotlyjs
 
 from models.errors import UserError
+from models.files import storage
 from rlhf import console
 from rlhf.cli.report.curves import curves, phases
 from rlhf.cli.report.samples import extremes, find_tokenizer
-from rlhf.config.loading import flatten, shareable
+from rlhf.config.loading import flatten
 from rlhf.runs.files import read_metrics, write_atomically
 from rlhf.runs.symptoms import Symptoms
+from rlhf.secrets import masked
 
 MAX_WARNINGS = 8
 
 
 def report(folders: Sequence[str]) -> Path:
     """Returns the page, which is `report.html` in the first run's folder."""
-    paths = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
+    paths = list(dict.fromkeys(storage.path_of(folder, "RUN_DIR") for folder in folders))
     runs = [_read(path) | {"name": name} for path, name in zip(paths, _names(paths), strict=True)]
     target = paths[0] / "report.html"
     try:
         write_atomically(target, _page(runs))
     except OSError as error:
-        raise UserError(f"cannot write {target}: {error.strerror}. Name a writable run first") from None
+        raise UserError(
+            f"cannot write {target}: {error.strerror or error}. Name a writable run first"
+        ) from None
     console.say(f"The report is {target}")
     return target
 
@@ -58,7 +62,7 @@ def _read(run: Path) -> dict[str, Any]:
         "phases": phases(rows),
         "warnings": warnings[-MAX_WARNINGS:],
         "samples": samples,
-        "settings": {key: json.dumps(value, default=str) for key, value in shareable(settings).items()},
+        "settings": {key: json.dumps(value, default=str) for key, value in masked(settings).items()},
     }
 
 

@@ -27,7 +27,7 @@ def find_tokenizer(run: Path, model: str) -> Tokenizer | None:
         files.append(Path(str(try_to_load_from_cache(model, "tokenizer.json"))))
     for file in files:
         with suppress(Exception):  # the library's only kind; a live run may just have removed the file
-            return Tokenizer.from_file(str(file))
+            return Tokenizer.from_buffer(file.read_bytes())
     return None
 
 

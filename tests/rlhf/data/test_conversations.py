@@ -171,7 +171,7 @@ def test_a_resumed_run_keeps_its_date_and_a_new_one_has_todays(tiny, tmp_path, c
     assert told in (before, after)
     for step, started in enumerate([datetime(2020, 2, 3, 23, 59), datetime(2020, 2, 4)], 1):
         (folder := tmp_path / f"run/checkpoints/step_{step}").mkdir(parents=True)
-        seal(folder, Progress(step), {}, started, map)
+        seal(folder, Progress(step), {}, started, {})
         assert day() == started.day
 
 

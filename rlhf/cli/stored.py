@@ -1,0 +1,64 @@
+"""The settings that `rlhf score` takes from the run folder in which its samples lie."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from models.errors import UserError
+from models.files import storage
+from rlhf.config.loading import flatten, format_override, within
+from rlhf.rewards.sources import BUILT_IN
+from rlhf.runs.files import own_mark
+from rlhf.secrets import MASK, masked
+
+_USED = {"model": ["path"], "rollout": ["max_response_tokens"], "data": None, "reward": None}  # None is all
+_PLACES = ("model.path", "data.train", "data.val", "reward.model")
+
+
+def run_holding(file: str) -> Path | None:
+    samples = storage.path_of(file, "FILE").parent
+    return samples.parent if samples.name == "samples" and (samples.parent / "run.lock").exists() else None
+
+
+def stored_settings(run: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """What lies beneath the `given` settings.
+
+    Unless this user wrote the folder here, it may not choose code to run, hosts or environment variables.
+    """
+    content = (run / "config.yaml").read_bytes()
+    try:
+        tree = yaml.safe_load(content)
+        stored = {name: {key: tree[name][key] for key in keys or tree[name]} for name, keys in _USED.items()}
+    except (KeyError, TypeError):
+        raise UserError(f"{run / 'config.yaml'} holds no settings of an RL run") from None
+    reward, named = stored["reward"], flatten(given)
+    if "reward.fn" in named and masked(named["reward.fn"]) != masked(reward.get("fn")):
+        reward |= {"kwargs": {}, "weights": None, "headers": {}}  # these belonged to the run's functions
+    inherited = {
+        key: value
+        for key, value in flatten(stored).items()
+        if not any(within(key, each) or within(each, key) for each in named)
+    }
+    if hidden := [key for key, value in inherited.items() if _is_masked(key, value)]:
+        raise UserError(f"a run folder keeps no secrets, so give {', '.join(hidden)} on the command line")
+    if not own_mark(run, content).exists():
+        risky = [format_override(key, value) for key, value in inherited.items() if _is_risky(key, value)]
+        if risky:
+            raise UserError(
+                f"{run} may be someone else's, and its settings would run code, contact a host or read your "
+                f"environment. If you trust them, add them to the command line: {shlex.join(risky)}"
+            )
+    return stored
+
+
+def _is_masked(key: str, value: Any) -> bool:
+    return MASK in str(value) if key.startswith("reward.") or "://" in str(value) else False
+
+
+def _is_risky(key: str, value: Any) -> bool:
+    entries = value if isinstance(value, list) else [value]
+    if key == "reward.fn":
+        return any(entry is not None and str(entry) not in BUILT_IN for entry in entries)
+    return "${" in str(value) or (key in _PLACES and any(map(storage.is_url, entries)))

@@ -1,0 +1,72 @@
+"""The local copy of a run folder that lives at a URL. Object storage cannot append, so logs grow here."""
+
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from models.files import storage
+
+PUSH_EVERY_S = 30.0
+
+
+class Mirror:
+    def __init__(
+        self, local: Path, remote: Path, left_out: tuple[str, ...], before_push: Callable[[], None]
+    ) -> None:
+        """Entries whose names begin with one of `left_out` are only at the URL."""
+        self._local, self._remote, self._left_out, self._before_push = local, remote, left_out, before_push
+        self._pushed: dict[str, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Download the folder, and upload its changes now and then. After a failure the copy stays."""
+        shutil.rmtree(self._local, ignore_errors=True)
+        self._local.mkdir(parents=True)
+        for name, path in storage.files_in(self._remote).items():
+            if not name.startswith(self._left_out):
+                storage.copy_file(path, self._local / name)
+        self._pushed = self._versions()
+        ended = threading.Event()
+
+        def keep_pushing() -> None:
+            while not ended.wait(PUSH_EVERY_S):
+                with suppress(OSError):  # the next checkpoint pushes too, and reports the fault
+                    self.push()
+
+        threading.Thread(target=keep_pushing, daemon=True).start()
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                self.push()
+            raise
+        finally:
+            ended.set()
+        self.push()
+        with self._lock:
+            shutil.rmtree(self._local, ignore_errors=True)
+            self._pushed = {}
+
+    def push(self) -> None:
+        with self._lock, storage.client_errors_as_os_errors():
+            self._before_push()
+            versions = self._versions()
+            for name in self._pushed.keys() - versions.keys():
+                (self._remote / name).unlink(missing_ok=True)
+                del self._pushed[name]
+            for name, version in versions.items():
+                if self._pushed.get(name) != version and (self._local / name).exists():
+                    storage.copy_file(self._local / name, self._remote / name)
+                    self._pushed[name] = version
+
+    def _versions(self) -> dict[str, tuple[int, int]]:
+        """Each local file's size and time of change."""
+        versions = {}
+        for name, path in storage.files_in(self._local).items():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                versions[name] = status.st_size, status.st_mtime_ns
+        return {name: each for name, each in versions.items() if not name.endswith(".partial")}

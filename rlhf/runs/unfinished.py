@@ -1,0 +1,84 @@
+"""A checkpoint while it is being written. The ranks write their files, and a thread here makes it whole."""
+
+import json
+import threading
+import zlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from models.files import storage
+from rlhf.runs import checkpoints, files
+from rlhf.runs.checkpoints import Checksums
+from workers.launch import Deployment
+from workers.training.checkpoint_files import checksum_file, data_file
+
+_LOOK_EVERY_S = {"disk": 0.05, "url": 0.5}
+_SEALING_S = 600  # the longest wait for the thread, once every rank has written
+
+
+class UnfinishedCheckpoint:
+    def __init__(
+        self,
+        workers: Deployment,
+        target: Path,
+        description: dict[str, bytes],
+        seal: Callable[[Path, Checksums], None],
+        afterwards: Callable[[], None],
+    ) -> None:
+        """Returns once the ranks have begun. `seal` gets the full folder; `afterwards`, it is `target`."""
+        self.target, self._trainers, self._given_up = target, workers.trainers, threading.Event()
+        roles = workers.trainers.trained_roles
+        contents = {f"{checkpoints.DESCRIPTION}/{name}": each for name, each in description.items()}
+        if storage.is_remote(target):  # an earlier attempt's checksums would pass for this one's
+            storage.delete(target, first=checkpoints.STATE)
+        with ExitStack() as stack:
+            folder = stack.enter_context(files.publishing(target))
+            for role in roles:
+                index = workers.trainers.begin_save(role, folder / role).result()
+                contents |= {f"{role}/{name}": each for name, each in index.items()}
+            publishing = stack.pop_all()
+
+        def finish() -> None:
+            with storage.client_errors_as_os_errors():
+                with publishing:
+                    storage.write_files(folder, contents)
+                    checksums = {name: [len(each), zlib.crc32(each)] for name, each in contents.items()}
+                    for role in roles:
+                        for rank in range(workers.size):
+                            checksum = self._wait_for(folder / role / checksum_file(rank))
+                            checksums[f"{role}/{data_file(rank)}"] = checksum
+                    seal(folder, checksums)
+                afterwards()
+
+        thread = ThreadPoolExecutor(1)
+        self._finished = thread.submit(finish)
+        thread.shutdown(wait=False)
+
+    def _wait_for(self, checksum: Path) -> list[int]:
+        while True:
+            last_look = self._given_up.is_set()
+            with suppress(FileNotFoundError, ValueError):  # not there yet, or only a part of it
+                return json.loads(checksum.read_bytes())
+            if last_look:
+                raise OSError(f"{checksum} was never written")
+            self._given_up.wait(_LOOK_EVERY_S["url" if storage.is_remote(checksum) else "disk"])
+
+    def is_whole(self, patient: bool) -> bool:
+        """Raises `OSError` if it never will be. By then nothing writes to it any more."""
+        try:
+            self._trainers.saves_are_done(patient).result()
+            if patient and not wait([self._finished], _SEALING_S).done:
+                raise OSError(f"{self.target} was not whole {_SEALING_S} s after the ranks had written")
+            return self._finished.done() and self._finished.result() is None
+        except OSError:
+            with suppress(OSError):
+                self._trainers.saves_are_done(patient=True).result()
+            self.give_up()
+            raise
+
+    def give_up(self) -> None:
+        """Stop waiting for the ranks. If all have written, the checkpoint still becomes whole."""
+        self._given_up.set()
+        wait([self._finished], _SEALING_S)
