@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo test test-quick test-gpu lint docs pins
+.PHONY: env demo test test-quick test-gpu gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -31,6 +31,9 @@ test-quick: env
 
 test-gpu: env
 	$(BIN)/pytest -m gpu $(ARGS)
+
+gpu-report: env
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

@@ -1,0 +1,184 @@
+"""What makes the product and Megatron believe in a GPU, in other ranks and in an engine."""
+
+import importlib
+import sys
+import types
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from benchmarks.rehearsal.ledger import GPU, OURS, Ledger
+
+CAPACITY = 79 * 2**30
+_ASK_FOR_CUDA = (
+    *("megatron.core", "workers.training", "workers.colocation", "workers.offload", "workers.cpu"),
+    *("models.parallel.stage", "models.parallel.layers"),
+)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable) -> None:
+    """Replace a function by `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def _overlay(module: Any, **replaced: Any) -> types.ModuleType:
+    result = types.ModuleType(module.__name__)
+    vars(result).update(replaced, __getattr__=lambda name: getattr(module, name))
+    return result
+
+
+def _asked_by_ours(depth: int) -> bool:
+    return sys._getframe(depth + 1).f_globals["__name__"].startswith(OURS)
+
+
+def _cat(tensors: list[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Pinned memory has no content here, so none is copied."""
+    if tensors[0].dtype == torch.uint8 and tensors[0].is_cpu:
+        return torch.empty(sum(map(len, tensors)), dtype=torch.uint8)
+    return torch.cat(tensors, *args, **kwargs)
+
+
+def pretend_gpu(ledger: Ledger) -> None:
+    """Only the product and Megatron see it: Dynamo must not. Call this before any model is imported."""
+
+    def factory(make: Callable) -> Callable:
+        def create(*args: Any, device: Any = None, pin_memory: bool = False, **more: Any) -> Tensor:
+            if not pin_memory:
+                return make(*args, device=GPU if "cuda" in str(device) else device, **more)
+            ledger.pinned += 1 << (args[0] - 1).bit_length()  # as torch rounds it
+            return make(1, **more).expand(*args)
+
+        return create
+
+    cuda = _overlay(
+        torch.cuda,
+        is_available=lambda: True,
+        current_device=lambda: GPU,
+        stream=nullcontext,
+        is_current_stream_capturing=lambda: False,
+        mem_get_info=lambda: (CAPACITY - ledger.held, CAPACITY),
+        **dict.fromkeys(("synchronize", "empty_cache", "current_stream", "Stream"), MagicMock()),
+    )
+    factories = {name: factory(getattr(torch, name)) for name in ("empty", "zeros", "tensor")}
+    stand_in = _overlay(torch, cuda=cuda, compile=ledger.compile, cat=_cat, **factories)
+    importlib.import_module("models.parallel.compiled").torch = stand_in  # `fused` decides on import
+    for name in "workers.training.rank", "models.llama.model", "megatron.core.optimizer":
+        importlib.import_module(name)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_ASK_FOR_CUDA) and vars(module).get("torch") is torch:
+            module.torch = stand_in
+
+    sys.modules["models.parallel.stage"].Stage.load = lambda *_, **__: None
+    checkpoint = sys.modules["workers.training.checkpoint"]
+    checkpoint.ThreadPoolExecutor = _ThisThread  # the ledger sees no other
+    checkpoint._append = lambda file, block, crc: crc
+    chunk_logits = sys.modules["models.parallel.heads"].CHUNK_LOGITS
+    chunk_logits["meta"] = chunk_logits["cuda"]
+    for kind in torch.Tensor, torch.UntypedStorage:
+        kind.is_cuda = property(lambda own: own.device == GPU and _asked_by_ours(1))
+    wrap(Tensor, "type", lambda ask, own, *to: ask(own, *to) if to else ask(own).replace("meta", "cuda"))
+
+    # Offloading works on storages, and on the meta device all of them have the address 0.
+    storage = torch.UntypedStorage
+    wrap(
+        storage,
+        "data_ptr",
+        lambda ask, own: own._cdata if own.device == GPU and _asked_by_ours(2) else ask(own),
+    )
+    wrap(storage, "resize_", lambda resize, own, size: (resize(own, size), ledger.note(own))[0])
+
+    # These two work in place, and the meta device lacks their coalesced forms.
+    buffers = sys.modules["megatron.core.distributed.param_and_grad_buffer"]
+    buffers.dist_reduce_scatter_func = buffers.dist_all_gather_func = lambda *_, **__: None
+    dist.Backend.backend_capability["fake"].append("meta")
+    wrap(dist, "init_process_group", lambda init, _, **options: init("fake", **options))
+    wrap(dist, "new_group", lambda new, ranks=None, **_: new(ranks, backend="fake"))
+
+
+class _ThisThread(ThreadPoolExecutor):
+    def submit(self, function: Callable, *args: Any) -> Future:
+        done: Future = Future()
+        done.set_result(function(*args))
+        return done
+
+
+class OtherRanks:
+    """Answers for the pipeline's other stages, and tells the ledger what lies within a micro-batch."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+        from workers.training import model, optimizer
+
+        self._ledger = ledger
+        self.hidden_size, self.tp, self.shapes = 0, 1, {}  # `shapes` has the whole model's tensors
+        self._arriving: list[list[int]] = []  # the shapes of hidden states, and of their gradients
+        self._returning: list[list[int]] = []
+        wrap(model, "pack", self._pack)
+        wrap(
+            model, "get_forward_backward_func", lambda choose: lambda **options: self._run(choose(), options)
+        )
+        wrap(P2PCommunicator, "_communicate_shapes", self._exchange_shapes)
+        wrap(dist, "all_gather_object", self._gather_shapes)
+        wrap(optimizer.Optimizer, "step", self._update)
+
+    def _pack(self, pack: Callable, *args: Any) -> Any:
+        packed = pack(*args)
+        for queue in self._arriving, self._returning:
+            queue.append([len(packed.ids) // self.tp, 1, self.hidden_size])
+        return packed
+
+    def _run(self, schedule: Callable, options: dict[str, Any]) -> Any:
+        count = options["num_microbatches"]
+        for queue in self._arriving, self._returning:  # a filler is packed once, however often it runs
+            queue[:] = (queue + queue[-1:] * count)[:count]
+        with self._ledger.during(in_micro_batch=True):
+            results = schedule(**options)
+        self._arriving, self._returning = [], []
+        return results
+
+    def _exchange_shapes(
+        self, _: Callable, own: Any, sent: Any, returned: Any, before: bool, after: bool
+    ) -> Any:
+        """Megatron reads these back from the GPU, which variable lengths cannot avoid."""
+        return self._arriving.pop(0) if before else None, self._returning.pop(0) if after else None
+
+    def _gather_shapes(self, _: Callable, gathered: list[Any], own: Any, group: Any = None) -> None:
+        gathered[:] = [own, self.shapes] if isinstance(own, dict) else [own] * len(gathered)
+
+    def _update(self, step: Callable, optimizer: Any, lr: float) -> float:
+        with self._ledger.during(phase=self._ledger.phase.replace("train", "update")):
+            return step(optimizer, lr)
+
+
+class Engine:
+    """Holds an engine's memory while it is awake, and checks what a sync gives it."""
+
+    def __init__(self, ledger: Ledger, shapes: dict[str, tuple[int, ...]], weight_bytes: int) -> None:
+        self._ledger, self._shapes, self._weight_bytes = ledger, shapes, weight_bytes
+        self._weights: Tensor | None = None
+        self.version: int | None = None
+
+    def sleep(self) -> None:
+        self._weights = self.version = None
+
+    def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        self._weights = torch.empty(self._weight_bytes, dtype=torch.uint8, device=GPU)
+        given = {}
+        for bucket in buckets:
+            if not all(each.is_meta and each.untyped_storage().nbytes() for each in bucket.values()):
+                self._ledger.flag("the engine is given weights that are not on the GPU")
+            given |= {name: tuple(each.shape) for name, each in bucket.items()}
+            self._ledger.charge(list(bucket.values()) * 2)
+        if given != self._shapes:
+            self._ledger.flag("the engine is given other tensors than transformers' model has")
+
+    def wake(self, version: int) -> None:
+        self.version = version

@@ -1,0 +1,136 @@
+"""One rank's step: sync, forward passes, training and a checkpoint, for every role."""
+
+import tempfile
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoModelForCausalLM
+
+from benchmarks.rehearsal.ledger import GPU, Cost, Ledger
+from benchmarks.rehearsal.stand_ins import CAPACITY, Engine, OtherRanks, pretend_gpu
+from benchmarks.workloads import Workload
+from workers.batch import Batch
+from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
+from workers.spec import Role, WorkerSpec
+
+
+@dataclass(frozen=True)
+class Scene:
+    workload: Workload
+    parallel: ParallelSettings = field(default_factory=ParallelSettings)
+    rank: int = 0
+    dtype: str = "auto"
+    reward_model: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    settings: WorkerSpec  # with the memory settings that the plan chose
+    costs: dict[str, Cost]  # by phase
+    planned: dict[str, int]  # the plan's bytes by phase, without its allowance for the runtime
+    pinned: int  # bytes of host memory
+    planned_host: int
+    findings: dict[str, int]
+
+
+class Rehearsal:
+    """It patches torch for good, so it needs a process of its own. That can play several scenes."""
+
+    def __init__(self) -> None:
+        warnings.simplefilter("ignore")
+        self.ledger = Ledger()
+        pretend_gpu(self.ledger)
+        self._others = OtherRanks(self.ledger)
+
+    def play(self, scene: Scene) -> Outcome:
+        from megatron.core import parallel_state
+
+        from workers.memory.choice import choose
+        from workers.memory.state import ByteCounter
+        from workers.training.rank import join_groups
+
+        ledger, size, spec = self.ledger, scene.parallel.replica_size, _spec(scene)
+        counter = ByteCounter(getattr(torch, spec.dtype_on(gpu=True)).itemsize)
+        choice = choose(spec, size, CAPACITY, counter)
+        with GPU:
+            whole = AutoModelForCausalLM.from_config(scene.workload.config)
+        shapes = {name: tuple(each.shape) for name, each in whole.named_parameters()}
+        vars(self._others).update(hidden_size=whole.config.hidden_size, tp=scene.parallel.tp, shapes=shapes)
+        engine = Engine(ledger, shapes, counter.whole(spec.roles["actor"], scene.parallel.tp).weights)
+
+        ledger.begin()
+        join_groups(FakeStore(), scene.rank, size, choice.spec.parallel, 60)
+        try:
+            with ledger:
+                self._step(choice.spec, engine, scene.workload)
+        finally:
+            parallel_state.destroy_model_parallel()
+            torch.distributed.destroy_process_group()
+        planned = {name: sum(parts) - parts.runtime for name, parts in choice.estimate.phases.items()}
+        return Outcome(
+            choice.spec,
+            dict(ledger.costs),
+            planned,
+            ledger.pinned,
+            choice.estimate.host,
+            dict(ledger.findings),
+        )
+
+    def _step(self, spec: WorkerSpec, engine: Any, workload: Workload) -> None:
+        from workers.training.rank import TrainerRank
+        from workers.weight_sync import load_engine
+
+        ledger, trainer = self.ledger, TrainerRank(spec, engine)
+        batch, losses = _batch(workload)
+        with ledger.during(phase="sync"):
+            load_engine(trainer, engine, version=0)
+        engine.sleep()
+        for name in spec.roles:
+            with ledger.during(phase=f"forward {name}"):
+                if name != "actor":  # with one update, training gives the actor's log-probs
+                    trainer.forward(name, batch.bare(), 1.0)
+        trained = [name for name, role in spec.roles.items() if role.optimizer]
+        for name in trained:
+            with ledger.during(phase=f"train {name}"):
+                trainer.train(name, batch, losses[name], workload.lr, 1.0)
+        for name in trained:
+            with ledger.during(phase=f"save {name}"), tempfile.TemporaryDirectory() as folder:
+                trainer.begin_save(name, Path(folder))
+                trainer.saves_are_done(patient=True)
+
+
+def _spec(scene: Scene) -> WorkerSpec:
+    workload = scene.workload
+    actor = Role("model.path", ".", Path(), workload.config, "language", AdamSettings())
+    roles = {"actor": actor, "reference": replace(actor, optimizer=None)}
+    if workload.algorithm == "ppo":
+        roles["critic"] = replace(actor, head="value")
+    if scene.reward_model:
+        roles["reward"] = replace(actor, head="value", optimizer=None)
+    samples, context = (
+        workload.prompts * workload.samples,
+        workload.prompt_tokens[1] + workload.response_tokens,
+    )
+    rollout = RolloutSettings(tp=scene.parallel.tp)
+    return WorkerSpec(roles, scene.parallel, scene.dtype, None, rollout, context, samples, samples)
+
+
+def _batch(workload: Workload) -> tuple[Batch, dict[str, Any]]:
+    """A step's batch with the workload's lengths, and the product's own loss for each trained role."""
+    from rlhf.algorithms.losses import PolicyLoss, ValueLoss, ppo
+    from rlhf.config.algorithm import AlgorithmSettings
+
+    draw, group = np.random.default_rng(0), np.arange(workload.prompts).repeat(workload.samples)
+    prompts = draw.integers(*workload.prompt_tokens, workload.prompts, endpoint=True)
+    responses = draw.geometric(1 / workload.stop_one_in, len(group)).clip(max=workload.response_tokens)
+    batch = Batch.of([[0] * length for length in prompts], [[0] * length for length in responses], group)
+    ones = torch.ones(len(batch.response_ids))
+    columns = dict.fromkeys(("advantages", "sampler_logprobs", "ref_logprobs", "values", "returns"), ones)
+    batch = batch.with_per_token(mask=ones.bool(), **columns).with_per_response(weight=torch.ones(len(group)))
+    policy_loss = PolicyLoss(ppo, AlgorithmSettings(), workload.kl_coef, len(ones))
+    return batch, {"actor": policy_loss, "critic": ValueLoss(0.2, len(ones))}

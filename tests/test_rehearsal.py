@@ -1,0 +1,145 @@
+"""The GPU path at full size on the meta device. One process plays every scene, since it patches torch."""
+
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from benchmarks.workloads import WORKLOADS
+
+pytestmark = pytest.mark.slow
+
+GIB = 2**30
+
+
+def with_config(workload, **changes):
+    return replace(workload, config=type(workload.config).from_dict(workload.config.to_dict() | changes))
+
+
+def planted_faults():
+    """What each must be reported as, and the patch that plants it."""
+    from models.llama import mlp, rotary
+    from models.parallel import attention, compiled, embedding
+
+    def on_the_host(self, positions):
+        angles = positions.float()[:, None, None] * self._frequencies.new_ones(4, device="cpu")
+        return angles.cos(), angles.sin()
+
+    def reading_back(self, column):
+        column.max().item()
+        return column[:, None]
+
+    activate = mlp._activate.__wrapped__
+    return {
+        "mixed devices in mul": patch.object(rotary.Rotary, "__call__", on_the_host),
+        "a read-back to the host": patch.object(embedding.Embedding, "_own", reading_back),
+        "FlashAttention refuses torch.bfloat16 with heads of 12": patch.object(
+            attention, "_FLASH_HEAD_MULTIPLE", 1
+        ),
+        "FlashAttention refuses torch.float32": patch.object(attention, "sdpa", attention.torch_flash),
+        "_activate is compiled again": patch.object(
+            mlp, "_activate", compiled.torch.compile(activate, False)
+        ),
+        "_activate is compiled for any width": patch.object(
+            mlp, "_activate", compiled.torch.compile(activate, True)
+        ),
+    }
+
+
+def play_all():
+    from benchmarks.rehearsal.step import Rehearsal, Scene
+    from workers.settings import ParallelSettings as Layout
+
+    rehearsal, tiny = Rehearsal(), WORKLOADS["tiny"]
+    # Four prompts fill several micro-batches, and the peak is that of one.
+    large = {name: replace(WORKLOADS[name], prompts=4) for name in ("yardstick-ppo", "3b-ppo", "70b")}
+    odd, one_token = with_config(tiny, head_dim=12), replace(tiny, prompts=1, samples=1, response_tokens=1)
+    scenes = {
+        "1b": Scene(large["yardstick-ppo"], reward_model=True),
+        "3b-offloaded": Scene(large["3b-ppo"]),
+        "70b-first": Scene(large["70b"], Layout(tp=8, pp=4), rank=0),
+        "70b-last": Scene(large["70b"], Layout(tp=8, pp=4), rank=31),
+        "odd-heads": Scene(odd),
+        "wide-heads": Scene(with_config(tiny, head_dim=288)),
+        "float32": Scene(tiny, dtype="float32"),
+        "tiny": Scene(tiny),
+        "fillers": Scene(
+            replace(one_token, config=with_config(tiny, num_hidden_layers=4).config), Layout(pp=2, vpp=2), 1
+        ),
+    }
+    outcomes = {name: rehearsal.play(scene) for name, scene in scenes.items()}
+    for finding, planted in planted_faults().items():
+        scene = scenes["odd-heads" if "12" in finding else "float32" if "float32" in finding else "tiny"]
+        if "compiled" in finding:
+            scene = Scene(replace(tiny, prompts=3, prompt_tokens=(4000, 5000)))
+        with planted:
+            outcomes[finding] = rehearsal.play(scene)
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    file = tmp_path_factory.mktemp("rehearsal") / "outcomes"
+    subprocess.run(
+        [sys.executable, "-m", "tests.test_rehearsal", file], check=True, cwd=Path(__file__).parents[1]
+    )
+    return pickle.loads(file.read_bytes())
+
+
+FULL_SIZE = ["1b", "3b-offloaded", "70b-first", "70b-last"]
+
+
+@pytest.mark.parametrize("scene", [*FULL_SIZE, "odd-heads", "wide-heads", "float32", "fillers"])
+def test_a_gpu_would_refuse_nothing(scene, outcomes):
+    assert outcomes[scene].findings == {}
+    assert {"sync", "forward reference", "train actor", "update actor", "save actor"} <= outcomes[
+        scene
+    ].costs.keys()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "mixed devices in mul",
+        "a read-back to the host",
+        "FlashAttention refuses torch.bfloat16 with heads of 12",
+        "FlashAttention refuses torch.float32",
+        "_activate is compiled again",
+        "_activate is compiled for any width",
+    ],
+)
+def test_a_planted_fault_is_found(fault, outcomes):
+    assert [finding for finding in outcomes[fault].findings if fault in finding]
+
+
+@pytest.mark.parametrize("scenes", [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"]], ids=str)
+def test_the_plans_peak_is_the_rehearsals(scenes, outcomes):
+    planned = {phase: size for phase, size in outcomes[scenes[0]].planned.items() if phase != "generate"}
+    peak = max(cost.peak for scene in scenes for cost in outcomes[scene].costs.values())
+    assert max(planned.values()) == pytest.approx(peak, rel=0.05)
+
+
+def test_gradients_are_released_outside_training(outcomes):
+    outcome, parameters = outcomes["1b"], 1.236e9
+    assert outcome.settings.parallel.offload == "none"
+    # Four models in bfloat16, and a master and two moments for two of them.
+    assert outcome.costs["save actor"].peak == pytest.approx((4 * 2 + 2 * 12) * parameters, rel=0.01)
+
+
+def test_ppo_on_3b_fits_an_ordinary_host(outcomes):
+    outcome, parameters = outcomes["3b-offloaded"], 3.213e9
+    assert outcome.pinned >= 2 * 12 * parameters * 0.99
+    assert outcome.pinned < outcome.planned_host < 110 * GIB
+
+
+def test_a_training_pass_takes_three_forward_passes_and_the_logits_again(outcomes):
+    costs = outcomes["1b"].costs
+    assert 3 < costs["train actor"].flops / costs["forward reference"].flops < 3.3
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_bytes(pickle.dumps(play_all()))
