@@ -1,4 +1,4 @@
-"""The pages that list keys and metrics list all of them."""
+"""The pages that list keys and metrics list all of them, and no page has a dead link."""
 
 import re
 
@@ -9,6 +9,27 @@ from rlhf.config.page import settings_page
 from rlhf.config.schemas import Config
 from tests.cluster import ROOT
 from tests.runs import metrics
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The names that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https?:)(.+?)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
 
 
 def test_the_reference_of_keys_is_current():
