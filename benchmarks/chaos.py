@@ -96,8 +96,13 @@ def chaos(command: list[str], run: Path, ways: list[str], seed: int, **options: 
     draw, attempt, metrics = random.Random(seed), None, run / "metrics.jsonl"
 
     def start() -> Attempt:
+        """Under nohup the run would otherwise ignore a closed terminal."""
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return Attempt(subprocess.Popen(command, start_new_session=True, **streams, **options))
+        return Attempt(
+            subprocess.Popen(
+                ["env", "--default-signal", *command], start_new_session=True, **streams, **options
+            )
+        )
 
     def wait_for_a_new_step(attempt: Attempt) -> None:
         """After a restart, the metrics are first cut back, and then grow."""

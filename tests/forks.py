@@ -70,6 +70,7 @@ def become(caller):
     sys.argv, environment, folder = json.loads(caller.makefile().readline())
     os.environ.update(environment)
     os.chdir(folder)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also where the tests run under nohup
     sys.path[:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     caller.sendall(b"%d\n" % os.getpid())
     descriptor = caller.detach()  # stays open to the very end, which is what the stand-in waits for
