@@ -23,8 +23,13 @@ class _Finder:
         if name not in _CONTESTED:
             return None
         # Order alone would not do: a folder without __init__.py loses to a package anywhere on the path.
-        folders = [str(ROOT)] if cls.ours else [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+        folders = [str(ROOT)] if cls.ours else [entry for entry in sys.path if not _is_our_root(entry)]
         return PathFinder.find_spec(name, folders)
+
+
+def _is_our_root(folder: str) -> bool:
+    """True for any copy of this project: an installed one may be on the path behind a checkout."""
+    return Path(folder, "rlhf", "packages.py").is_file()
 
 
 def prefer_ours() -> None:

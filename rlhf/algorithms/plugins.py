@@ -69,12 +69,13 @@ class PluginSurrogate(_Plugin):
 
 def load_estimator(spec: str) -> PluginEstimator:
     label = f"algorithm.advantage={spec}"
-    return PluginEstimator(label, _load(label, spec, ("batch", "settings")))
+    function, folder = _load(label, spec, ("batch", "settings"))
+    return PluginEstimator(label, folder.importable()(function))  # it may import more when it is called
 
 
 def load_surrogate(spec: str) -> PluginSurrogate:
     label = f"algorithm.loss={spec}"
-    function = _load(label, spec, ("logprobs", "old_logprobs", "batch", "settings"))
+    function, _ = _load(label, spec, ("logprobs", "old_logprobs", "batch", "settings"))
     try:
         cloudpickle.dumps(function)
     except Exception as error:
@@ -82,7 +83,7 @@ def load_surrogate(spec: str) -> PluginSurrogate:
     return PluginSurrogate(label, function)
 
 
-def _load(label: str, spec: str, parameters: tuple[str, ...]) -> Callable[..., Any]:
+def _load(label: str, spec: str, parameters: tuple[str, ...]) -> tuple[Callable[..., Any], Folder]:
     file, _, name = spec.rpartition(":")
     folder = Folder(Path(file).expanduser().resolve().parent)
     try:
@@ -94,4 +95,4 @@ def _load(label: str, spec: str, parameters: tuple[str, ...]) -> Callable[..., A
         inspect.signature(function).bind(*parameters)
     except (TypeError, ValueError) as error:
         raise UserError(f"{label}: {name} must take ({', '.join(parameters)}): {error}.") from error
-    return function
+    return function, folder

@@ -15,6 +15,7 @@ from models.errors import UserError
 from rlhf.packages import ROOT
 
 _MAX_TRACEBACK = 8000  # characters
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}  # their modules may not survive a second import
 
 
 class Folder:
@@ -22,29 +23,37 @@ class Folder:
 
     def __init__(self, *places: Path) -> None:
         """`places` are searched for imports, in order."""
-        self._places = list(dict.fromkeys(places))
+        self._places = {str(place): index for index, place in enumerate(dict.fromkeys(places))}  # in sys.path
         self._modules: dict[str, ModuleType] = {}
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """Outside this block its modules are not in `sys.modules`, so cloudpickle sends them by value."""
-        others = {name.partition(".")[0] for name in sys.modules}
+        """Outside this block its modules are not in `sys.modules`, so cloudpickle sends them by value.
+
+        A folder that a plugin puts on `sys.path` becomes one of the places, and is hidden with them.
+        """
+        outer_modules, outer_path = {name.partition(".")[0] for name in sys.modules}, list(sys.path)
         sys.modules.update(self._modules)
-        sys.path[:0] = map(str, self._places)
+        for place, index in self._places.items():
+            sys.path.insert(index, place)
         try:
             yield
         finally:
-            own = {name for name in sys.modules.keys() - others if "." not in name and self._holds(name)}
+            added = [entry for entry in sys.path if entry not in outer_path and entry not in self._places]
+            of_libraries = [entry for entry in added if _LIBRARY_FOLDERS.intersection(Path(entry).parts)]
+            places = {*self._places, *added}.difference(of_libraries)
+            self._places = {entry: sys.path.index(entry) for entry in sys.path if entry in places}
+            new = [name for name in sys.modules.keys() - outer_modules if "." not in name]
+            folders = {Path(place).resolve() for place in places}
+            own = {name for name in new if folders & _folders_holding(sys.modules[name])}
             names = [name for name in sys.modules if name.partition(".")[0] in own]
             self._modules = {name: sys.modules.pop(name) for name in names}
-            for place in self._places:
-                with suppress(ValueError):  # the plugin has changed the path itself
-                    sys.path.remove(str(place))
+            sys.path[:] = outer_path + of_libraries
 
     def load(self, place: str, names: Sequence[str]) -> tuple[Any, str]:
         """The first of `names` that a file or a module defines, and that name. Call it while importable."""
         try:
-            module = self._import_file(path) if (path := file_of(place)) else importlib.import_module(place)
+            module = _import_file(path) if (path := file_of(place)) else importlib.import_module(place)
         except UserError:
             raise
         except (Exception, SystemExit) as error:
@@ -58,45 +67,52 @@ class Folder:
             f"there is no {' or '.join(names)} in {place}. It defines: {', '.join(own) or 'nothing'}"
         )
 
-    def _import_file(self, path: Path) -> ModuleType:
-        if not path.is_file() or path.suffix != ".py":
-            raise UserError(f"there is no Python file {path}")
-        source = ast.parse(path.read_bytes(), path)
-        if depth := max((node.level for node in ast.walk(source) if type(node) is ast.ImportFrom), default=0):
-            return self._import_from_package(path, depth)
-        # Under its own name if that is free, so that a sibling which imports it shares its state.
-        name = path.stem.replace(".", "_")
-        while name in sys.modules or name in sys.stdlib_module_names:
-            if getattr(sys.modules.get(name), "__file__", None) == str(path):
-                return sys.modules[name]
-            name += "_"
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-        return module
 
-    def _import_from_package(self, path: Path, depth: int) -> ModuleType:
-        """For a file with relative imports, which reach up so many folders."""
-        top = path.parents[min(depth, len(path.parents)) - 1]
-        while top != top.parent and (top.parent / "__init__.py").exists():
-            top = top.parent
-        if top.parent not in self._places:
-            self._places.insert(0, top.parent)
-            sys.path.insert(0, str(top.parent))
-        package = importlib.import_module(top.name)
-        if str(top) not in getattr(package, "__path__", ()):
-            raise UserError(f"its package {top} has the name of another module; rename that folder")
-        parts = path.relative_to(top.parent).with_suffix("").parts
-        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file() or path.suffix != ".py":
+        raise UserError(f"there is no Python file {path}")
+    source = ast.parse(path.read_bytes(), path)
+    if depth := max((node.level for node in ast.walk(source) if type(node) is ast.ImportFrom), default=0):
+        return _import_from_package(path, depth)
+    if (path.parent / "__init__.py").exists():  # it may import its own package by name
+        sys.path.append(str(_outermost_package(path.parent).parent))
+    # Under its own name if that is free, so that a sibling which imports it shares its state.
+    name = path.stem.replace(".", "_")
+    while name in sys.modules or name in sys.stdlib_module_names:
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
 
-    def _holds(self, name: str) -> bool:
-        found = getattr(sys.modules[name], "__dict__", {})  # lazy modules answer getattr by importing more
-        locations = list(found.get("__path__") or [found.get("__file__")])
-        return any(isinstance(each, str) and Path(each).parent in self._places for each in locations)
+
+def _import_from_package(path: Path, depth: int) -> ModuleType:
+    """For a file with relative imports, which reach up so many folders."""
+    top = _outermost_package(path.parents[min(depth, len(path.parents)) - 1])
+    sys.path.insert(0, str(top.parent))
+    package = importlib.import_module(top.name)
+    if str(top) not in getattr(package, "__path__", ()):
+        raise UserError(f"its package {top} has the name of another module; rename that folder")
+    parts = path.relative_to(top.parent).with_suffix("").parts
+    return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+
+
+def _outermost_package(folder: Path) -> Path:
+    while folder != folder.parent and (folder.parent / "__init__.py").exists():
+        folder = folder.parent
+    return folder
+
+
+def _folders_holding(module: ModuleType) -> set[Path]:
+    found = getattr(module, "__dict__", {})  # lazy modules answer getattr by importing more
+    locations = found.get("__path__") or [found.get("__file__")]
+    return {Path(each).parent.resolve() for each in locations if isinstance(each, str)}
 
 
 def file_of(place: str) -> Path | None:

@@ -73,7 +73,8 @@ class Runner:
         self.plugins = []
         for source, folder in zip(sources, self._folders, strict=True):
             self.activate(folder)
-            self.plugins.append(source.load(folder))
+            with _ending_forks():
+                self.plugins.append(source.load(folder))
 
     def activate(self, folder: Folder | None) -> None:
         """Make this folder's modules importable, in place of any other's."""
@@ -87,8 +88,9 @@ class Runner:
         """The outcome. A plain function runs outside the event loop, since it may start one of its own."""
         self.activate(self._folders[call.plugin])
         try:
-            outcome = self.plugins[call.plugin].call(pickle.loads(call.argument))
-            return self.loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
+            with _ending_forks():
+                outcome = self.plugins[call.plugin].call(pickle.loads(call.argument))
+                return self.loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
         except BaseException as error:
             return self._failure(error)
 
@@ -98,7 +100,8 @@ class Runner:
         limit = asyncio.timeout(source.limit_s)
         try:
             async with limit:
-                return await self.plugins[call.plugin].call(pickle.loads(call.argument))
+                with _ending_forks():
+                    return await self.plugins[call.plugin].call(pickle.loads(call.argument))
         except BaseException as error:
             return source.timeout() if limit.expired() else self._failure(error)
 
@@ -106,6 +109,21 @@ class Runner:
         if isinstance(error, KeyboardInterrupt | BdbQuit) and not self._timed:
             raise error
         return Failure(users_traceback(error))
+
+
+@contextmanager
+def _ending_forks() -> Iterator[None]:
+    """A child that a plugin forks in this block ends on leaving it, with Python's usual exit status."""
+    own_id, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else int(code is not None)
+        raise
+    finally:
+        if os.getpid() != own_id:
+            os._exit(status)
 
 
 def serve(descriptor: int) -> None:
@@ -117,36 +135,28 @@ def serve(descriptor: int) -> None:
     fork_under_reaper(descriptor)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
-    controller, own_id = Connection(descriptor), os.getpid()
-
-    def send(message: Any) -> None:
-        if os.getpid() != own_id:  # the plugin has forked, and its child has returned too
-            os._exit(0)
-        controller.send(message)
-
+    controller = Connection(descriptor)
     sources, sys.path[:] = controller.recv()
     del sys.argv[1:]  # a plugin may parse it
     packages.prefer_users()
     try:
         runner = Runner(sources, timed=True)
     except UserError as error:
-        send(Failure(str(error)))
+        controller.send(Failure(str(error)))
         return
-    send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
+    controller.send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
     while True:
         calls = controller.recv()
         if runner.plugins[calls[0].plugin].is_async:
-            runner.loop.run_until_complete(_serve_async(runner, calls, controller, send))
+            runner.loop.run_until_complete(_serve_async(runner, calls, controller))
             continue
         for call in calls:
             outcome = runner.call(call)
             signal.alarm(0)  # one that a call left behind would ring in the next
-            send((call.number, outcome))
+            controller.send((call.number, outcome))
 
 
-async def _serve_async(
-    runner: Runner, calls: list[Call], controller: Connection, send: Callable[[Any], None]
-) -> None:
+async def _serve_async(runner: Runner, calls: list[Call], controller: Connection) -> None:
     """Run these calls at once, with any that arrive meanwhile, until none is left."""
     running: dict[int, asyncio.Task] = {}
     idle = asyncio.Event()
@@ -154,7 +164,7 @@ async def _serve_async(
     async def answer(call: Call) -> None:
         outcome = await runner.call_async(call)
         del running[call.number]
-        send((call.number, outcome))
+        controller.send((call.number, outcome))
         if not running:  # the next message may be for a plain function
             runner.loop.remove_reader(controller)
             idle.set()

@@ -63,7 +63,7 @@ class Calls:
         """New outcomes for the groups in which some samples fail by themselves.
 
         Those keep their failures, and the others are scored again together, since a function may compare
-        them. A group whose samples all pass alone is left out, so its own failure is reported.
+        them. A group whose samples all pass alone, or all fail, is left out, so its own failure is reported.
         """
         singles = {group: [_Work(group.function, (row,)) for row in group.rows] for group in groups}
         alone = self._run([work for works in singles.values() for work in works])
@@ -71,9 +71,8 @@ class Calls:
         for group, works in singles.items():
             culprits = {work: alone[work] for work in works if isinstance(alone[work], Failure)}
             innocent = tuple(work.rows[0] for work in works if work not in culprits)
-            if culprits:
-                retried[group] = culprits
             if culprits and innocent:
+                retried[group] = culprits
                 remainders[_Work(group.function, innocent)] = group
         for work, outcome in self._run(list(remainders)).items():
             retried[remainders[work]][work] = outcome

@@ -8,7 +8,7 @@ from typing import Any
 _QUOTED_MARKER = re.compile(
     r"""["'](?:\\n|\s)*(Assistant: ?|ASSISTANT: ?|<\\?\|im_start\\?\|>assistant|<\|assistant\|>"""
     r"""|<\uff5cAssistant\uff5c>|<\|start_header_id\|>assistant(?:<\|end_header_id\|>)?|\[/INST\]"""
-    r"""|<start_of_turn>model|assistant(?=\\n))(?:\\n)*["']"""
+    r"""|<start_of_turn>model|assistant(?=\\n))(?:\\n)*(?:["']|\\s|\(\.)"""
 )
 
 

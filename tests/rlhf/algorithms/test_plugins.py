@@ -39,6 +39,16 @@ def test_an_advantage_function_can_ask_for_a_critic(plugged):
     assert ours.settings.needs_critic and not ours.settings.idle_keys()
 
 
+def test_an_advantage_function_may_import_when_it_is_called(plugged, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "factors.py").write_text("FACTOR = 3")
+    source = f"import sys\nsys.path.append('{tmp_path}/lib')\n"
+    source += "def mine(batch, settings):\n import factors\n return factors.FACTOR * batch['reward']"
+    ours = plugged("advantage", source=source)
+    for _ in range(2):
+        assert_close(ours.with_advantages(batch_of([1, 1], reward=[1, 2]), 0.0)["advantages"], [3, 6])
+
+
 def test_whitening_does_not_change_a_column_that_the_function_returned(plugged):
     batch = batch_of([3], reward=[1], values=[1, 2, 3])
     result = plugged("advantage", "batch['values']", whiten=True).with_advantages(batch, 0.0)

@@ -266,6 +266,27 @@ def test_a_reward_for_an_early_verl_fork_is_recognised_and_can_be_given_the_prom
     assert "warning" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("cut", "warned"),
+    [
+        (r"text.split('<|im_start|>assistant\n', 1)[1]", True),
+        (r"re.split(r'<\|im_start\|>assistant', text)[-1]", True),
+        (r"re.search(r'Assistant:(.*)', text)[1]", True),
+        (r"re.search(r'<\|im_start\|>assistant\s*(.*?)<\|im_end\|>', text)[1]", True),
+        (r"text.split('<|start_header_id|>assistant<|end_header_id|>\n\n')[1]", True),
+        (r"text.rpartition('[/INST]')[2]", True),
+        (r"text.split('\nassistant\n')[1]", True),
+        (r"text.split('</think>')[-1]", False),
+        (r"[{'role': 'assistant', 'content': text}]", False),
+        (r"f'Judge this. User: hi. Assistant: {text}'", False),
+    ],
+)
+def test_other_ways_to_look_for_the_assistants_turn(judge, capsys, cut, warned):
+    source = f"def f(solution_strs): return [len({cut}) for text in solution_strs]"
+    judge(source, in_process=True)
+    assert ("reward.include_prompt=true" in capsys.readouterr().out) == warned
+
+
 def test_the_marker_is_found_in_a_sibling_file(judge, tmp_path, capsys):
     (tmp_path / "parsing.py").write_text("def cut(text): return text.split('<|im_start|>assistant')[-1]")
     judge("from parsing import cut\ndef f(solution_str): return len(cut(solution_str))")

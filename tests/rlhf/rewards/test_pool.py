@@ -134,6 +134,110 @@ def test_one_bad_sample_does_not_fail_its_batch(judge, listed):
     assert listed(score("w7", "w8", "w10").reward) == [-1, None, 0.5]
 
 
+@either_kind
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("if len(completions) > 1: raise KeyError('only together')", "only together"),
+        ("if len(completions) > 1: os._exit(3)", "status 3"),
+        ("while len(completions) > 1: pass", "reward.timeout_s"),
+        ("assert len(completions) > 1, 'needs company'; raise KeyError('only together')", "only together"),
+    ],
+    ids=["raises", "crashes", "hangs", "refuses single samples too"],
+)
+def test_a_failure_of_the_whole_group_is_reported(judge, listed, define, fault, message):
+    source = f"""
+    import os
+    {define} f(completions):
+        if "w9" not in completions:
+            {fault}
+        return [1] * len(completions)
+    """
+    scores = judge(source, [{"prompt": "w6"}] * 2, timeout_s=1)("w7", "w9", "w8", "w7", group=[0, 1, 0, 1])
+    assert listed(scores.reward) == [None, 1, None, 1]
+    assert message in scores.first_error
+
+
+def test_the_rest_of_a_group_is_still_compared_when_one_sample_fails(judge, listed):
+    source = """
+    def f(completions):
+        assert "w8" not in completions
+        return [sorted(completions).index(text) for text in completions]
+    """
+    assert listed(judge(source)("w9", "w8", "w6", "w7").reward) == [2, None, 0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("in_process", [False, True], ids=["pool", "in_process"])
+@either_kind
+def test_a_forked_child_ends_where_it_leaves_the_function(judge, define, in_process):
+    """With the status that Python would give it, since that is how a grader learns whether code ran."""
+    source = f"""
+    import os, sys
+    ENDINGS = {{"w6": "pass", "w7": "assert False", "w8": "sys.exit(3)", "w9": "sys.exit('why')"}}
+    {define} f(solution_str):
+        if child := os.fork():
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            return {{"score": int(solution_str[1:]), "status": status}}
+        exec(ENDINGS.get(solution_str, "sys.exit()"))
+        return -1
+    """
+    own_id = os.getpid()
+    try:
+        score = judge(source, in_process=in_process)
+        for _ in range(2):
+            scores = score(*(f"w{number}" for number in range(6, 12)))
+            assert scores.reward.tolist() == list(range(6, 12))
+            assert scores.parts["f/status"].tolist() == [0, 1, 3, 1, 0, 0]
+    finally:
+        if os.getpid() != own_id:  # or it would run the rest of the tests
+            os._exit(99)
+
+
+def test_children_that_nobody_waits_for_answer_no_call(judge):
+    source = """
+    import os, time
+    os.fork()
+    def f(solution_str):
+        if os.fork():
+            time.sleep(0.005)
+            return int(solution_str[1:])
+        return -1
+    """
+    score = judge(source, processes=2)
+    for _ in range(2):
+        assert score(*(f"w{number}" for number in range(6, 46))).reward.tolist() == list(range(6, 46))
+
+
+@pytest.mark.parametrize(
+    "act", ["os.write(1, bytes(range(256)))", "sys.stdin.read()", "sys.stdout.close()", "os.chdir('/')"]
+)
+def test_what_a_function_does_to_its_streams_changes_no_reward(judge, act):
+    score = judge(f"import os, sys\ndef f(solution_str): {act}; return int(solution_str[1:])")
+    assert score("w7", "w8", "w9").reward.tolist() == [7, 8, 9]
+
+
+@pytest.mark.parametrize("ending", ["return 1", "time.sleep(600)", "os._exit(1)"])
+def test_detached_children_end_with_the_run(judge, ending):
+    source = f"""
+    import os, subprocess, time
+    def f(solution_str):
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        orphan = "trap '' TERM HUP; sleep 600 >/dev/null & echo $!"
+        orphan = subprocess.check_output(["setsid", "sh", "-c", orphan], text=True)
+        with open("ids", "w") as file:
+            print(child.pid, orphan, file=file)
+        {ending}
+    """
+    score = judge(source, timeout_s=2)
+    score("w7")
+    children = Path("ids").read_text().split()
+    if ending == "return 1":  # it may be a server that later calls use
+        assert list(map(is_gone, children)) == [False, False]
+    score.rewards.__exit__()
+    assert list(map(is_gone, children)) == [True, True]
+
+
 def test_a_list_of_the_wrong_length_fails_its_batch(judge):
     scores = judge("def f(completions): return [1]")("w7", "w8")
     assert scores.failed.all() and "one score for each of 2 samples" in scores.first_error
@@ -163,6 +267,7 @@ def test_an_import_that_hangs_is_refused(judge, monkeypatch):
 
 def test_prints_go_to_a_bounded_log(judge, capfd):
     score = judge("def f(solution_str): print(solution_str * 500_000); return 1")
+    capfd.readouterr()
     assert score(*["w7"] * 20, "w8").reward.sum() == 21
     score.rewards.__exit__()
     logs = sorted(Path().glob("rewards.log*"))
