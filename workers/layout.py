@@ -74,6 +74,7 @@ def engine_sizes(config: "PreTrainedConfig", workers: int) -> list[int]:
 
 
 def _obstacle(spec: WorkerSpec, layout: ParallelSettings, workers: int) -> str | None:
+    """Why the trainers cannot run under this layout, or `None` if they can."""
     if workers % layout.replica_size:
         return f"parallel.tp x pp x cp is {layout.replica_size}, which must divide the workers ({workers})"
     if layout.vpp > 1 and layout.pp == 1:

@@ -65,6 +65,7 @@ def find_pairs(model: nn.Module, styles: dict[str, str], tp: int) -> Iterator[Pa
 
 
 def _planned(block: Any, styles: dict[str, str], tp: int) -> Pair | None:
+    """The block as a pair, if the model's own plan covers all its weights and its heads divide evenly."""
     opening, closing, summed = (
         [name for name, style in styles.items() if style == wanted]
         for wanted in ("colwise", "rowwise", "replicated_with_grad_allreduce")
@@ -87,6 +88,7 @@ def _planned(block: Any, styles: dict[str, str], tp: int) -> Pair | None:
 def _by_structure(
     block: Any, opening: tuple[str, ...], closing: str, attention: bool, tp: int
 ) -> Pair | None:
+    """The block as a pair, if it has these layers and nothing between them needs the whole width."""
     if not _linear(block, *opening, closing):
         return None
     home = opening[0].rpartition(".")[0]

@@ -27,6 +27,7 @@ class Plan:
 
 
 def plan_for(model: Any, tp: int) -> Plan:
+    """Divide blocks as pairs where possible, and other layers alone. The rest stays whole, with a reason."""
     modules = dict(model.named_modules())
     own = {re.compile(key.replace("*", r"\d+")): style for key, style in (model.tp_plan or {}).items()}
     styles = {name: style for name in modules for pattern, style in own.items() if pattern.fullmatch(name)}
@@ -50,6 +51,7 @@ def plan_for(model: Any, tp: int) -> Plan:
 
 
 def _alone(layer: nn.Module, style: str, tp: int) -> Cut | None:
+    """The cut of a layer that belongs to no pair, or `None` if it is too small to divide."""
     first, second = layer.weight.shape[:2]  # type: ignore[index]
     if isinstance(layer, nn.Embedding):
         return Cut("inputs") if first >= max(tp, _FEWEST_ROWS) else None

@@ -47,16 +47,18 @@ class AutomaticModel(Stage):
         return self.model.get_input_embeddings()(ids)
 
     def forward(self, pack: Pack, temperature: float = 1.0) -> dict[str, Tensor]:
+        """Run the pack's sequences in padded batches. Returns the outputs at `pack.rows`, in their order."""
         assert pack.key_index is None
         rows = pack.rows if self.head == "value" else pack.rows[: len(pack.targets)]
         found, places = [], []
-        for index in _alike_in_length(pack.query_lengths, pack.ids.device):
-            # Where each of the pack's tokens lies in this padded batch, or -1.
-            place = torch.full_like(pack.ids, -1)
-            place[index[index >= 0]] = (index.flatten() >= 0).nonzero()[:, 0]
-            wanted = (place[rows] >= 0).nonzero()[:, 0]
+        for token_index in _alike_in_length(pack.query_lengths, pack.ids.device):
+            is_token = token_index >= 0
+            place_in_batch = torch.full_like(pack.ids, -1)  # for each of the pack's tokens; -1 if elsewhere
+            place_in_batch[token_index[is_token]] = is_token.flatten().nonzero()[:, 0]
+            wanted = (place_in_batch[rows] >= 0).nonzero()[:, 0]
             if len(wanted):  # the pack's own padding may be a batch of its own
-                found.append(self._run(pack.ids[index], index >= 0).flatten(0, 1)[place[rows[wanted]]])
+                padded_outputs = self._run(pack.ids[token_index], is_token).flatten(0, 1)
+                found.append(padded_outputs[place_in_batch[rows[wanted]]])
                 places.append(wanted)
         outputs = torch.cat(found)[torch.cat(places).argsort()]
         if self.head == "value":

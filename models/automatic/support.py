@@ -16,6 +16,7 @@ _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads
 
 
 def untrainable(config: PreTrainedConfig) -> str | None:
+    """Why this model cannot be a policy or a critic, or `None` if it can."""
     name = config.model_type
     if (
         name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -47,6 +48,7 @@ def untrainable(config: PreTrainedConfig) -> str | None:
 
 
 def not_sharded(config: PreTrainedConfig, classifier: bool, tp: int) -> str | None:
+    """A remark on what every tensor-parallel rank would hold whole, or `None` if there is nothing."""
     model = meta_model(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
     if reason := unsliceable(model):
         return f"{reason}, and is whole on every worker"

@@ -51,7 +51,7 @@ def unreadable(config: "PreTrainedConfig") -> str | None:
 
 
 def require_supported(config: "PreTrainedConfig", key: str) -> None:
-    """As a policy or a critic: on its port or, if it has none, under automatic tensor parallelism."""
+    """Refuse a policy or critic that can run neither on a port nor under automatic tensor parallelism."""
     if reason := unsupported(config) if is_ported(config) else unreadable(config):
         raise UserError(f"{key}: {reason}")
     if not is_ported(config):

@@ -39,8 +39,9 @@ def check(config: Config) -> None:
     with environment.running(None, config.run.steps or 0):
         trial = try_rewards(environment)
     if trial:
+        prompts_tried, batch, scores = trial
         console.say("\nRewards, with a row's answer and then its prompt as the response:", "bold")
-        console.show_scores([trial[0][index].where for index in trial[1].group], trial[2])
+        console.show_scores([prompts_tried[index].where for index in batch.group], scores)
     if config.reward.model:
         console.say("\nreward.model has been read, but not run.")
     console.say(f"\n{_step_in_words(environment, workers)}\n\nNothing is wrong with the settings.")
@@ -55,6 +56,7 @@ def _lengths(prompts: Prompts) -> str:
 
 
 def _step_in_words(environment: Environment, workers: int) -> str:
+    """How a step splits into updates, replicas and micro-batches, and how long the run is."""
     config, sizes, limit = environment.config, environment.config.batch, environment.sampling.max_tokens
     per_update, replicas = sizes.mini_batch_prompts, workers // config.parallel.replica_size
     prompts = [prompt.ids for prompt in environment.prompts.take(0, per_update, config.run.seed)]

@@ -70,9 +70,10 @@ def read_json(path: Path, columns: Sequence[str]) -> Rows:
 
 
 def _json_rows(stream: TextIO, column: str) -> Rows:
+    """Each object with its first line, from a buffer that grows only until it holds a whole row."""
     decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
     text, at, line, ended = "", 0, 1, False
-    bracket = "["  # the one that may come next
+    bracket = "["  # of the array around the rows: the one that may come next
     while True:
         start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start

@@ -92,6 +92,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _message(given: Any, column: str) -> Message:
+    """The message as chat templates expect it: a plain role, text as content, and parsed tool calls."""
     role = find(given, "role", None)
     if role is None and isinstance(find(given, "from"), str):
         given = _from_sharegpt(given, column)
@@ -119,6 +120,7 @@ def _role(typed: str) -> str:
 
 
 def _from_sharegpt(given: Row, column: str) -> Message:
+    """The message with `role` and `content` for `from` and `value`. A `function_call` becomes a tool call."""
     speaker, value = find(given, "from").strip().lower(), find(given, "value", None)
     if speaker not in _SHAREGPT_ROLES:
         raise UserError(f"a message in {column!r} is from {speaker!r}; it can be {listed(_SHAREGPT_ROLES)}")

@@ -69,6 +69,7 @@ class Folder:
 
 
 def _import_file(path: Path) -> ModuleType:
+    """The file's module, which is run only the first time."""
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"there is no Python file {path}")
     source = ast.parse(path.read_bytes(), path)

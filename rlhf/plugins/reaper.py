@@ -27,6 +27,7 @@ def fork_under_reaper(childs_descriptor: int) -> None:
 
 
 def _reap(child: int) -> NoReturn:
+    """Wait for the child, end all its descendants, and exit with its status."""
     import psutil
 
     def kill_descendants() -> None:

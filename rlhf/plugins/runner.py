@@ -207,6 +207,8 @@ class InProcess:
 
     @contextmanager
     def _as_user(self) -> Iterator[None]:
+        """Within this block `models` and `workers` are the user's packages, and not ours."""
+
         # Modules are put back and not imported anew, or there would be two classes called UserError.
         def contested() -> dict[str, Any]:
             names = [name for name in sys.modules if name.partition(".")[0] in ("models", "workers")]

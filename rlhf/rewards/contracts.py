@@ -198,6 +198,7 @@ CONTRACTS = {
 
 
 def recognise(function: Any, name: str) -> Signature:
+    """The function's signature, with the contract that its parameters' names choose."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):

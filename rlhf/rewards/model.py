@@ -35,6 +35,7 @@ class RewardModel:
     def grade(
         self, samples: Sequence[Sample], group: Sequence[int], classify: Classify
     ) -> list[Grade | Failure]:
+        """Each sample's reward, or a `Failure` if its text cannot be rendered or is too long."""
         results: dict[int, Grade | Failure] = {}
         texts, plain = {}, []
         for row, sample in enumerate(samples):

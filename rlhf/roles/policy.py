@@ -106,6 +106,7 @@ class Policy:
 
 
 def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) -> Adapter | None:
+    """The LoRA or the soft prompt that the settings ask for, or `None` to train all weights."""
     lora, count, text = settings.lora, settings.soft_prompt.tokens, settings.soft_prompt.text
     if lora.rank:
         return Lora(lora.rank, lora.alpha or lora.rank, seed)

@@ -15,17 +15,19 @@ from rlhf.config.loading import flatten, format_override, load, within
 from rlhf.config.schemas import Config
 
 _RULES = (
-    *(
-        rules.renamed,
-        rules.lora,
-        rules.critic,
-        rules.data,
-        rules.reward,
-        rules.advantage,
-        rules.loss,
-        rules.kl,
-    ),
-    *(length, rules.optimizers, rules.validation, rules.memory, rules.records),
+    rules.renamed,
+    rules.lora,
+    rules.critic,
+    rules.data,
+    rules.reward,
+    rules.advantage,
+    rules.loss,
+    rules.kl,
+    length,
+    rules.optimizers,
+    rules.validation,
+    rules.memory,
+    rules.records,
 )
 _NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model")
 _ORDER = ("model", "data", "reward", "algorithm", "batch", "rollout", "val", "actor", "critic", "parallel")
@@ -52,10 +54,10 @@ def from_verl(arguments: Sequence[str]) -> None:
     ]
     topics["Notes"] = list(dict.fromkeys(verl.notes))
     for title, entries in topics.items():
-        for line in (
-            [f"\n# {title}:", *(f"#   {' '.join(entry.split())}" for entry in entries)] if entries else ()
-        ):
-            console.say(line)
+        if entries:
+            console.say(f"\n# {title}:")
+        for entry in entries:
+            console.say(f"#   {' '.join(entry.split())}")
     if unsupported := topics["Unsupported"]:
         console.say(f"\n# The command is not equivalent: {len(unsupported)} unsupported.", "yellow")
 
@@ -103,6 +105,7 @@ def _targets(verl: Translation, key: str) -> list[str]:
 
 
 def _verdict(verl: Translation, key: str) -> tuple[Verdict, str]:
+    """What became of one of verl's keys, and the text that follows the key in the printed comment."""
     if key in verl.verdicts:
         kind, reason = verl.verdicts[key]
     elif targets := _targets(verl, key):

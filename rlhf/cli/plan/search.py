@@ -86,6 +86,7 @@ class Search:
 
 
 def _lighter(spec: WorkerSpec) -> dict[str, WorkerSpec]:
+    """Versions of the run that need less memory, each under the change that gives it."""
     assert spec.rollout
 
     def without(*names: str) -> dict:

@@ -17,7 +17,7 @@ _USUAL_PROMPT = 1024
 
 
 def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
-    """With where the prompts' length is from."""
+    """The spec, and in words where its prompt length comes from."""
     folder = locate(config.model.path, "model.path", weights=False)
     architecture = _read(config.model.path, config.model.config, "model.path")
     policy = Policy(config.model.path, folder, architecture, tokenizer=None, adapter=_adapter(config))

@@ -1,4 +1,4 @@
-"""Each stage's loss, gradient and validation equal what transformers makes of the rows' text."""
+"""Each command's loss, gradient and validation equal what transformers makes of the rows' text."""
 
 from types import SimpleNamespace
 
@@ -59,7 +59,7 @@ PAIRS = [
         "w30 w31 [w53] [w34] [</s>]",
     ),
 ]
-STAGES = {
+COMMANDS = {
     "sft": (methods.SFT, settings.SFTConfig, DEMONSTRATIONS),
     "rm": (methods.RM, settings.RMConfig, PAIRS),
     "dpo": (methods.DPO, settings.DPOConfig, PAIRS),
@@ -77,15 +77,15 @@ def log_probability(model, text):
     return -model(ids, labels=labels).loss * text.count("[")
 
 
-def expected(stage, model, reference):
+def expected(command, model, reference):
     """The loss, and the validation metrics."""
-    if stage == "sft":
+    if command == "sft":
         texts = [text for _, *own in DEMONSTRATIONS for text in own]
         loss = -sum(log_probability(model, text) for text in texts) / "".join(texts).count("[")
         return loss, {"val/loss": loss.item()}
 
     def reward(text):
-        if stage == "rm":
+        if command == "rm":
             return model(ids_and_labels(text)[0]).logits[0, 0]
         return BETA * (log_probability(model, text) - log_probability(reference, text).detach())
 
@@ -117,17 +117,17 @@ class OneReplica:
 def second_step(overrides, out):
     """The first step moves the model off its reference, and the reward head off zero. It is exported."""
     results = {}
-    for stage, (kind, schema, _) in STAGES.items():
-        method = kind(load(schema, overrides[stage]))
+    for command, (kind, schema, _) in COMMANDS.items():
+        method = kind(load(schema, overrides[command]))
         assert method.spec.rollout is None
         workers = OneReplica(method.spec)
         method.step(workers, Step(Progress()))
         if torch.distributed.get_rank() == 0:
-            method.policy.describe(out / stage, "float32")
-        workers.worker.export("actor", out / stage)
+            method.policy.describe(out / command, "float32")
+        workers.worker.export("actor", out / command)
         validation = method.validate(workers)
         method.step(workers, Step(Progress(1, 3)))
-        results[stage] = (
+        results[command] = (
             workers.updates[-1].metrics,
             workers.gradients[-1],
             (validation, method.score_of(validation)),
@@ -136,40 +136,42 @@ def second_step(overrides, out):
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-def test_the_stages_equal_transformers(tp, tiny, tmp_path):
+def test_sft_rm_and_dpo_equal_transformers(tp, tiny, tmp_path):
     start, overrides = tiny(pad_token_id=EOS, tie_word_embeddings=True), {}
-    for stage, (_, _, rows) in STAGES.items():
-        file = write_jsonl(tmp_path / f"{stage}.jsonl", [row for row, *_ in rows])
-        overrides[stage] = [
+    for command, (_, _, rows) in COMMANDS.items():
+        file = write_jsonl(tmp_path / f"{command}.jsonl", [row for row, *_ in rows])
+        overrides[command] = [
             f"model.path={start}",
             f"data.train={file}",
             f"parallel.tp={tp}",
-            f"actor.lr={LR[stage]}",
+            f"actor.lr={LR[command]}",
         ]
         # Twice the rows, so that validation takes them in batches of unequal weight.
-        again = write_jsonl(tmp_path / f"{stage}-again.jsonl", [row for row, *_ in sorted(rows * 2, key=str)])
-        overrides[stage] += [f"data.val={again}", "batch.prompts=3", "batch.micro_tokens=20"]
+        again = write_jsonl(
+            tmp_path / f"{command}-again.jsonl", [row for row, *_ in sorted(rows * 2, key=str)]
+        )
+        overrides[command] += [f"data.val={again}", "batch.prompts=3", "batch.micro_tokens=20"]
     overrides["sft"].append(f'data.chat_template_kwargs.chat_template="{FORGETFUL}"')
     overrides["dpo"].append(f"dpo.beta={BETA}")
     ranks = on_ranks(tp, {"tp": tp}, second_step, overrides, tmp_path)
 
-    for stage in STAGES:
-        model = oracle.load(tmp_path / stage, "value" if stage == "rm" else "language")
+    for command in COMMANDS:
+        model = oracle.load(tmp_path / command, "value" if command == "rm" else "language")
         # transformers gives the pad id's embedding no gradient as an input, though here it is also EOS.
         model.get_input_embeddings().padding_idx = None
-        loss, validation = expected(stage, model, oracle.load(start))
+        loss, validation = expected(command, model, oracle.load(start))
         gradients = oracle.gradients(model, loss)
         assert all(gradient.abs().max() > 1e-3 for gradient in gradients.values())
         unseen = {name: torch.ones_like(gradient, dtype=torch.bool) for name, gradient in gradients.items()}
-        for _, blocks, (metrics, score) in (rank[stage] for rank in ranks):
+        for _, blocks, (metrics, score) in (rank[command] for rank in ranks):
             assert metrics == pytest.approx(validation, abs=1e-4)
-            assert score == (-metrics["val/loss"] if stage == "sft" else metrics["val/accuracy"])
+            assert score == (-metrics["val/loss"] if command == "sft" else metrics["val/accuracy"])
             for name, origin, values in blocks:
                 where = tuple(slice(at, at + size) for at, size in zip(origin, values.shape, strict=True))
                 oracle.assert_close(values, gradients[name][where])
                 unseen[name][where] = False
         assert not any(mask.any() for mask in unseen.values())
-        assert ranks[0][stage][0][f"{stage}/loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert ranks[0][command][0][f"{command}/loss"] == pytest.approx(loss.item(), abs=1e-4)
 
     model, report = AutoModelForSequenceClassification.from_pretrained(
         tmp_path / "rm", output_loading_info=True
