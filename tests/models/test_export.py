@@ -18,7 +18,10 @@ from models.files.weights import write_weights
 from models.settings import ModelSettings
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import say_what_is_unused
+from tests import oracle, updates
+from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, UNPORTED
+from workers.spec import WorkerSpec
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
@@ -118,6 +121,26 @@ def test_a_stored_head_is_tied_only_if_transformers_ties_it(tiny, tmp_path, caps
     is_tied = model.lm_head.weight is model.get_input_embeddings().weight
     assert opened(folder).config.tie_word_embeddings == is_tied == (not offset)
     assert ("the stored head differs" in capsys.readouterr().out) == (not is_tied)
+
+
+def forward_and_export(role, out):
+    from workers.training.rank import TrainerRank
+
+    trainer = TrainerRank(WorkerSpec({"actor": role}))
+    trainer.export("actor", out)
+    return updates.forward(trainer, "actor")
+
+
+@pytest.mark.slow
+def test_a_head_that_differs_from_a_tied_embedding_is_used_and_exported(tiny, tmp_path):
+    head = load_file(tiny(seed=1) / "model.safetensors")["lm_head.weight"]
+    folder = with_tensors(tiny(tie_word_embeddings=True), tmp_path / "model", {"lm_head.weight": head})
+    policy = opened(folder)
+    policy.describe(tmp_path / "out", "float32")
+    records = on_ranks(1, {}, forward_and_export, policy.actor("language", updates.ADAM), tmp_path / "out")
+    for each in folder, tmp_path / "out":
+        updates.check_outputs(oracle.load(each), records)
+    assert torch.equal(oracle.load(tmp_path / "out").lm_head.weight, head)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, *UNPORTED])

@@ -4,12 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 import rlhf
 from rlhf.cli import main
-from rlhf.config.loading import BUNDLED, as_written
+from rlhf.config.loading import BUNDLED, as_written, flatten, format_override
 from rlhf.config.schemas import ActorSettings
 from tests.cluster import ROOT
+from tests.tiny import write_jsonl
 
 REQUIRED = ["model.path=m", "data.train=d"]
 
@@ -46,14 +48,22 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, capsys, t
 @pytest.mark.parametrize(
     "file", [*BUNDLED.glob("*.yaml"), *(ROOT / "examples").glob("*.yaml")], ids=lambda file: file.stem
 )
-def test_every_shipped_config_loads_and_each_of_its_keys_acts(file):
-    import yaml
-
-    from rlhf.config.loading import flatten, within
-
-    config = rlhf.load_config(REQUIRED, name=file.name, folder=str(file.parent))
+def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny, tmp_path, capsys):
+    """Tiny stand-ins replace what it would download. A key without effect is refused only if it is typed."""
     written = flatten(yaml.safe_load(file.read_text()))
-    assert not [key for key in written for idle in config.idle_keys() if within(key, idle)]
+    typed = [format_override(key, value) for key, value in written.items() if key != "defaults"]
+    stand_ins = [f"model.path={tiny(max_position_embeddings=2048)}"]
+    if "reward.model" in written:
+        stand_ins += [f"reward.model={tiny('value')}"]
+    else:
+        rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "w6", "question": "w6", "answer": "#### 7"}])
+        stand_ins += [f"data.train={rows}", f"data.val={rows}"] + ["reward.fn=gsm8k"] * (not written)
+    chosen = ["check", "--config-dir", str(file.parent), "--config-name", file.stem]
+    outputs = []
+    for overrides in stand_ins, typed + stand_ins:
+        assert main([*chosen, *overrides]) == 0, capsys.readouterr().err
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
 
 
 def test_a_users_file_chooses_a_preset_and_overrides_come_last(tmp_path):

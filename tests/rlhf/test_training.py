@@ -1,6 +1,9 @@
 """Whole runs: they learn, every preset takes its steps, and real models and data work."""
 
+import gzip
+import json
 import re
+from itertools import islice
 from statistics import fmean
 
 import pytest
@@ -126,9 +129,17 @@ def test_smollm2_trains_on_verls_gsm8k_with_a_reward_file(cluster, tmp_path):
 
 
 @needs_shared
-def test_raw_gsm8k_trains_with_overrides_alone(cluster, tiny, tmp_path):
-    given = [f"model.path={tiny()}", f"data.train={GSM8K}/train.jsonl.gz", "data.prompt_key=question"]
-    given += ["reward.fn=gsm8k", "batch.prompts=2", "rollout.max_response_tokens=4", "run.steps=1"]
-    cluster.run("train", *given, "cluster.workers=1", f"run.dir={tmp_path}")
-    (row,) = metrics(tmp_path)
-    assert (row["reward/gsm8k"], row["reward/failed"]) == (0, 0)
+def test_raw_gsm8k_trains_with_overrides_alone(cluster, tmp_path):
+    """The model's only words are final answers to the first four questions, so some samples are right."""
+    with gzip.open(GSM8K / "train.jsonl.gz", "rt") as file:
+        rows = [json.loads(line) for line in islice(file, 4)]
+    answers = {row["question"]: "####" + row["answer"].split()[-1] for row in rows}
+    model = write_tiny_model(tmp_path / "model", vocab_size=6 + len(answers))
+    tiny_tokenizer(list(answers.values())).save_pretrained(model)
+    given = [f"model.path={model}", f"data.train={GSM8K}/train.jsonl.gz", "data.prompt_key=question"]
+    given += ["data.shuffle=false", "reward.fn=gsm8k", "batch.prompts=4", "rollout.max_response_tokens=1"]
+    cluster.run("train", *given, "run.steps=1", "cluster.workers=1", f"run.dir={tmp_path}/run")
+    samples = read_jsonl(tmp_path / "run/samples/step_1.jsonl")
+    rewards = [sample["reward"] for sample in samples]
+    assert rewards == [sample["response"] == answers[sample["prompt"]] for sample in samples]
+    assert 0 < sum(rewards) < len(rewards) == 32

@@ -17,7 +17,7 @@ from rlhf.packages import ROOT
 from rlhf.rewards.scores import Scores
 from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics, validation_metrics
-from tests.tiny import VOCAB, tiny_tokenizer, write_tiny_model
+from tests.tiny import TEMPLATE, VOCAB, tiny_tokenizer, write_tiny_model
 
 FIRST_WORD = "def f(solution_str): return {'w6': -3, 'w7': 0.5, 'w8': 3}[solution_str[:2]]"
 
@@ -122,6 +122,16 @@ def test_several_labels_give_a_probability_beside_a_function(judge, tmp_path, la
     assert (scores.parts["model"].item(), scores.reward.item()) == pytest.approx(
         (expected, 3 + 10 * expected)
     )
+
+
+def test_a_reward_model_is_shown_the_tools_that_the_policy_saw(judge, tmp_path, monkeypatch):
+    logits, classify = reward_model(tmp_path / "rm", ["only"])
+    template = tmp_path / "rm/chat_template.jinja"
+    tools = "{% for tool in tools or [] %}{{ tool.name }} {% endfor %}"
+    template.write_text(tools + template.read_text())
+    monkeypatch.setattr("tests.tiny.TEMPLATE", tools + TEMPLATE)
+    scores = judge(None, [ROWS[1] | {"tools": [{"name": "w20"}]}], model="rm")("w9", classify=classify)
+    assert scores.reward.item() == pytest.approx(logits([46, 1, 60, 1, 57]).item())
 
 
 def test_a_dead_worker_is_no_unscored_sample(judge, tmp_path):

@@ -168,6 +168,14 @@ def test_a_reward_model_learns_on_the_ids_that_it_is_given_in_rl(build, tiny, me
         assert getattr(ours, name).tolist() == getattr(given[0], name).tolist()
 
 
+@pytest.mark.parametrize("command", ["dpo", "rm"])
+def test_a_pairs_tools_reach_the_template(build, command):
+    with_tools = template("{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + TEMPLATE)
+    method = build(command, [WHOLE | {"tools": [{"name": "w20"}]}], with_tools)
+    sequences = shown(method.train_rows, method.policy.tokenizer)
+    assert [each.partition(" |")[0] for each in sequences] == ["w20 <user> w6 </s> <assistant>"] * 2
+
+
 LONG = [TEXT, {"prompt": "w6", "completion": " w7 w8 w9"}, {"prompt": "w6 w7 w8", "completion": " w9"}]
 
 
