@@ -6,16 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from rlhf.secrets import redacted
-
-if TYPE_CHECKING:
-    from rlhf.rewards.scores import Scores
 
 
 class _Console(Console):
@@ -101,17 +98,6 @@ def show_table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     _Console(width=1000).print(table)  # a narrow terminal would cut overrides short
-
-
-def show_scores(places: list[str], scores: "Scores") -> None:
-    for row, place in enumerate(places):
-        parts = [f"{name} {each[row]:g}" for name, each in scores.parts.items() if not each[row].isnan()]
-        reward = "failed" if scores.failed[row] else f"reward {scores.reward[row]:g}"
-        text = scores.texts[row]
-        shown = text if len(text) <= 80 else f"...{text[-77:]}"
-        say(f"{place}: {'  '.join([reward, *parts])}  {shown!r}")
-    if scores.first_error:
-        warn(f"{int(scores.failed.sum())} failed. The first: {scores.first_error}")
 
 
 @contextmanager

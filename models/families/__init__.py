@@ -1,7 +1,6 @@
 """Which architectures have a port. Checking a config loads no Megatron."""
 
 from collections.abc import Callable
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
@@ -11,8 +10,6 @@ from models.files import gptq
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
-
-    from models.parallel.stage import Stage
 
 # By model_type. Each raises a UserError for an option that it does not cover.
 FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
@@ -62,9 +59,3 @@ def require_supported(config: "PreTrainedConfig", key: str) -> None:
                 f"{key}: model_type {config.model_type!r} is not supported: {reason}. "
                 f"Use a dense decoder-only model; there are ports of {', '.join(FAMILIES)}"
             )
-
-
-def stage_class(config: "PreTrainedConfig") -> type["Stage"]:
-    if is_ported(config):
-        return resolve_name("models.llama.model:ParallelLlamaModel")
-    return resolve_name("models.automatic.stage:AutomaticModel")

@@ -9,6 +9,7 @@ from rlhf import console
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
+from rlhf.rewards.summary import show_scores
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.folder import RunFolder
@@ -41,7 +42,7 @@ def check(config: Config) -> None:
     if trial:
         prompts_tried, batch, scores = trial
         console.say("\nRewards, with a row's answer and then its prompt as the response:", "bold")
-        console.show_scores([prompts_tried[index].where for index in batch.group], scores)
+        show_scores([prompts_tried[index].where for index in batch.group], scores)
     if config.reward.model:
         console.say("\nreward.model has been read, but not run.")
     console.say(f"\n{_step_in_words(environment, workers)}\n\nNothing is wrong with the settings.")

@@ -22,7 +22,7 @@ from rlhf.data.prompts import Prompt, Prompts, load_prompts
 from rlhf.data.rows import read_rows
 from rlhf.rewards.model import Classify
 from rlhf.rewards.scoring import Rewards
-from rlhf.rewards.summary import reward_metrics
+from rlhf.rewards.summary import reward_metrics, show_scores
 from rlhf.runs.checkpoints import start_time
 from workers.batch import Batch
 from workers.spec import Role
@@ -59,7 +59,7 @@ def score(file: str, config: ScoreConfig) -> None:
     limit = config.rollout.max_response_tokens
     with Rewards(config.reward, data, tokenizer, limit, None, in_process=True) as rewards:
         scores = rewards.score(distinct, batch, 0, _classifier(config.reward.model), texts)
-    console.show_scores([where for where, _ in rows], scores)
+    show_scores([where for where, _ in rows], scores)
     console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(scores).items()), "bold")
     if scores.failed.all():
         raise RunError("no response could be scored")

@@ -1,4 +1,4 @@
-"""Metrics from scores."""
+"""Scores as metrics, and as lines on the console."""
 
 from collections.abc import Sequence
 from math import comb
@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from rlhf import console
 from rlhf.data.prompts import Prompt
 from rlhf.rewards.scores import Scores
 
@@ -31,6 +32,18 @@ def validation_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores)
         own |= _pass_rates(group[rows], scores.unshaped[rows])
         metrics |= {f"{prefix}/{name}": value for name, value in own.items()}
     return metrics
+
+
+def show_scores(places: list[str], scores: Scores) -> None:
+    """A line for each response: its place, its reward, the parts of that, and the end of its text."""
+    for row, place in enumerate(places):
+        parts = [f"{name} {each[row]:g}" for name, each in scores.parts.items() if not each[row].isnan()]
+        reward = "failed" if scores.failed[row] else f"reward {scores.reward[row]:g}"
+        text = scores.texts[row]
+        shown = text if len(text) <= 80 else f"...{text[-77:]}"
+        console.say(f"{place}: {'  '.join([reward, *parts])}  {shown!r}")
+    if scores.first_error:
+        console.warn(f"{int(scores.failed.sum())} failed. The first: {scores.first_error}")
 
 
 def _means(columns: dict[str, Tensor]) -> dict[str, float]:

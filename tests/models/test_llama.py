@@ -27,8 +27,8 @@ LLAMA3 = {
 
 
 def build(role, sequence_parallel=True):
-    from models.families import stage_class
     from models.parallel.stage import parallel_config
+    from models.registry import stage_class
 
     parallel = parallel_config(role.config, torch.float32, sequence_parallel)
     model = stage_class(role.config)(role.config, parallel, role.head)

@@ -13,8 +13,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForSequenceClassification
 
-from models.families import stage_class
 from models.parallel.stage import parallel_config
+from models.registry import stage_class
 from workers.settings import ParallelSettings
 from workers.spec import Role
 

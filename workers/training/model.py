@@ -11,10 +11,10 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from models.families import stage_class
 from models.files.adapters import prefix_length
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
+from models.registry import stage_class
 from workers.balance import micro_batches
 from workers.batch import Batch, Columns, Loss
 from workers.offload import Offload
