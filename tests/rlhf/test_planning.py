@@ -119,19 +119,21 @@ def test_the_prompts_are_measured_where_there_is_data(task):
     [
         ("", (8192, False, "none")),
         # One sequence's activations: 33,000 tokens x 16 layers x 38,000 numbers x 2 bytes, or 37 GiB.
-        ("rollout.max_response_tokens=32000 cluster.gpu=44", (8192, True, "optimizer")),
+        ("rollout.max_response_tokens=32000 cluster.gpu=44", (8192, True, "none")),
+        # With Adam's 13.8 GiB on the GPU, 5.5 would be left for the KV cache: five of the 512 sequences.
+        ("rollout.max_response_tokens=32000 cluster.gpu=36", (8192, True, "optimizer")),
         ("batch.micro_tokens=777 parallel.recompute=true", (None, None, "none")),
     ],
 )
 def test_on_a_gpu_train_chooses_only_what_is_open(overrides, chosen, llama):
     config = load_config([llama["1B"], "algorithm=grpo", *overrides.split()], command="plan")
-    settled = resolve_memory(planned_spec(config)[0], 1, actual=80 * GIB, named=config.cluster.gpu_bytes)
+    resolved = resolve_memory(planned_spec(config)[0], 1, actual=80 * GIB, named=config.cluster.gpu_bytes)
     keys = ("batch.micro_tokens", "parallel.recompute", "parallel.offload")
-    assert tuple(map(settled.chosen.get, keys)) == chosen and settled.fits
-    assert settled.spec.micro_tokens == (chosen[0] or 777)
+    assert tuple(map(resolved.chosen.get, keys)) == chosen and resolved.fits
+    assert resolved.spec.micro_tokens == (chosen[0] or 777)
     # The share is of the real GPU. It holds one copy of the weights, and leaves room for two more.
-    share = settled.spec.rollout.engine["gpu_memory_utilization"] * 80
-    assert 2.3 < share < settled.capacity / GIB - 2 * 2.3
+    share = resolved.spec.rollout.engine["gpu_memory_utilization"] * 80
+    assert 2.3 < share < resolved.capacity / GIB - 2 * 2.3
 
 
 @pytest.mark.slow
