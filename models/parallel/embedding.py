@@ -60,8 +60,12 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
         The rows of `prefix` take the place of the tokens at the first positions.
         """
-        # Megatron transposes only when it scatters.
-        hidden = super().forward(ids[None] if self.reduce_scatter_embeddings else ids[:, None])
+        # Megatron's own forward assigns through boolean masks, whose sizes only the GPU knows.
+        hidden = _own_rows(ids[:, None], self.weight, self.vocab_start_index)
+        if self.reduce_scatter_embeddings:
+            hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.reduce_from_tensor_model_parallel_region(hidden)
         positions = self._own(positions)
         if prefix is not None:
             soft = F.embedding(positions.clamp(max=len(prefix) - 1), prefix)
@@ -88,10 +92,16 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
 def look_up(ids: Tensor, part: Tensor, start: int, padding: int | None = None) -> Tensor:
     """Rows of a table whose `part` from `start` this rank holds. The `padding` row gets no gradient."""
+    return tensor_parallel.reduce_from_tensor_model_parallel_region(_own_rows(ids, part, start, padding))
+
+
+def _own_rows(ids: Tensor, part: Tensor, start: int, padding: int | None = None) -> Tensor:
+    """Zeros for the ids whose rows other ranks hold."""
+    if parallel_state.get_tensor_model_parallel_world_size() == 1:
+        return F.embedding(ids, part, padding)
     inside = (ids - start).clamp(0, len(part) - 1)
     own_padding = padding - start if padding is not None and 0 <= padding - start < len(part) else None
-    rows = F.embedding(inside, part, own_padding) * (inside == ids - start)[..., None]
-    return tensor_parallel.reduce_from_tensor_model_parallel_region(rows)
+    return F.embedding(inside, part, own_padding) * (inside == ids - start)[..., None]
 
 
 def _sinusoids(positions: Tensor, size: int) -> Tensor:
