@@ -49,7 +49,7 @@ class ParallelLlamaModel(Stage):
                 self.output = new_parameter(parallel, f"{names.head}.weight", self.vocab, hidden_size)
             elif self.pre_process:
                 self.output = self.embedding.weight
-                vars(self.embedding.weight)["is_tied"] = True  # see `accumulating`
+                self.embedding.weight.is_tied = True  # see `accumulating`
             else:
                 self.output = tied_copy(parallel, embedding, vocab_size, hidden_size)
         self.share_embeddings_and_output_weights = tied
