@@ -128,13 +128,7 @@ class _Rank:
     def phases(self) -> Iterator[tuple[str, Parts]]:
         spec = self._spec
         trained = {name: state for name, state in self._states.items() if spec.roles[name].optimizer}
-        for name, state in trained.items():  # the loaded weights are copied into Megatron's buffer
-            copied = state.gradients // 4 * self._counter.itemsize
-            loading = self._holding(name, gradients=True).plus(weights=copied)
-            yield (
-                "start",
-                loading.plus(optimizer=0 if self._parks else -state.optimizer),
-            )
+        yield from (("start", parts) for parts in self._starting())
         if spec.rollout:
             bucket = max(
                 int(spec.parallel.bucket_mb * 2**20), self._counter.whole(spec.roles["actor"]).largest
@@ -158,6 +152,19 @@ class _Rank:
         parked = sum(state.optimizer for state in states) if self._parks else 0
         parked += sum(state.weights for state in states) if self._offload == "all" else 0
         return _PROCESS + parked + _WRITING
+
+    def _starting(self) -> Iterator[Parts]:
+        """The roles are built in order, each on the device, beside what the earlier ones have left there."""
+        earlier = Parts(runtime=self._runtime)
+        for state in self._states.values():
+            built = earlier.plus(weights=state.weights, gradients=state.gradients)
+            # The loaded weights are copied into Megatron's buffer, and then the optimizer is made.
+            yield built.plus(weights=state.gradients // 4 * self._counter.itemsize)
+            yield built.plus(optimizer=state.optimizer)
+            earlier = earlier.plus(
+                weights=0 if self._offload == "all" else state.weights,
+                optimizer=0 if self._parks else state.optimizer,
+            )
 
     def _holding(self, used: str | None, gradients: bool = False, optimizer: bool = False) -> Parts:
         """The state on the device while one role works, and needs its gradients or optimizer or not."""
