@@ -9,12 +9,23 @@ MAX_GAP = 0.02
 _RATIOS = (("yardstick", "trl", 3), ("yardstick", "verl", 2), ("short", "trl", 1), ("short", "verl", 1))
 
 
+def _speeds(stages: dict[str, dict[str, Any]]) -> dict[tuple[str, str], dict[str, Any]]:
+    """What `benchmarks.compare` has measured, by workload and system."""
+    reports = [each.get("figures") or {} for each in stages.values()]
+    return {
+        (each["workload"], system): result
+        for each in reports
+        for system, result in each.get("results", {}).items()
+    }
+
+
 def targets(stages: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     """Each target with what was `measured` and whether it is `met`; both are None without the figures."""
 
+    speeds = _speeds(stages)
+
     def figure(workload: str, system: str, name: str) -> float | None:
-        figures = stages.get(f"{workload}-{system}", {}).get("figures") or {}
-        return figures.get("results", {}).get(system, {}).get(name)
+        return speeds.get((workload, system), {}).get(name)
 
     rows = []
     for workload, peer, least in _RATIOS:
@@ -31,6 +42,9 @@ def markdown(report: dict[str, Any]) -> str:
     lines = ["# GPU report", "", "| stage | result | seconds | |", "|---|---|---|---|"]
     for name, each in report["stages"].items():
         lines.append(f"| {name} | {each['status']} | {each.get('seconds', '')} | {each['reason'] or ''} |")
+    lines += ["", "| workload | system | tokens/s | s a step |", "|---|---|---|---|"]
+    for (workload, system), each in _speeds(report["stages"]).items():
+        lines.append(f"| {workload} | {system} | {each['tokens/s']:,.0f} | {each['s a step']:.3g} |")
     lines += ["", "| target, on one H100 | measured | met |", "|---|---|---|"]
     for each in report["targets"]:
         measured = "not measured" if each["measured"] is None else f"{each['measured']:.3g}"
@@ -40,7 +54,7 @@ def markdown(report: dict[str, Any]) -> str:
     for name, each in report["stages"].items():
         if "log" in each:
             figures = [_fenced(json.dumps(each["figures"]))] if each["figures"] else []
-            lines += ["", f"## {name}", "", *figures, _fenced(each["log"])]
+            lines += ["", f"## {name}", "", f"At commit {each['commit']}.", *figures, _fenced(each["log"])]
     return "\n".join(lines) + "\n"
 
 

@@ -29,13 +29,13 @@ from rlhf.runs.files import write_atomically
 ROOT = Path(__file__).parents[1]
 STAGE_S = 510
 _LOG_CHARACTERS = 20_000  # the end of each log that the report quotes
-_GPU_TESTS = {
-    "kernels": "flash_attention or compiled_layers",
+_LONG_TESTS = {
     "grpo": "follows_the_trainer and grpo",
     "ppo": "follows_the_trainer and ppo",
     "plan": "planned_peak",
     "3b": "llama_3b",
 }
+_GPU_TESTS = {"kernels": " and ".join(f"not ({each})" for each in _LONG_TESTS.values()), **_LONG_TESTS}
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,18 @@ def run(stage: Stage, folder: Path, limit_s: float = STAGE_S) -> dict[str, Any]:
         "status": "failed" if reason else "passed",
         "reason": reason,
         "seconds": round(time.monotonic() - start),
+        "commit": _commit(),  # a resumed report may span several
         "figures": json.loads(figures.read_text()) if figures.exists() else None,
         "log": text[-_LOG_CHARACTERS:],
     }
+
+
+def _commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty"]
+    try:
+        return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
 
 
 def _lasting_caches() -> dict[str, str]:
@@ -113,14 +122,17 @@ def report(all_stages: list[Stage], folder: Path, only: list[str]) -> bool:
     for stage in all_stages:
         passed = results.get(stage.name, {}).get("status") == "passed"
         if stage.name in only or not (only or passed):
+            print(f"{stage.name}: ", end="", flush=True)
             results[stage.name] = result = run(stage, folder / "logs")
-            print(f"{stage.name}: {result['status']}  {result['reason'] or ''}", flush=True)
+            print(result["status"] + (f", {result['reason']}" if result["reason"] else ""), flush=True)
+        elif not only:
+            print(f"{stage.name}: passed earlier, and --stages {stage.name} runs it again", flush=True)
         waiting = {"status": "not run", "reason": "it has not had its turn"}
         ordered = {each.name: results.get(each.name, waiting) for each in all_stages}
         content = {"targets": targets(ordered), "stages": ordered}
         write_atomically(file, json.dumps(content, indent=1))
         write_atomically(folder / "report.md", markdown(content))
-    return all(result["status"] != "failed" for result in results.values())
+    return all(result["status"] != "failed" for result in ordered.values())
 
 
 def main() -> None:

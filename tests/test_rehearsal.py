@@ -55,14 +55,13 @@ def play_all():
     from workers.settings import ParallelSettings as Layout
 
     rehearsal, tiny = Rehearsal(), WORKLOADS["tiny"]
-    # Four prompts fill several micro-batches, and the peak is that of one.
-    large = {name: replace(WORKLOADS[name], prompts=4) for name in ("yardstick-ppo", "3b-ppo", "70b")}
     odd, one_token = with_config(tiny, head_dim=12), replace(tiny, prompts=1, samples=1, response_tokens=1)
     scenes = {
-        "1b": Scene(large["yardstick-ppo"], reward_model=True),
-        "3b-offloaded": Scene(large["3b-ppo"]),
-        "70b-first": Scene(large["70b"], Layout(tp=8, pp=4), rank=0),
-        "70b-last": Scene(large["70b"], Layout(tp=8, pp=4), rank=31),
+        "1b": Scene(WORKLOADS["yardstick-ppo"], reward_model=True, fullest=2),
+        "3b-offloaded": Scene(WORKLOADS["3b-ppo"], fullest=1),
+        # The first of four stages has four micro-batches under way.
+        "70b-first": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=0, fullest=5),
+        "70b-last": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=31, fullest=2),
         "odd-heads": Scene(odd),
         "wide-heads": Scene(with_config(tiny, head_dim=288)),
         "float32": Scene(tiny, dtype="float32"),
@@ -96,9 +95,11 @@ FULL_SIZE = ["1b", "3b-offloaded", "70b-first", "70b-last"]
 @pytest.mark.parametrize("scene", [*FULL_SIZE, "odd-heads", "wide-heads", "float32", "fillers"])
 def test_a_gpu_would_refuse_nothing(scene, outcomes):
     assert outcomes[scene].findings == {}
-    assert {"sync", "forward reference", "train actor", "update actor", "save actor"} <= outcomes[
-        scene
-    ].costs.keys()
+    costs = outcomes[scene].costs
+    for phase in "sync", "forward reference", "train actor", "update actor":
+        assert costs[phase].moved.total() > 0
+    # Offloaded state has gone to the host before it is saved.
+    assert costs["update actor" if "offloaded" in scene else "save actor"].to_host > 0
 
 
 @pytest.mark.parametrize(
@@ -117,10 +118,12 @@ def test_a_planted_fault_is_found(fault, outcomes):
 
 
 @pytest.mark.parametrize("scenes", [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"]], ids=str)
-def test_the_plans_peak_is_the_rehearsals(scenes, outcomes):
+def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
     planned = {phase: size for phase, size in outcomes[scenes[0]].planned.items() if phase != "generate"}
+    rehearsed = {phase: max(outcomes[scene].costs[phase].peak for scene in scenes) for phase in planned}
+    assert planned == pytest.approx(rehearsed, rel=0.05)
     peak = max(cost.peak for scene in scenes for cost in outcomes[scene].costs.values())
-    assert max(planned.values()) == pytest.approx(peak, rel=0.05)
+    assert peak == max(rehearsed.values())  # no phase that the plan leaves out is the fullest
 
 
 def test_gradients_are_released_outside_training(outcomes):
@@ -128,6 +131,17 @@ def test_gradients_are_released_outside_training(outcomes):
     assert outcome.settings.parallel.offload == "none"
     # Four models in bfloat16, and a master and two moments for two of them.
     assert outcome.costs["save actor"].peak == pytest.approx((4 * 2 + 2 * 12) * parameters, rel=0.01)
+
+
+def test_a_checkpoint_copies_the_state_once_and_pins_nothing(outcomes):
+    assert outcomes["1b"].costs["save actor"].to_host == 12 * 1_235_814_400
+    assert outcomes["1b"].pinned == 0
+
+
+def test_only_the_embeddings_gradient_is_added_in_a_pass_of_its_own(outcomes):
+    # For two micro-batches, each of which reads 2 + 4 bytes a number and writes 4.
+    embedding = 2 * 10 * 128256 * 2048
+    assert outcomes["1b"].costs["train actor"].moved["add_"] == pytest.approx(embedding, rel=0.05)
 
 
 def test_ppo_on_3b_fits_an_ordinary_host(outcomes):

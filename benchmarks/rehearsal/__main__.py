@@ -37,7 +37,7 @@ def main() -> None:
     table = Table(*heads, title=f"Estimates, not measurements: {options.workload}, rank {options.rank}")
     for phase, cost in outcome.costs.items():
         planned = f"{outcome.planned[phase] / GIB:.1f}" if phase in outcome.planned else ""
-        work = f"{cost.flops / 1e12:.0f}", f"{cost.bytes / 1e9:.0f}", f"{cost.seconds:.2f}"
+        work = f"{cost.flops / 1e12:.0f}", f"{cost.moved.total() / 1e9:.0f}", f"{cost.seconds:.2f}"
         table.add_row(phase, *work, f"{cost.peak / GIB:.1f}", planned)
     Console().print(table)
     chosen = outcome.settings.parallel

@@ -6,7 +6,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,9 +28,10 @@ _MATMULS = {"mm", "bmm", "addmm", "addmm_"}
 @dataclass
 class Cost:
     flops: float = 0
-    bytes: int = 0
+    moved: Counter[str] = field(default_factory=Counter)  # bytes read and written, by operator
     seconds: float = 0  # each kernel's FLOPs or bytes at the rates above, whichever takes longer
     peak: int = 0  # bytes of live tensors
+    to_host: int = 0  # bytes
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -95,7 +96,8 @@ class Ledger(TorchDispatchMode):
         moves_nothing = (
             op.is_view or op.namespace == "c10d" or "empty" in name or name in ("_unsafe_view", "set_")
         )
-        self.charge([] if moves_nothing else outputs * 2 if name in _GATHERS else inputs + outputs, flops)
+        touched = outputs * 2 if name in _GATHERS else inputs + outputs
+        self.charge(name, [] if moves_nothing else touched, flops)
         for output in outputs:
             self.note(output.untyped_storage())
         return result
@@ -109,6 +111,8 @@ class Ledger(TorchDispatchMode):
         if self.in_micro_batch and (to_host or by_mask or name in _READ_BACKS):
             self.flag("a read-back to the host within a micro-batch")
         if to_host:
+            self.costs[self.phase].to_host += args[0].nbytes
+            self._note_peak()
             return args[0] if name == "copy_" else torch.empty(args[0].shape, dtype=args[0].dtype)
         if name == "_local_scalar_dense":
             return 2.0 if args[0].is_floating_point() else 2  # as a gradient's norm, this is clipped
@@ -135,13 +139,14 @@ class Ledger(TorchDispatchMode):
         pairs = float((queries * keys - queries * (queries - 1) / 2).sum())
         return (10 if backward else 4) * heads * width * pairs
 
-    def charge(self, touched: list[Tensor], flops: float = 0) -> None:
+    def charge(self, name: str, touched: list[Tensor], flops: float = 0) -> None:
         """Count one kernel."""
         moved = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in touched if each.is_meta)
         cost = self.costs[self.phase]
         cost.flops += flops
-        cost.bytes += moved
+        cost.moved[name] += moved
         cost.seconds += max(flops / FLOPS_PER_S, moved / BYTES_PER_S)
+        self._note_peak()
 
     def note(self, storage: torch.UntypedStorage) -> None:
         """Count a storage that may be new, or have another size."""
@@ -151,6 +156,9 @@ class Ledger(TorchDispatchMode):
             weakref.finalize(storage, self._forget, key)
         self.held += storage.nbytes() - self._live.get(key, 0)
         self._live[key] = storage.nbytes()
+        self._note_peak()
+
+    def _note_peak(self) -> None:
         self.costs[self.phase].peak = max(self.costs[self.phase].peak, self.held)
 
     def _forget(self, key: int) -> None:
@@ -191,7 +199,7 @@ class Ledger(TorchDispatchMode):
             with _disable_current_modes():
                 result = graph(*args)
             fresh = [each for each in tensors_in(result) if not any(each is arg for arg in args)]
-            self.charge(tensors_in(args) + [each for each in fresh if each._base is None])
+            self.charge("compiled", tensors_in(args) + [each for each in fresh if each._base is None])
             for each in fresh:
                 self.note(each.untyped_storage())
             args.clear()

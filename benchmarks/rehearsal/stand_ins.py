@@ -119,7 +119,8 @@ class OtherRanks:
 
         self._ledger = ledger
         self.hidden_size, self.tp, self.shapes = 0, 1, {}  # `shapes` has the whole model's tensors
-        self._arriving: list[list[int]] = []  # the shapes of hidden states, and of their gradients
+        self._packed: list[list[int]] = []  # the shape of each micro-batch's hidden states
+        self._arriving: list[list[int]] = []  # those still to come from the stage before, and from the next
         self._returning: list[list[int]] = []
         wrap(model, "pack", self._pack)
         wrap(
@@ -131,18 +132,22 @@ class OtherRanks:
 
     def _pack(self, pack: Callable, *args: Any) -> Any:
         packed = pack(*args)
-        for queue in self._arriving, self._returning:
-            queue.append([len(packed.ids) // self.tp, 1, self.hidden_size])
+        self._packed.append([len(packed.ids) // self.tp, 1, self.hidden_size])
         return packed
 
     def _run(self, schedule: Callable, options: dict[str, Any]) -> Any:
+        from megatron.core.pipeline_parallel.schedules import get_schedule_table
+
         count = options["num_microbatches"]
-        for queue in self._arriving, self._returning:  # a filler is packed once, however often it runs
-            queue[:] = (queue + queue[-1:] * count)[:count]
+        chunks = [getattr(chunk, "module", chunk) for chunk in options["model"]]  # without DDP
+        shapes = (self._packed + self._packed[-1:] * count)[:count]  # a filler is packed only once
+        self._packed = []
+        # Interleaving takes a round of micro-batches through each chunk in turn, and back in reverse.
+        table = get_schedule_table(count, len(chunks), chunks[0].config.pipeline_model_parallel_size)
+        self._arriving = [shapes[index] for index, chunk in table if not chunks[chunk].pre_process]
+        self._returning = [shapes[index] for index, chunk in table if not chunks[~chunk].post_process]
         with self._ledger.during(in_micro_batch=True):
-            results = schedule(**options)
-        self._arriving, self._returning = [], []
-        return results
+            return schedule(**options)
 
     def _exchange_shapes(
         self, _: Callable, own: Any, sent: Any, returned: Any, before: bool, after: bool
@@ -176,7 +181,7 @@ class Engine:
             if not all(each.is_meta and each.untyped_storage().nbytes() for each in bucket.values()):
                 self._ledger.flag("the engine is given weights that are not on the GPU")
             given |= {name: tuple(each.shape) for name, each in bucket.items()}
-            self._ledger.charge(list(bucket.values()) * 2)
+            self._ledger.charge("copy_", list(bucket.values()) * 2)
         if given != self._shapes:
             self._ledger.flag("the engine is given other tensors than transformers' model has")
 

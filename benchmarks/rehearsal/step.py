@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.rehearsal.ledger import GPU, Cost, Ledger
 from benchmarks.rehearsal.stand_ins import CAPACITY, Engine, OtherRanks, pretend_gpu
 from benchmarks.workloads import Workload
+from workers.balance import micro_batches
 from workers.batch import Batch
 from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
 from workers.spec import Role, WorkerSpec
@@ -26,6 +27,7 @@ class Scene:
     rank: int = 0
     dtype: str = "auto"
     reward_model: bool = False
+    fullest: int | None = None  # play only so many micro-batches, those with the most tokens
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Rehearsal:
         join_groups(FakeStore(), scene.rank, size, choice.spec.parallel, 60)
         try:
             with ledger:
-                self._step(choice.spec, engine, scene.workload)
+                self._step(choice.spec, engine, scene)
         finally:
             parallel_state.destroy_model_parallel()
             torch.distributed.destroy_process_group()
@@ -81,12 +83,14 @@ class Rehearsal:
             dict(ledger.findings),
         )
 
-    def _step(self, spec: WorkerSpec, engine: Any, workload: Workload) -> None:
+    def _step(self, spec: WorkerSpec, engine: Any, scene: Scene) -> None:
         from workers.training.rank import TrainerRank
         from workers.weight_sync import load_engine
 
-        ledger, trainer = self.ledger, TrainerRank(spec, engine)
+        ledger, workload, trainer = self.ledger, scene.workload, TrainerRank(spec, engine)
         batch, losses = _batch(workload)
+        if scene.fullest:
+            batch = _fullest(batch, spec.micro_tokens_on(gpu=True), scene.fullest)
         with ledger.during(phase="sync"):
             load_engine(trainer, engine, version=0)
         engine.sleep()
@@ -118,6 +122,17 @@ def _spec(scene: Scene) -> WorkerSpec:
     )
     rollout = RolloutSettings(tp=scene.parallel.tp)
     return WorkerSpec(roles, scene.parallel, scene.dtype, None, rollout, context, samples, samples)
+
+
+def _fullest(batch: Batch, budget: int, count: int) -> Batch:
+    """The rows of the micro-batches that decide the peak."""
+
+    def tokens(rows: list[int]) -> int:
+        part = batch.select(rows)
+        return len(part.prompt_ids) + len(part.response_ids)
+
+    chosen = sorted(micro_batches(batch, budget), key=tokens)[-count:]
+    return batch.select(sorted(row for rows in chosen for row in rows))
 
 
 def _batch(workload: Workload) -> tuple[Batch, dict[str, Any]]:
