@@ -118,3 +118,17 @@ def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task
     chaos.chaos(command, tmp_path / "run", ["a killed GCS", "a killed raylet", "a closed terminal"], seed=0)
     cluster.run(*settings, "cluster.address=null", f"run.dir={tmp_path}/unbroken")
     assert_same_weights(tmp_path / "run/model", tmp_path / "unbroken/model")
+
+
+def test_one_process_starts_one_private_ray_after_another():
+    """Ray caches its token for the process, while each private Ray has its own."""
+    program = (
+        "import ray\n"
+        "from workers.cluster.connection import ClusterSettings, connect\n"
+        "for _ in range(2):\n"
+        "    with connect(ClusterSettings(), workers=1):\n"
+        "        print(ray.cluster_resources()['CPU'])\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert done.stdout.split() == ["1.0", "1.0"], done.stderr
+    assert not done.stderr

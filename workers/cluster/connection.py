@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import subprocess
@@ -78,6 +79,7 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             environment = {"HOME": str(Path.home())}
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf", dir="/tmp")))
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            stack.enter_context(_own_token(folder))
             stack.callback(ray.shutdown)
             with patch.dict(os.environ, private_environment(folder)), _signals_held_back():
                 ray.init(
@@ -91,9 +93,8 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             started = ray._private.worker._global_node.all_processes
             own = {name: infos[0].process for name, infos in started.items()}
             stack.enter_context(_guardian(folder, [process.pid for process in own.values()]))
-            stack.callback(
-                _leave_private_ray, own
-            )  # ahead of the guardian; the shutdown above is for a failed start
+            # Ahead of the guardian. The shutdown above is for a failed start.
+            stack.callback(_leave_private_ray, own)
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0
         on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
         yield Cluster(settings, workers, on_gpus, environment, own)
@@ -107,6 +108,19 @@ def private_environment(home: Path) -> dict[str, str]:
 
 def local_gpus(settings: ClusterSettings) -> int:
     return 0 if settings.device == "cpu" else torch.cuda.device_count()
+
+
+@contextmanager
+def _own_token(home: Path) -> Iterator[None]:
+    """Ray caches its token for the process, which may use other clusters before and after this one."""
+    (home / ".ray").mkdir()
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex())
+    forget = ray._raylet.AuthenticationTokenLoader.instance().reset_cache
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @contextmanager
