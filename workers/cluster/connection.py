@@ -113,8 +113,9 @@ def local_gpus(settings: ClusterSettings) -> int:
 @contextmanager
 def _own_token(home: Path) -> Iterator[None]:
     """Ray caches its token for the process, which may use other clusters before and after this one."""
-    (home / ".ray").mkdir()
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex())
+    (file := home / ".ray" / "auth_token").parent.mkdir(0o700)
+    file.touch(0o600)
+    file.write_text(secrets.token_hex())
     forget = ray._raylet.AuthenticationTokenLoader.instance().reset_cache
     forget()
     try:

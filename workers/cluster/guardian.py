@@ -13,7 +13,10 @@ import psutil
 
 
 def guard(folder: str, *pids: str) -> None:
-    roots = [psutil.Process(int(pid)) for pid in pids]
+    roots = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):  # a run can end before this process is up
+            roots.append(psutil.Process(int(pid)))
     family = set(roots)
     while True:
         for root in roots:

@@ -7,15 +7,22 @@ from torch import Tensor
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-_FEW_ROWS = 256
+_FEW_ROWS, _SWAPPED_ROWS = 256, range(9, 65)
 _SAMPLED_AT_ONCE = 4  # rows, whose noise then stays in the cache
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For the few rows of a decode step, oneDNN is up to twice as fast as MKL. Packing gains no more."""
-    if len(inputs) <= _FEW_ROWS and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    """For the few rows of a decode step, oneDNN is up to twice as fast as MKL.
+
+    It repacks its second operand in every call, so the inputs take that place where they fill its vectors.
+    Weights that are packed once would be a second copy of the model.
+    """
+    if len(inputs) > _FEW_ROWS or weight.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+        return torch.nn.functional.linear(inputs, weight, bias)
+    if inputs.ndim != 2 or len(inputs) not in _SWAPPED_ROWS:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(inputs, weight, bias)
+    outputs = torch.ops.mkldnn._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _random_sample(probs: Tensor, generators: dict[int, torch.Generator], *_: Any) -> Tensor:
