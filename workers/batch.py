@@ -24,6 +24,11 @@ token (the state before it) and `scores` for each response (the state after its 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """With the per-token column `after`, responses are trees, and `mask` marks the tokens that need outputs.
+
+    `after` is the index, counted over prompt and response, of the token that each one follows, or -1.
+    """
+
     prompt_ids: Tensor  # (prompt tokens,)
     prompt_lengths: Tensor  # (prompts,)
     response_ids: Tensor  # (tokens,)
@@ -78,8 +83,9 @@ class Batch:
         return replace(self, per_response=self.per_response | _checked(columns, len(self)))
 
     def bare(self) -> "Batch":
-        """The token ids without any column."""
-        return replace(self, per_token={}, per_response={})
+        """The token ids, with no columns but those that describe trees."""
+        names = ("after", "mask") if "after" in self else ()
+        return replace(self, per_token={name: self[name] for name in names if name in self}, per_response={})
 
     def prompts(self) -> tuple[Tensor, ...]:
         return self.prompt_ids.split(self.prompt_lengths.tolist())

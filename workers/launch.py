@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from models.files.adapters import prefix_length
+from models.files.source import load_tokenizer
 from workers.cluster import process
 from workers.cluster.actors import Actors
 from workers.cluster.connection import Cluster
@@ -92,7 +93,14 @@ def build_rank(spec: WorkerSpec) -> tuple["TrainerRank", "Engine | None"]:
         from workers.rollout.engine import Engine
 
         actor, dtype = spec.roles["actor"], getattr(torch, spec.dtype_on(torch.cuda.is_available()))
-        engine = Engine(actor.config, spec.rollout, dtype, spec.context, prefix_length(actor.adapter))
+        engine = Engine(
+            actor.config,
+            spec.rollout,
+            dtype,
+            spec.context,
+            prefix_length(actor.adapter),
+            lambda: load_tokenizer(actor.local_folder(), actor.key),
+        )
     return TrainerRank(spec, engine), engine
 
 

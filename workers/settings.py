@@ -1,6 +1,6 @@
 """The keys that say where and how the work runs. Importing this loads no heavy library."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
@@ -41,7 +41,10 @@ _OWNED_BY_US = {
 
 class RolloutSettings(Settings):
     max_response_tokens: PositiveInt = 512
-    """A response that reaches this length is cut off and flagged as truncated."""
+    """A response that reaches this length is cut off and flagged as truncated. For an agent it bounds the
+    whole episode after its first prompt, tool results included."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Stop strings. A response ends with the token that completes one, and keeps it."""
     temperature: float = Field(1.0, ge=0.01)
     """Logits are divided by this, in the sampler and the trainer alike. vLLM goes no lower than 0.01."""
     tp: PositiveInt = 1

@@ -61,6 +61,7 @@ class Sampling:
     stop_ids: tuple[int, ...]
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
+    stop: tuple[str, ...] = ()  # a response ends with the token that completes one of these
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,9 @@ class AutomaticModel(Stage):
         distribution = torch.distributions.Categorical(
             logits=outputs.float() / temperature, validate_args=False
         )
-        return {"logprobs": distribution.log_prob(pack.targets), "entropy": distribution.entropy()}
+        outputs = torch.stack([distribution.log_prob(pack.targets), distribution.entropy()], 1)
+        logprobs, entropy = pack.collect(outputs, pack.response_tokens).unbind(1)
+        return {"logprobs": logprobs, "entropy": entropy}
 
     def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Logits, or the last hidden states for a value head. Both inputs are (sequences, length)."""

@@ -1,4 +1,8 @@
-"""A micro-batch as one row of tokens: `prompt, response 1, ..., response n`, group after group."""
+"""A micro-batch as one row of tokens: `prompt, response 1, ..., response n`, group after group.
+
+A response may be a tree of tokens. Each unbranched run of it is one attention segment, whose keys are its
+ancestors and itself.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +13,8 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from models.trees import runs_of
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -16,11 +22,11 @@ class Pack:
 
     ids: Tensor  # (tokens / cp,)
     positions: Tensor  # (tokens / cp,)
-    query_lengths: list[int]  # of each segment: a prompt, a response, both together, or the padding
-    key_lengths: list[int]  # the same, plus the prompt for a response that shares it
+    query_lengths: list[int]  # of each segment: a prompt, a run of a response, both together, or the padding
+    key_lengths: list[int]  # the same, plus the ancestors that lie in other segments
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
-    key_index: Tensor | None  # lays a shared prompt's keys in front of each response's
+    key_index: Tensor | None  # lays those ancestors' keys in front of each segment's own
     # The heads read one hidden state before each response token, then one at each response's end.
     rows: Tensor  # where in `ids` those lie that this rank holds
     slots: Tensor  # which of them they are
@@ -34,9 +40,12 @@ class Pack:
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def collect(self, outputs: Tensor, total: int) -> Tensor:
-        """Outputs for the first rows of each context-parallel rank, differentiably on all of them."""
+        """From outputs for the first rows to all of them, on each context-parallel rank, differentiably.
+
+        Those that were not wanted are 0.
+        """
         group = parallel_state.get_context_parallel_group()
-        if group.size() == 1:
+        if group.size() == 1 and len(outputs) == total:
             return outputs
         spread = outputs.new_zeros(total, *outputs.shape[1:]).index_copy(
             0, self.slots[: len(outputs)], outputs
@@ -49,22 +58,27 @@ def pack(
     responses: Sequence[Tensor],
     group: Sequence[int],
     response_positions: Sequence[Tensor] | None = None,
+    afters: Sequence[Tensor] | None = None,
+    wanted: Tensor | None = None,
+    shares: bool = True,
 ) -> Pack:
     """Pack host tensors. Outputs will come in the order of `responses`, however those are grouped.
 
-    Behind an empty prompt, the output for a response's first token has no meaning.
+    `afters` makes the responses trees, as in `runs_of`. The heads skip the tokens that are not `wanted`.
+    Unless the model `shares` keys between segments, each run gets a copy of its ancestors.
+    The output for a token that follows none has no meaning.
     """
     members = defaultdict(list)
     for response, prompt in enumerate(group):
         members[prompt].append(response)
 
-    ids: list[Tensor] = []
+    ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
     segments: list[tuple[int, np.ndarray]] = []  # how many queries, and which keys
     places = {}  # response -> the row before each token, then the row of the last
     size = 0
 
-    def append(tokens: Tensor, first_position: int) -> np.ndarray:
+    def append(tokens: np.ndarray, first_position: int) -> np.ndarray:
         nonlocal size
         ids.append(tokens)
         positions.append(np.arange(first_position, first_position + len(tokens)))
@@ -72,34 +86,47 @@ def pack(
         return np.arange(size - len(tokens), size)
 
     for prompt, siblings in members.items():
-        prefix = append(prompts[prompt], 0)
-        shared = len(siblings) > 1 and len(prefix) > 0
-        if shared:
-            segments.append((len(prefix), prefix))
+        prompt_ids = prompts[prompt].numpy()
+        prefix = append(prompt_ids if shares else prompt_ids[:0], 0)
+        unattended = len(prefix)  # the prompt's rows, until they are in a segment
         for response in siblings:
-            own = append(responses[response], len(prefix))
+            tokens = np.concatenate([prompt_ids, responses[response].numpy()])
+            row_of = np.concatenate([prefix, np.empty(len(tokens) - len(prefix), prefix.dtype)])
+            after = None if afters is None else afters[response].numpy()
+            before = []
+            for ancestors, own in runs_of(len(prompt_ids), len(responses[response]), after):
+                if unattended and (len(siblings) > 1 or len(ancestors) < unattended):
+                    segments.append((unattended, prefix))
+                    unattended = 0
+                above = row_of[ancestors] if shares else append(tokens[ancestors], 0)
+                row_of[own] = own_rows = append(tokens[own], len(above))
+                keys = np.concatenate([above, own_rows])
+                segments.append((unattended + len(own) if shares else len(keys), keys))
+                unattended = 0
+                before.append(np.concatenate([above[-1:] if len(above) else own_rows[:1], own_rows])[:-1])
             if response_positions is not None:
                 positions[-1] = response_positions[response].numpy()
-            keys = np.concatenate([prefix, own])
-            segments.append((len(own) if shared else len(keys), keys))
-            places[response] = np.concatenate([prefix[-1:] if len(prefix) else own[:1], own])
+            places[response] = np.concatenate([*before, keys[-1:]])
 
     context = parallel_state.get_context_parallel_group()
     if padding := -size % (parallel_state.get_tensor_model_parallel_world_size() * context.size()):
-        segments.append((padding, append(ids[0].new_zeros(padding), 0)))
+        segments.append((padding, append(np.zeros(padding, ids[0].dtype), 0)))
 
     ordered = [places[response] for response in range(len(responses))]
     rows = torch.from_numpy(np.concatenate([*(row[:-1] for row in ordered), [row[-1] for row in ordered]]))
     start, stop = (size // context.size() * (context.rank() + edge) for edge in (0, 1))
     slots, targets = torch.arange(len(rows)), torch.cat(list(responses)).long()
     response_tokens = len(targets)
-    if context.size() > 1:
-        slots = slots[(rows >= start) & (rows < stop)]
+    if context.size() > 1 or wanted is not None:
+        kept = (rows >= start) & (rows < stop)
+        if wanted is not None:
+            kept[:response_tokens] &= wanted
+        slots = slots[kept]
         rows, targets = rows[slots] - start, targets[slots[slots < response_tokens]]
     query_lengths, key_lengths = [count for count, _ in segments], [len(keys) for _, keys in segments]
     key_index = torch.from_numpy(np.concatenate([keys for _, keys in segments]))
     return Pack(
-        ids=torch.cat(ids)[start:stop].long(),
+        ids=torch.from_numpy(np.concatenate(ids)[start:stop]).long(),
         positions=torch.from_numpy(np.concatenate(positions)[start:stop]),
         query_lengths=query_lengths,
         key_lengths=key_lengths,

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from tests import oracle
 from tests.ranks import on_ranks
+from tests.tiny import tiny_tokenizer
 from tests.updates import generate
 from workers.settings import RolloutSettings
 from workers.spec import Sampling
@@ -26,7 +27,7 @@ def experiments(role, other_folder):
     from workers.rollout.engine import Engine
 
     cramped = RolloutSettings(engine={"num_gpu_blocks_override": 480})
-    engine, results = Engine(role.config, cramped, torch.float32, 200), {}
+    engine, results = Engine(role.config, cramped, torch.float32, 200, tokenizer=tiny_tokenizer), {}
 
     def sync(folder):
         engine.sleep()
@@ -52,6 +53,9 @@ def experiments(role, other_folder):
             for each in answer.outputs
         ]
         results[name] = generate(engine, PROMPTS, SEEDS, sampling), theirs
+    second = tiny_tokenizer().decode(results["plain"][0].response_ids[1:3].tolist())
+    stops = ("w3", second[1:-1])  # a part of a token, and a text across two
+    results["stopped"] = generate(engine, PROMPTS, SEEDS, replace(SAMPLING, stop=stops)), stops
     preemptions, scheduler = [], engine.llm.llm_engine.engine_core.engine_core.scheduler
     preempt = scheduler._preempt_request
     scheduler._preempt_request = lambda *given: preemptions.append(1) or preempt(*given)
@@ -103,6 +107,16 @@ def test_a_response_ends_with_any_stop_token_or_is_cut_as_sampled(results):
             if truncated
             else ids[-1] in SAMPLING.stop_ids
         )
+
+
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(results):
+    (whole, _), (batch, stops), decode = results["plain"], results["stopped"], tiny_tokenizer().decode
+    expected = []
+    for ids in map(torch.Tensor.tolist, whole.split(whole.response_ids)):
+        ends = (end for end in range(1, len(ids) + 1) if any(stop in decode(ids[:end]) for stop in stops))
+        expected.append(ids[: next(ends, None)])
+    assert [ids.tolist() for ids in batch.split(batch.response_ids)] == expected
+    assert len(expected[0]) <= 3 and batch["truncated"].sum() < whole["truncated"].sum()
 
 
 def test_log_probs_are_transformers_across_blocks_preemptions_and_a_sync(results, tiny):

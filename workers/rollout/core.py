@@ -5,7 +5,7 @@ dictionary for each log-prob, spares the scheduler most allocations, and holds t
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import gcd
 from typing import Any
 
@@ -16,11 +16,15 @@ from vllm import LLM, SamplingParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
+from workers.rollout.stop import StopStrings
 from workers.spec import Completion, Request, Sampling
 
 
 class Core:
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, tokenizer: Callable[[], Any]) -> None:
+        """The tokenizer is loaded only for stop strings."""
+        self._tokenizer = tokenizer
+        self._stop_strings: dict[str, StopStrings] = {}
         self._llm, self._client = llm, llm.llm_engine.engine_core
         self._core = self._client.engine_core
         self._responses: dict[str, tuple[list[int], list[float]]] = {}  # the ids and log-probs so far
@@ -33,6 +37,10 @@ class Core:
         for index in range(request.sampling.samples):
             name = str(request.number + index)
             self._responses[name] = ([], [])
+            if request.sampling.stop:
+                self._stop_strings[name] = StopStrings(
+                    self._tokenizer(), request.sampling.stop, request.prompt
+                )
             _submit(self._llm, name, inputs, request.seed + index, request.sampling)
 
     def advance(self, steps: int) -> list[Completion]:
@@ -48,6 +56,7 @@ class Core:
     def forget(self) -> None:
         """After vLLM has aborted the unfinished requests, as it does on going to sleep."""
         self._responses.clear()
+        self._stop_strings.clear()
         gc.enable()
 
     def _has_work(self) -> bool:
@@ -56,15 +65,21 @@ class Core:
     def _step(self) -> Iterator[Completion]:
         for output in self._client.get_output().outputs:
             name, reason = output.request_id, output.finish_reason
+            if name not in self._responses:  # it met a stop string while this step was under way
+                continue
             if output.new_token_ids:
                 ids, logprobs = self._responses[name]
                 ids += output.new_token_ids
                 logprobs.append(output.new_logprobs.logprobs.item(0))
+                if name in self._stop_strings and self._stop_strings[name].end_with(ids[-1]):
+                    self._client.abort_requests([] if reason is not None else [name])
+                    reason = FinishReason.STOP
             if reason is None:
                 continue
             if reason not in (FinishReason.STOP, FinishReason.LENGTH):
                 raise RuntimeError(f"vLLM ended a response with the reason {reason}")
             ids, logprobs = self._responses.pop(name)
+            self._stop_strings.pop(name, None)
             arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
             yield Completion(int(name), *arrays, truncated=reason == FinishReason.LENGTH)
 

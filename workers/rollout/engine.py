@@ -2,9 +2,10 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,12 @@ class Engine:
         dtype: torch.dtype,
         context: int,
         prefix: int = 0,
+        tokenizer: Callable[[], Any] = lambda: None,
     ) -> None:
-        """`prefix` is the length of a soft prompt, which comes on top of the `context`."""
+        """`prefix` is the length of a soft prompt, which comes on top of the `context`.
+
+        `tokenizer` is called once a request has stop strings.
+        """
         known = [field.name for field in fields(EngineArgs)]
         for name in settings.engine.keys() - known:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
@@ -65,7 +70,7 @@ class Engine:
             enable_sleep_mode=on_gpu,
             **merged_arguments(defaults, settings.engine),
         )
-        self._core = Core(self.llm)
+        self._core = Core(self.llm, cache(tokenizer))
         (self._model,) = self.llm.apply_model(lambda model: model)
         self._loose = [(tensor, tensor.to("cpu", copy=True)) for tensor in loose_tensors(self._model)]
         self.version: int | None = None  # of its weights; asleep it has none

@@ -15,7 +15,8 @@ from models.files.adapters import prefix_length
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
 from models.registry import stage_class
-from workers.balance import micro_batches
+from models.trees import runs_of
+from workers.balance import KV_COPY_COST, micro_batches
 from workers.batch import Batch, Columns, Loss
 from workers.offload import Offload
 from workers.settings import ParallelSettings
@@ -37,7 +38,7 @@ class MegatronModel:
             stage.load(role.local_folder(), trained=role.optimizer is not None)
             if role.adapter:
                 stage.adapt(role.adapter)
-        self._prefix = prefix_length(role.adapter)
+        self._prefix, self._shares = prefix_length(role.adapter), self.stages[0].shares_prompts
         self.device = next(self.stages[0].parameters()).device
         self.chunks = self._wrap(role)
         self.weights = Offload(
@@ -75,7 +76,7 @@ class MegatronModel:
         for _, part, outputs in results:
             scores = {"scores": outputs.pop("scores").cpu()} if "scores" in outputs else {}
             per_token = {name: column.cpu() for name, column in outputs.items()}
-            parts.append(part.bare().with_per_token(**per_token).with_per_response(**scores))
+            parts.append(replace(part, per_token=per_token, per_response=scores))
         order = torch.tensor([row for rows, _, _ in results for row in rows])
         return Batch.concatenate(parts).select(order.argsort())
 
@@ -118,18 +119,30 @@ class MegatronModel:
 
     def _as_computed(self, batch: Batch) -> Batch:
         """Only its lengths have a meaning: they are what the batch costs this model."""
-        prompts = batch.prompt_lengths + self._prefix
-        if self.stages[0].shares_prompts:
-            return replace(batch, prompt_lengths=prompts)
-        whole = batch.response_lengths + prompts[batch.group]
-        return replace(batch, prompt_lengths=torch.zeros_like(prompts), response_lengths=whole)
+        prompts, lengths, shares = batch.prompt_lengths + self._prefix, batch.response_lengths, self._shares
+        if "after" in batch:  # each further run of a tree copies its ancestors' keys, or all their work
+            copied = []
+            for prompt, after in zip(
+                batch.prompt_lengths[batch.group].tolist(), batch.split(batch["after"]), strict=True
+            ):
+                _, *further = runs_of(prompt, len(after), after.numpy())
+                copied.append(sum(self._prefix + len(ancestors) for ancestors, _ in further))
+            lengths = lengths + (torch.tensor(copied) * (KV_COPY_COST if shares else 1)).long()
+        if shares:
+            return replace(batch, prompt_lengths=prompts, response_lengths=lengths)
+        return replace(
+            batch, prompt_lengths=torch.zeros_like(prompts), response_lengths=lengths + prompts[batch.group]
+        )
 
     def _inputs(self, part: Batch, loss: Loss) -> tuple[Pack, Batch, Loss]:
         prompts = [F.pad(prompt, (self._prefix, 0)) for prompt in part.prompts()]  # room for a soft prompt
-        group = part.group.tolist()
-        if not self.stages[0].shares_prompts:
-            prompts, group = [prompts[index] for index in group], list(range(len(group)))
-        packed = pack(prompts, part.split(part.response_ids), group)
+        afters = part.split(part["after"] + self._prefix) if "after" in part else None
+        wanted = None
+        if afters and "mask" in part:  # with every response's last token, so that the heads have work
+            wanted = part["mask"].bool().index_fill(0, part.response_lengths.cumsum(0) - 1, True)
+        packed = pack(
+            prompts, part.split(part.response_ids), part.group.tolist(), None, afters, wanted, self._shares
+        )
         return packed.to(self.device), part.to(self.device), loss
 
 
