@@ -82,7 +82,7 @@ def no_sync(version: int) -> None:
 def random_grading(prompts: Any, groups: list[int], step: int) -> Any:
     reward = torch.rand(len(groups))
     scores = Scores(reward, reward, [], {}, reward.isnan(), None)
-    return SimpleNamespace(add=lambda responses: None, finish=lambda *_: scores)
+    return SimpleNamespace(add=lambda *_, **__: None, finish=lambda *_: scores)
 
 
 def seconds(method: PPO, workers: launch.Deployment) -> float:

@@ -49,12 +49,13 @@ class Workers:
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""
-        return self._rollouts.generate(Round(prompts, self._environment.sampling, (step, 0)))
+        return self._rollouts.generate(Round(prompts, self._environment.sampling, (step, 0)), step)
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""
         rewards = self._environment.rewards
-        scores = rewards.score(prompts, batch, step, self._rollouts.classify)
+        talks = self._rollouts.conversations(batch)
+        scores = rewards.score(prompts, batch, step, self._rollouts.classify, conversations=talks)
         rewards.check(scores, step)
         return rewards.normalised(scores.reward)
 

@@ -40,6 +40,7 @@ _SHOWN = {
     "actor/ref_kl": ("kl", ".4f"),
     "actor/entropy": ("entropy", ".2f"),
     "response/mean_tokens": ("length", ".1f"),
+    "agent/turns": ("turns", ".1f"),
     "critic/loss": ("critic", ".3f"),
     "actor/grad_norm": ("grad", ".3g"),
     "rollout/logprob_gap": ("gap", ".0e"),

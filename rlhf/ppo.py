@@ -10,7 +10,6 @@ from rlhf.rollout.environment import Environment
 from rlhf.rollout.stream import RolloutStream
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.method import Method, Steps
-from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
 from rlhf.session import run_to_end
 from workers.batch import Batch
@@ -44,7 +43,7 @@ class PPO(Method):
                 batch = self.algorithm.with_advantages(batch, self._kl_coef(step))
             self._update(trainers, batch, step)
             weights.publish(step.number)
-            step.samples = sample_rows(prompts, batch, self.policy.tokenizer, self.config.run.logged_samples)
+            step.samples = rollouts.rows(prompts, batch, self.config.run.logged_samples)
 
     def _with_model_outputs(self, trainers: TrainerGroup, batch: Batch, step: Step) -> Batch:
         """The batch with the columns that the algorithm needs of the models."""

@@ -73,6 +73,7 @@ class Algorithm:
         metrics = {"actor/kl_coef": kl_coef} if kl_coef else {}
         if not self._trains_actor(step):
             gap = batch["old_logprobs"] - batch["sampler_logprobs"]
+            gap = gap[batch["mask"]] if "after" in batch else gap
             metrics["rollout/logprob_gap"] = gap.abs().mean().item()
         return metrics
 

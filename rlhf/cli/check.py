@@ -1,16 +1,22 @@
 """What can be found wrong with a run before any worker starts."""
 
+from itertools import groupby
 from math import ceil
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
+from models.errors import UserError
+from models.trees import runs_of
 from rlhf import console
+from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
 from rlhf.rewards.summary import show_scores
 from rlhf.rollout.environment import Environment
+from rlhf.rollout.episode import Episode, batch_of
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
@@ -39,6 +45,8 @@ def check(config: Config) -> None:
 
     with environment.running(None, config.run.steps or 0):
         trial = try_rewards(environment)
+        if environment.agents:
+            _show_an_episode(environment)
     if trial:
         prompts_tried, batch, scores = trial
         console.say("\nRewards, with a row's answer and then its prompt as the response:", "bold")
@@ -46,6 +54,33 @@ def check(config: Config) -> None:
     if config.reward.model:
         console.say("\nreward.model has been read, but not run.")
     console.say(f"\n{_step_in_words(environment, workers)}\n\nNothing is wrong with the settings.")
+
+
+def _show_an_episode(environment: Environment) -> None:
+    assert environment.agents
+    prompt, tokenizer = environment.prompts[0], environment.policy.tokenizer
+    played = environment.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
+    if played.tree is None:
+        raise UserError(
+            f"the agent fails on {prompt.where}: {getattr(played.conversation.grade, 'text', '')}"
+        )
+    console.say(
+        "\nAn episode with a script as the model, which calls the first tool and gives the row's answer.",
+        "bold",
+    )
+    console.say("Its tokens, with those that would be trained on in \u27e6brackets\u27e7:", "bold")
+    tree = played.tree
+    pieces: list[str] = []
+    for ancestors, run in runs_of(0, len(tree.ids), tree.after):
+        pieces.append(f"\n[a branch after token {len(ancestors)}]\n" if pieces else "")
+        for trained, indices in groupby(run, tree.mask.__getitem__):
+            text = tokenizer.decode(tree.ids[list(indices)].tolist())
+            pieces.append(f"\u27e6{text}\u27e7" if trained else text)
+    console.say("".join(pieces))
+    batch = batch_of([prompt], [Episode.of_agent(0, played, 0)])
+    if environment.rewards.functions or played.conversation.grade:
+        scores = environment.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
+        show_scores([prompt.where], scores)
 
 
 def _lengths(prompts: Prompts) -> str:

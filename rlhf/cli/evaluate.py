@@ -8,7 +8,6 @@ from rlhf.config.schemas import EvalConfig
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs.files import read_metrics
-from rlhf.runs.samples import sample_rows
 from rlhf.session import Session
 
 
@@ -21,11 +20,12 @@ def evaluate(config: EvalConfig) -> Path:
         if read_metrics(folder.path) or folder.checkpoints.exists():
             raise UserError(f"run.dir: {folder.home} holds results already; choose another folder")
         with session.workers() as workers, console.working(f"Answering {len(prompts):,} prompts"):
-            batch, scores, metrics = RolloutStream(environment, workers).evaluate(prompts, 0)
+            rollouts = RolloutStream(environment, workers)
+            batch, scores, metrics = rollouts.evaluate(prompts, 0)
         batch = batch.with_per_response(raw_reward=scores.reward)
         folder.write_config(config)
         folder.rewind(0)
-        folder.record(0, metrics, sample_rows(prompts, batch, environment.policy.tokenizer, len(batch)))
+        folder.record(0, metrics, rollouts.rows(prompts, batch, len(batch)))
     for name, value in metrics.items():
         console.say(f"{name}  {value:.4g}")
     console.say(f"The responses are in {folder.home / 'samples' / 'step_0.jsonl'}")

@@ -20,6 +20,7 @@ from rlhf.config.schemas import ScoreConfig
 from rlhf.data.columns import Row, find, require
 from rlhf.data.prompts import Prompt, Prompts, load_prompts
 from rlhf.data.rows import read_rows
+from rlhf.rewards.contracts import Conversation
 from rlhf.rewards.model import Classify
 from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics, show_scores
@@ -56,9 +57,16 @@ def score(file: str, config: ScoreConfig) -> None:
     ids = [_ids(row, text, tokenizer) for (_, row), text in zip(rows, texts, strict=True)]
     truncated = torch.tensor([str(find(row, "truncated", "")).lower() == "true" for _, row in rows])
     batch = Batch.of([each.ids for each in distinct], ids, group).with_per_response(truncated=truncated)
+    talks = {  # of an agent's samples
+        at: Conversation(
+            row["messages"], row["prompt_messages"], ids[at], tool_rewards=row.get("tool_rewards") or []
+        )
+        for at, (_, row) in enumerate(rows)
+        if isinstance(row.get("messages"), list) and isinstance(row.get("prompt_messages"), int)
+    }
     limit = config.rollout.max_response_tokens
     with Rewards(config.reward, data, tokenizer, limit, None, in_process=True) as rewards:
-        scores = rewards.score(distinct, batch, 0, _classifier(config.reward.model), texts)
+        scores = rewards.score(distinct, batch, 0, _classifier(config.reward.model), texts, talks)
     show_scores([where for where, _ in rows], scores)
     console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(scores).items()), "bold")
     if scores.failed.all():

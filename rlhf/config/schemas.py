@@ -6,10 +6,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
 from models.settings import ModelSettings, Settings
+from rlhf.config.agent import AgentSettings
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.config.data import DataSettings, Sources
 from rlhf.config.reward import RewardSettings
 from rlhf.config.run import RunSettings
+from rlhf.packages import ROOT
 from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
 
 _DECAYS = {
@@ -134,8 +136,23 @@ class Config(BaseConfig):
     algorithm: AlgorithmSettings = AlgorithmSettings()
     batch: SampledBatchSettings = SampledBatchSettings()
     rollout: RolloutSettings = RolloutSettings()
+    agent: AgentSettings = AgentSettings()
     val: ValSettings = ValSettings()
     critic: CriticSettings = CriticSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _data_for_agents(cls, values: Any) -> Any:
+        """An agent's prompt is a list of messages, and an environment may bring its own tasks."""
+        agent, data = (values.get(name) if isinstance(values, dict) else None for name in ("agent", "data"))
+        if not (
+            isinstance(agent, dict) and isinstance(data, dict) and any(map(agent.get, ("tools", "env", "fn")))
+        ):
+            return values
+        if data.get("as_chat") is False:
+            raise ValueError("data.as_chat must be true for an agent, whose prompt is a list of messages")
+        blank = {"train": str(ROOT / "configs" / "no_prompts.jsonl")} if agent.get("env") else {}
+        return values | {"data": blank | data | {"as_chat": True}}
 
     @model_validator(mode="after")
     def _groups_have_members(self) -> Self:
@@ -181,8 +198,8 @@ class EvalConfig(Config):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        used = ("model", "data", "reward", "val", "rollout", "parallel", "cluster", "run.dir", "run.seed")
-        idle = self._all_but((*used, "batch.micro_tokens"), "rlhf eval trains nothing")
+        used = ("model", "data", "reward", "val", "rollout", "agent", "parallel", "cluster")
+        idle = self._all_but((*used, "run.dir", "run.seed", "batch.micro_tokens"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
         return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}

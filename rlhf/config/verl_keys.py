@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
-FUNCTION = "reward.custom_reward_function"
+FUNCTION, TURNS = "reward.custom_reward_function", f"{ROLLOUT}.multi_turn"
 
 # Each table maps a key of verl's to our key, and to verl's default.
 type Table = dict[str, tuple[str, Any]]
@@ -112,6 +112,14 @@ CONVERTED: Table = {
             "min_lr": ("min_lr", 0.0),
         }
     ),
+    f"{TURNS}.enable": ("agent.tools", False),
+    f"{TURNS}.tool_config_path": ("agent.tools", None),
+    f"{TURNS}.function_tool_path": ("agent.tools", None),
+    f"{TURNS}.format": ("agent.format", "hermes"),
+    f"{TURNS}.max_assistant_turns": ("agent.max_turns", 0),
+    f"{TURNS}.max_user_turns": ("agent.max_turns", 0),
+    f"{TURNS}.max_tool_response_length": ("agent.max_reply_tokens", 256),
+    f"{ROLLOUT}.agent.default_agent_loop": ("agent.tools", "single_turn_agent"),
     f"{ROLLOUT}.val_kwargs.temperature": ("val.temperature", 0),
     f"{ROLLOUT}.val_kwargs.n": ("val.samples_per_prompt", 1),
     f"{ROLLOUT}.val_kwargs.top_p": ("val.top_p", 1.0),
@@ -157,6 +165,8 @@ _NOT_NEEDED = {
         "*.agent.num_workers *.rollout.max_model_len *.enable_chunked_prefill *.enable_prefix_caching "
         "*.checkpoint_engine.* *.disable_log_stats"
     ),
+    "all of a reply's tool calls run, in order": "*.multi_turn.max_parallel_calls",
+    "episodes are trained on the ids that were sampled": "*.multi_turn.tokenization_sanity_check_mode",
     "it is always measured": "*.calculate_log_probs *.calculate_entropy",
     "verl reads clip_ratio_low and clip_ratio_high in its place": f"{ACTOR}.clip_ratio",
     "verl 0.9.1 does not act on it": (
@@ -180,7 +190,10 @@ _MISSING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "*.top_k": ("there is no top-k sampling", (-1, 0)),
     f"{ROLLOUT}.top_p": ("training samples from the whole distribution", (1,)),
     f"{ROLLOUT}.do_sample": ("training always samples", (True,)),
-    "*.multi_turn.enable": ("there are no tool turns", (False,)),
+    f"{TURNS}.interaction_config_path": ("write the interaction as agent.env or agent.fn", (None,)),
+    f"{TURNS}.tool_response_truncate_side": ("a long result loses its middle", ("middle",)),
+    f"{TURNS}.use_inference_chat_template": ("each call's context is the template's own", (True,)),
+    f"{ROLLOUT}.agent.agent_loop_config_path": ("write the loop as agent.fn", (None,)),
     "*.expert_*parallel_size": ("there is no expert parallelism", (1, None)),
     f"{ROLLOUT}.*_parallel_size": ("engines have only rollout.tp", (1,)),
     "critic.model.lora*rank": ("the critic trains all its weights", (0,)),

@@ -23,10 +23,10 @@ class ChatTemplate:
         self._variables = {"strftime_now": (now or datetime.now()).strftime, **variables}
         template = variables.get("chat_template", tokenizer.chat_template)
         named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
-        self._source = str(named.get(str(template), template) or "")
+        self.source = str(named.get(str(template), template) or "")
         self._warned: set[str] = set()
         for name in variables.keys() - {"chat_template"}:
-            if name not in self._source:
+            if name not in self.source:
                 raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
 
     def variables_of(self, row: Row, with_tools: bool = True) -> dict[str, Any]:
@@ -36,7 +36,7 @@ class ChatTemplate:
             raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
         variables = {name: value for name, value in (own or {}).items() if value is not None}
         if with_tools and find(row, "tools", None):
-            if "tools" not in self._source:
+            if "tools" not in self.source:
                 self.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")
             elif tools := tools_of(row):
                 variables["tools"] = tools
@@ -54,7 +54,7 @@ class ChatTemplate:
 
     def render(self, messages: Messages, variables: Variables, **options: bool) -> str:
         """`options` are those of `apply_chat_template`."""
-        if not self._source:
+        if not self.source:
             raise UserError(
                 "the row is a conversation, but the tokenizer of model.path has no chat template. "
                 "Use text, or give one as data.chat_template_kwargs.chat_template"
@@ -69,7 +69,7 @@ class ChatTemplate:
             role = message["role"]
             if (
                 role not in _USUAL_ROLES
-                and role not in self._source
+                and role not in self.source
                 and message["content"].strip() not in text
             ):
                 raise UserError(

@@ -11,15 +11,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from models.errors import UserError
 from rlhf.config.data import DataSettings
 from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.columns import Row, find, folded, require
-from rlhf.data.messages import Messages
+from rlhf.data.columns import Row, find, folded, is_blank, require
+from rlhf.data.messages import Content, Messages
 from rlhf.data.rendering import prompt_content, template_variables, tokenisable
 from rlhf.data.rows import read_rows
 
@@ -104,11 +104,13 @@ def load_prompts(
     room: int,
     now: datetime | None = None,
     quiet: bool = False,
+    optional: bool = False,
 ) -> Prompts:
     """The tokenised prompts of `data.train` or `data.val`.
 
     `room` is the number of tokens that the model's context leaves for a prompt, and `now` the time that
-    the chat template is told. `quiet` prints nothing about the files.
+    the chat template is told. `quiet` prints nothing about the files. If prompts are `optional`, a row
+    without one gives an empty conversation.
     """
     key, limit = f"data.{split}", settings.max_prompt_tokens or room
     if limit > room:
@@ -121,7 +123,7 @@ def load_prompts(
 
     def fitted(prompt: Prompt) -> Prompt | None:
         length = len(prompt.ids)
-        if not length:
+        if not length and not optional:
             raise UserError(f"{key}: {prompt.where}: the prompt has no tokens")
         if length <= limit or (split == "val" and settings.overlong == "drop" and length <= room):
             return prompt
@@ -134,7 +136,7 @@ def load_prompts(
             f"and the model's context leaves {room}. Shorten it, or set data.overlong=truncate"
         )
 
-    untokenised = _read(settings, split, template, quiet)
+    untokenised = _read(settings, split, template, quiet, optional)
     try:
         prompts = Prompts(map(fitted, _tokenised(untokenised, tokenizer)), settings.shuffle)
     except OSError as error:
@@ -161,13 +163,23 @@ def _require_hidden_answer(settings: DataSettings) -> None:
             )
 
 
-def _read(settings: DataSettings, split: str, template: ChatTemplate, quiet: bool) -> Iterator[Prompt]:
+def _read(
+    settings: DataSettings, split: str, template: ChatTemplate, quiet: bool, optional: bool
+) -> Iterator[Prompt]:
     key, prompt_key = f"data.{split}", folded(settings.prompt_key)
     for where, row in read_rows(getattr(settings, split), key, settings.template_columns()[0], quiet=quiet):
         try:
-            content = prompt_content(row, settings)
-            variables = template_variables(row, content, settings, template)
-            text = tokenisable(content if isinstance(content, str) else template.prompt(content, variables))
+            if optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None)):
+                system = (
+                    [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+                )
+                content, variables, text = cast(Content, system), template.variables_of(row), ""
+            else:
+                content = prompt_content(row, settings)
+                variables = dict(template_variables(row, content, settings, template))
+                text = tokenisable(
+                    content if isinstance(content, str) else template.prompt(content, variables)
+                )
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
         except UserError as error:
             raise UserError(f"{key}: {where}: {error}") from None

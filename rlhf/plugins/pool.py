@@ -91,6 +91,12 @@ class Pool:
         self._ring()
         return [job.future for job in jobs]
 
+    def cancel_waiting(self) -> None:
+        """Forget the calls that have not begun."""
+        with self._lock:
+            for queue in self._queues:
+                queue.clear()
+
     def close(self) -> None:
         self._closed = True
         if self._thread.is_alive():
@@ -163,9 +169,14 @@ class Pool:
         room = self._concurrency - sum(len(slot.jobs) if is_async else 1 for slot in working)
         # An async plugin's calls share one event loop.
         joinable = [slot for slot in working if is_async and not (slot.first.alone or queue[0].alone)]
+        share = math.ceil(min(self._concurrency, len(queue) + self._concurrency - room) / self._size)
+        if self._sources[plugin].spread:
+            joinable = [slot for slot in joinable if len(slot.jobs) < share]
         if room <= 0 or not (slot := joinable[0] if joinable else self._idle_slot()):
             return False
         most = room if is_async else min(_MAX_CHUNK, math.ceil(len(queue) / self._size / 8))
+        if self._sources[plugin].spread:
+            most = min(most, share - len(slot.jobs))
         jobs = [queue.popleft()]
         while queue and len(jobs) < most and not (jobs[0].alone or queue[0].alone):
             jobs.append(queue.popleft())

@@ -47,6 +47,7 @@ class Source:
     load: Callable[[Folder], Plugin]
     limit_s: float  # for one call
     limit_name: str  # the setting behind that limit, with its value
+    spread: bool = False  # async calls go to all processes, and do not share one
 
     def timeout(self) -> Failure:
         return Failure(f"no result within {self.limit_name}", timed_out=True)

@@ -35,14 +35,12 @@ class Calls:
         self._samples |= samples
         touched = [self._rows_of_group[group] for group in {self._groups[row]: None for row in samples}]
         whole_groups = [tuple(rows) for rows in touched if all(row in self._samples for row in rows)]
-        self._started |= self._start(
-            [
-                _Work(function, rows)
-                for function, signature in enumerate(self._functions.signatures)
-                for rows in (whole_groups if CONTRACTS[signature.contract].batched else zip(samples))
-                if self._functions.applies(function, self._samples[rows[0]])
-            ]
-        )
+        works = []
+        for function, signature in enumerate(self._functions.signatures):
+            for rows in whole_groups if CONTRACTS[signature.contract].batched else zip(samples):
+                if own := tuple(row for row in rows if self._functions.applies(function, self._samples[row])):
+                    works.append(_Work(function, own))
+        self._started |= self._start(works)
 
     def parts(self) -> list[Part]:
         """Wait for every call. Returns each function's results, in the order of the rows."""
@@ -57,6 +55,9 @@ class Calls:
         for (function, rows), outcome in outcomes.items():
             for at, row in enumerate(rows):
                 results[function][row] = outcome if isinstance(outcome, Failure) else outcome[at]
+        for row, sample in self._samples.items():
+            for function, grade in sample.conversation.live_grades.items() if sample.conversation else ():
+                results[function][row] = grade
         return list(map(Part, functions.names, functions.weights, results))
 
     def _without_the_culprits(self, groups: list[_Work]) -> dict[_Work, dict[_Work, Outcome]]:

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from numbers import Number
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from rlhf.data.columns import find, listed, spelling
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.early_verl import assistant_marker_in
 
 if TYPE_CHECKING:
@@ -29,11 +31,29 @@ class BadReturn(Exception):
 
 
 @dataclass(frozen=True)
+class Conversation:
+    """What an agent's episode gives its rewards."""
+
+    messages: list[dict[str, Any]]
+    prompt_messages: int  # how many of them came before the model's first reply
+    ids: list[int]  # of what follows the prompt, tool results included
+    grade: Grade | Failure | None = None  # the agent's or the environment's own
+    is_final: bool = False  # that grade is the whole reward
+    tool_rewards: list[float] = field(default_factory=list)
+    live_grades: dict[int, Grade | Failure] = field(default_factory=dict)  # see `LiveRewards`
+
+    @property
+    def last_reply(self) -> str:
+        return next((each["content"] for each in reversed(self.messages) if each["role"] == "assistant"), "")
+
+
+@dataclass(frozen=True)
 class Sample:
     prompt: "Prompt"
     ids: list[int]
     text: str  # without special tokens
     continuation: Callable[[bool], str]  # what follows the prompt's text, with special tokens or without
+    conversation: Conversation | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,7 @@ class Signature:
     required: tuple[str, ...]
     takes_any: bool
     assistant_marker: str | None = None  # one that a verl function seems to look for in `solution_str`
+    needs_environments: bool = False  # a TRL function that reads them
 
     def accepts(self, name: str) -> bool:
         return self.takes_any or name in self.parameters
@@ -65,7 +86,7 @@ def _verl(samples: Sequence[Sample], context: Context) -> Arguments:
         "data_source": sample.prompt.source,
         "solution_str": _query(sample) if context.include_prompt else sample.text,
         "ground_truth": sample.prompt.answer,
-        "extra_info": _extra_info(sample.prompt.columns or {}),
+        "extra_info": _extra_info(sample),
     }
 
 
@@ -74,9 +95,15 @@ def _query(sample: Sample) -> str:
     return sample.prompt.text + sample.continuation(True)
 
 
-def _extra_info(columns: Arguments) -> Any:
+def _extra_info(sample: Sample) -> Any:
     # Data that is not in verl's layout has no other way to hand its columns to a verl function.
-    return find(columns, "extra_info", columns) or {}
+    info = find(sample.prompt.columns or {}, "extra_info", sample.prompt.columns) or {}
+    if not (sample.conversation and isinstance(info, dict)):
+        return info
+    # verl counts the prompt, each reply, and each answer to a reply, however many tools gave it.
+    later = sample.conversation.messages[sample.conversation.prompt_messages :]
+    turns = 1 + len(list(groupby(each["role"] == "assistant" for each in later)))
+    return info | {"num_turns": turns, "tool_rewards": sample.conversation.tool_rewards}
 
 
 def _verl_batched(samples: Sequence[Sample], context: Context) -> Arguments:
@@ -86,15 +113,21 @@ def _verl_batched(samples: Sequence[Sample], context: Context) -> Arguments:
 
 def _trl(samples: Sequence[Sample], context: Context) -> Arguments:
     columns = {name: [find(each.prompt.columns, name, None) for each in samples] for name in context.columns}
+    prompts, completions = zip(*map(_prompt_and_completion, samples), strict=True)
     return columns | {
-        "prompts": [each.prompt.messages or each.prompt.text for each in samples],
-        "completions": [
-            [{"role": "assistant", "content": each.text}] if each.prompt.messages else each.text
-            for each in samples
-        ],
+        "prompts": list(prompts),
+        "completions": list(completions),
         "completion_ids": [each.ids for each in samples],
         "trainer_state": context.trainer_state,
     }
+
+
+def _prompt_and_completion(sample: Sample) -> tuple[Any, Any]:
+    if talk := sample.conversation:
+        return talk.messages[: talk.prompt_messages], talk.messages[talk.prompt_messages :]
+    if sample.prompt.messages:
+        return sample.prompt.messages, [{"role": "assistant", "content": sample.text}]
+    return sample.prompt.text, sample.text
 
 
 def _openrlhf(samples: Sequence[Sample], context: Context) -> Arguments:
@@ -136,7 +169,7 @@ def _numbers(values: dict[Any, Any]) -> dict[str, float]:
     return {str(name): number for name, value in values.items() if (number := _number(value)) is not None}
 
 
-def _verl_grade(value: Any) -> Grade:
+def verl_grade(value: Any) -> Grade:
     if not isinstance(value, dict):
         return _score(value), {}
     if "score" not in value:
@@ -186,12 +219,12 @@ CONTRACTS = {
     "verl_batched": Contract(
         ("solution_strs", "data_sources", "ground_truths", "extra_infos"),
         _verl_batched,
-        lambda value, count, logs: [_verl_grade(each) for each in _each(value, count)],
+        lambda value, count, logs: [verl_grade(each) for each in _each(value, count)],
     ),
     "verl": Contract(
         ("solution_str", "data_source", "ground_truth", "extra_info"),
         _verl,
-        lambda value, count, logs: [_verl_grade(value)],
+        lambda value, count, logs: [verl_grade(value)],
         batched=False,
     ),
 }
@@ -208,7 +241,7 @@ def recognise(function: Any, name: str) -> Signature:
     names = [each.name for each in named]
     takes_any = inspect.Parameter.VAR_KEYWORD in kinds
     fits = [key for key, contract in CONTRACTS.items() if contract.given[0] in names]
-    if "completion_ids" in names:
+    if "completion_ids" in names or "environments" in names:
         fits.append("trl")
     if not fits and takes_any:  # the response may be read from **kwargs
         fits = [key for key, each in CONTRACTS.items() if names and names[0] in each.given]
@@ -226,7 +259,9 @@ def recognise(function: Any, name: str) -> Signature:
     required = tuple(key for key, each in zip(names, named, strict=True) if each.default is each.empty)
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     marker = assistant_marker_in(function) if fits[0].startswith("verl") else None
-    return Signature(name, fits[0], is_async, tuple(names), required, takes_any, marker)
+    constants = getattr(getattr(function, "__code__", None), "co_consts", ())  # as in kwargs["environments"]
+    live = fits[0] == "trl" and ("environments" in names or (takes_any and "environments" in constants))
+    return Signature(name, fits[0], is_async, tuple(names), required, takes_any, marker, live)
 
 
 def columns_for(signature: Signature, columns: Sequence[str]) -> list[str]:

@@ -15,6 +15,7 @@ from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import InProcess
 from rlhf.rewards.contracts import CONTRACTS, FORMS, Arguments, Context, Sample, Signature, columns_for
 from rlhf.rewards.graders import grader_for
+from rlhf.rewards.samples import as_written
 from rlhf.rewards.sources import BUILT_IN, Question, source_of
 
 _RESERVED = ("mean", "failed", "model", "length_penalty")  # other names under reward/
@@ -22,7 +23,12 @@ _RESERVED = ("mean", "failed", "model", "length_penalty")  # other names under r
 
 class Functions:
     def __init__(
-        self, settings: RewardSettings, data: Sequence[Prompts], log: Path | None, in_process: bool
+        self,
+        settings: RewardSettings,
+        data: Sequence[Prompts],
+        log: Path | None,
+        in_process: bool,
+        has_environments: bool,
     ) -> None:
         self._graders = {} if settings.fn else _graders_by_source(data)
         entries = settings.functions or sorted(set(self._graders.values()))
@@ -37,28 +43,45 @@ class Functions:
             raise UserError(str(error) if named else f"reward.fn does not import: {error}") from None
         try:
             self.signatures: list[Signature] = self.pool.descriptions
+            self._built_in = [entry in BUILT_IN for entry in entries]
+            self.live = [has_environments and each.needs_environments for each in self.signatures]
             self._with_prompt = _given_the_prompt(settings, entries, self.signatures)
             self.names = _part_names(self.signatures)
             self._kwargs = _share_kwargs(settings, entries, self.signatures)
             columns = list({name: None for prompts in data for name in prompts.columns})
             self._columns = [columns_for(signature, columns) for signature in self.signatures]
-            for entry, signature, kwargs in zip(entries, self.signatures, self._kwargs, strict=True):
-                _check_arguments(entry, signature, kwargs, data)
+            for entry, signature, kwargs, live in zip(
+                entries, self.signatures, self._kwargs, self.live, strict=True
+            ):
+                _check_arguments(entry, signature, kwargs | ({"environments": []} if live else {}), data)
         except BaseException:
             self.pool.close()
             raise
 
     def applies(self, function: int, sample: Sample) -> bool:
-        """A grader that a `data_source` has chosen is for that source's samples only."""
+        """A grader that a `data_source` has chosen is for that source's samples that have no other reward."""
+        talk = sample.conversation
+        if self.live[function] or (talk and (talk.is_final or (self._graders and talk.grade))):
+            return False
         return not self._graders or self._graders[sample.prompt.source] == self.signatures[function].name
 
     def question(self, function: int, samples: Sequence[Sample], state: SimpleNamespace) -> Question:
         """The arguments of the function's contract that it takes, with its own `reward.kwargs`."""
         signature = self.signatures[function]
+        if self._built_in[function]:  # a tool's result must not pass for the answer
+            samples = [
+                as_written(each, each.conversation.last_reply) if each.conversation else each
+                for each in samples
+            ]
         context = Context(self._columns[function], state, signature in self._with_prompt)
         offered = CONTRACTS[signature.contract].arguments(samples, context)
         taken = {name: value for name, value in offered.items() if signature.accepts(name)}
         return Question(len(samples), taken | self._kwargs[function])
+
+
+def has_graders(data: Sequence[Prompts]) -> bool:
+    """Whether every row's `data_source` chooses one."""
+    return all(source and grader_for(source) for prompts in data for source in prompts.sources)
 
 
 def _graders_by_source(data: Sequence[Prompts]) -> dict[str | None, str]:

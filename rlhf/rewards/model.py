@@ -39,7 +39,12 @@ class RewardModel:
         results: dict[int, Grade | Failure] = {}
         texts, plain = {}, []
         for row, sample in enumerate(samples):
-            templated = bool(sample.prompt.messages and self._tokenizer.chat_template)
+            if sample.conversation and sample.conversation.is_final:
+                results[row] = None, {}
+                continue
+            templated = bool(
+                (sample.conversation or sample.prompt.messages) and self._tokenizer.chat_template
+            )
             try:
                 texts[row] = self._text(sample, templated)
                 plain.append(not templated)
@@ -63,13 +68,17 @@ class RewardModel:
         return [results[row] for row in range(len(samples))]
 
     def _text(self, sample: Sample, templated: bool) -> str:
-        if not sample.prompt.messages:
+        if sample.conversation:
+            messages = sample.conversation.messages
+        elif not sample.prompt.messages:
             return sample.prompt.text + sample.continuation(False)
-        *messages, last = sample.prompt.messages
-        if last["role"] == "assistant":  # the prompt began the reply
-            messages.append(last | {"content": last["content"] + sample.continuation(False)})
+        elif (last := sample.prompt.messages[-1])["role"] == "assistant":  # the prompt began the reply
+            messages = [
+                *sample.prompt.messages[:-1],
+                last | {"content": last["content"] + sample.continuation(False)},
+            ]
         else:
-            messages += [last, {"role": "assistant", "content": sample.text}]
+            messages = [*sample.prompt.messages, {"role": "assistant", "content": sample.text}]
         if templated:
             return self._template.render(messages, sample.prompt.variables or {})
         return "\n\n".join(message["content"] for message in messages)

@@ -1,6 +1,7 @@
 """The rewards of a run: functions that grade each sample as it ends, and a reward model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from models.errors import RunStopped
 from rlhf import console
+from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.rewards.calls import Calls
-from rlhf.rewards.contracts import Sample
-from rlhf.rewards.functions import Functions
+from rlhf.rewards.contracts import Conversation, Sample
+from rlhf.rewards.functions import Functions, has_graders
 from rlhf.rewards.model import Classify, RewardModel
 from rlhf.rewards.samples import as_written, decode_samples
 from rlhf.rewards.scores import Part, Scores, combine
@@ -39,18 +41,23 @@ class Rewards:
         *,
         steps: int = 0,
         in_process: bool = False,
+        agent: AgentSettings | None = None,
     ) -> None:
         self.settings, self.steps = settings, steps
         self.tokenizer, self.max_response_tokens = tokenizer, max_response_tokens
         self.functions: Functions | None = None
         self.model: RewardModel | None = None
-        self._start_functions = partial(Functions, settings, prompts, log, in_process)
+        self._start_functions = partial(
+            Functions, settings, prompts, log, in_process, bool(agent and agent.env)
+        )
+        # An agent or an environment may give the whole reward.
+        self._needs_graders = not (agent and (agent.fn or agent.env)) or has_graders(prompts)
         self._failure_shown = False
 
     def __enter__(self) -> Self:
         if self.settings.model:
             self.model = RewardModel(self.settings.model, self.settings.model_label)
-        if self.settings.fn or not self.settings.model:
+        if self.settings.fn or (self._needs_graders and not self.settings.model):
             self.functions = self._start_functions()
         return self
 
@@ -70,10 +77,13 @@ class Rewards:
         step: int,
         classify: Classify | None,
         texts: Sequence[str] = (),
+        conversations: Mapping[int, Conversation] = {},
     ) -> Scores:
         """The scores of a whole batch. `texts` are for responses that were written and not sampled."""
         grading = self.begin(prompts, batch.group.tolist(), step)
-        grading.add(dict(enumerate(batch.split(batch.response_ids))), dict(enumerate(texts)))
+        responses: dict[int, Any] = dict(enumerate(batch.split(batch.response_ids)))
+        responses |= {row: np.array(each.ids) for row, each in conversations.items()}
+        grading.add(responses, dict(enumerate(texts)), conversations)
         return grading.finish(batch["truncated"], classify)
 
     def check(self, scores: Scores, step: int) -> None:
@@ -107,7 +117,12 @@ class Grading:
         state = SimpleNamespace(global_step=steps_done, max_steps=rewards.steps)
         self._calls = rewards.functions and Calls(rewards.functions, groups, state)
 
-    def add(self, responses: Mapping[int, np.ndarray | Tensor], texts: Mapping[int, str] = {}) -> None:
+    def add(
+        self,
+        responses: Mapping[int, np.ndarray | Tensor],
+        texts: Mapping[int, str] = {},
+        conversations: Mapping[int, Conversation] = {},
+    ) -> None:
         """Take some responses' ids by their rows, and start the functions on them."""
         prompts = [self._prompts[self._groups[row]] for row in responses]
         decoded = decode_samples(
@@ -115,6 +130,7 @@ class Grading:
         )
         samples = dict(zip(responses, decoded, strict=True))
         samples |= {row: as_written(samples[row], text) for row, text in texts.items()}
+        samples |= {row: replace(samples[row], conversation=each) for row, each in conversations.items()}
         self._samples |= samples
         if self._calls:
             self._calls.add(samples)
@@ -128,4 +144,8 @@ class Grading:
             weight = settings.weights[-1] if settings.weights else 1.0
             of_model.append(Part("model", weight, rewards.model.grade(samples, self._groups, classify)))
         of_functions = self._calls.parts() if self._calls else []
-        return combine(of_functions + of_model, samples, truncated, settings, rewards.max_response_tokens)
+        own = [sample.conversation and sample.conversation.grade for sample in samples]
+        of_agent = [Part("agent", 1.0, [each or (None, {}) for each in own])] if any(own) else []
+        return combine(
+            of_agent + of_functions + of_model, samples, truncated, settings, rewards.max_response_tokens
+        )

@@ -37,7 +37,7 @@ def source_of(entry: str, timeout_s: float, headers: dict[str, str]) -> Source:
     limit_name = f"reward.timeout_s={timeout_s:g}"
     if not is_url(entry):
         place = BUILT_IN.get(entry, entry).partition(":")[0]
-        return Source(place, partial(_load_function, entry), timeout_s, limit_name)
+        return Source(place, partial(load_function, entry), timeout_s, limit_name)
     from rlhf.rewards.remote import Server
 
     server = Server(entry, timeout_s, headers)
@@ -45,7 +45,7 @@ def source_of(entry: str, timeout_s: float, headers: dict[str, str]) -> Source:
     return Source("", partial(_load_server, server), server.longest_call_s, limit_name)
 
 
-def _load_function(entry: str, folder: Folder) -> Plugin:
+def load_function(entry: str, folder: Folder) -> Plugin:
     place, _, name = BUILT_IN.get(entry, entry).partition(":")
     try:
         if name or file_of(place):

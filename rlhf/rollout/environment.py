@@ -1,11 +1,13 @@
-"""The policy, the prompts and the rewards of an RL run: one response to a prompt, and then its reward."""
+"""The policy, the prompts and the rewards of an RL run, and its agent if it has one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
+from rlhf.agents.agents import Agents
+from rlhf.agents.episodes import Setup
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
@@ -13,6 +15,8 @@ from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
 from rlhf.runs.checkpoints import start_time
 from workers.spec import Sampling
+
+AGENT_ALLOWANCE = 4096  # tokens that tools' schemas or an agent's own words may add to a row's prompt
 
 
 class Environment:
@@ -26,21 +30,56 @@ class Environment:
         if limit >= context:
             raise UserError(f"rollout.max_response_tokens is {limit}, but the model's context is {context}")
         read = partial(
-            load_prompts, config.data, tokenizer=policy.tokenizer, room=context - limit, now=policy.started
+            load_prompts,
+            config.data,
+            tokenizer=policy.tokenizer,
+            room=context - limit,
+            now=policy.started,
+            optional=bool(config.agent.env),
         )
         self.prompts = read("train" if training else "val")
         self.val_prompts = read("val") if training and config.data.val else None
         data_sets = [each for each in (self.prompts, self.val_prompts) if each]
 
-        batch, val, stop_ids = config.batch, config.val, policy.stop_ids
-        self.sampling = Sampling(batch.samples_per_prompt, limit, stop_ids, config.rollout.temperature)
-        self.val_sampling = Sampling(val.samples_per_prompt, limit, stop_ids, val.temperature, val.top_p)
-        self.longest_prompt = longest = max(each.longest for each in data_sets)
+        batch, val, rollout = config.batch, config.val, config.rollout
+        sampling = partial(Sampling, max_tokens=limit, stop_ids=policy.stop_ids, stop=tuple(rollout.stop))
+        self.sampling = sampling(batch.samples_per_prompt, temperature=rollout.temperature)
+        self.val_sampling = sampling(val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p)
+        if rollout.stop and not policy.tokenizer.is_fast:
+            raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
+        longest = max(each.longest for each in data_sets)
+        if config.agent.is_set:
+            longest = min(
+                max(longest, config.data.max_prompt_tokens or longest + AGENT_ALLOWANCE), context - limit
+            )
+        self.longest_prompt = longest
         self.spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
-        self._new_rewards = partial(Rewards, config.reward, data_sets, policy.tokenizer, limit)
+        self._new_rewards = partial(
+            Rewards, config.reward, data_sets, policy.tokenizer, limit, agent=config.agent
+        )
+        self.agents: Agents | None = None
 
     @contextmanager
     def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
-        """Within this block the reward functions run, as `rewards`. `steps` is the run's length."""
-        with self._new_rewards(logs and logs / "rewards.log", steps=steps) as self.rewards:
+        """Within this block users' code runs, as `rewards` and `agents`. `steps` is the run's length."""
+        with ExitStack() as stack:
+            self.rewards = stack.enter_context(self._new_rewards(logs and logs / "rewards.log", steps=steps))
+            if self.config.agent.is_set:
+                self.agents = stack.enter_context(
+                    closing(Agents(self._setup(), logs and logs / "agents.log"))
+                )
             yield
+
+    def _setup(self) -> Setup:
+        config, policy = self.config, self.policy
+        return Setup(
+            config.agent,
+            config.reward,
+            policy.folder,
+            config.data.chat_template_kwargs,
+            policy.started,
+            policy.stop_ids,
+            self.sampling.stop,
+            self.longest_prompt,
+            self.sampling.max_tokens,
+        )

@@ -14,7 +14,7 @@ _TRIAL_ROWS = 4
 def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] | None:
     """Call the reward functions on a few rows, with the row's answer and then its prompt as the response."""
     rewards = environment.rewards
-    if rewards.settings.model and not rewards.settings.fn:
+    if environment.agents or not rewards.functions:  # an agent's rewards expect a conversation
         return None
     prompts = [environment.prompts[index] for index in range(min(_TRIAL_ROWS, len(environment.prompts)))]
     responses, group, limit = [], [], environment.sampling.max_tokens

@@ -2,12 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf.console import printable
 from rlhf.data.prompts import Prompt
+from rlhf.rewards.contracts import Conversation
 from rlhf.runs.files import by_step, json_line
 from workers.batch import Batch
 
@@ -15,28 +16,42 @@ from workers.batch import Batch
 _PER_TOKEN = {"logprobs": "sampler_logprobs", "advantages": "advantages", "values": "values"}
 
 
-def sample_rows(prompts: Sequence[Prompt], batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]]:
+def sample_rows(
+    prompts: Sequence[Prompt],
+    batch: Batch,
+    tokenizer: Any,
+    count: int,
+    conversations: Mapping[int, Conversation] = {},
+) -> list[dict[str, Any]]:
     """The batch's first responses. `raw_reward` is their reward before normalisation and any KL penalty."""
     rows = []
-    stop = 0
+    stop, prompt_ids = 0, batch.prompts()
     for index in range(min(count, len(batch))):
         start, stop = stop, stop + int(batch.response_lengths[index])
         prompt, ids = prompts[int(batch.group[index])], batch.response_ids[start:stop].tolist()
         reward = float(batch["raw_reward"][index])
+        talk = conversations.get(index)
         rows.append(
             {
                 "prompt": prompt.text,
                 "response": tokenizer.decode(
-                    ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                    talk.ids if talk else ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
                 ),
                 "row": printable(prompt.where),
-                "prompt_ids": prompt.ids,
+                "prompt_ids": prompt_ids[int(batch.group[index])].tolist(),
                 "response_ids": ids,
                 "reward": None if math.isnan(reward) else reward,
                 "truncated": bool(batch["truncated"][index]),
                 **{name: batch[key][start:stop].tolist() for name, key in _PER_TOKEN.items() if key in batch},
             }
         )
+        if talk:
+            rows[-1] |= {"messages": talk.messages, "prompt_messages": talk.prompt_messages}
+            rows[-1] |= {"tool_rewards": talk.tool_rewards} if talk.tool_rewards else {}
+            rows[-1] |= {
+                "mask": batch["sampled"][start:stop].int().tolist(),
+                "after": batch["after"][start:stop].tolist(),
+            }
     return rows
 
 

@@ -120,7 +120,11 @@ def test_the_quickstart_runs_with_a_tiny_model(translate, tiny, cluster, tmp_pat
 
 
 GRPO = "algorithm.adv_estimator=grpo A.rollout.n=5"
+TURNS = "A.rollout.multi_turn"
 CASES = {
+    f"{TURNS}.enable=True {TURNS}.tool_config_path=t.yaml {TURNS}.max_user_turns=3 {TURNS}.format=gpt-oss": {
+        "agent": {"tools": "t.yaml", "max_turns": 4, "format": "harmony", "max_reply_tokens": 256}
+    },
     f"{GRPO} A.actor.use_kl_loss=True": {
         "algorithm": {
             "advantage": "grpo",

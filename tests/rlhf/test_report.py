@@ -121,6 +121,22 @@ def test_text_from_a_run_stays_text(visit, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_episode_shows_its_conversation_and_its_trained_tokens(visit, tmp_path):
+    run, call = write_run(tmp_path, [], [("abcd", 1)]), {"function": {"name": HOSTILE, "arguments": {}}}
+    row = json.loads((file := run / "samples/step_1.jsonl").read_text().splitlines()[0])
+    row["messages"] = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+    row["messages"].append({"role": "tool", "content": HOSTILE})
+    row |= {"prompt_ids": byte_tokenizer().encode("?").ids, "mask": [1, 0, 1, 1], "after": [0, 1, 0, 3]}
+    write_jsonl(file, [row])
+    page, troubles = visit(report(run))
+    said, result = page.locator("#best .message").all_text_contents()
+    assert json.loads(said.removeprefix("assistant: ")) == call["function"] and result == f"tool: {HOSTILE}"
+    assert page.locator("#best .trained").all_text_contents() == ["a", "c", "d"]
+    assert page.locator("#best .response").text_content() == "ab\n[a branch after token 1]\ncd"
+    assert (page.evaluate("window.ran"), troubles) == (None, [])
+
+
+@pytest.mark.slow
 def test_runs_overlay_with_their_warnings_and_differences(visit, tmp_path):
     first, second = (
         write_run(

@@ -20,6 +20,7 @@ _RULES = (
     rules.critic,
     rules.data,
     rules.reward,
+    rules.agent,
     rules.advantage,
     rules.loss,
     rules.kl,
@@ -30,7 +31,19 @@ _RULES = (
     rules.records,
 )
 _NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model")
-_ORDER = ("model", "data", "reward", "algorithm", "batch", "rollout", "val", "actor", "critic", "parallel")
+_ORDER = (
+    "model",
+    "data",
+    "reward",
+    "algorithm",
+    "batch",
+    "rollout",
+    "agent",
+    "val",
+    "actor",
+    "critic",
+    "parallel",
+)
 
 
 def from_verl(arguments: Sequence[str]) -> None:

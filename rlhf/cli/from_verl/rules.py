@@ -1,7 +1,17 @@
 """From verl's settings to ours, one subject at a time."""
 
 from rlhf.cli.from_verl.translation import Translation
-from rlhf.config.verl_keys import ACTOR, FUNCTION, KNOWN, MODEL, RENAMED, ROLLOUT, ours_for, why_not_needed
+from rlhf.config.verl_keys import (
+    ACTOR,
+    FUNCTION,
+    KNOWN,
+    MODEL,
+    RENAMED,
+    ROLLOUT,
+    TURNS,
+    ours_for,
+    why_not_needed,
+)
 
 _PRESETS = {
     **{"gae": "ppo", "grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"},
@@ -9,6 +19,7 @@ _PRESETS = {
 }
 _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
+_TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _MOST_ROUNDS = 10  # of dynamic sampling, where verl has no limit
 
@@ -58,6 +69,27 @@ def reward(verl: Translation) -> None:
         verl.notes.append(
             "Each row's data_source picks a grader, which gives 1 or 0; verl's for DAPO gives -1."
         )
+
+
+def agent(verl: Translation) -> None:
+    files = [f"{TURNS}.{name}_path" for name in ("tool_config", "function_tool")]
+    enabled, loop = f"{TURNS}.enable", f"{ROLLOUT}.agent.default_agent_loop"
+    if verl[loop] not in ("single_turn_agent", "tool_agent"):
+        verl.unsupported("write the loop as agent.fn", loop)
+    if not (paths := [verl[key] for key in files if verl[key]]):
+        return
+    verl.put("agent.tools", paths if len(paths) > 1 else paths[0], *files, enabled, loop)
+    replies, results, length, format_ = (
+        f"{TURNS}.{name}"
+        for name in ("max_assistant_turns", "max_user_turns", "max_tool_response_length", "format")
+    )
+    # Without a limit only the response's length ends an episode, and a turn has at least one token.
+    limits = verl[replies], verl[results] and verl[results] + 1, verl["data.max_response_length"]
+    verl.put("agent.max_turns", min(filter(None, limits)), replies, results)
+    verl.put("agent.max_reply_tokens", max(verl[length], 8), length)
+    verl.put("agent.format", _TOOL_FORMATS.get(verl[format_], verl[format_]), format_)
+    verl.notes.append("verl cuts a tool's result by characters. Here the same number counts tokens.")
+    verl.notes.append("Every row gets the tools here, unless its agent_name is single_turn_agent.")
 
 
 def advantage(verl: Translation) -> None:

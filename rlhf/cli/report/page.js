@@ -16,6 +16,7 @@ const HEADLINES = [
   ["KL from the reference", ["actor/ref_kl"]],
   ["Entropy", ["actor/entropy"]],
   ["Response length", ["response/mean_tokens"]],
+  ["Turns", ["agent/turns"]],
   ["Sampler's gap", ["rollout/logprob_gap"]],
   ["Gradient norm", ["actor/grad_norm"]],
 ];
@@ -95,11 +96,18 @@ function showSamples({ best, worst, logged, unscored }) {
       const card = add(byId(id), "div", "", "sample");
       add(card, "b", `reward ${Number(sample.reward.toPrecision(4))}`);
       add(card, "span", sample.truncated ? " truncated" : "", "note");
+      for (const [role, text] of sample.messages ?? []) {
+        const message = add(card, "div", "", "message");
+        add(message, "b", `${role}: `);
+        add(message, "span", text);
+      }
+      if (sample.messages) add(card, "div", "Its tokens, with the trained ones underlined:", "note");
       add(card, "div", sample.prompt, "prompt");
       const response = add(card, "div", "", "response");
       for (const [text, advantage] of sample.tokens) {
         const token = add(response, "span", text);
         if (advantage === null) continue;
+        if (sample.messages) token.className = "trained";
         const strength = scale && (0.55 * Math.abs(advantage)) / scale;
         token.style.backgroundColor = `rgb(${advantage > 0 ? "40 130 240" : "245 120 20"} / ${strength})`;
         token.title = `advantage ${advantage}`;

@@ -14,7 +14,7 @@ from tokenizers.decoders import DecodeStream
 from models.errors import UserError
 from rlhf.runs.files import by_step
 
-MAX_STEPS = 20
+MAX_STEPS, MAX_MESSAGES = 20, 64
 EACH_END = 3  # of a step's ranking
 MAX_TOKENS, MAX_CHARACTERS = 4096, 4000  # beyond these, the middle of a response or a prompt is left out
 
@@ -60,15 +60,36 @@ def _read(file: Path) -> list[dict[str, Any]]:
 
 
 def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    """`tokens` pairs each text with its advantage, or with null."""
+    prompt, is_agents = row["prompt"], "after" in row
     tokens: list[tuple[str, float | None]] = [(_shortened(row["response"]), None)]
-    if tokenizer and "advantages" in row:
-        advantages = (float(f"{each:.3g}") if isfinite(each) else None for each in row["advantages"])
-        tokens = list(zip(pieces(tokenizer, row["response_ids"]), advantages, strict=True))
-        if (surplus := len(tokens) - MAX_TOKENS) > 0:
-            tokens[MAX_TOKENS // 2 : -MAX_TOKENS // 2] = [(f"\n[{surplus:,} tokens left out]\n", None)]
-    prompt = _shortened(row["prompt"])
-    return {"prompt": prompt, "tokens": tokens, "reward": row["reward"], "truncated": row["truncated"]}
+    if tokenizer and ("advantages" in row or is_agents):
+        tokens = _tokens(row, tokenizer)
+    if tokenizer and is_agents:  # whose first call may hold more than the row's prompt
+        prompt = tokenizer.decode(row["prompt_ids"], skip_special_tokens=False)
+    shown = {"prompt": _shortened(prompt), "tokens": tokens}
+    shown |= {"messages": list(map(_line_of, row["messages"][:MAX_MESSAGES]))} if is_agents else {}
+    return shown | {"reward": row["reward"], "truncated": row["truncated"]}
+
+
+def _tokens(row: dict[str, Any], tokenizer: Tokenizer) -> list[tuple[str, float | None]]:
+    """Each token's text with its advantage, or with None where it is not trained on."""
+    ids, tokens = row["response_ids"], list[tuple[str, float | None]]()
+    advantages, mask = row.get("advantages", [0] * len(ids)), row.get("mask", [1] * len(ids))
+    for at, (text, advantage, trained) in enumerate(
+        zip(pieces(tokenizer, ids), advantages, mask, strict=True)
+    ):
+        if "after" in row and row["after"][at] != len(row["prompt_ids"]) + at - 1:
+            tokens.append((f"\n[a branch after token {row['after'][at] + 1}]\n", None))
+        tokens.append((text, float(f"{advantage:.3g}") if trained and isfinite(advantage) else None))
+    if (surplus := len(tokens) - MAX_TOKENS) > 0:
+        tokens[MAX_TOKENS // 2 : -MAX_TOKENS // 2] = [(f"\n[{surplus:,} tokens left out]\n", None)]
+    return tokens
+
+
+def _line_of(message: dict[str, Any]) -> tuple[str, str]:
+    calls = [json.dumps(each["function"], ensure_ascii=False) for each in message.get("tool_calls", ())]
+    parts = filter(None, [message.get("reasoning_content"), message["content"], *calls])
+    return message["role"], _shortened("\n".join(parts))
 
 
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:

@@ -1,0 +1,185 @@
+"""`chat`, the one primitive: from messages to the policy's reply, with every token on record."""
+
+import asyncio
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from transformers.utils import get_json_schema
+
+from rlhf.agents.channel import Answer, Ask
+from rlhf.agents.contexts import Contexts, Spelling
+from rlhf.agents.episodes import Setup, Task
+from rlhf.agents.formats import Format, MalformedCall, Schemas
+from rlhf.agents.messages import normalised
+from rlhf.agents.tree import Turn, shared_start
+from rlhf.data.messages import Message, Messages
+
+EMPTY_REPLIES = 32  # that an agent gets once its episode is at a limit, so that it can end by itself
+
+
+class EpisodeOver(BaseException):
+    """No `Exception`, so that an agent's own retries do not catch it."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """The policy, as an agent's process knows it."""
+
+    setup: Setup
+    contexts: Contexts
+    format: Format
+
+
+class Reply(NamedTuple):
+    message: Message
+    prompt_tokens: int = 0
+    tokens: int = 0
+    truncated: bool = True
+    malformed: str | None = None  # why a tool call in it cannot be read
+
+
+class Call(NamedTuple):
+    turn: Turn
+    messages: Messages  # with the reply
+
+
+class Chat:
+    """One episode's. It may be called from several tasks and threads at once."""
+
+    def __init__(
+        self,
+        model: Model,
+        task: Task,
+        sample: Callable[[Ask, Schemas], Future[Answer | None]],
+        serve: Callable[["Chat"], str],
+    ) -> None:
+        self._model, self._task, self._sample, self._serve = model, task, sample, serve
+        self._trusted = [message["content"] for message in task.prompt.messages or ()]
+        self._calls: list[Call] = []
+        self._spellings: list[Spelling] = []
+        self._repeats: Counter[bytes] = Counter()  # of each context
+        self._callers: set[object] = set()
+        self._begun = self._refused = self._tokens = 0
+        self._limit: int | None = None  # on `_tokens`, known from the first call on
+        self._lock = threading.Lock()
+        self.truncated = False
+        self.waiting = 0  # calls under way
+        self.counts: Counter[str] = Counter()
+
+    @property
+    def base_url(self) -> str:
+        """An OpenAI-compatible endpoint on loopback, for this episode alone."""
+        return self._serve(self)
+
+    async def __call__(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Message:
+        """The assistant's message. `tools` are schemas or functions. The text ends before a `stop` string."""
+        return (await self.reply(messages, tools, max_tokens, stop)).message
+
+    async def reply(
+        self, given: Any, tools: Sequence[Any] | None, max_tokens: int | None = None, stop: Any = None
+    ) -> Reply:
+        messages, stops = normalised(given), (stop,) if isinstance(stop, str) else tuple(stop or ())
+        if not all(isinstance(each, str) and each for each in stops):
+            raise ValueError(f"stop must be a text or a list of texts, none of them empty, not {stop!r:.80}")
+        if max_tokens is not None and (not isinstance(max_tokens, int) or max_tokens < 1):
+            raise ValueError(f"max_tokens must be at least 1, not {max_tokens!r:.80}")
+        variables = dict(self._task.prompt.variables or {})
+        if tools is not None:
+            variables["tools"] = [get_json_schema(each) if callable(each) else each for each in tools] or None
+        if schemas := variables.get("tools") or []:
+            self._model.format.require_tools()
+        text = self._model.contexts.render(messages, variables, self._trusted)
+        with self._lock:
+            context = self._model.contexts.encode(text, self._spellings)
+            ask, room = self._admitted(context, max_tokens, stops)
+        if ask is None:
+            return Reply({"role": "assistant", "content": ""}, len(context))
+        try:
+            answer = await asyncio.wrap_future(self._sample(ask, schemas))
+        finally:
+            with self._lock:
+                self.waiting -= 1
+        if answer is None:
+            raise EpisodeOver("the step has been given up")
+        turn = Turn(context, answer.ids.tolist(), answer.logprobs)
+        with self._lock:
+            reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
+            self._tokens += len(context) - shared_start(context, self.turns)[0] + len(turn.sampled)
+            self._calls.append(Call(turn, [*messages, *normalised([reply.message])]))
+            self.truncated |= answer.truncated and ask.max_tokens == room
+        return reply
+
+    def _admitted(
+        self, context: list[int], max_tokens: int | None, stops: tuple[str, ...]
+    ) -> tuple[Ask | None, int]:
+        """The request, unless the episode is at a limit; and the tokens that the limits leave for it."""
+        setup = self._model.setup
+        if self._limit is None:
+            if not 0 < len(context) <= setup.max_prompt_tokens:
+                raise ValueError(
+                    f"the first model call has {len(context)} tokens, and 1 to {setup.max_prompt_tokens} "
+                    "fit. Shorten it, or raise data.max_prompt_tokens"
+                )
+            self._limit = len(context) + setup.max_response_tokens
+        room = self._limit - self._tokens - (len(context) - shared_start(context, self.turns)[0])
+        room = min(room, setup.settings.max_turn_tokens or room)
+        if room <= 0 or self._begun >= setup.settings.max_turns:
+            self.truncated, self._refused = True, self._refused + 1
+            if self._refused > EMPTY_REPLIES:
+                raise EpisodeOver("it went on after agent.max_turns or rollout.max_response_tokens")
+            return None, 0
+        self._begun, self.waiting = self._begun + 1, self.waiting + 1
+        self._callers.add(asyncio.current_task())
+        # From the call itself, so that neither a tool's speed nor the order of concurrent calls matters.
+        digest = hashlib.sha256(repr((self._task.seed, context, stops, max_tokens)).encode()).digest()
+        self._repeats[digest] += 1
+        seed = (int.from_bytes(digest[:8]) >> 2) + self._repeats[digest]
+        tokens = min(room, max_tokens or room)
+        return Ask(self._task.number, context, seed, tokens, (*setup.stop, *stops)), room
+
+    def _read(
+        self, context_text: str, turn: Turn, seed: int, stops: tuple[str, ...], tools: Schemas
+    ) -> Reply:
+        contexts = self._model.contexts
+        has_ended = turn.sampled[-1] in self._model.setup.stop_ids
+        said = turn.sampled[:-1] if has_ended else turn.sampled
+        # A template may end a past turn with another token than the sampled one, as gpt-oss's does.
+        for ids in (said, turn.sampled) if has_ended else (said,):
+            spelt = context_text + contexts.continuation(turn.context, ids)
+            self._spellings.append(Spelling(spelt, turn.context + ids))
+        text = contexts.continuation(turn.context, said)
+        text = text[: min((text.index(each) for each in stops if each in text), default=None)]
+        sizes = len(turn.context), len(turn.sampled)
+        try:
+            message = self._model.format.parse(context_text, text, tools)
+        except MalformedCall as error:
+            self.counts["malformed_calls"] += 1
+            return Reply({"role": "assistant", "content": text}, *sizes, malformed=str(error))
+        for index, call in enumerate(message.get("tool_calls", ())):
+            # Templates may print the id, so it follows from the seed. Mistral's wants nine characters.
+            call["id"] = hashlib.sha256(f"{seed} {index}".encode()).hexdigest()[:9]
+        self.counts["tool_calls"] += len(message.get("tool_calls", ()))
+        return Reply(message, *sizes)
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [call.turn for call in self._calls]
+
+    def calls_in_order(self) -> list[Call]:
+        """One task's calls keep their order. Those of several are sorted, so that no race shows."""
+        if len(self._callers) == 1:
+            return list(self._calls)
+        return sorted(
+            self._calls, key=lambda call: (len(call.messages), len(call.turn.context), call.turn[:2])
+        )

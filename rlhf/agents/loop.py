@@ -1,0 +1,92 @@
+"""The loop behind `agent.tools` and `agent.env`: the model speaks, and tools or the environment answer."""
+
+import time
+from typing import Any
+
+from pydantic import ValidationError
+
+from rlhf.agents.chat import Chat, Model
+from rlhf.agents.environments import Live
+from rlhf.agents.limits import Clock
+from rlhf.agents.messages import text_of
+from rlhf.agents.tools import Tool, by_name
+from rlhf.data.columns import Row, find
+from rlhf.data.messages import Message, Messages
+
+
+class Loop:
+    """One episode."""
+
+    def __init__(
+        self, model: Model, clock: Clock, chat: Chat, row: Row, tools: list[Tool], live: Live | None
+    ) -> None:
+        self._model, self._clock, self._chat, self._row, self._live = model, clock, chat, row, live
+        self._tools = by_name([*_chosen_by(row, tools), *(live.tools if live else ())])
+        self.messages: Messages = [dict(message) for message in row["prompt"]]
+        self.tool_rewards: list[float] = []
+        if live and live.opening:
+            self.messages = self.messages or [{"role": "user", "content": ""}]
+            separator = "\n\n" if live.is_stepped and self.messages[-1]["content"] else ""  # TRL has none
+            self.messages[-1]["content"] += separator + live.opening
+
+    async def play(self) -> None:
+        """Until a reply calls no tool, the environment is done, or a limit is reached."""
+        chat, live, schemas = self._chat, self._live, [tool.schema for tool in self._tools.values()]
+        while not (live and live.done):
+            reply = await chat.reply(self.messages, schemas or None)
+            if not reply.tokens:
+                return
+            self.messages.append(reply.message)
+            if reply.malformed and not reply.truncated:
+                self._answer({"role": "tool"}, _error(f"the tool call cannot be read: {reply.malformed}"))
+            elif calls := reply.message.get("tool_calls"):
+                for call in calls:  # in order, since they may share state
+                    name, arguments = call["function"]["name"], call["function"]["arguments"]
+                    head = {"role": "tool", "name": name, "tool_call_id": call["id"]}
+                    self._answer(head, await self._call(name, arguments))
+            elif live and live.is_stepped:
+                self._answer({"role": "user"}, await self._step(live, reply.message["content"]))
+            else:
+                return
+
+    def _answer(self, head: Message, text: str) -> None:
+        limit = self._model.setup.settings.max_reply_tokens
+        self.messages.append(head | {"content": self._model.contexts.shortened(text_of(text), limit)})
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+        counts = self._chat.counts
+        if name not in self._tools:
+            counts["unknown_tools"] += 1
+            return _error(f"there is no tool {name!r}; there are: {', '.join(self._tools)}")
+        started, failed = time.perf_counter(), False
+        try:
+            text, reward = await self._clock.limited(self._tools[name].call(arguments, self._row))
+            self.tool_rewards += [] if reward is None else [reward]
+        except Exception as error:
+            text, failed = _error(str(error)), True
+            counts["tool_timeouts"] += isinstance(error, TimeoutError)
+        counts.update({f"tool/{name}/calls": 1, f"tool/{name}/errors": failed, "tool_errors": failed})
+        counts[f"tool/{name}/seconds"] += time.perf_counter() - started  # type: ignore[assignment]
+        return text
+
+    async def _step(self, live: Live, reply: str) -> str:
+        try:
+            return await live.step(reply)
+        except ValidationError as error:
+            self._chat.counts["malformed_calls"] += 1
+            faults = (f"{'.'.join(map(str, each['loc']))} {each['msg']}".strip() for each in error.errors())
+            return _error(f"that is no action: {'; '.join(faults)}")
+
+
+def _chosen_by(row: Row, tools: list[Tool]) -> list[Tool]:
+    """verl's data may choose among the tools, or do without them."""
+    if find(row, "agent_name", None) == "single_turn_agent":
+        return []
+    names = find(row, "extra_info.tool_selection", None)
+    if names is not None and (unknown := set(names) - {tool.name for tool in tools}):
+        raise ValueError(f"extra_info.tool_selection names {min(unknown)!r}, which agent.tools lacks")
+    return [tool for tool in tools if names is None or tool.name in names]
+
+
+def _error(text: str) -> str:
+    return str({"error": text})  # as TRL shows it

@@ -1,0 +1,41 @@
+"""A stand-in for the model, so that `rlhf check` can play an episode without weights."""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from rlhf.agents.channel import Answer, Ask
+from rlhf.agents.chat import Model
+from rlhf.agents.contexts import Spelling
+from rlhf.agents.formats import Schemas
+from rlhf.data.prompts import Prompt
+
+_EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+
+
+class Script:
+    """It calls the first tool once, with made-up arguments, and from then on gives the row's answer."""
+
+    def __init__(self, model: Model, prompt: Prompt) -> None:
+        self._model, self._prompt, self._has_called = model, prompt, False
+
+    def __call__(self, ask: Ask, tools: Schemas) -> Future[Answer | None]:
+        text = "I do not know." if self._prompt.answer is None else str(self._prompt.answer)
+        if tools and not self._has_called:
+            function, self._has_called = tools[0].get("function", tools[0]), True
+            parameters = function.get("parameters") or {}
+            kinds = {
+                name: parameters["properties"][name].get("type") for name in parameters.get("required", ())
+            }
+            arguments = {name: _EXAMPLES.get(str(kind), "1") for name, kind in kinds.items()}
+            call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+            text = (self._model.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
+            opened = self._model.contexts.decode(ask.context[-4:]).rstrip().endswith("<think>")
+            text = f"</think>{text}" if opened and "</think>" not in text else text
+        tokenizer, stop_ids = self._model.contexts.template.tokenizer, self._model.setup.stop_ids
+        end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])
+        whole = self._model.contexts.encode(text, [Spelling("", [])]) + end
+        ids = np.array(whole[: ask.max_tokens], np.int32)
+        future: Future[Answer | None] = Future()
+        future.set_result(Answer(ids, np.zeros(len(ids), np.float32), len(ids) < len(whole)))
+        return future

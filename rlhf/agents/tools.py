@@ -1,0 +1,194 @@
+"""From `agent.tools` to tools: Python functions, MCP servers and verl's tool config."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from transformers.utils import get_json_schema
+
+from models.errors import UserError
+from rlhf.agents import verl_tools
+from rlhf.agents.limits import awaited
+from rlhf.agents.messages import text_of
+from rlhf.data.columns import Row
+from rlhf.plugins.loading import Folder
+from rlhf.secrets import masked
+
+MCP_START_S = 120
+
+
+class Result(NamedTuple):
+    text: str
+    reward: float | None = None  # verl's tools give one
+
+
+@dataclass(frozen=True)
+class Tool:
+    schema: dict[str, Any]  # OpenAI's
+    call: Callable[[dict[str, Any], Row], Awaitable[Result]]  # given the arguments and the episode's row
+
+    @property
+    def name(self) -> str:
+        return self.schema["function"]["name"]
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if named.setdefault(tool.name, tool) is not tool:
+            raise UserError(f"two tools are called {tool.name}; rename one")
+    return named
+
+
+def load_tools(entry: str, folder: Folder) -> list[Tool]:
+    try:
+        if entry.startswith(("http://", "https://")):
+            tools = _from_mcp(entry)
+        elif entry.endswith((".json", ".yaml", ".yml")):
+            tools = _from_config(Path(entry).expanduser(), folder)
+        else:
+            tools = _from_python(entry, folder)
+        if not tools:
+            raise UserError("it has no tools")
+    except UserError as error:
+        raise UserError(f"agent.tools: {masked(entry)}: {error}") from None
+    return tools
+
+
+def _from_python(entry: str, folder: Folder) -> list[Tool]:
+    """The named function; or those in `__all__`, those with verl's decorator, or all public ones."""
+    place, _, name = entry.partition(":")
+    verl_tools.provide_imports()
+    members = folder.load(place, ["__dict__"])[0]
+    if name:
+        chosen = folder.load(place, [name])[0]
+        functions = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
+    elif "__all__" in members:
+        functions = [members[each] for each in members["__all__"]]
+    else:
+        own = [
+            each
+            for each in members.values()
+            if inspect.isfunction(each) and each.__module__ == members["__name__"]
+        ]
+        public = [each for each in dict.fromkeys(own) if not each.__name__.startswith("_")]
+        functions = [each for each in own if hasattr(each, verl_tools.MARK)] or public
+    return [function_tool(each) for each in functions]
+
+
+def function_tool(function: Callable[..., Any]) -> Tool:
+    as_in_verl = getattr(function, verl_tools.MARK, None)
+    schema = (as_in_verl or {}).get("schema") or schema_of(function)
+    if as_in_verl and as_in_verl["name"]:
+        schema["function"]["name"] = as_in_verl["name"]
+
+    async def call(arguments: dict[str, Any], row: Row) -> Result:
+        value = await awaited(function, **arguments)
+        if as_in_verl:
+            return Result(*verl_tools.read(value))
+        is_parts = (
+            isinstance(value, list)
+            and value
+            and all(isinstance(each, dict) and "type" in each and "text" in each for each in value)
+        )
+        return Result(text_of(value) if is_parts else str(value))
+
+    return Tool(schema, call)
+
+
+def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # its errors share no base
+        raise UserError(
+            f"{getattr(function, '__name__', function)} needs type hints and a Google-style docstring to "
+            f"be a tool, or a leading _ to be none: {error}"
+        ) from None
+
+
+def _from_config(path: Path, folder: Folder) -> list[Tool]:
+    try:
+        config = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+        if "mcpServers" in config:
+            return [tool for server in config["mcpServers"].values() for tool in _from_mcp(server)]
+        entries = [
+            (each["class_name"], each.get("config") or {}, each.get("tool_schema"))
+            for each in config["tools"]
+        ]
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read it: {error}") from None
+    except (KeyError, TypeError, AttributeError):
+        raise UserError("it must hold `mcpServers`, or verl's `tools` with a `class_name` each") from None
+    verl_tools.provide_imports()
+    tools = []
+    for class_name, settings, schema in entries:
+        module, _, name = class_name.rpartition(".")
+        tool, schema = verl_tools.build(folder.load(module, [name])[0], settings, schema)
+        tools.append(Tool(schema, partial(_call_verl, tool, schema["function"]["name"])))
+    return tools
+
+
+async def _call_verl(tool: Any, name: str, arguments: dict[str, Any], row: Row) -> Result:
+    return Result(*await verl_tools.call(tool, name, arguments, row))
+
+
+def _from_mcp(server: str | dict[str, Any]) -> list[Tool]:
+    """One connection serves all of this process's episodes."""
+    import mcp
+
+    target: Any = server if isinstance(server, str) else server.get("url")
+    if isinstance(server, dict):
+        if unknown := server.keys() - {"type", "url", "command", "args", "env", "cwd"}:
+            raise UserError(
+                f"an MCP server takes a url, or a command with args, env and cwd; not {min(unknown)}"
+            )
+        target = target or mcp.StdioServerParameters(
+            **{name: server[name] for name in server.keys() - {"type"}}
+        )
+    loop = asyncio.get_event_loop()
+    listed: asyncio.Future[list[Tool]] = loop.create_future()
+
+    async def stay_connected() -> None:
+        """The SDK wants a connection left by the task that has entered it."""
+        async with mcp.Client(target) as client:
+            pages = [await client.list_tools()]
+            while pages[-1].next_cursor:
+                pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
+            listed.set_result([mcp_tool(each, client.call_tool) for page in pages for each in page.tools])
+            await asyncio.Event().wait()
+
+    _connections.append(connection := loop.create_task(stay_connected()))
+    either: list[asyncio.Future[Any]] = [listed, connection]
+    waiting = asyncio.wait(either, timeout=MCP_START_S, return_when=asyncio.FIRST_COMPLETED)
+    loop.run_until_complete(waiting)
+    if not listed.done():
+        error = connection.exception() if connection.done() else f"no answer within {MCP_START_S} s"
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise UserError(f"cannot list the MCP server's tools: {error}")
+    return listed.result()
+
+
+_connections: list[asyncio.Task] = []  # the loop itself keeps only weak references
+
+
+def mcp_tool(described: Any, call_tool: Callable[[str, dict[str, Any]], Awaitable[Any]]) -> Tool:
+    function = {"name": described.name, "description": described.description or ""}
+
+    async def call(arguments: dict[str, Any], row: Row) -> Result:
+        result = await call_tool(described.name, arguments)
+        if not hasattr(result, "content"):  # OpenEnv's client has unwrapped it
+            return Result(str(result))
+        blocks = [getattr(block, "text", f"[{block.type}]") for block in result.content]
+        text = "\n".join(blocks) if blocks else json.dumps(result.structured_content, ensure_ascii=False)
+        if result.is_error:
+            raise RuntimeError(text)
+        return Result(text)
+
+    return Tool({"type": "function", "function": function | {"parameters": described.input_schema}}, call)

@@ -1,0 +1,55 @@
+"""The `agent.*` keys."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from models.settings import Settings
+
+type Name = Annotated[str, Field(min_length=1)]
+
+
+class AgentSettings(Settings):
+    tools: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    """Tools that the model may call: `file.py` or `file.py:name`, a JSON file of MCP servers, an MCP server's
+    URL, or verl's tool config; or a list of them."""
+    env: Name | None = None
+    """`file.py:Class`: an environment with state, as TRL's, or with `reset` and `step` as OpenEnv's."""
+    fn: Name | None = None
+    """`file.py:name`: your own agent loop, `async def play(row, chat)`."""
+    format: Name | None = None
+    """How the model writes tool calls; by default found from its chat template. A built-in name such as
+    `hermes`, a JSON file with a transformers `response_template`, or a tool-call parser of vLLM's."""
+    max_turns: PositiveInt = 16
+    """The most model calls in an episode."""
+    max_turn_tokens: PositiveInt | None = None
+    """The most tokens that one model call may sample; by default all that the episode has left."""
+    max_reply_tokens: int = Field(2048, ge=8)
+    """A longer tool result or observation loses its middle."""
+    timeout_s: float = Field(120, gt=0, le=86_400)
+    """The limit for one call of a tool or an environment, and for `agent.fn` between two model calls.
+    Waiting for the model does not count."""
+    concurrency: int = Field(256, ge=1, le=16_384)
+    """The most episodes under way at once."""
+    processes: int | None = Field(None, ge=1, le=1024)
+    """Processes that run the episodes, each many at once; by default one for every two cores, up to 8."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.tools or self.env or self.fn)
+
+    @property
+    def tool_entries(self) -> list[str]:
+        return [self.tools] if isinstance(self.tools, str) else self.tools or []
+
+    @model_validator(mode="after")
+    def _one_loop(self) -> Self:
+        if self.fn and (self.tools or self.env):
+            raise ValueError("agent.fn is a loop of its own; leave agent.tools and agent.env out")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        if not self.is_set:
+            limits = type(self).model_fields.keys() - {"tools", "env", "fn"}
+            return dict.fromkeys(limits, "there is no agent.tools, agent.env or agent.fn")
+        return {"max_reply_tokens": "agent.fn builds its own messages"} if self.fn else {}

@@ -1,0 +1,44 @@
+"""TRL reward functions that take `environments`. They run in the agent's process, beside the live objects."""
+
+from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
+from typing import Any
+
+from rlhf.config.reward import RewardSettings
+from rlhf.plugins.loading import Folder, users_traceback
+from rlhf.plugins.runner import Failure
+from rlhf.rewards.contracts import CONTRACTS, Context, Grade, Sample, columns_for
+from rlhf.rewards.sources import BUILT_IN, Question, is_url, load_function
+
+
+class LiveRewards:
+    def __init__(self, settings: RewardSettings, folder: Folder) -> None:
+        own = {
+            at: entry
+            for at, entry in enumerate(settings.functions)
+            if entry not in BUILT_IN and not is_url(entry)
+        }
+        plugins = {at: load_function(entry, folder) for at, entry in own.items()}
+        self._plugins = {
+            at: plugin for at, plugin in plugins.items() if plugin.description.needs_environments
+        }
+        kwargs = settings.kwargs
+        self._kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(settings.functions)
+
+    def __bool__(self) -> bool:
+        return bool(self._plugins)
+
+    async def grade(
+        self, sample: Sample, environment: Any, state: SimpleNamespace, call: Callable[..., Awaitable[Any]]
+    ) -> dict[int, Grade | Failure]:
+        """Each function's result for one episode, by its place in `reward.fn`."""
+        grades: dict[int, Grade | Failure] = {}
+        for at, plugin in self._plugins.items():
+            context = Context(columns_for(plugin.description, list(sample.prompt.columns or ())), state)
+            arguments = CONTRACTS["trl"].arguments([sample], context) | {"environments": [environment]}
+            try:
+                outcome = await call(plugin.call, Question(1, arguments | self._kwargs[at]))
+            except Exception as error:
+                outcome = Failure(users_traceback(error))
+            grades[at] = outcome if isinstance(outcome, Failure) else outcome[0]
+        return grades

@@ -1,0 +1,52 @@
+from pydantic import BaseModel
+
+
+class Counter:
+    """As TRL's, where `step` is a tool like any other."""
+
+    def reset(self, start, **columns):
+        self.count = start
+        return f" from {start}"
+
+    def step(self, by: int):
+        """Counts on.
+
+        Args:
+            by: How far.
+        """
+        self.count += by
+        return self.count
+
+    async def get_reward(self):
+        return self.count / 10
+
+
+class Action(BaseModel):
+    number: int
+    metadata: dict = {}
+
+
+class Observation(BaseModel):
+    hint: str
+    reward: float | None = None
+    done: bool = False
+
+
+class Guess:
+    """As OpenEnv's."""
+
+    def reset(self, seed=None, episode_id=None, **kwargs):
+        return Observation(hint="Guess.")
+
+    def step(self, action: Action):
+        if action.number == 7:
+            return Observation(hint="right", reward=1, done=True)
+        return Observation(hint="higher", reward=-0.1)
+
+
+class Broken(Guess):
+    def step(self, action: Action):
+        raise ConnectionError("the sandbox is gone")
+
+
+BY_NAME = {"counter": Counter, "guess": Guess, "broken": Broken}

@@ -1,0 +1,65 @@
+"""Tools as TRL takes them."""
+
+import asyncio
+import sys
+import threading
+import time
+
+_notes, _released = [], threading.Event()
+
+
+def add(a: int, b: int):
+    """Adds.
+
+    Args:
+        a: One number.
+        b: The other.
+    """
+    return a + b
+
+
+async def note(text: str, seconds: float):
+    """Notes a text after a while, and returns all notes.
+
+    Args:
+        text: The text.
+        seconds: The while.
+    """
+    await asyncio.sleep(seconds)
+    _notes.append(text)
+    return "".join(_notes)
+
+
+def wait_for_the_other():
+    """Blocks until another episode has got to its second call."""
+    return _released.wait(60)
+
+
+def release():
+    """Ends that wait."""
+    _released.set()
+
+
+def leave():
+    """Exits."""
+    sys.exit(3)
+
+
+def hang():
+    """Never returns."""
+    time.sleep(3600)
+
+
+async def block():
+    """Never returns, and holds the event loop."""
+    time.sleep(3600)
+
+
+def repeat(text: str, times: int):
+    """Repeats.
+
+    Args:
+        text: What.
+        times: How often.
+    """
+    return text * times

@@ -1,0 +1,225 @@
+"""From messages to token ids and back. Most cases are faults that other systems have shipped."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from models.errors import UserError
+from rlhf.agents.chat import EMPTY_REPLIES, EpisodeOver
+from rlhf.agents.tree import Turn, tree_of
+from rlhf.algorithms.algorithm import Algorithm
+from rlhf.config.algorithm import AlgorithmSettings
+from tests.rlhf.agents.loops import user
+from tests.rlhf.agents.scripts import (
+    CHATML,
+    END,
+    GLM,
+    PLAIN,
+    SPECIAL,
+    ask,
+    byte_tokenizer,
+    call_of,
+    scripted_chat,
+)
+from workers.batch import Batch
+
+TOKENIZER = byte_tokenizer()
+ASKED = [user("Where?")]
+CUE = "<|start|>user\nWhere?<|end|>\n<|start|>assistant\n"
+
+
+def find(who: str):
+    """Finds someone.
+
+    Args:
+        who: Their name.
+    """
+
+
+def marked(chat, tokenizer=TOKENIZER):
+    """The episode's tree as text: trained tokens in brackets, and `^N` before one that follows token N."""
+    tree, text = tree_of(chat.turns), ""
+    for index, (token, trained, after) in enumerate(zip(tree.ids, tree.mask, tree.after, strict=True)):
+        piece = tokenizer.decode([token])
+        text += (f"^{after}" if after != index - 1 else "") + (f"[{piece}]" if trained else piece)
+    return text.replace("][", "")
+
+
+def assert_the_templates_text(chat, messages, tokenizer=TOKENIZER, **options):
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+    assert tokenizer.decode(chat.asks[-1].context) == expected
+
+
+def test_the_end_of_turn_stands_once_and_the_separator_follows_it():
+    chat = scripted_chat(TOKENIZER, [call_of("find", who="Ada") + END, "12" + END])
+    reply = ask(chat, ASKED, [find])
+    assert reply["tool_calls"][0]["function"] == {"name": "find", "arguments": {"who": "Ada"}}
+    messages = [*ASKED, reply, {"role": "tool", "content": "12"}]
+    assert ask(chat, messages, [find]) == {"role": "assistant", "content": "12"}
+    assert marked(chat) == (
+        f"<|start|>system\nfind{END}\n{CUE}[{call_of('find', who='Ada')}{END}]\n"
+        f"<|start|>tool\n12{END}\n<|start|>assistant\n[12{END}]"
+    )
+    assert_the_templates_text(chat, messages, tools=[find])
+
+
+@pytest.mark.parametrize(("options", "said"), [({"max_tokens": 4}, "Here"), ({"stop": "!"}, "Here!")])
+def test_an_end_of_turn_that_was_not_sampled_is_not_trained(options, said):
+    chat = scripted_chat(TOKENIZER, ["Here!", "x" + END])
+    reply = ask(chat, ASKED, **options)
+    assert reply["content"] == "Here"
+    ask(chat, [*ASKED, reply | {"content": said}, user("?")])
+    assert marked(chat) == f"{CUE}[{said}]{END}\n<|start|>user\n?{END}\n<|start|>assistant\n[x{END}]"
+    assert not chat.truncated  # the agent has asked for it
+
+
+def test_a_stop_token_that_opens_the_next_turn_stands_once_and_is_trained():
+    glm, call = (
+        byte_tokenizer(GLM),
+        "<tool_call>find<arg_key>who</arg_key><arg_value>Ada</arg_value></tool_call>",
+    )
+    chat = scripted_chat(glm, [call + "<|observation|>", "12<|user|>"], stops=("<|user|>", "<|observation|>"))
+    reply = ask(chat, ASKED, [find])
+    assert reply["tool_calls"][0]["function"]["arguments"] == {"who": "Ada"}
+    ask(chat, [*ASKED, reply, {"role": "tool", "content": "12"}], [find])
+    assert marked(chat, glm) == (
+        f"tools<|user|>Where?<|assistant|>[{call}<|observation|>]12<|assistant|>[12<|user|>]"
+    )
+
+
+def test_history_keeps_the_sampled_ids_where_its_text_would_give_fewer():
+    sampled = TOKENIZER.convert_tokens_to_ids(["a", "b", END])
+    assert len(TOKENIZER.encode("ab" + END)) == 2
+    chat = scripted_chat(TOKENIZER, [sampled, "x" + END])
+    ask(chat, [*ASKED, ask(chat, ASKED), user("?")])
+    first, second = chat.turns
+    assert second.context[: len(first.context) + 3] == first.context + sampled
+    tree = tree_of(chat.turns)
+    assert tree.ids[tree.mask].tolist() == sampled + second.sampled
+    assert tree.logprobs[tree.mask].tolist() == [-1, -2, -3, -1, -2] and not tree.logprobs[~tree.mask].any()
+
+
+def test_dropped_reasoning_makes_a_branch():
+    chat = scripted_chat(TOKENIZER, [f"<think>Hm</think>Here{END}", "x" + END])
+    reply = ask(chat, ASKED)
+    assert reply == {"role": "assistant", "content": "Here", "reasoning_content": "Hm"}
+    ask(chat, messages := [*ASKED, reply, user("?")])
+    cue_end = len(TOKENIZER.encode(CUE)) - 1
+    assert marked(chat) == (
+        f"{CUE}[<think>Hm</think>Here{END}]^{cue_end}Here{END}\n"
+        f"<|start|>user\n?{END}\n<|start|>assistant\n[x{END}]"
+    )
+    assert_the_templates_text(chat, messages)
+
+
+@pytest.mark.parametrize("keeps_reasoning", [True, False])
+def test_a_clients_echo_of_a_reply_loses_no_call(keeps_reasoning):
+    said = f"<think>Hm</think>{call_of('find', who='Ada')}{END}"
+    chat = scripted_chat(TOKENIZER, [said, "x" + END])
+    (call,) = ask(chat, ASKED, [find])["tool_calls"]
+    call["function"]["arguments"] = json.dumps(call["function"]["arguments"], indent=1)
+    echo = {"role": "assistant", "content": None, "refusal": None, "tool_calls": [call]}
+    echo |= {"reasoning": "Hm"} if keeps_reasoning else {}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": [{"type": "text", "text": "12"}]}
+    ask(chat, [*ASKED, echo, result], [find])
+    tree = tree_of(chat.turns)
+    assert TOKENIZER.decode(tree.ids[tree.mask]) == f"{said}x{END}"
+    assert ("^" not in marked(chat)) == keeps_reasoning
+
+
+@pytest.mark.parametrize("format_", [None, "hermes", "own.json"])
+def test_text_and_two_calls_all_reach_the_agent(format_, tmp_path):
+    opening, closing = ("<c>", "</c>") if format_ == "own.json" else ("<tool_call>", "</tool_call>")
+    if format_ == "own.json":
+        call = {"open": opening, "close": closing, "content": "json", "repeats": True}
+        fields = {"tool_calls": call | {"transform": {"function": "{content}"}}, "content": {}}
+        (tmp_path / format_).write_text(json.dumps({"start_anchor": "assistant\n", "fields": fields}))
+        format_ = str(tmp_path / format_)
+    said = f"Both.{call_of('find', who='Ada')}{call_of('find', who='Bo')}{END}"
+    said = said.replace("<tool_call>", opening).replace("</tool_call>", closing)
+    reply = ask(scripted_chat(TOKENIZER, [said], format=format_), ASKED, [find])
+    assert reply["content"] == "Both."
+    assert [call["function"]["arguments"]["who"] for call in reply["tool_calls"]] == ["Ada", "Bo"]
+    assert len({call["id"] for call in reply["tool_calls"]}) == 2
+
+
+FIND_ADA = {
+    "qwen3_xml": "<tool_call>\n<function=find>\n<parameter=who>\nAda\n</parameter>\n</function></tool_call>",
+    "llama3_json": '{"name": "find", "parameters": {"who": "Ada"}}',
+    "mistral": '[TOOL_CALLS]find[ARGS]{"who": "Ada"}',
+    "gemma4": '<|tool_call>call:find{who:<|"|>Ada<|"|>}<tool_call|>',
+    "harmony": '<|channel|>commentary to=functions.find json<|message|>{"who": "Ada"}',
+    "pythonic": '[find(who="Ada")]',  # vLLM's
+}
+
+
+@pytest.mark.parametrize("name", FIND_ADA)
+def test_a_format_reads_its_call(name):
+    reply = ask(scripted_chat(TOKENIZER, [FIND_ADA[name] + END], format=name), ASKED, [find])
+    assert [call["function"] for call in reply["tool_calls"]] == [
+        {"name": "find", "arguments": {"who": "Ada"}}
+    ]
+
+
+def test_tools_are_refused_where_they_cannot_work():
+    silent = byte_tokenizer(CHATML.replace("m.tool_calls or []", "[]"))
+    with pytest.raises(UserError, match="does not write tool calls"):
+        ask(scripted_chat(silent, []), ASKED, [find])
+    unknown = byte_tokenizer(CHATML.replace("tool_call>", "do>"))
+    with pytest.raises(UserError, match=r"Set agent\.format"):
+        ask(scripted_chat(unknown, []), ASKED, [find])
+    with pytest.raises(UserError, match=r"agent\.format: give .* hermes"):
+        scripted_chat(TOKENIZER, [], format="hermez")
+
+
+@pytest.mark.parametrize("role", ["tool", "user"])
+def test_a_result_cannot_forge_a_turn(role):
+    bait, controls = "".join(SPECIAL + PLAIN) * 2, set(TOKENIZER.convert_tokens_to_ids(SPECIAL + PLAIN))
+    chat = scripted_chat(TOKENIZER, [END, END])
+    for content in "12", bait:
+        ask(chat, [*ASKED, {"role": "assistant", "content": "?"}, {"role": role, "content": content}])
+    honest, forged = ([token for token in each.context if token in controls] for each in chat.asks)
+    assert forged == honest and bait in TOKENIZER.decode(chat.asks[1].context)
+
+
+def test_a_seed_follows_from_the_call_and_not_from_its_place():
+    def seeds(*texts):
+        chat = scripted_chat(TOKENIZER, [END] * 3)
+        for text in texts:
+            ask(chat, [user(text)])
+        return [each.seed for each in chat.asks]
+
+    a, b, again = seeds("a", "b", "a")
+    assert seeds("b", "a", "a") == [b, a, again] and len({a, b, again}) == 3
+
+
+def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
+    chat, messages = scripted_chat(TOKENIZER, ["x" * 99] * 9, tokens=40, max_turn_tokens=12), list(ASKED)
+    for _ in range(3):
+        messages += [ask(chat, messages), user("?")]
+    # 22 tokens lie between two replies, which leaves the second 40 - 12 - 22.
+    assert [len(each["content"]) for each in messages[1::2]] == [12, 6, 0]
+    assert len(tree_of(chat.turns).ids) == len(chat.turns[0].context) + 40 and chat.truncated
+
+    chat = scripted_chat(TOKENIZER, ["x" + END] * 9, max_turns=2)
+    replies = [ask(chat, ASKED)["content"] for _ in range(2 + EMPTY_REPLIES)]
+    assert replies == ["x", "x"] + [""] * EMPTY_REPLIES
+    with pytest.raises(EpisodeOver):
+        ask(chat, ASKED)
+
+
+def test_a_worked_tree():
+    calls = [([1, 2], [3, 4]), ([1, 2, 3, 5], [6]), ([1, 2], [3]), ([7], [8])]
+    tree = tree_of([Turn(context, sampled, np.zeros(len(sampled))) for context, sampled in calls])
+    assert tree.ids.tolist() == [1, 2, 3, 4, 5, 6, 3, 7, 8]
+    assert tree.mask.tolist() == [0, 0, 1, 1, 0, 1, 1, 0, 1]
+    assert tree.after.tolist() == [-1, 0, 1, 2, 2, 4, 1, -1, 7]
+
+
+def test_returns_skip_observations_and_the_reward_goes_on_the_last_sampled_token():
+    batch = Batch.of([[1]], [[2, 3, 4, 5]], [0]).with_per_response(reward=torch.ones(1))
+    batch = batch.with_per_token(mask=torch.tensor([True, False, True, False]), values=torch.zeros(4))
+    algorithm = Algorithm(AlgorithmSettings(gamma=0.5, lam=1, whiten=False, kl_coef=0), 4)
+    assert algorithm.with_advantages(batch, 0)["returns"].tolist() == [0.5, 0, 1, 0]
