@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo test test-quick test-gpu gpu-report lint docs pins
+.PHONY: env demo demo-agent test test-quick test-gpu gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -21,6 +21,9 @@ $(UV):
 
 demo: env
 	$(BIN)/rlhf train --config-name demo $(ARGS)
+
+demo-agent: env
+	$(BIN)/rlhf train --config-name demo_agent $(ARGS)
 
 # Threads that spin while they wait would starve the tests' many processes.
 test: env
