@@ -23,6 +23,7 @@ import rlhf
 from benchmarks.workloads import WORKLOADS
 from rlhf.ppo import PPO
 from rlhf.rewards.scores import Scores
+from rlhf.rollout import stream
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
 from workers import launch, weight_sync
@@ -79,10 +80,13 @@ def no_sync(version: int) -> None:
     """There are no weights."""
 
 
-def random_grading(prompts: Any, groups: list[int], step: int) -> Any:
-    reward = torch.rand(len(groups))
-    scores = Scores(reward, reward, [], {}, reward.isnan(), None)
-    return SimpleNamespace(add=lambda *_, **__: None, finish=lambda *_: scores)
+class RandomGrading:
+    def __init__(self, rewards: Any) -> None:
+        self.expect = self.add = lambda *_, **__: None
+
+    def finish(self, numbers: list[int], *_: Any) -> Scores:
+        reward = torch.rand(len(numbers))
+        return Scores(reward, reward, [], {}, reward.isnan(), None)
 
 
 def seconds(method: PPO, workers: launch.Deployment) -> float:
@@ -99,7 +103,7 @@ def seconds(method: PPO, workers: launch.Deployment) -> float:
 
     with folder.locked(), method.running(folder.logs):
         folder.rewind(0)
-        with patch.object(method.environment.rewards, "begin", random_grading):
+        with patch.object(stream, "Grading", RandomGrading):
             method.loop(workers, steps)
     step = done[-1]
     print(

@@ -34,6 +34,7 @@ _LONG_TESTS = {
     "ppo": "follows_the_trainer and ppo",
     "plan": "planned_peak",
     "3b": "llama_3b",
+    **{name: f"cheaper_tokens and {name}" for name in ("ngram", "medusa", "eagle", "fp8")},
 }
 _GPU_TESTS = {"kernels": " and ".join(f"not ({each})" for each in _LONG_TESTS.values()), **_LONG_TESTS}
 
@@ -59,7 +60,7 @@ def stages(on_gpu: bool, verl_path: Path | None) -> list[Stage]:
             found.append(
                 Stage(f"{workload}-{system}", compare, absent or (no_gpu if system == "verl" else None))
             )
-    return found
+    return [*found, Stage("tail", ["-m", "benchmarks.tail", "tail", "--steps", "4"], no_gpu)]
 
 
 def run(stage: Stage, folder: Path, limit_s: float = STAGE_S) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Workload:
     algorithm: str = "grpo"
     kl_coef: float = 0.001
     lr: float = 1e-6
+    endless_one_in: int = 0  # so many token ids hold one after which a response runs to the limit
 
     def write(self, folder: Path) -> None:
         """`model/`, `prompts.jsonl` and `reward.py`."""
@@ -56,6 +57,8 @@ class Workload:
                 self.config, dtype=torch.bfloat16 if on_gpu else torch.float32
             )
         model.generation_config.eos_token_id = list(range(2, size, self.stop_one_in))
+        if self.endless_one_in:
+            _make_endless(model, list(range(5, size, self.endless_one_in)))
         model.save_pretrained(folder / "model")
 
         special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -94,6 +97,16 @@ class Workload:
         )
 
 
+@torch.no_grad()
+def _make_endless(model: Any, tokens: list[int]) -> None:
+    """Only these tokens follow one of them: the first hidden dimension marks them, and no layer writes it."""
+    assert not set(tokens) & set(model.generation_config.eos_token_id)
+    embedding = model.get_input_embeddings().weight  # tied to the output
+    embedding[:, 0], embedding[tokens, 0] = 0, 20
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight[0] = layer.mlp.down_proj.weight[0] = 0
+
+
 _YARDSTICK = Workload(LLAMA_3_2_1B, (128, 896), prompts=64, samples=8, response_tokens=1024, stop_one_in=400)
 _TINY = Workload(TINY, (4, 12), prompts=4, samples=8, response_tokens=8, stop_one_in=64)
 WORKLOADS = {
@@ -105,6 +118,13 @@ WORKLOADS = {
     "70b": replace(_YARDSTICK, config=LLAMA_3_70B, prompts=8),
     "cpu": Workload(SMOLLM2_135M, (32, 96), prompts=4, samples=8, response_tokens=32, stop_one_in=400),
     "cpu-short": Workload(SMOLLM2_135M, (4, 8), prompts=8, samples=4, response_tokens=16, stop_one_in=400),
+    # One response in 25 runs to the limit. The learning rate is too small to change that.
+    "tail": replace(
+        _YARDSTICK, prompts=32, response_tokens=4096, stop_one_in=200, lr=1e-9, endless_one_in=4800
+    ),
+    "cpu-tail": Workload(
+        _llama(8192, 256, 768, 8, 4, 2), (8, 24), 8, 8, 512, stop_one_in=16, lr=1e-9, endless_one_in=384
+    ),
     "tiny": _TINY,
     "tiny-long": Workload(_llama(256, 32, 64, 2, 4, 2), (4, 12), 32, 8, response_tokens=256, stop_one_in=128),
     "learn": replace(_TINY, config=_llama(64, 128, 256, 2, 2, 1), prompts=8, lr=1e-3),

@@ -13,7 +13,7 @@ from models.files import storage
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
 from rlhf.rollout.environment import Environment
-from rlhf.rollout.stream import RolloutStream, Round
+from rlhf.rollout.stream import RolloutStream
 from rlhf.runs import files
 from rlhf.session import Session
 from workers.batch import Batch, Loss
@@ -24,6 +24,10 @@ class Workers:
     """Entering starts them. They hold `actor` and, as the algorithm needs, `reference` and `critic`."""
 
     def __init__(self, config: Config) -> None:
+        if config.rollout.lag or config.rollout.segments > 1:
+            raise UserError(
+                "rollout.segments and rollout.lag belong to rlhf.train's loop; leave them out here"
+            )
         self._config, self._environment = config, Environment(config)
         plugins = partial(self._environment.running, steps=config.run.steps or 0)
         self._session = Session(config, self._environment.spec, plugins, command=False)
@@ -49,7 +53,7 @@ class Workers:
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""
-        return self._rollouts.generate(Round(prompts, self._environment.sampling, (step, 0)), step)
+        return self._rollouts.generate(prompts, step)
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""

@@ -35,13 +35,12 @@ class PPO(Method):
         rollouts = RolloutStream(self.environment, workers)
 
         for step in steps(rollouts.validate):
-            prompts, batch = rollouts.take(step)
-            if not len(batch):  # dynamic sampling has found nothing to learn from
-                continue
-            batch = self._with_model_outputs(trainers, batch, step)
-            with step.timed("advantages"):
-                batch = self.algorithm.with_advantages(batch, self._kl_coef(step))
-            self._update(trainers, batch, step)
+            with rollouts.take(step) as (prompts, batch):  # with rollout.lag, the engines go on meanwhile
+                if len(batch):  # dynamic sampling may have found nothing to learn from
+                    batch = self._with_model_outputs(trainers, batch, step)
+                    with step.timed("advantages"):
+                        batch = self.algorithm.with_advantages(batch, self._kl_coef(step))
+                    self._update(trainers, batch, step)
             weights.publish(step.number)
             step.samples = rollouts.rows(prompts, batch, self.config.run.logged_samples)
 

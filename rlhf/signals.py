@@ -3,13 +3,15 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 # Slurm's warning is whichever of these `--signal` names.
 POLITE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _received: list[int] = []
 _unclaimed: list[object] = [signal.SIG_DFL]  # handlers that may be replaced: the default, and our own
+_background = threading.local()  # `given_up`, in a thread of `in_background`
 
 
 class Interrupted(KeyboardInterrupt):
@@ -23,8 +25,25 @@ class StopRequested(Interrupted):
 
 
 def stop_if_asked() -> None:
-    if _received:
+    if given_up := getattr(_background, "given_up", None):
+        if given_up.is_set():
+            raise CancelledError
+    elif _received:
         raise StopRequested(_received[0])
+
+
+@contextmanager
+def in_background(work: Callable[[], None]) -> Iterator[Future]:
+    """Run this in a thread. Signals do not stop it, since the block may need its result to finish a step.
+
+    Leaving the block stops it at its next `stop_if_asked`, and waits for that.
+    """
+    given_up = threading.Event()
+    with ThreadPoolExecutor(1, initializer=setattr, initargs=(_background, "given_up", given_up)) as thread:
+        try:
+            yield thread.submit(work)
+        finally:
+            given_up.set()
 
 
 @contextmanager

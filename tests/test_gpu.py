@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from tests import oracle, updates
+from tests import oracle, sampling, updates
 from tests.ranks import on_ranks
 from tests.runs import metrics
 from workers.settings import AdamSettings, ParallelSettings
@@ -85,6 +85,22 @@ def test_compiled_layers_offloading_and_checkpoints(tiny, tmp_path):
         oracle.assert_close({name: outputs[name] for name in expected}, expected, tolerance)
         assert norm == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=tolerance)
         oracle.assert_close(*later, tolerance)
+
+
+@pytest.mark.parametrize("feature", ["ngram", "medusa", "eagle", "fp8"])
+def test_cheaper_tokens_survive_sleep_and_sync(feature, tmp_path):
+    models = [sampling.write_sticky_model(tmp_path / str(seed), seed) for seed in range(2)]
+    drafts = {"ngram": "ngram"} | sampling.write_draft_heads(tmp_path, models[0])
+    settings = {"speculate": drafts[feature]} if feature in drafts else {"fp8": True}
+    folders = [*models, models[0]]
+    config = oracle.role_of(models[0]).config
+    results = on_ranks(
+        1, {}, sampling.after_each_sync, config, folders, torch.bfloat16, settings, device=DEVICE
+    )[0]
+    for folder, (batch, _, _) in zip(folders, results, strict=True):
+        assert sampling.gaps(folder, batch).abs().mean() < 0.05
+        assert sampling.surprise(folder, batch) < 5
+    assert (results[-1][1] < 20) == (feature in drafts)  # decode steps for 40 tokens
 
 
 @pytest.fixture(scope="module")

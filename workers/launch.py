@@ -1,4 +1,4 @@
-"""Starting one process for each device, with a trainer rank and an engine in it."""
+"""Starting one process for each device, with a trainer rank, an engine or both in it."""
 
 import gc
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from torch.distributed import PrefixStore
 
 from models.files.adapters import prefix_length
 from models.files.source import load_tokenizer
@@ -21,6 +22,7 @@ from workers.memory.resolve import MemorySettings, gpu_bytes, resolve_memory
 from workers.rollout.group import EngineGroup
 from workers.spec import WorkerSpec
 from workers.training.group import TrainerGroup
+from workers.weight_link import WeightLink
 from workers.weight_sync import WeightSync
 
 if TYPE_CHECKING:
@@ -41,8 +43,10 @@ class Deployment:
     ) -> None:
         """`shared` says that every node must see `logs`. Otherwise each keeps its own under that path."""
         self.size = size = cluster.workers
-        engine_tp = spec.rollout.tp if spec.rollout else 1
-        self._actors = actors = Actors(cluster, lcm(spec.parallel.tp, engine_tp), first_import, logs)
+        trainers, engine_tp = size - spec.engine_workers, spec.rollout.tp if spec.rollout else 1
+        together = spec.parallel.tp if spec.engine_workers else lcm(spec.parallel.tp, engine_tp)
+        bundles = [together] * (trainers // together) + [engine_tp] * (spec.engine_workers // engine_tp)
+        self._actors = actors = Actors(cluster, bundles, first_import, logs)
         with tempfile.NamedTemporaryFile(dir=logs) as marker:
             actors.run(process.open_log, [(Path(marker.name), rank, shared) for rank in range(size)])
         if cluster.on_gpus:
@@ -61,9 +65,9 @@ class Deployment:
         replicas = actors.run(
             _start, [(spec, rank, size, nodes.count(nodes[rank]), address, timeout_s) for rank in range(size)]
         )
-        self.trainers = TrainerGroup(actors, spec, spec.dtype_on(cluster.on_gpus), replicas)
-        self.engines = EngineGroup(actors, engine_tp)
-        self.weights = WeightSync(actors)
+        self.trainers = TrainerGroup(actors, spec, spec.dtype_on(cluster.on_gpus), replicas[:trainers])
+        self.engines = EngineGroup(actors, range(trainers if spec.engine_workers else 0, size), engine_tp)
+        self.weights = WeightSync(actors, spec)
 
     def __enter__(self) -> Self:
         return self
@@ -88,20 +92,24 @@ def build_rank(spec: WorkerSpec) -> tuple["TrainerRank", "Engine | None"]:
     """This process's trainer rank and engine. The process groups must exist."""
     from workers.training.rank import TrainerRank
 
-    engine = None
-    if spec.rollout:  # first, while the device is empty: vLLM sizes its cache by what is free
-        from workers.rollout.engine import Engine
-
-        actor, dtype = spec.roles["actor"], getattr(torch, spec.dtype_on(torch.cuda.is_available()))
-        engine = Engine(
-            actor.config,
-            spec.rollout,
-            dtype,
-            spec.context,
-            prefix_length(actor.adapter),
-            lambda: load_tokenizer(actor.local_folder(), actor.key),
-        )
+    # First, while the device is empty: vLLM sizes its cache by what is free.
+    engine = _build_engine(spec) if spec.rollout and not spec.engine_workers else None
     return TrainerRank(spec, engine), engine
+
+
+def _build_engine(spec: WorkerSpec) -> "Engine":
+    from workers.rollout.engine import Engine
+
+    assert spec.rollout
+    actor, dtype = spec.roles["actor"], getattr(torch, spec.dtype_on(torch.cuda.is_available()))
+    return Engine(
+        actor.config,
+        spec.rollout,
+        dtype,
+        spec.context,
+        prefix_length(actor.adapter),
+        lambda: load_tokenizer(actor.local_folder(), actor.key),
+    )
 
 
 def _resolve_memory(spec: WorkerSpec, size: int, actual: int, named: int) -> MemorySettings:
@@ -112,16 +120,28 @@ def _resolve_memory(spec: WorkerSpec, size: int, actual: int, named: int) -> Mem
 def _start(
     spec: WorkerSpec, rank: int, size: int, neighbours: int, address: tuple[str, int], timeout_s: float
 ) -> int:
-    """Returns the data-parallel rank. `neighbours` counts the workers that share this node's cores."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+    """Returns a trainer's data-parallel rank. `neighbours` counts the workers on this node's cores."""
+    trainers, held = size - spec.engine_workers, process.held
+    is_trainer = rank < trainers
+    # Engines on workers of their own are a world apart, and only the link joins the two.
+    own_rank, own_size = (rank, trainers) if is_trainer else (rank - trainers, spec.engine_workers)
+    os.environ.update(RANK=str(own_rank), LOCAL_RANK="0", WORLD_SIZE=str(own_size))
     process.share_cores(neighbours)
-    from workers.training.rank import join_groups
+    store = process.meet(address, rank, size, timeout_s)
+    if is_trainer:
+        from workers.training.rank import join_groups
 
-    join_groups(process.meet(address, rank, size, timeout_s), rank, size, spec.parallel, timeout_s)
-    process.held["trainer"], process.held["engine"] = build_rank(spec)
+        join_groups(PrefixStore("trainers", store), own_rank, own_size, spec.parallel, timeout_s)
+        held["trainer"], held["engine"] = build_rank(spec)
+    else:
+        process.join_world(PrefixStore("engines", store), own_rank, own_size, timeout_s)
+        held["engine"] = _build_engine(spec)
+    if spec.engine_workers and (rank == 0 or not is_trainer):
+        link_rank = 0 if is_trainer else 1 + own_rank
+        held["link"] = WeightLink(PrefixStore("link", store), link_rank, 1 + spec.engine_workers, timeout_s)
     gc.freeze()
     gc.enable()
-    return process.held["trainer"].replica()
+    return held["trainer"].replica() if is_trainer else 0
 
 
 def _apply(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -27,11 +27,9 @@ def count_workers(spec: WorkerSpec, settings: ClusterSettings) -> int:
         workers = settings.workers
     else:
         gpus = local_gpus(settings)
-        workers = (
-            settings.workers
-            or gpus
-            or lcm(spec.parallel.replica_size, spec.rollout.tp if spec.rollout else 1)
-        )
+        replica, engine = spec.parallel.replica_size, spec.rollout.tp if spec.rollout else 1
+        fewest = replica + spec.engine_workers if spec.engine_workers else lcm(replica, engine)
+        workers = settings.workers or gpus or fewest
         if workers > gpus and (gpus or settings.device == "cuda"):
             raise UserError(f"cluster.workers: the run needs {workers} GPUs, and this machine has {gpus}")
     check_layout(spec, workers)
@@ -40,17 +38,21 @@ def count_workers(spec: WorkerSpec, settings: ClusterSettings) -> int:
 
 def check_layout(spec: WorkerSpec, workers: int) -> None:
     """Refuse a layout that cannot work, with those that can."""
-    if reason := _obstacle(spec, spec.parallel, workers):
-        options = [f"{each.tp}/{each.pp}/{each.cp}" for each in trainer_layouts(spec, workers)]
-        raise UserError(f"{reason}.\nWith {workers} workers, parallel.tp/pp/cp can be {', '.join(options)}.")
+    trainers, engines = workers - spec.engine_workers, spec.engine_workers or workers
+    if trainers < 1:
+        raise UserError(f"rollout.workers={engines} leaves none of the {workers} workers to train")
+    if reason := _obstacle(spec, spec.parallel, trainers):
+        options = [f"{each.tp}/{each.pp}/{each.cp}" for each in trainer_layouts(spec, trainers)]
+        which = "workers beside rollout.workers" if spec.engine_workers else "workers"
+        raise UserError(f"{reason}.\nWith {trainers} {which}, parallel.tp/pp/cp can be {', '.join(options)}.")
     asked = spec.parallel.sequence and "sequence" in spec.parallel.model_fields_set and spec.parallel.tp > 1
     if asked and not any(
         role.head != "classifier" and is_ported(role.config) for role in spec.roles.values()
     ):
         raise UserError("parallel.sequence would have no effect: the model has no port. Set it to false.")
-    if spec.rollout and spec.rollout.tp not in (sizes := engine_sizes(spec.roles["actor"].config, workers)):
+    if spec.rollout and spec.rollout.tp not in (sizes := engine_sizes(spec.roles["actor"].config, engines)):
         raise UserError(
-            f"rollout.tp={spec.rollout.tp} must divide the workers ({workers}) and, for vLLM, the model's "
+            f"rollout.tp={spec.rollout.tp} must divide the workers ({engines}) and, for vLLM, the model's "
             f"heads and widths.\nIt can be {', '.join(map(str, sizes))}."
         )
 

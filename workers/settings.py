@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from models.settings import Settings
 
@@ -16,7 +16,9 @@ ENGINE_LIMITS: dict[str, Any] = {"max_num_seqs": 512, "max_num_batched_tokens": 
 # vLLM's arguments that decide what is sampled or how weights arrive, with the key to use instead.
 _OWNED_BY_US = {
     **dict.fromkeys(("model", "tokenizer", "revision", "hf_config_path"), "model.path"),
-    **dict.fromkeys(("dtype", "quantization", "quantization_config"), "model.dtype"),
+    "dtype": "model.dtype",
+    **dict.fromkeys(("quantization", "quantization_config"), "model.dtype or rollout.fp8"),
+    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), "rollout.speculate"),
     **dict.fromkeys(("generation_config", "override_generation_config"), "rollout.temperature"),
     "hf_overrides": "model.config",
     "max_model_len": "data.max_prompt_tokens and rollout.max_response_tokens",
@@ -32,8 +34,7 @@ _OWNED_BY_US = {
                 "logits_processors",
                 "enable_sleep_mode",
             ),
-            *("distributed_executor_backend", "pipeline_parallel_size", "worker_cls", "speculative_config"),
-            *("spec_method", "spec_model", "spec_tokens"),
+            *("distributed_executor_backend", "pipeline_parallel_size", "worker_cls"),
         )
     ),
 }
@@ -47,6 +48,21 @@ class RolloutSettings(Settings):
     """Stop strings. A response ends with the token that completes one, and keeps it."""
     temperature: float = Field(1.0, ge=0.01)
     """Logits are divided by this, in the sampler and the trainer alike. vLLM goes no lower than 0.01."""
+    segments: int = Field(1, ge=1, le=64)
+    """Partial rollouts: a round of generation gives each sample at most 1 / segments of
+    `max_response_tokens`, and unfinished samples carry over to later steps. 1 is off."""
+    lag: int = Field(0, ge=0, le=1)
+    """At 1, the next step's samples come from the weights before this step's update (one-step off-policy),
+    so that engines on workers of their own generate while the trainers train."""
+    workers: NonNegativeInt = 0
+    """How many of `cluster.workers` hold only engines, and leave the rest to the trainers. At 0 every
+    worker holds both."""
+    speculate: Annotated[str, Field(min_length=1)] | None = None
+    """Speculative decoding: `ngram`, or a folder with a frozen Medusa or EAGLE head."""
+    draft_tokens: int = Field(3, ge=1, le=32)
+    """How many tokens `rollout.speculate` proposes at a time."""
+    fp8: bool = False
+    """Sample with weights and a KV cache in FP8. The trainer keeps `model.dtype`."""
     tp: PositiveInt = 1
     """The engine's tensor-parallel size."""
     engine: dict[str, Any] = {}
@@ -60,6 +76,13 @@ class RolloutSettings(Settings):
             cure = f"use {_OWNED_BY_US[name]}" if _OWNED_BY_US[name] else "leave it out"
             raise ValueError(f"rollout.engine.{name} is set by the trainer; {cure}")
         return engine
+
+    @property
+    def segment_tokens(self) -> int:
+        return -(-self.max_response_tokens // self.segments)
+
+    def idle_keys(self) -> dict[str, str]:
+        return {} if self.speculate else {"draft_tokens": "there is no rollout.speculate"}
 
 
 class ParallelSettings(Settings):
@@ -85,6 +108,10 @@ class ParallelSettings(Settings):
     @property
     def replica_size(self) -> int:
         return self.tp * self.pp * self.cp
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_mb * 2**20)
 
 
 class ClusterSettings(Settings):

@@ -47,6 +47,11 @@ class WorkerSpec:
     step_samples: int = 1  # these two only guide the memory settings
     update_samples: int = 1
 
+    @property
+    def engine_workers(self) -> int:
+        """The workers that hold only an engine. They have the last ranks."""
+        return self.rollout.workers if self.rollout else 0
+
     def dtype_on(self, gpu: bool) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"
 
@@ -72,6 +77,7 @@ class Request:
     prompt: list[int]
     seed: int
     sampling: Sampling
+    sampled: int = 0  # so many tokens at the prompt's end are the response's earlier segments
 
 
 class Completion(NamedTuple):
@@ -84,8 +90,9 @@ class Completion(NamedTuple):
 class Completions:
     """Responses that have ended, held in two flat arrays, which Ray sends without a copy."""
 
-    def __init__(self, ended: Sequence[Completion], version: int) -> None:
+    def __init__(self, ended: Sequence[Completion], version: int, steps: int = 0, seconds: float = 0) -> None:
         self.version = version  # of the weights that sampled them
+        self.steps, self.seconds = steps, seconds  # that the engine has spent on this call
         self.numbers = [each.number for each in ended]
         self._rows = [(len(each.ids), each.truncated) for each in ended]
         self._ids = np.concatenate([*(each.ids for each in ended), np.empty(0, np.int32)], dtype=np.int32)

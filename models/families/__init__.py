@@ -32,6 +32,11 @@ def is_ported(config: "PreTrainedConfig") -> bool:
     return config.model_type in FAMILIES
 
 
+def is_transposed(config: "PreTrainedConfig") -> bool:
+    """Whether its files hold linear weights as (inputs, outputs), as GPT-2's do."""
+    return is_ported(config) and FAMILIES[config.model_type](config).transposed
+
+
 def unsupported(config: "PreTrainedConfig") -> str | None:
     """What keeps this model from running on a port, if anything."""
     if not is_ported(config):

@@ -61,6 +61,12 @@ def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool) 
     return exact.to(weight.dtype)
 
 
+def peft_config(adapter: Adapter, transposed: bool) -> dict[str, Any]:
+    if isinstance(adapter, SoftPrompt):
+        return {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": len(adapter.ids)}
+    return {"peft_type": "LORA", "r": adapter.rank, "lora_alpha": adapter.alpha, "fan_in_fan_out": transposed}
+
+
 def describe(folder: Path, adapter: Adapter, base: str, transposed: bool) -> None:
     """Begin PEFT's config in an export. `write_adapter` adds what the tensors tell."""
     config: dict[str, Any] = {
@@ -68,15 +74,7 @@ def describe(folder: Path, adapter: Adapter, base: str, transposed: bool) -> Non
         "task_type": "CAUSAL_LM",
         "inference_mode": True,
     }
-    if isinstance(adapter, Lora):
-        config |= {
-            "peft_type": "LORA",
-            "r": adapter.rank,
-            "lora_alpha": adapter.alpha,
-            "fan_in_fan_out": transposed,
-        }
-    else:
-        config |= {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": len(adapter.ids)}
+    config |= peft_config(adapter, transposed)
     (folder / FOLDER).mkdir(exist_ok=True)
     (folder / FOLDER / _CONFIG).write_text(json.dumps(config, indent=2))
 

@@ -9,6 +9,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from models.parallel.buckets import names_by_bucket
 from models.parallel.shards import Piece, all_pieces, pieces_of
 
 type Keep = Callable[[str], bool]  # by a tensor's name
@@ -43,7 +44,7 @@ def whole_tensors(
     any_parameter = next(stages[0].parameters())
     wanted = min(bucket_bytes // any_parameter.element_size(), sum(sizes.values()))
     buffer = any_parameter.new_empty(max(wanted, *sizes.values()))
-    for names in _buckets(sizes, len(buffer)):
+    for names in names_by_bucket(sizes, len(buffer)):
         bucket_sizes = [sizes[name] for name in names]
         flat = buffer[: sum(bucket_sizes)].zero_()
         bucket = {
@@ -73,16 +74,3 @@ def _owned_pieces(stages: Sequence[nn.Module], keep: Keep) -> dict[str, list[_Ow
                     weights = piece.in_parameter(parameter.detach())
                     owned[piece.name].append(_OwnedPiece(piece, weights, vars(parameter).get("merge")))
     return owned
-
-
-def _buckets(sizes: dict[str, int], capacity: int) -> Iterator[list[str]]:
-    """The names in order, in runs whose sizes add up to at most `capacity`."""
-    names: list[str] = []
-    used = 0
-    for name, size in sizes.items():
-        if used + size > capacity:
-            yield names
-            names, used = [], 0
-        names.append(name)
-        used += size
-    yield names

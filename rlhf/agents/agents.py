@@ -4,11 +4,13 @@ import os
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
-from rlhf.agents.channel import Answer, Caller, Switchboard
+from rlhf.agents.channel import Ask, Caller, Switchboard
 from rlhf.agents.episodes import Played, Setup, Task
 from rlhf.agents.player import load_player
 from rlhf.plugins.loading import file_of
@@ -17,16 +19,43 @@ from rlhf.plugins.runner import Failure, Source
 from rlhf.rewards.contracts import Conversation
 from rlhf.signals import stop_if_asked
 from workers.rollout.group import EngineGroup, sample_numbers
-from workers.spec import Request, Sampling
+from workers.rollout.response import Response
+from workers.spec import Sampling
 
 # Fewer than for single responses, since a call that comes in waits for the engine's next turn.
 _DECODE_STEPS = 4
 _EPISODE_LIMIT_S = 86_400  # the players keep `agent.timeout_s` themselves
 
 
+class Stint(NamedTuple):
+    """An episode's part in one round."""
+
+    task: Task
+    sampling: Sampling
+    allowance: int  # the tokens that it may have added to its first call by the round's end
+
+
+class _Call(NamedTuple):
+    caller: Caller
+    ask: Ask
+    response: Response
+
+
+@dataclass
+class _Playing:
+    """An episode that has been begun."""
+
+    outcome: Future
+    sampling: Sampling
+    place: float  # decides its engine
+    waiting: list[_Call] = field(default_factory=list)  # for an engine, or for the next round
+
+
 class Agents:
     def __init__(self, setup: Setup, log: Path | None) -> None:
         settings, self._switchboard = setup.settings, Switchboard()
+        self._playing: dict[int, _Playing] = {}  # by the task's number
+        self._decoding: dict[int, _Call] = {}  # by the number that the engines know
         places = [
             entry.partition(":")[0] for entry in (settings.fn, settings.env, *settings.tool_entries) if entry
         ]
@@ -47,43 +76,83 @@ class Agents:
         """Play one episode with a script in the model's place."""
         return _as_played(self._pool.submit([(0, replace(task, scripted=True))])[0].result())
 
-    def play(
-        self, tasks: Sequence[tuple[Task, Sampling]], engines: EngineGroup
-    ) -> Iterator[dict[int, Played]]:
-        """Whenever some episodes have ended, those by their places in `tasks`."""
-        inbox, place_of = self._switchboard.inbox, {task.number: at for at, (task, _) in enumerate(tasks)}
-        ended: queue.SimpleQueue[tuple[int, Future]] = queue.SimpleQueue()
+    def play(self, stints: Sequence[Stint], engines: EngineGroup) -> Iterator[dict[int, Played]]:
+        """Whenever some episodes have ended, those by their numbers.
 
-        def report(place: int, future: Future) -> None:
-            ended.put((place, future))
-            inbox.put(None)
-
-        self._pool.begin_step()
-        for place, future in enumerate(self._pool.submit([(0, task) for task, _ in tasks])):
-            future.add_done_callback(partial(report, place))
-        callers: dict[int, Caller] = {}  # by the number of the sample that each waits for
-        unfinished = len(tasks)
+        One that has used its allowance waits in its model call, and goes on when it is given more.
+        """
+        self._begin([each for each in stints if each.task.number not in self._playing])
+        allowances = {each.task.number: each.allowance for each in stints}
         try:
-            while unfinished or engines.busy:
+            while True:
                 stop_if_asked()
-                for caller, ask in filter(None, _drained(inbox, wait_s=0 if engines.busy else 0.5)):
-                    if ask.episode not in place_of:  # of a step that was given up
-                        caller.answer(None)
-                        continue
-                    place = place_of[ask.episode]
-                    callers[number := next(sample_numbers)] = caller
-                    sampling = replace(tasks[place][1], samples=1, max_tokens=ask.max_tokens, stop=ask.stop)
-                    engines.submit_at(place / len(tasks), Request(number, ask.context, ask.seed, sampling))
-                for completion in engines.advance(_DECODE_STEPS) if engines.busy else ():
-                    if completion.number in callers:
-                        callers.pop(completion.number).answer(Answer(*completion[1:]))
-                played = {place: _as_played(future.result()) for place, future in _drained(ended, wait_s=0)}
-                unfinished -= len(played)
-                yield played
-        finally:
-            self._pool.cancel_waiting()
-            for caller in callers.values():
-                caller.answer(None)
+                self._submit(allowances, engines)
+                done = [number for number in allowances if self._playing[number].outcome.done()]
+                yield {number: _as_played(self._playing.pop(number).outcome.result()) for number in done}
+                allowances = {number: each for number, each in allowances.items() if number in self._playing}
+                if engines.busy:
+                    self._advance(engines)
+                elif all(self._playing[number].waiting for number in allowances):
+                    return
+                self._take_calls(wait_s=0 if engines.busy else 0.05)
+        except BaseException:
+            self.give_up()
+            raise
+
+    def give_up(self) -> None:
+        """End all episodes that are under way."""
+        self._pool.cancel_waiting()
+        for call in (
+            *self._decoding.values(),
+            *(call for each in self._playing.values() for call in each.waiting),
+        ):
+            call.caller.answer(None)
+        self._playing, self._decoding = {}, {}
+
+    def _begin(self, stints: Sequence[Stint]) -> None:
+        self._pool.begin_step()
+        outcomes = self._pool.submit([(0, each.task) for each in stints])
+        for at, (stint, outcome) in enumerate(zip(stints, outcomes, strict=True)):
+            self._playing[stint.task.number] = _Playing(outcome, stint.sampling, at / len(stints))
+            outcome.add_done_callback(lambda _: self._switchboard.inbox.put(None))
+
+    def _take_calls(self, wait_s: float) -> None:
+        for caller, ask in filter(None, _drained(self._switchboard.inbox, wait_s)):
+            self._keep(_Call(caller, ask, Response()))
+
+    def _keep(self, call: _Call) -> None:
+        if playing := self._playing.get(call.ask.episode):
+            playing.waiting.append(call)
+        else:  # it has ended, or has been given up
+            call.caller.answer(None)
+
+    def _submit(self, allowances: dict[int, int], engines: EngineGroup) -> None:
+        """Send the waiting calls to the engines, as far as their episodes' allowances go."""
+        # After a crash, episodes are played again one by one. A pause in one would hold up the others.
+        extra = inf if self._pool.is_replaying else 0
+        for episode, playing in self._playing.items():
+            calls, playing.waiting = playing.waiting, []
+            for call in calls:
+                _, ask, response = call
+                room = allowances.get(episode, 0) + extra - ask.spent - len(response.ids)
+                if room <= 0:
+                    playing.waiting.append(call)
+                    continue
+                self._decoding[number := next(sample_numbers)] = call
+                sampling = replace(playing.sampling, max_tokens=ask.max_tokens, stop=ask.stop)
+                tokens = int(min(room, ask.max_tokens))
+                engines.submit_at(
+                    playing.place, response.request(number, ask.context, ask.seed, sampling, tokens)
+                )
+
+    def _advance(self, engines: EngineGroup) -> None:
+        segments = engines.advance(_DECODE_STEPS)
+        for segment in (each for each in segments if each.number in self._decoding):
+            caller, ask, response = self._decoding.pop(segment.number)
+            if (response := response.extended(segment, segments.version, ask.max_tokens)).has_ended:
+                caller.answer(response)
+            else:
+                self._keep(_Call(caller, ask, response))
 
 
 def _drained[Item](items: queue.SimpleQueue[Item], wait_s: float) -> Iterator[Item]:

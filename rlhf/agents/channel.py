@@ -10,7 +10,7 @@ from itertools import count
 from multiprocessing.connection import Client, Connection
 from typing import NamedTuple
 
-import numpy as np
+from workers.rollout.response import Response
 
 
 class Ask(NamedTuple):
@@ -19,12 +19,7 @@ class Ask(NamedTuple):
     seed: int
     max_tokens: int
     stop: tuple[str, ...]
-
-
-class Answer(NamedTuple):
-    ids: np.ndarray
-    logprobs: np.ndarray
-    truncated: bool
+    spent: int  # of `rollout.max_response_tokens`, before this call samples
 
 
 class Caller(NamedTuple):
@@ -33,7 +28,7 @@ class Caller(NamedTuple):
     connection: Connection
     number: int
 
-    def answer(self, answer: Answer | None) -> None:
+    def answer(self, answer: Response | None) -> None:
         """None says that the episode has been given up."""
         with suppress(OSError):  # its process has died, which the pool reports
             self.connection.send((self.number, answer))
@@ -73,10 +68,10 @@ class Line:
     def __init__(self, address: str) -> None:
         self._connection = Client(address, "AF_UNIX")
         self._numbers, self._sender = count(), ThreadPoolExecutor(1)
-        self._waiting: dict[int, Future[Answer | None]] = {}
+        self._waiting: dict[int, Future[Response | None]] = {}
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def ask(self, ask: Ask) -> Future[Answer | None]:
+    def ask(self, ask: Ask) -> Future[Response | None]:
         number = next(self._numbers)
         future = self._waiting[number] = Future()
         future.set_running_or_notify_cancel()  # the engine goes on whether or not the caller still waits

@@ -9,15 +9,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from transformers.utils import get_json_schema
 
-from rlhf.agents.channel import Answer, Ask
+from rlhf.agents.channel import Ask
 from rlhf.agents.contexts import Contexts, Spelling
 from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.formats import Format, MalformedCall, Schemas
 from rlhf.agents.messages import normalised
 from rlhf.agents.tree import Turn, shared_start
 from rlhf.data.messages import Message, Messages
+from workers.rollout.response import Response
 
 EMPTY_REPLIES = 32  # that an agent gets once its episode is at a limit, so that it can end by itself
 
@@ -46,6 +48,7 @@ class Reply(NamedTuple):
 class Call(NamedTuple):
     turn: Turn
     messages: Messages  # with the reply
+    versions: np.ndarray  # of the weights, for each sampled token
 
 
 class Chat:
@@ -55,7 +58,7 @@ class Chat:
         self,
         model: Model,
         task: Task,
-        sample: Callable[[Ask, Schemas], Future[Answer | None]],
+        sample: Callable[[Ask, Schemas], Future[Response | None]],
         serve: Callable[["Chat"], str],
     ) -> None:
         self._model, self._task, self._sample, self._serve = model, task, sample, serve
@@ -116,7 +119,7 @@ class Chat:
         with self._lock:
             reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
             self._tokens += len(context) - shared_start(context, self.turns)[0] + len(turn.sampled)
-            self._calls.append(Call(turn, [*messages, *normalised([reply.message])]))
+            self._calls.append(Call(turn, [*messages, *normalised([reply.message])], answer.versions))
             self.truncated |= answer.truncated and ask.max_tokens == room
         return reply
 
@@ -132,8 +135,8 @@ class Chat:
                     "fit. Shorten it, or raise data.max_prompt_tokens"
                 )
             self._limit = len(context) + setup.max_response_tokens
-        room = self._limit - self._tokens - (len(context) - shared_start(context, self.turns)[0])
-        room = min(room, setup.settings.max_turn_tokens or room)
+        left = self._limit - self._tokens - (len(context) - shared_start(context, self.turns)[0])
+        room = min(left, setup.settings.max_turn_tokens or left)
         if room <= 0 or self._begun >= setup.settings.max_turns:
             self.truncated, self._refused = True, self._refused + 1
             if self._refused > EMPTY_REPLIES:
@@ -145,8 +148,8 @@ class Chat:
         digest = hashlib.sha256(repr((self._task.seed, context, stops, max_tokens)).encode()).digest()
         self._repeats[digest] += 1
         seed = (int.from_bytes(digest[:8]) >> 2) + self._repeats[digest]
-        tokens = min(room, max_tokens or room)
-        return Ask(self._task.number, context, seed, tokens, (*setup.stop, *stops)), room
+        tokens, spent = min(room, max_tokens or room), setup.max_response_tokens - left
+        return Ask(self._task.number, context, seed, tokens, (*setup.stop, *stops), spent), room
 
     def _read(
         self, context_text: str, turn: Turn, seed: int, stops: tuple[str, ...], tools: Schemas

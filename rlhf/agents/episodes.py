@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from rlhf.agents.tree import Tree
 from rlhf.config.agent import AgentSettings
@@ -47,3 +50,4 @@ class Played:
     conversation: Conversation
     truncated: bool = False
     counts: dict[str, float] = field(default_factory=dict)  # by the metric's name below `agent/`
+    versions: np.ndarray = field(default_factory=partial(np.empty, 0, np.int32))  # of its sampled tokens

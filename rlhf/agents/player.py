@@ -7,6 +7,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from models.errors import UserError
 from models.files.source import load_tokenizer
 from rlhf.agents.channel import Line
@@ -122,7 +124,10 @@ class Player:
         ids = whole[common_length([first.turn.context, last.turn.context]) :]
         tree, apart = tree_of(turns), sum(len(turn.context) + len(turn.sampled) for turn in turns)
         counts: dict[str, float] = {**chat.counts, "turns": len(calls), "tokens_apart": apart}
-        return Played(tree, Conversation(messages, prompt_messages, ids, **outcome), chat.truncated, counts)
+        conversation = Conversation(messages, prompt_messages, ids, **outcome)
+        return Played(
+            tree, conversation, chat.truncated, counts, np.concatenate([each.versions for each in calls])
+        )
 
 
 def _waits_for_model(task: asyncio.Task | None) -> bool:

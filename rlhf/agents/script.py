@@ -4,11 +4,12 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from rlhf.agents.channel import Answer, Ask
+from rlhf.agents.channel import Ask
 from rlhf.agents.chat import Model
 from rlhf.agents.contexts import Spelling
 from rlhf.agents.formats import Schemas
 from rlhf.data.prompts import Prompt
+from workers.rollout.response import Response
 
 _EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
@@ -19,7 +20,7 @@ class Script:
     def __init__(self, model: Model, prompt: Prompt) -> None:
         self._model, self._prompt, self._has_called = model, prompt, False
 
-    def __call__(self, ask: Ask, tools: Schemas) -> Future[Answer | None]:
+    def __call__(self, ask: Ask, tools: Schemas) -> Future[Response | None]:
         text = "I do not know." if self._prompt.answer is None else str(self._prompt.answer)
         if tools and not self._has_called:
             function, self._has_called = tools[0].get("function", tools[0]), True
@@ -36,6 +37,6 @@ class Script:
         end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])
         whole = self._model.contexts.encode(text, [Spelling("", [])]) + end
         ids = np.array(whole[: ask.max_tokens], np.int32)
-        future: Future[Answer | None] = Future()
-        future.set_result(Answer(ids, np.zeros(len(ids), np.float32), len(ids) < len(whole)))
+        future: Future[Response | None] = Future()
+        future.set_result(Response(ids, np.zeros(len(ids), np.float32), 0 * ids, True, len(ids) < len(whole)))
         return future

@@ -81,6 +81,10 @@ class PolicyLoss:
                 losses = losses + self.kl_coef * kl
         if settings.entropy_coef:
             losses = losses - settings.entropy_coef * entropy
+        if settings.sampler_mask:
+            low, high = settings.sampler_mask
+            measures["rollout/masked_fraction"] = outside = (_ratio(gap) < low) | (_ratio(gap) > high)
+            losses = losses.where(~outside, 0)
         return _reduce("actor/loss", losses, measures, batch, self.tokens)
 
 

@@ -16,7 +16,7 @@ from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
 from rlhf.rewards.summary import show_scores
 from rlhf.rollout.environment import Environment
-from rlhf.rollout.episode import Episode, batch_of
+from rlhf.rollout.episode import batch_of_trees
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
@@ -77,7 +77,7 @@ def _show_an_episode(environment: Environment) -> None:
             text = tokenizer.decode(tree.ids[list(indices)].tolist())
             pieces.append(f"\u27e6{text}\u27e7" if trained else text)
     console.say("".join(pieces))
-    batch = batch_of([prompt], [Episode.of_agent(0, played, 0)])
+    batch = batch_of_trees([tree], [0]).with_per_response(truncated=torch.tensor([played.truncated]))
     if environment.rewards.functions or played.conversation.grade:
         scores = environment.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
         show_scores([prompt.where], scores)

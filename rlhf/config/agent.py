@@ -29,7 +29,7 @@ class AgentSettings(Settings):
     timeout_s: float = Field(120, gt=0, le=86_400)
     """The limit for one call of a tool or an environment, and for `agent.fn` between two model calls.
     Waiting for the model does not count."""
-    concurrency: int = Field(256, ge=1, le=16_384)
+    concurrency: int = Field(256, ge=1, le=65_536)
     """The most episodes under way at once."""
     processes: int | None = Field(None, ge=1, le=1024)
     """Processes that run the episodes, each many at once; by default one for every two cores, up to 8."""

@@ -1,6 +1,6 @@
 """The `algorithm.*` keys, whose defaults are the `ppo` preset. Importing this loads no heavy library."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -47,6 +47,9 @@ class AlgorithmSettings(Settings):
     """The weight of the entropy bonus."""
     sampler_cap: float | None = Field(2.0, ge=1)
     """The cap on the per-token weights that correct the sampler's gap. Null leaves the gap uncorrected."""
+    sampler_mask: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]] | None = None
+    """`[low, high]`: leave a token out of the policy loss if the ratio of its old probability to the
+    sampler's lies outside. Null is off."""
     mask_truncated: bool = False
     """Leave responses that hit the length limit out of the losses. Their rewards stay in the baseline."""
     resample: int = Field(0, ge=0)

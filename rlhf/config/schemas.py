@@ -162,6 +162,17 @@ class Config(BaseConfig):
             )
         return self
 
+    @model_validator(mode="after")
+    def _paused_episodes_fit(self) -> Self:
+        segments, samples = self.rollout.segments, self.batch.samples_per_prompt + self.algorithm.needs_greedy
+        needed = segments * self.batch.prompts * samples
+        if self.agent.is_set and segments > 1 and self.agent.concurrency < needed:
+            raise ValueError(
+                f"agent.concurrency must be at least {needed}: with rollout.segments={segments}, so many "
+                "episodes may be under way or paused at once"
+            )
+        return self
+
     def idle_keys(self) -> dict[str, str]:
         idle = super().idle_keys()
         if not self.algorithm.needs_critic:
@@ -201,6 +212,9 @@ class EvalConfig(Config):
         used = ("model", "data", "reward", "val", "rollout", "agent", "parallel", "cluster")
         idle = self._all_but((*used, "run.dir", "run.seed", "batch.micro_tokens"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
+        idle |= dict.fromkeys(
+            ("rollout.segments", "rollout.lag", "rollout.workers"), "rlhf eval trains nothing"
+        )
         idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
         return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}
 

@@ -86,7 +86,7 @@ CONVERTED: Table = {
     "algorithm.filter_groups.enable": ("algorithm.resample", False),
     "algorithm.filter_groups.max_num_gen_batches": ("algorithm.resample", 0),
     "algorithm.rollout_correction.rollout_is": ("algorithm.sampler_cap", None),
-    "algorithm.rollout_correction.rollout_is_threshold": ("algorithm.sampler_cap", 2.0),
+    "algorithm.rollout_correction.rollout_is_threshold": ("algorithm.sampler_cap", None),
     f"{ACTOR}.use_kl_loss": ("algorithm.kl_in", False),
     f"{ACTOR}.kl_loss_coef": ("algorithm.kl_coef", 0.001),
     f"{ACTOR}.kl_loss_type": ("algorithm.kl_estimator", "low_var_kl"),
@@ -112,6 +112,15 @@ CONVERTED: Table = {
             "min_lr": ("min_lr", 0.0),
         }
     ),
+    "trainer.v1.trainer_mode": ("rollout.segments", "sync"),
+    f"{ROLLOUT}.nnodes": ("rollout.workers", 0),
+    f"{ROLLOUT}.n_gpus_per_node": ("rollout.workers", "${trainer.n_gpus_per_node}"),
+    f"{ROLLOUT}.quantization": ("rollout.fp8", None),
+    # Those of the recipes `fully_async_policy` and `one_step_off_policy`.
+    "rollout.nnodes": ("rollout.workers", 1),
+    "rollout.n_gpus_per_node": ("rollout.workers", 8),
+    "async_training.staleness_threshold": ("rollout.lag", 0.1),
+    "async_training.partial_rollout": ("rollout.segments", True),
     f"{TURNS}.enable": ("agent.tools", False),
     f"{TURNS}.tool_config_path": ("agent.tools", None),
     f"{TURNS}.function_tool_path": ("agent.tools", None),
@@ -164,6 +173,10 @@ _NOT_NEEDED = {
         "*.model.lora.merge "
         "*.agent.num_workers *.rollout.max_model_len *.enable_chunked_prefill *.enable_prefix_caching "
         "*.checkpoint_engine.* *.disable_log_stats"
+    ),
+    "weights go to the engines after every step, and rollout.segments and rollout.lag bound the staleness": (
+        "trainer.v1.*.num_warmup_batches trainer.v1.*.parameter_sync_step *.sampler.max_off_policy_* "
+        "async_training.trigger_parameter_sync_step async_training.require_batches data.gen_batch_size"
     ),
     "all of a reply's tool calls run, in order": "*.multi_turn.max_parallel_calls",
     "episodes are trained on the ids that were sampled": "*.multi_turn.tokenization_sanity_check_mode",

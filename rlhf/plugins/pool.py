@@ -91,6 +91,13 @@ class Pool:
         self._ring()
         return [job.future for job in jobs]
 
+    @property
+    def is_replaying(self) -> bool:
+        """Whether calls that were lost with their process are still to be made again, each alone."""
+        with self._lock:
+            queued = (job for queue in self._queues for job in queue)
+            return any(job.alone for job in (*queued, *(slot.first for slot in self._slots if slot.jobs)))
+
     def cancel_waiting(self) -> None:
         """Forget the calls that have not begun."""
         with self._lock:

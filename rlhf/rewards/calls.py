@@ -1,6 +1,5 @@
-"""The calls of the reward functions for one batch, started as its samples come in."""
+"""The calls of the reward functions started as the samples come in."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from types import SimpleNamespace
@@ -16,25 +15,32 @@ from rlhf.signals import stop_if_asked
 
 class _Work(NamedTuple):
     function: int
+    rows: tuple[int, ...]  # the samples' numbers
+
+
+class _Group(NamedTuple):
     rows: tuple[int, ...]
+    state: SimpleNamespace
 
 
 class Calls:
     """A batched function gets the responses to one prompt in each call, once all of them have ended."""
 
-    def __init__(self, functions: Functions, groups: Sequence[int], state: SimpleNamespace) -> None:
-        self._functions, self._groups, self._state = functions, groups, state
-        self._rows_of_group: dict[int, list[int]] = defaultdict(list)
-        for row, group in enumerate(groups):
-            self._rows_of_group[group].append(row)
+    def __init__(self, functions: Functions) -> None:
+        self._functions = functions
+        self._group_of: dict[int, _Group] = {}
         self._samples: dict[int, Sample] = {}
         self._started: dict[_Work, Future[Outcome]] = {}
-        functions.pool.begin_step()
+
+    def expect(self, rows: Sequence[int], state: SimpleNamespace) -> None:
+        """These are the samples of one prompt."""
+        self._group_of |= dict.fromkeys(rows, _Group(tuple(rows), state))
+        self._functions.pool.begin_step()
 
     def add(self, samples: Mapping[int, Sample]) -> None:
         self._samples |= samples
-        touched = [self._rows_of_group[group] for group in {self._groups[row]: None for row in samples}]
-        whole_groups = [tuple(rows) for rows in touched if all(row in self._samples for row in rows)]
+        touched = dict.fromkeys(self._group_of[row].rows for row in samples)
+        whole_groups = [rows for rows in touched if all(row in self._samples for row in rows)]
         works = []
         for function, signature in enumerate(self._functions.signatures):
             for rows in whole_groups if CONTRACTS[signature.contract].batched else zip(samples):
@@ -42,22 +48,28 @@ class Calls:
                     works.append(_Work(function, own))
         self._started |= self._start(works)
 
-    def parts(self) -> list[Part]:
-        """Wait for every call. Returns each function's results, in the order of the rows."""
-        outcomes = _awaited(self._started)
+    def parts(self, rows: Sequence[int]) -> list[Part]:
+        """Wait for the calls of these whole groups, and forget them. Returns each function's results."""
+        place_of = {row: place for place, row in enumerate(rows)}
+        own = [work for work in self._started if work.rows[0] in place_of]
+        outcomes = _awaited({work: self._started.pop(work) for work in own})
         failed_groups = [work for work, each in outcomes.items() if _is_divisible(each) and work.rows[1:]]
         for group, retried in self._without_the_culprits(failed_groups).items():
             del outcomes[group]
             outcomes |= retried
 
         functions = self._functions
-        results: list[list[Grade | Failure]] = [[(None, {})] * len(self._groups) for _ in functions.names]
-        for (function, rows), outcome in outcomes.items():
-            for at, row in enumerate(rows):
-                results[function][row] = outcome if isinstance(outcome, Failure) else outcome[at]
-        for row, sample in self._samples.items():
-            for function, grade in sample.conversation.live_grades.items() if sample.conversation else ():
-                results[function][row] = grade
+        results: list[list[Grade | Failure]] = [[(None, {})] * len(rows) for _ in functions.names]
+        for work, outcome in outcomes.items():
+            for at, row in enumerate(work.rows):
+                results[work.function][place_of[row]] = (
+                    outcome if isinstance(outcome, Failure) else outcome[at]
+                )
+        for row, place in place_of.items():
+            del self._group_of[row]
+            conversation = self._samples.pop(row).conversation
+            for function, grade in conversation.live_grades.items() if conversation else ():
+                results[function][place] = grade
         return list(map(Part, functions.names, functions.weights, results))
 
     def _without_the_culprits(self, groups: list[_Work]) -> dict[_Work, dict[_Work, Outcome]]:
@@ -83,10 +95,10 @@ class Calls:
         return _awaited(self._start(works))
 
     def _start(self, works: list[_Work]) -> dict[_Work, Future[Outcome]]:
-        calls = [
-            (function, self._functions.question(function, [self._samples[row] for row in rows], self._state))
-            for function, rows in works
-        ]
+        calls = []
+        for function, rows in works:
+            samples, state = [self._samples[row] for row in rows], self._group_of[rows[0]].state
+            calls.append((function, self._functions.question(function, samples, state)))
         return dict(zip(works, self._functions.pool.submit(calls), strict=True))
 
 

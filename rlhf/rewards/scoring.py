@@ -1,5 +1,6 @@
 """The rewards of a run: functions that grade each sample as it ends, and a reward model."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -66,9 +67,9 @@ class Rewards:
             self.functions.pool.close()
         self.functions = self.model = None
 
-    def begin(self, prompts: Sequence[Prompt], groups: Sequence[int], step: int) -> "Grading":
-        """Begin to score responses that do not exist yet. `groups` has each one's prompt."""
-        return Grading(self, prompts, groups, step)
+    def trainer_state(self, step: int) -> SimpleNamespace:
+        """What TRL's functions are told in this step. TRL counts the steps that are done."""
+        return SimpleNamespace(global_step=max(step - 1, 0), max_steps=self.steps)
 
     def score(
         self,
@@ -80,11 +81,15 @@ class Rewards:
         conversations: Mapping[int, Conversation] = {},
     ) -> Scores:
         """The scores of a whole batch. `texts` are for responses that were written and not sampled."""
-        grading = self.begin(prompts, batch.group.tolist(), step)
+        grading, rows_by_prompt = Grading(self), defaultdict(list)
+        for row, group in enumerate(batch.group.tolist()):
+            rows_by_prompt[group].append(row)
+        for group, rows in rows_by_prompt.items():
+            grading.expect(prompts[group], rows, step)
         responses: dict[int, Any] = dict(enumerate(batch.split(batch.response_ids)))
         responses |= {row: np.array(each.ids) for row, each in conversations.items()}
         grading.add(responses, dict(enumerate(texts)), conversations)
-        return grading.finish(batch["truncated"], classify)
+        return grading.finish(range(len(batch)), batch["truncated"], classify)
 
     def check(self, scores: Scores, step: int) -> None:
         """Stop the run if too many samples failed. Otherwise show the run's first failure."""
@@ -108,14 +113,21 @@ class Rewards:
 
 
 class Grading:
-    """The scoring of one batch, while its responses come in."""
+    """The scoring of samples while they come in. Each has a number of its own."""
 
-    def __init__(self, rewards: Rewards, prompts: Sequence[Prompt], groups: Sequence[int], step: int) -> None:
-        self._rewards, self._prompts, self._groups = rewards, prompts, groups
-        self._samples: dict[int, Sample] = {}  # by row
-        steps_done = max(step - 1, 0)  # as TRL counts
-        state = SimpleNamespace(global_step=steps_done, max_steps=rewards.steps)
-        self._calls = rewards.functions and Calls(rewards.functions, groups, state)
+    def __init__(self, rewards: Rewards) -> None:
+        self._rewards = rewards
+        self._prompts: dict[int, Prompt] = {}
+        self._groups: dict[int, int] = {}  # the number of the first sample of each one's group
+        self._samples: dict[int, Sample] = {}
+        self._calls = rewards.functions and Calls(rewards.functions)
+
+    def expect(self, prompt: Prompt, numbers: Sequence[int], step: int) -> None:
+        """These samples of one prompt are to come."""
+        self._prompts |= dict.fromkeys(numbers, prompt)
+        self._groups |= dict.fromkeys(numbers, numbers[0])
+        if self._calls:
+            self._calls.expect(numbers, self._rewards.trainer_state(step))
 
     def add(
         self,
@@ -123,8 +135,8 @@ class Grading:
         texts: Mapping[int, str] = {},
         conversations: Mapping[int, Conversation] = {},
     ) -> None:
-        """Take some responses' ids by their rows, and start the functions on them."""
-        prompts = [self._prompts[self._groups[row]] for row in responses]
+        """Take some responses' ids by their numbers, and start the functions on them."""
+        prompts = [self._prompts.pop(number) for number in responses]
         decoded = decode_samples(
             prompts, [ids.tolist() for ids in responses.values()], self._rewards.tokenizer
         )
@@ -135,15 +147,18 @@ class Grading:
         if self._calls:
             self._calls.add(samples)
 
-    def finish(self, truncated: Tensor, classify: Classify | None) -> Scores:
-        """Wait for the scores. Without `classify`, as in a check, a reward model is left out."""
+    def finish(self, numbers: Sequence[int], truncated: Tensor, classify: Classify | None) -> Scores:
+        """Wait for the scores of these whole groups, and forget them.
+
+        Without `classify`, as in a check, a reward model is left out.
+        """
         rewards, settings = self._rewards, self._rewards.settings
-        samples = [self._samples[row] for row in range(len(self._groups))]
+        samples, groups = list(map(self._samples.pop, numbers)), list(map(self._groups.pop, numbers))
         of_model = []
         if rewards.model and classify:  # first, while the functions still run
             weight = settings.weights[-1] if settings.weights else 1.0
-            of_model.append(Part("model", weight, rewards.model.grade(samples, self._groups, classify)))
-        of_functions = self._calls.parts() if self._calls else []
+            of_model.append(Part("model", weight, rewards.model.grade(samples, groups, classify)))
+        of_functions = self._calls.parts(numbers) if self._calls else []
         own = [sample.conversation and sample.conversation.grade for sample in samples]
         of_agent = [Part("agent", 1.0, [each or (None, {}) for each in own])] if any(own) else []
         return combine(

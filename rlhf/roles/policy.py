@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from models.errors import UserError
-from models.families import FAMILIES, is_quantised, require_supported
+from models.families import is_quantised, is_transposed, require_supported
 from models.families.weights import has_head_of_its_own
 from models.files import adapters, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
@@ -101,8 +101,7 @@ class Policy:
         add_transformers_4_names(folder)
         if self.adapter:
             base = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path)
-            port = FAMILIES.get(config.model_type)
-            adapters.describe(folder, self.adapter, base, transposed=bool(port and port(config).transposed))
+            adapters.describe(folder, self.adapter, base, is_transposed(config))
 
 
 def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) -> Adapter | None:

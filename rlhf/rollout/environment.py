@@ -14,6 +14,7 @@ from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
 from rlhf.runs.checkpoints import start_time
+from workers.rollout.speculation import speculative_config
 from workers.spec import Sampling
 
 AGENT_ALLOWANCE = 4096  # tokens that tools' schemas or an agent's own words may add to a row's prompt
@@ -47,6 +48,7 @@ class Environment:
         self.val_sampling = sampling(val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p)
         if rollout.stop and not policy.tokenizer.is_fast:
             raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
+        speculative_config(rollout, policy.config.hidden_size)  # refuses a head that does not suit
         longest = max(each.longest for each in data_sets)
         if config.agent.is_set:
             longest = min(

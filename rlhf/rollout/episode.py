@@ -1,8 +1,8 @@
-"""One sample, and a batch of them."""
+"""One sample, a prompt's group of them, and a batch of groups."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,38 +11,63 @@ from rlhf.agents.episodes import Played
 from rlhf.agents.tree import Tree
 from rlhf.data.prompts import Prompt
 from workers.batch import Batch, common_length
+from workers.rollout.group import sample_numbers
+from workers.rollout.response import Response
+from workers.spec import Sampling
 
 # In the batch, an episode that has failed has one token, which is not trained on.
 _NO_TREE = Tree(
     np.zeros(1, np.int32), np.zeros(1, bool), np.full(1, -1, np.int32), np.zeros(1, np.float32), 0
 )
-_ALWAYS_SHOWN = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "malformed_calls", "unknown_tools")
 
 
 @dataclass(frozen=True, slots=True)
-class Episode:
-    """A response, or an agent's conversation, that has ended. It is scored while others still decode."""
+class Episode(Response):
+    """A response as far as it has come, or an agent's conversation once that has ended."""
 
-    group: int  # which of the round's prompts it answers
-    ids: np.ndarray
-    logprobs: np.ndarray  # the sampler's
-    truncated: bool
-    version: int  # of the weights that sampled it
     played: Played | None = None  # an agent's, whose tree is trained on in place of `ids`
 
     @staticmethod
-    def of_agent(group: int, played: Played, version: int) -> "Episode":
+    def of_agent(played: Played) -> "Episode":
         ids = np.array(played.conversation.ids, np.int32)
-        return Episode(group, ids, np.empty(0, np.float32), played.truncated, version, played)
+        return Episode(
+            ids, versions=played.versions, has_ended=True, truncated=played.truncated, played=played
+        )
 
 
-def batch_of(prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> Batch:
-    """The episodes in this order, with `sampler_logprobs` and `truncated`; agents' also with their trees."""
-    groups = [each.group for each in episodes]
+@dataclass(eq=False)
+class Group:
+    """The samples of one prompt. Sample i is drawn with `seed + i`."""
+
+    prompt: Prompt
+    sampling: Sampling
+    seed: int
+    step: int  # that it was admitted for
+    rounds: int = 0  # that it has taken part in
+    episodes: list[Episode] = field(init=False)
+    numbers: list[int] = field(init=False)  # by which rewards and agents know the samples
+
+    def __post_init__(self) -> None:
+        self.episodes = [Episode()] * self.sampling.samples
+        self.numbers = [next(sample_numbers) for _ in self.episodes]
+
+    @property
+    def unfinished(self) -> list[int]:
+        return [at for at, episode in enumerate(self.episodes) if not episode.has_ended]
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.unfinished
+
+
+def batch_of(groups: Sequence[Group]) -> Batch:
+    """The samples in this order, with `sampler_logprobs` and `truncated`; agents' also with their trees."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    indices = [index for index, group in enumerate(groups) for _ in group.episodes]
     if trees := [each.played.tree or _NO_TREE for each in episodes if each.played]:
-        batch = batch_of_trees(trees, groups)
+        batch = batch_of_trees(trees, indices)
     else:
-        batch = Batch.of([prompt.ids for prompt in prompts], [each.ids for each in episodes], groups)
+        batch = Batch.of([each.prompt.ids for each in groups], [each.ids for each in episodes], indices)
         logprobs = np.concatenate([np.empty(0, np.float32), *(each.logprobs for each in episodes)])
         batch = batch.with_per_token(sampler_logprobs=torch.from_numpy(logprobs))
     return batch.with_per_response(
@@ -73,21 +98,3 @@ def batch_of_trees(trees: Sequence[Tree], groups: Sequence[int]) -> Batch:
     names = {"sampler_logprobs": "logprobs", "mask": "mask", "sampled": "mask", "after": "after"}
     columns = {key: torch.from_numpy(np.concatenate(column(name))) for key, name in names.items()}
     return Batch.of(prompts, column("ids"), groups).with_per_token(**columns)
-
-
-def agent_metrics(episodes: Sequence[Episode], batch: Batch) -> dict[str, float]:
-    """Means for an episode, and a tool's seconds for one call. None without an agent."""
-    if not (played := [each.played for each in episodes if each.played]):
-        return {}
-    sums: Counter[str] = Counter(dict.fromkeys(_ALWAYS_SHOWN, 0))
-    for each in played:
-        sums.update(each.counts)
-    apart, computed = sums.pop("tokens_apart", 0), len(batch.prompt_ids) + len(batch.response_ids)
-    finished = sum(each.tree is not None for each in played)
-    means = {
-        name: total
-        / (sums[name.removesuffix("seconds") + "calls"] if name.endswith("/seconds") else max(finished, 1))
-        for name, total in sums.items()
-    }
-    means |= {"failed": len(played) - finished, "tokens_saved": max(1 - computed / max(apart, 1), 0)}
-    return {f"agent/{name}": value for name, value in means.items()}

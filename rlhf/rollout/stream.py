@@ -1,10 +1,8 @@
 """From prompts to scored groups, for training, validation and `rlhf eval` alike."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,59 +10,105 @@ from torch import Tensor
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import informative
 from rlhf.data.prompts import Prompt
 from rlhf.rewards.contracts import Conversation
 from rlhf.rewards.scores import Scores
+from rlhf.rewards.scoring import Grading
 from rlhf.rewards.summary import reward_metrics, validation_metrics
+from rlhf.rollout.backlog import Backlog
 from rlhf.rollout.environment import Environment
-from rlhf.rollout.episode import Episode, agent_metrics, batch_of
+from rlhf.rollout.episode import Episode, Group, batch_of
+from rlhf.rollout.metrics import agent_metrics, response_metrics, staleness_metrics
+from rlhf.rollout.rounds import grade, play_round
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
-from rlhf.signals import stop_if_asked
+from rlhf.signals import in_background
 from workers.batch import Batch
 from workers.launch import Deployment
-from workers.rollout.group import sample_numbers
-from workers.spec import Request, Sampling
-
-type Timer = Callable[[str], AbstractContextManager]
-
-
-@dataclass(frozen=True)
-class Round:
-    """Samples of some prompts. They depend on the run's seed, the occasion and each prompt's place alone."""
-
-    prompts: Sequence[Prompt]
-    sampling: Sampling
-    occasion: tuple[object, ...] = ()
-
-    @property
-    def groups(self) -> list[int]:
-        """Each sample's prompt."""
-        return [group for group in range(len(self.prompts)) for _ in range(self.sampling.samples)]
+from workers.rollout.response import seed_of
+from workers.spec import Sampling
 
 
 class Scored(NamedTuple):
     batch: Batch
     scores: Scores
-    agent_metrics: dict[str, float]
 
 
 class RolloutStream:
     def __init__(self, environment: Environment, workers: Deployment) -> None:
         self._environment, self._config, self._workers = environment, environment.config, workers
         self._rewards = environment.rewards
-        # Of the agent's latest episodes, by the batch's column `episode`.
-        self._conversations: dict[int, Conversation] = {}
+        self._backlog, self._grading = Backlog(environment), Grading(self._rewards)
+        self._has_begun = False
+        self._episodes: dict[int, Episode] = {}  # of the latest batch, by its column `episode`
+        if environment.agents:
+            environment.agents.give_up()  # the episodes that were paused when earlier workers were lost
 
-    def take(self, step: Step) -> tuple[list[Prompt], Batch]:
+    @contextmanager
+    def take(self, step: Step) -> Iterator[tuple[list[Prompt], Batch]]:
         """The step's prompts, and their samples with `reward`, `raw_reward` and what the algorithm needs.
 
-        Under dynamic sampling, further rounds replace the groups whose rewards are all equal.
+        Under `rollout.lag`, the next step's samples are drawn by the time that the block is left.
         """
+        if step.carried and not self._has_begun:
+            self._restore(step.carried())
+        self._has_begun = True
+        self._workers.engines.usage()  # a validation's does not count
+        prompts, batch = self._informative_groups(step)
+        with self._looking_ahead(step):
+            yield prompts, batch
+        step.carried = self._backlog.snapshot()
+        step.metrics |= self._flow_metrics(step, batch)
+
+    def evaluate(self, prompts: Sequence[Prompt], step: int) -> tuple[Batch, Scores, dict[str, float]]:
+        """Sample and score these prompts as `val.*` says. Also returns the `val/` metrics."""
+        sampling, grading = self._environment.val_sampling, Grading(self._rewards)
+        groups = self._groups(prompts, sampling, step, ("validation", step))
+        _expect(grading, groups)
+        for ended in self._play_to_the_end(groups):
+            grade(grading, ended)
+        batch, scores = self._scored(groups, grading)
+        if scores.first_error:
+            failed = int(scores.failed.sum())
+            console.warn(f"{failed} validation samples failed. The first: {scores.first_error}")
+        for group, prompt in enumerate(prompts[: self._config.val.shown]):
+            row = group * sampling.samples
+            console.say(
+                f"  {scores.reward[row]:6.2f}  {prompt.text[-200:]!r} -> {scores.texts[row]!r}", "dim"
+            )
+        of_agent = {f"val/{name}": value for name, value in agent_metrics(self._of(batch), batch).items()}
+        return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
+
+    def validate(self, step: int) -> dict[str, float]:
+        return self.evaluate(list(self._environment.val_prompts or ()), step)[2]
+
+    def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
+        """The samples that this step would draw for these prompts, unscored."""
+        groups = self._groups(prompts, self._environment.sampling, step, (step, 0))
+        for _ in self._play_to_the_end(groups):
+            pass
+        return self._numbered_batch(groups) if self._environment.agents else batch_of(groups)
+
+    def conversations(self, batch: Batch) -> dict[int, Conversation]:
+        """By row, if the batch holds an agent's latest episodes."""
+        episodes = self._of(batch) if self._environment.agents and "episode" in batch else []
+        return {row: each.played.conversation for row, each in enumerate(episodes) if each.played}
+
+    def rows(self, prompts: Sequence[Prompt], batch: Batch, count: int) -> list[dict[str, Any]]:
+        """The batch's first samples, as the run folder keeps them."""
+        versions, tokenizer = [each.versions for each in self._of(batch)], self._environment.policy.tokenizer
+        return sample_rows(prompts, batch, tokenizer, count, versions, self.conversations(batch))
+
+    def classify(self, sequences: Batch) -> Tensor:
+        """The reward model's logits, as (sequences, labels)."""
+        outputs = self._workers.trainers.forward("reward", sequences).result()
+        return outputs["logits"] if "logits" in outputs else outputs["scores"][:, None]
+
+    def _informative_groups(self, step: Step) -> tuple[list[Prompt], Batch]:
+        """Under dynamic sampling, further groups replace those whose rewards are all equal."""
         wanted, retries = self._config.batch.prompts, self._config.algorithm.resample
-        self._conversations.clear()
+        self._episodes.clear()
         kept: list[Prompt] = []
         batches = []
         for attempt in range(1 + retries):
@@ -85,159 +129,110 @@ class RolloutStream:
             )
         return kept, self._normalised(Batch.concatenate(batches))
 
-    def evaluate(self, prompts: Sequence[Prompt], step: int) -> tuple[Batch, Scores, dict[str, float]]:
-        """Sample and score these prompts as `val.*` says. Also returns the `val/` metrics."""
-        sampling = self._environment.val_sampling
-        ((batch, scores, of_agent),) = self._play([Round(prompts, sampling, ("validation", step))], step)
-        if scores.first_error:
-            failed = int(scores.failed.sum())
-            console.warn(f"{failed} validation samples failed. The first: {scores.first_error}")
-        for group, prompt in enumerate(prompts[: self._config.val.shown]):
-            row = group * sampling.samples
-            console.say(
-                f"  {scores.reward[row]:6.2f}  {prompt.text[-200:]!r} -> {scores.texts[row]!r}", "dim"
-            )
-        of_agent = {f"val/{name}": value for name, value in of_agent.items()}
-        return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
-
-    def validate(self, step: int) -> dict[str, float]:
-        return self.evaluate(list(self._environment.val_prompts or ()), step)[2]
-
-    def generate(self, round_: Round, step: int) -> Batch:
-        """The round's samples, unscored."""
-        self._workers.weights.deliver().result()
-        self._conversations.clear()
-        ended = self._episodes([round_], step)
-        return self._batch_of(round_, {row: episode for (some,) in ended for row, episode in some.items()})
-
-    def conversations(self, batch: Batch) -> dict[int, Conversation]:
-        """By row, if the batch holds an agent's latest episodes."""
-        numbers = batch["episode"].tolist() if "episode" in batch else []
-        if not self._conversations.keys() >= set(numbers):
-            raise UserError("an agent's batch can only be scored before the next one is generated")
-        return {row: self._conversations[number] for row, number in enumerate(numbers)}
-
-    def rows(self, prompts: Sequence[Prompt], batch: Batch, count: int) -> list[dict[str, Any]]:
-        """The batch's first samples, as the run folder keeps them."""
-        return sample_rows(
-            prompts, batch, self._environment.policy.tokenizer, count, self.conversations(batch)
-        )
-
-    def classify(self, sequences: Batch) -> Tensor:
-        """The reward model's logits, as (sequences, labels)."""
-        outputs = self._workers.trainers.forward("reward", sequences).result()
-        return outputs["logits"] if "logits" in outputs else outputs["scores"][:, None]
-
     def _next_groups(self, step: Step, attempt: int) -> tuple[list[Prompt], Batch]:
-        """The next `batch.prompts` prompts of the data, sampled and scored."""
-        size, sampling = self._config.batch.prompts, self._environment.sampling
-        prompts = self._environment.prompts.take(step.advance(size), size, self._config.run.seed)
-        rounds = [Round(prompts, sampling, (step.number, attempt))]
-        if self._config.algorithm.needs_greedy:
-            rounds.append(Round(prompts, replace(sampling, samples=1, temperature=0)))
-        played = self._play(rounds, step.number, step.timed)
-        for each in played:
+        """The `batch.prompts` oldest groups that have ended, with their rewards."""
+        if not self._backlog.is_ready:
+            with step.timed("sync"):
+                self._workers.weights.deliver()
+            with step.timed("generate"):
+                self._fill(step.number, step.cursor)
+        taken = self._backlog.take()
+        step.advance(len(taken[0]))
+        with step.timed("reward"):  # a reward model runs only now, since it needs the trainers' devices
+            scored = [self._scored(groups, self._grading) for groups in taken]
+        for each in scored:
             self._rewards.check(each.scores, step.number)
 
-        (batch, scores, of_agent), *greedy = played
+        (batch, scores), *greedy = scored
         batch = batch.with_per_response(reward=scores.reward, unshaped_reward=scores.unshaped)
         for baseline in greedy:
             batch = batch.with_per_response(greedy_reward=baseline.scores.reward[batch.group])
         step.tokens += int(batch.prompt_lengths[batch.group].sum()) + len(batch.response_ids)
         if attempt == 0:  # a fair sample of the data, unlike what dynamic sampling keeps
-            step.metrics |= reward_metrics(scores) | {"reward/failed": 0} | self._response_metrics(batch)
-            step.metrics |= of_agent
-        step.metrics["reward/failed"] += sum(int(each.scores.failed.sum()) for each in played)
-        return prompts, batch
+            step.metrics |= reward_metrics(scores) | {"reward/failed": 0} | response_metrics(batch)
+            step.metrics |= agent_metrics(self._of(batch), batch)
+        step.metrics["reward/failed"] += sum(int(each.scores.failed.sum()) for each in scored)
+        return [group.prompt for group in taken[0]], batch
 
-    def _play(self, rounds: Sequence[Round], step: int, timed: Timer = nullcontext) -> list[Scored]:
-        """Each round's samples and their scores. Reward functions get a sample as soon as it has ended."""
-        with timed("sync"):
-            self._workers.weights.deliver().result()
-        gradings = [self._rewards.begin(each.prompts, each.groups, step) for each in rounds]
-        episodes: list[dict[int, Episode]] = [{} for _ in rounds]
-        with timed("generate"):
-            for ended_by_round in self._episodes(rounds, step):
-                for ended, finished, grading in zip(ended_by_round, episodes, gradings, strict=True):
-                    finished |= ended
-                    talks = {row: each.played.conversation for row, each in ended.items() if each.played}
-                    grading.add({row: episode.ids for row, episode in ended.items()}, conversations=talks)
-            batches = list(map(self._batch_of, rounds, episodes))
-        with timed("reward"):  # a reward model runs only now, since it needs the engine's device
-            return [
-                Scored(
-                    batch,
-                    grading.finish(batch["truncated"], self.classify),
-                    agent_metrics([*finished.values()], batch),
-                )
-                for batch, grading, finished in zip(batches, gradings, episodes, strict=True)
-            ]
+    def _fill(self, step: int, cursor: int) -> None:
+        """Run rounds until this step has its groups. It calls the engines alone, which must have weights."""
+        engines, tokens = self._workers.engines, self._config.rollout.segment_tokens
+        while not self._backlog.is_ready:
+            _expect(self._grading, self._backlog.admit(step, cursor))
+            for ended in play_round(self._environment, engines, self._backlog.groups, tokens):
+                grade(self._grading, ended)
 
-    def _batch_of(self, round_: Round, by_row: dict[int, Episode]) -> Batch:
-        episodes = [by_row[row] for row in range(len(by_row))]
-        batch = batch_of(round_.prompts, episodes)
-        talks = {next(sample_numbers): each.played.conversation for each in episodes if each.played}
-        self._conversations |= talks
-        return batch.with_per_response(episode=torch.tensor([*talks])) if talks else batch
+    @contextmanager
+    def _looking_ahead(self, step: Step) -> Iterator[None]:
+        """The next step's rounds run beside the block, or before it if the engines share the devices."""
+        rollout, fill = self._config.rollout, partial(self._fill, step.number + 1, step.cursor)
+        if not rollout.lag or self._backlog.is_ready:
+            yield
+            return
+        with step.timed("sync"):
+            self._workers.weights.deliver()
+        if not rollout.workers:
+            with step.timed("generate"):
+                fill()
+            yield
+            return
+        with in_background(fill) as filling:
+            yield
+            with step.timed("generate"):
+                filling.result()
 
-    def _episodes(self, rounds: Sequence[Round], step: int) -> Iterator[list[dict[int, Episode]]]:
-        """Whenever some samples have ended: for each round, those of it by their rows."""
-        self._workers.engines.forget()  # what an interrupted call has left
-        return self._agents_episodes(rounds, step) if self._environment.agents else self._responses(rounds)
+    def _restore(self, snapshot: bytes) -> None:
+        """Rewards are not stored, so the samples that have ended are scored again."""
+        self._backlog.restore(snapshot)
+        _expect(self._grading, groups := self._backlog.groups)
+        places = [(group, at) for group in groups for at, each in enumerate(group.episodes) if each.has_ended]
+        grade(self._grading, places)
 
-    def _agents_episodes(self, rounds: Sequence[Round], step: int) -> Iterator[list[dict[int, Episode]]]:
-        assert self._environment.agents
-        state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._rewards.steps)
-        tasks, places = [], []
-        for index, each in enumerate(rounds):
-            for row, group in enumerate(each.groups):
-                seed = _seed(self._config.run.seed, *each.occasion, group)
-                # ReMax's greedy round has no occasion, and must meet the tasks of the round before it.
-                shared = _seed(self._config.run.seed, *rounds[0].occasion, group)
-                task = Task(next(sample_numbers), each.prompts[group], seed + row, shared, state)
-                tasks.append((task, each.sampling))
-                places.append((index, row, group))
-        for played in self._environment.agents.play(tasks, self._workers.engines):
-            ended: list[dict[int, Episode]] = [{} for _ in rounds]
-            for place, outcome in played.items():
-                index, row, group = places[place]
-                ended[index][row] = Episode.of_agent(group, outcome, self._workers.weights.version)
-            yield ended
+    def _groups(
+        self, prompts: Sequence[Prompt], sampling: Sampling, step: int, occasion: tuple
+    ) -> list[Group]:
+        """Their samples depend on the run's seed, the occasion and each prompt's place alone."""
+        seeds = (seed_of(self._config.run.seed, *occasion, place) for place in range(len(prompts)))
+        return [Group(prompt, sampling, seed, step) for prompt, seed in zip(prompts, seeds, strict=True)]
 
-    def _responses(self, rounds: Sequence[Round]) -> Iterator[list[dict[int, Episode]]]:
-        requests = []
-        places: dict[int, tuple[int, int]] = {}  # by a sample's number: its round and its row there
-        for index, each in enumerate(rounds):
-            for group, prompt in enumerate(each.prompts):
-                numbers = [next(sample_numbers) for _ in range(each.sampling.samples)]
-                seed = _seed(self._config.run.seed, *each.occasion, group)
-                requests.append(Request(numbers[0], prompt.ids, seed, each.sampling))
-                places |= {number: (index, group * len(numbers) + at) for at, number in enumerate(numbers)}
-        engines = self._workers.engines
-        engines.submit(requests)
-        while engines.busy:
-            stop_if_asked()
-            completions = engines.advance()
-            ended: list[dict[int, Episode]] = [{} for _ in rounds]
-            for number, ids, logprobs, truncated in completions:
-                if number in places:
-                    index, row = places[number]
-                    group = row // rounds[index].sampling.samples
-                    ended[index][row] = Episode(group, ids, logprobs, truncated, completions.version)
-            yield ended
+    def _play_to_the_end(self, groups: Sequence[Group]) -> Iterator[list[tuple[Group, int]]]:
+        self._workers.weights.deliver()
+        self._episodes.clear()
+        tokens = self._config.rollout.max_response_tokens
+        return play_round(self._environment, self._workers.engines, groups, tokens)
 
-    def _response_metrics(self, batch: Batch) -> dict[str, float]:
-        if self._environment.sampling.samples > 1:
-            equal_groups = 1 - informative(batch).float().mean().item()
-        else:  # lone samples are only compared across the step
-            rewards = batch["unshaped_reward"]
-            equal_groups = float(len(rewards[rewards.isfinite()].unique()) < 2)
-        sampled = int(batch["mask"].sum()) if "mask" in batch else len(batch.response_ids)
-        return {
-            "response/mean_tokens": sampled / len(batch),
-            "response/truncated": batch["truncated"].float().mean().item(),
-            "reward/equal_groups": equal_groups,
+    def _scored(self, groups: Sequence[Group], grading: Grading) -> Scored:
+        batch = self._numbered_batch(groups)
+        return Scored(batch, grading.finish(batch["episode"].tolist(), batch["truncated"], self.classify))
+
+    def _numbered_batch(self, groups: Sequence[Group]) -> Batch:
+        episodes = {
+            number: each
+            for group in groups
+            for number, each in zip(group.numbers, group.episodes, strict=True)
         }
+        self._episodes |= episodes
+        return batch_of(groups).with_per_response(episode=torch.tensor([*episodes]))
+
+    def _of(self, batch: Batch) -> list[Episode]:
+        numbers = batch["episode"].tolist()
+        if not self._episodes.keys() >= set(numbers):
+            raise UserError("an agent's batch can only be scored before the next one is generated")
+        return [self._episodes[number] for number in numbers]
+
+    def _flow_metrics(self, step: Step, batch: Batch) -> dict[str, float]:
+        """How busy each side was, and how old the samples are."""
+        rollout, (decode_steps, decoding_s) = self._config.rollout, self._workers.engines.usage()
+        metrics = {"rollout/decode_steps": decode_steps, "perf/engines_idle_s": step.seconds - decoding_s}
+        metrics["perf/trainers_idle_s"] = step.seconds - step.seconds_in("forward_", "train_")
+        if rollout.workers:
+            metrics["perf/sync_mib"] = self._workers.weights.sent_bytes / 2**20
+        if rollout.lag or rollout.segments > 1:
+            carried = self._backlog.groups
+            metrics["rollout/carried"] = sum(len(group.episodes) for group in carried)
+            metrics["rollout/unfinished"] = sum(len(group.unfinished) for group in carried)
+            metrics |= staleness_metrics(self._of(batch), step.number)
+        return metrics
 
     def _normalised(self, batch: Batch) -> Batch:
         """The batch with `reward.normalise` applied, and the rewards from before that as `raw_reward`."""
@@ -249,6 +244,6 @@ class RolloutStream:
         return batch.with_per_response(reward=both[: len(batch)], greedy_reward=both[len(batch) :])
 
 
-def _seed(*parts: object) -> int:
-    """62 bits, which leaves room to add a sample's number."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
+def _expect(grading: Grading, groups: Sequence[Group]) -> None:
+    for group in groups:
+        grading.expect(group.prompt, group.numbers, group.step)

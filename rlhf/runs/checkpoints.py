@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from workers.training.checkpoint_format_1 import open_state
 
 FORMAT_VERSION = 2
 DESCRIPTION = "description"  # config and tokenizer
+CARRIED = "carried.json"  # the samples that wait for later steps, if there are any
 STATE = "state.json"  # written last
 
 type Checksums = dict[str, list[int]]  # a file's name -> [its size, its CRC-32]
@@ -56,7 +57,9 @@ class Checkpoint:
                 started = datetime.fromisoformat(state["started"])
             else:  # format 1 has no time
                 started = datetime.fromtimestamp((path / STATE).stat().st_mtime)
-            return Checkpoint(path, Progress(**state["progress"]), state["identity"], state["files"], started)
+            carried = (path / CARRIED).read_bytes if CARRIED in state["files"] else None
+            progress = Progress(**state["progress"], carried=carried)
+            return Checkpoint(path, progress, state["identity"], state["files"], started)
         except (OSError, ValueError, KeyError, TypeError) as error:
             if storage.is_remote(path) and isinstance(error, OSError) and (path / STATE).exists():
                 raise  # the storage has failed, and not the checkpoint
@@ -77,7 +80,8 @@ def seal(
     folder: Path, progress: Progress, identity: dict[str, Any], started: datetime, sums: Checksums
 ) -> None:
     """Make a checkpoint of a folder that holds everything else."""
-    state = {"format": FORMAT_VERSION, "progress": asdict(progress), "identity": identity, "files": sums}
+    counts = {name: value for name, value in vars(progress).items() if name != "carried"}
+    state = {"format": FORMAT_VERSION, "progress": counts, "identity": identity, "files": sums}
     state["started"] = started.isoformat()
     (folder / STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
 

@@ -13,7 +13,7 @@ from rlhf.secrets import MASK, masked
 _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
     *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
-    *("agent.processes", "agent.concurrency", "agent.timeout_s"),
+    *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
 
 

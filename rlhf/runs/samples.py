@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlhf.console import printable
 from rlhf.data.prompts import Prompt
 from rlhf.rewards.contracts import Conversation
@@ -21,9 +23,13 @@ def sample_rows(
     batch: Batch,
     tokenizer: Any,
     count: int,
+    versions: Sequence[np.ndarray],
     conversations: Mapping[int, Conversation] = {},
 ) -> list[dict[str, Any]]:
-    """The batch's first responses. `raw_reward` is their reward before normalisation and any KL penalty."""
+    """The batch's first responses. `raw_reward` is their reward before normalisation and any KL penalty.
+
+    `versions` has, for each response, those of its sampled tokens.
+    """
     rows = []
     stop, prompt_ids = 0, batch.prompts()
     for index in range(min(count, len(batch))):
@@ -43,15 +49,16 @@ def sample_rows(
                 "reward": None if math.isnan(reward) else reward,
                 "truncated": bool(batch["truncated"][index]),
                 **{name: batch[key][start:stop].tolist() for name, key in _PER_TOKEN.items() if key in batch},
+                "versions": versions[index].tolist(),
             }
         )
         if talk:
             rows[-1] |= {"messages": talk.messages, "prompt_messages": talk.prompt_messages}
             rows[-1] |= {"tool_rewards": talk.tool_rewards} if talk.tool_rewards else {}
-            rows[-1] |= {
-                "mask": batch["sampled"][start:stop].int().tolist(),
-                "after": batch["after"][start:stop].tolist(),
-            }
+            mask, in_tree = batch["sampled"][start:stop].numpy(), np.zeros(len(ids), int)
+            in_tree[mask] = versions[index]
+            rows[-1] |= {"mask": mask.astype(int).tolist(), "after": batch["after"][start:stop].tolist()}
+            rows[-1]["versions"] = in_tree.tolist()
     return rows
 
 

@@ -120,9 +120,11 @@ class Saver:
     def _begin(self, workers: Deployment, progress: Progress) -> None:
         target, self._saved_at = self._folder.checkpoints / f"step_{progress.step}", time.monotonic()
         seal, rotate = partial(self._seal, progress), partial(self._rotate, progress.step)
+        contents = {f"{checkpoints.DESCRIPTION}/{name}": each for name, each in self._description.items()}
+        contents |= {checkpoints.CARRIED: progress.carried()} if progress.carried else {}
         try:
             with storage.client_errors_as_os_errors():
-                self._unfinished = UnfinishedCheckpoint(workers, target, self._description, seal, rotate)
+                self._unfinished = UnfinishedCheckpoint(workers, target, contents, seal, rotate)
         except OSError as error:
             self._failed(target, error)
 

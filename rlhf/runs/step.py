@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
@@ -23,11 +23,13 @@ class Progress:
     step: int = 0  # steps done
     cursor: int = 0  # rows drawn from the endless stream of epochs
     kl_scale: float = 1.0  # what an adaptive KL coefficient has made of `algorithm.kl_coef`
+    carried: Callable[[], bytes] | None = None  # gives the samples that later steps will train on, as JSON
 
 
 class Step:
     def __init__(self, before: Progress) -> None:
-        self.number, self._cursor, self.kl_scale = before.step + 1, before.cursor, before.kl_scale
+        self.number, self.cursor, self.kl_scale = before.step + 1, before.cursor, before.kl_scale
+        self.carried = before.carried
         self.metrics: dict[str, float] = {}
         self.samples: list[dict[str, Any]] = []
         self.tokens = 0  # of every sample, its prompt included
@@ -35,10 +37,19 @@ class Step:
         self._of_updates: dict[str, list[float]] = defaultdict(list)
         self._start = time.perf_counter()
 
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def seconds_in(self, *phases: str) -> float:
+        """In the phases whose names begin so."""
+        starts = tuple(f"time/{phase}" for phase in phases)
+        return sum(seconds for name, seconds in self.metrics.items() if name.startswith(starts))
+
     def advance(self, rows: int) -> int:
         """Claim the next rows of the data; returns where they begin."""
-        self._cursor += rows
-        return self._cursor - rows
+        self.cursor += rows
+        return self.cursor - rows
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -73,7 +84,7 @@ class Step:
     def finish(self, workers: Deployment) -> Progress:
         self.metrics |= {name: fmean(values) for name, values in self._of_updates.items()}
         self.metrics |= {f"perf/{name}": value for name, value in workers.trainers.usage().items()}
-        self.metrics["time/step"] = seconds = time.perf_counter() - self._start
+        self.metrics["time/step"] = seconds = self.seconds
         self.metrics["perf/tokens_per_s"] = self.tokens / seconds
         self.metrics["perf/tokens_per_s_per_gpu"] = self.tokens / seconds / workers.size
-        return Progress(self.number, self._cursor, self.kl_scale)
+        return Progress(self.number, self.cursor, self.kl_scale, self.carried)

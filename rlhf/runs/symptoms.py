@@ -75,7 +75,8 @@ class Symptoms:
         """The warnings that begin with this step."""
         warnings = []
         for metric, values in self._values.items():
-            if row.get(metric) is None:
+            # The gap of stale samples is mostly the policy's own progress.
+            if row.get(metric) is None or (metric == "rollout/logprob_gap" and "rollout/carried" in row):
                 continue
             values.append(row[metric])
             if len(values) >= WINDOW and (text := self._rules[metric](values[:WINDOW], values[-WINDOW:])):

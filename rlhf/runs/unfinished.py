@@ -23,21 +23,23 @@ class UnfinishedCheckpoint:
         self,
         workers: Deployment,
         target: Path,
-        description: dict[str, bytes],
+        contents: dict[str, bytes],
         seal: Callable[[Path, Checksums], None],
         afterwards: Callable[[], None],
     ) -> None:
-        """Returns once the ranks have begun. `seal` gets the full folder; `afterwards`, it is `target`."""
+        """Returns once the ranks have begun. `seal` gets the full folder; `afterwards`, it is `target`.
+
+        `contents` has the files that the controller adds.
+        """
         self.target, self._trainers, self._given_up = target, workers.trainers, threading.Event()
         roles = workers.trainers.trained_roles
-        contents = {f"{checkpoints.DESCRIPTION}/{name}": each for name, each in description.items()}
         if storage.is_remote(target):  # an earlier attempt's checksums would pass for this one's
             storage.delete(target, first=checkpoints.STATE)
         with ExitStack() as stack:
             folder = stack.enter_context(files.publishing(target))
             for role in roles:
                 index = workers.trainers.begin_save(role, folder / role).result()
-                contents |= {f"{role}/{name}": each for name, each in index.items()}
+                contents = contents | {f"{role}/{name}": each for name, each in index.items()}
             publishing = stack.pop_all()
 
         def finish() -> None:
@@ -46,7 +48,7 @@ class UnfinishedCheckpoint:
                     storage.write_files(folder, contents)
                     checksums = {name: [len(each), zlib.crc32(each)] for name, each in contents.items()}
                     for role in roles:
-                        for rank in range(workers.size):
+                        for rank in range(workers.trainers.size):
                             checksum = self._wait_for(folder / role / checksum_file(rank))
                             checksums[f"{role}/{data_file(rank)}"] = checksum
                     seal(folder, checksums)

@@ -147,6 +147,21 @@ CASES = {
     "algorithm.adv_estimator=reinforce_plus_plus algorithm.rollout_correction.rollout_is=token": {
         "algorithm": {"advantage": "reinforce", "whiten": True, "kl_coef": 0, "sampler_cap": 2}
     },
+    "algorithm.rollout_correction.rollout_is=token "
+    "algorithm.rollout_correction.rollout_is_threshold=\\'0.5_5\\'": {
+        "algorithm": {"sampler_cap": 5, "sampler_mask": (0.5, 5)}
+    },
+    "trainer.v1.trainer_mode=colocate_async A.rollout.quantization=fp8": {
+        "rollout": {"segments": 4, "lag": 0, "workers": 0, "fp8": True}
+    },
+    "trainer.v1.trainer_mode=separate_async trainer.n_gpus_per_node=4 A.rollout.nnodes=2": {
+        **{"rollout": {"segments": 4, "lag": 1, "workers": 8}, "cluster.workers": 12}
+    },
+    "-m verl.experimental.fully_async_policy.fully_async_main rollout.n_gpus_per_node=2": {
+        **{"rollout": {"segments": 4, "lag": 1, "workers": 2}, "cluster.workers": 10}
+    },
+    "async_training.staleness_threshold=0": {"rollout": {"segments": 1, "lag": 0, "workers": 8}},
+    "--config-name=one_step_off_ppo_trainer.yaml": {"rollout": {"segments": 1, "lag": 1, "workers": 8}},
     "trainer.critic_warmup=5 trainer.total_epochs=3 trainer.nnodes=2": {
         **{"algorithm.critic_warmup": 4, "run.epochs": 3, "cluster.workers": 16}
     },

@@ -75,11 +75,23 @@ def test_layouts_are_ranked_and_the_first_plans_alike_when_pasted(plan):
     rows = [line.split() for line in output.splitlines() if line.startswith("  parallel.tp")]
     assert len(rows) > 1 and max(float(row[-2]) for row in rows) <= 0.9 * 79
     assert [row[-1] for row in rows] == sorted(row[-1] for row in rows)
-    *_, layout, _, memory = output.splitlines()
+    *_, layout, _, memory = output.partition("\nOr, to generate")[0].splitlines()
     again = plan("8B", f"cluster.gpu=h100 {layout} {memory}")
     assert "1 of 1 layouts fit" in again and "chooses" not in again
     assert phase(again, "train actor") == phase(output, "train actor")
     assert phase(again, "generate") == pytest.approx(phase(output, "generate"), abs=0.2)
+
+
+def test_the_proposed_split_fits_and_gives_engines_more_as_responses_grow(plan):
+    given = "cluster.gpu=h100 cluster.workers=8 algorithm=grpo rollout.max_response_tokens"
+    short, long = (plan("1B", f"{given}={tokens}").splitlines()[-1] for tokens in (512, 32768))
+    few, many = (int(re.search(r"rollout.workers=(\d)", each)[1]) for each in (short, long))
+    assert 1 <= few < many <= 7
+    again = plan("1B", f"{given}=512 {short}")
+    # An engine's GPU holds one copy of the weights, and no optimizer. The other workers share that.
+    assert phase(again, "generate")[:3] == [gib(2 * 1_235_814_400), 0, 0]
+    assert phase(again, "update actor")[2] == gib(12 * 1_235_814_400 / (8 - few))
+    assert "leaves none of the 8 workers to train" in plan("1B", f"{given}=512 rollout.workers=8", status=2)
 
 
 def test_when_nothing_fits_each_remedy_does(plan):

@@ -1,6 +1,5 @@
 """Samples are scored while others still decode, and each reward finds its sample."""
 
-from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,6 +32,9 @@ class BackwardEngines:
     def forget(self):
         self.busy.clear()
 
+    def usage(self):
+        return 0, 0
+
     def submit(self, requests):
         self.busy += [
             (each.number + at, each.prompt[0] + at)
@@ -53,10 +55,9 @@ def test_a_sample_is_scored_before_the_next_has_ended(tiny, tmp_path, monkeypatc
     write_jsonl("a.jsonl", [{"prompt": "w10", "answer": 1}, {"prompt": "w20", "answer": -1}])
     given = [f"model.path={tiny()}", "data.train=a.jsonl", "data.shuffle=false", "reward.fn=reward.py"]
     given += ["batch.prompts=2", "batch.samples_per_prompt=2", "rollout.max_response_tokens=4"]
-    environment, delivered = Environment(rlhf.load_config(given)), Future()
-    delivered.set_result(None)
-    workers = SimpleNamespace(engines=BackwardEngines(), weights=SimpleNamespace(deliver=lambda: delivered))
-    with environment.running(None):
-        _, batch = RolloutStream(environment, workers).take(Step(Progress()))
+    environment = Environment(rlhf.load_config(given))
+    workers = SimpleNamespace(engines=BackwardEngines(), weights=SimpleNamespace(deliver=lambda: None))
+    with environment.running(None), RolloutStream(environment, workers).take(Step(Progress())) as (_, batch):
+        pass
     assert batch.response_ids.tolist() == [10, 11, 20, 21]
     assert batch["reward"].tolist() == [10, 11, -20, -21]

@@ -74,7 +74,7 @@ from workers.spec import WorkerSpec
 
 torch.cuda.device_count = lambda: 2  # as NVML would
 with connect(ClusterSettings(), 2) as cluster:
-    actors = Actors(cluster, 1, "workers", Path(sys.argv[1]))
+    actors = Actors(cluster, [1] * cluster.workers, "workers", Path(sys.argv[1]))
     seen = actors.run(os.getenv, [("CUDA_VISIBLE_DEVICES",)] * 2)
     actors.close()
     try:
@@ -111,7 +111,7 @@ def look():
     return dict(os.environ), [vllm.envs.VLLM_CACHE_ROOT, triton.knobs.cache.dir]
 
 with connect(ClusterSettings(), 1) as cluster:
-    actors = Actors(cluster, 1, "workers", Path(sys.argv[1]))
+    actors = Actors(cluster, [1] * cluster.workers, "workers", Path(sys.argv[1]))
     variables, caches = actors.run(look, [()])[0]
     actors.close()
 print(json.dumps([{name: variables.get(name) for name in [*sys.argv[2:], "HOME"]}, caches]))

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -72,16 +73,20 @@ def _host() -> Any:
 
 
 class Actors:
-    def __init__(self, cluster: Cluster, together: int, first_import: str, logs: Path) -> None:
-        """Each run of `together` ranks shares a node. `first_import` makes these packages importable."""
+    """Two threads may call different ranks at once."""
+
+    def __init__(self, cluster: Cluster, bundles: Sequence[int], first_import: str, logs: Path) -> None:
+        """The ranks of each bundle share a node. `first_import` makes these packages importable."""
         self.size, self._timeout_s = cluster.workers, cluster.settings.timeout_s
         self._cluster, self._stacks_log = cluster, logs / "stacks.log"
         self._actors: list[Any] = []
         self._listener: heartbeat.Listener | None = None
         self._head_heard = time.monotonic()
-        each = {"CPU": 1, "GPU": 1} if cluster.on_gpus else {"CPU": 1}
-        bundles = [dict.fromkeys(each, together)] * (cluster.workers // together)
-        self._placement: Any = ray.util.placement_group(bundles, strategy="PACK")
+        self._failure: Exception | None = None  # the first, of either thread
+        self._lock = threading.Lock()
+        each, together = {"CPU": 1, "GPU": 1} if cluster.on_gpus else {"CPU": 1}, max(bundles)
+        resources = [dict.fromkeys(each, ranks) for ranks in bundles]
+        self._placement: Any = ray.util.placement_group(resources, strategy="PACK")
         # Even free resources take a moment to be granted.
         if not self._placement.wait(max(cluster.settings.wait_s, 5)):
             self.close()
@@ -93,10 +98,12 @@ class Actors:
         if not cluster.on_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes "" to mean that a GPU comes later
         host = _host().options
-        for bundle in sorted(nodes, key=nodes.get):
+        by_node = sorted(nodes, key=nodes.get)  # so that neighbouring ranks share a node
+        for ranks in bundles:
+            by_node.remove(bundle := next(index for index in by_node if bundles[index] == ranks))
             where = PlacementGroupSchedulingStrategy(self._placement, bundle)
             placed = host(num_cpus=1, num_gpus=each.get("GPU", 0), scheduling_strategy=where)
-            self._actors += [placed.remote(variables, first_import) for _ in range(together)]
+            self._actors += [placed.remote(variables, first_import) for _ in range(ranks)]
         self.run(environment.use_local_caches, [()] * self.size)
         group, stall_s = secrets.token_hex(8), cluster.settings.stall_s
         keys = [f"{group}/{rank}" for rank in range(self.size)]
@@ -111,11 +118,12 @@ class Actors:
         ranks: Iterable[int] | None = None,
     ) -> Pending[list[Any]]:
         """Start a call on these ranks, by default on rank 0, 1, ... for as many as there are arguments."""
-        if not self._actors:
-            raise WorkerError("the workers have ended, after an earlier failure")
+        if not (actors := self._actors):
+            kind = type(self._failure) if isinstance(self._failure, WorkerLost) else WorkerError
+            raise kind(f"the workers have ended, after an earlier failure: {self._failure}")
         self._require_own_ray()
         parts = {
-            self._actors[rank].run.remote(function, *own): rank
+            actors[rank].run.remote(function, *own): rank
             for rank, own in zip(ranks or range(self.size), arguments, strict=False)
         }
 
@@ -152,8 +160,10 @@ class Actors:
                 except RayError as error:
                     raise self._diagnose(rank, error) from None
         except Exception as error:
-            self.close(ray_is_gone=isinstance(error, ClusterLost))
-            raise
+            with self._lock:
+                self._failure = self._failure or error
+                self.close(ray_is_gone=isinstance(error, ClusterLost))
+            raise self._failure from None
 
     def _require_own_ray(self) -> None:
         if dead := self._cluster.dead_parts():

@@ -56,6 +56,12 @@ def meet(address: tuple[str, int], rank: int, size: int, timeout_s: float) -> to
     return torch.distributed.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
 
 
+def join_world(store: torch.distributed.Store, rank: int, size: int, timeout_s: float) -> None:
+    """Make torch's default process group."""
+    backend, timeout = "nccl" if torch.cuda.is_available() else "gloo", timedelta(seconds=timeout_s)
+    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
 def share_cores(neighbours: int) -> None:
     cores = len(os.sched_getaffinity(0))
     torch.set_num_threads(1 if torch.cuda.is_available() else max(1, cores // neighbours))

@@ -1,11 +1,15 @@
 """vLLM's CPU worker, with the sleep that it lacks, and without its slow paths."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+from workers.cpu import speculation
 
 _FEW_ROWS, _SWAPPED_ROWS = 256, range(9, 65)
 _SAMPLED_AT_ONCE = 4  # rows, whose noise then stays in the cache
@@ -48,12 +52,14 @@ class SleepingWorker(CPUWorker):
         sampler = self.model_runner.sampler.topk_topp_sampler
         sampler.forward = sampler.forward_native
         topk_topp_sampler.random_sample = _random_sample
+        rejection_sampler.rejection_sample = partial(speculation.rejection_sample, _random_sample)
+        rejection_sampler.expand_batch_to_tokens = speculation.expand_batch_to_tokens
 
     def sleep(self, level: int = 1) -> None:
         """Level 2 loses the weights as it does on a GPU, so a missing reload shows on a CPU too."""
-        if level == 2:
-            for parameter in self.model_runner.model.parameters():
-                parameter.data.fill_(torch.nan)
+        for model in filter(None, [self.get_model(), self.get_draft_model()]) if level == 2 else ():
+            for parameter in model.parameters():
+                parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """The memory was never given up."""

@@ -1,4 +1,4 @@
-"""Paged attention in plain torch: the `torch.ops._C` kernels that vLLM 0.26's CPU back end calls.
+"""In plain torch: paged attention and the other `torch.ops._C` kernels that vLLM 0.26's CPU back end calls.
 
 Names and the order of arguments are vLLM's. Caches are (blocks, kv heads, block size, head_dim).
 """
@@ -10,6 +10,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = torch.finfo(_FP8).max
 
 
 @dataclass
@@ -63,8 +66,8 @@ def cpu_attn_reshape_and_cache(
 ) -> None:
     rows = (slots >= 0).nonzero()[:, 0]
     block, place = slots[rows] // key_cache.shape[2], slots[rows] % key_cache.shape[2]
-    key_cache[block, :, place] = key[rows]
-    value_cache[block, :, place] = value[rows]
+    for cache, new in (key_cache, key[rows]), (value_cache, value[rows]):
+        cache[block, :, place] = _to_fp8(new).view(torch.uint8) if cache.dtype == torch.uint8 else new
 
 
 def cpu_attention_with_kv_cache(
@@ -94,11 +97,16 @@ def cpu_attention_with_kv_cache(
         if cohort.rows.shape[1] == 1 and keys.dtype == torch.float32:
             attended = _decode(queries, keys, values, cohort.places, cohort.mask, scale)
         else:
-            key, value = (F.embedding(cohort.places, each).float() for each in (keys, values))
+            key, value = (_as_float(F.embedding(cohort.places, each)) for each in (keys, values))
             attended = F.scaled_dot_product_attention(
                 queries.float(), key, value, cohort.mask, scale=scale, enable_gqa=True
             )
         output[cohort.rows] = attended.transpose(1, 2).to(output.dtype)
+
+
+def _as_float(cached: Tensor) -> Tensor:
+    """An FP8 cache is held as bytes. Its scales are 1."""
+    return (cached.view(_FP8) if cached.dtype == torch.uint8 else cached).float()
 
 
 def _as_rows(cache: Tensor) -> Tensor:
@@ -138,6 +146,36 @@ def _decode(
     return attended.view(queries.shape)
 
 
+def eagle_step_slot_mapping_metadata_kernel_impl(
+    positions: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    next_positions: Tensor,
+    slots: Tensor,
+    block_size: int,
+    context: int,
+    no_slot: int,
+) -> None:
+    """Move each request's draft on by a token. One that leaves the context gets no slot."""
+    requests, fits = torch.arange(len(positions)), positions + 1 < context
+    moved = (positions + 1) * fits
+    slots.fill_(no_slot)
+    slots[requests] = (block_table[requests, moved // block_size] * block_size + moved % block_size).where(
+        fits, no_slot
+    )
+    lengths[requests] = (lengths[requests] + 1).clamp(max=context).where(fits, 1)
+    next_positions[requests] = moved
+
+
+def dynamic_scaled_fp8_quant(quantised: Tensor, values: Tensor, scale: Tensor) -> None:
+    scale.fill_(values.abs().max().float() / _FP8_MAX)
+    quantised.copy_(_to_fp8(values.float() / scale))
+
+
+def _to_fp8(values: Tensor) -> Tensor:
+    return values.clamp(-_FP8_MAX, _FP8_MAX).to(_FP8)
+
+
 def _looked_up_only(*_: Any) -> None:
     raise NotImplementedError("vLLM called an activation kernel that its CPU platform had switched off")
 
@@ -148,6 +186,8 @@ def install() -> None:
         get_scheduler_metadata,
         cpu_attn_reshape_and_cache,
         cpu_attention_with_kv_cache,
+        eagle_step_slot_mapping_metadata_kernel_impl,
+        dynamic_scaled_fp8_quant,
     )
     vars(torch.ops._C).update(
         {kernel.__name__: kernel for kernel in kernels},

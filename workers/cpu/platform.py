@@ -16,9 +16,10 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.v1.attention.backend import MultipleOf  # these two ask for the platform on import
-        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+        from vllm.v1.attention.backends import cpu_attn
 
         kernels.install()
+        cpu_attn._get_attn_isa = lambda *_, **__: "vec"  # our kernels take FP8 on any CPU, and any head size
         torch.compiler.set_stance("force_eager")  # or the sampler compiles for minutes
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "workers.cpu.engine_worker.SleepingWorker"
@@ -28,4 +29,6 @@ class TorchCpuPlatform(CpuPlatform):
             # A prompt's samples share only its whole blocks. Our kernels take blocks of any size.
             is_hybrid = vllm_config.model_config and vllm_config.model_config.is_hybrid
             vllm_config.cache_config.block_size = 32 if is_hybrid else 2
-            CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda: [MultipleOf(1)])
+            cpu_attn.CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(
+                lambda: [MultipleOf(1)]
+            )

@@ -44,7 +44,7 @@ def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) 
 def cost(spec: WorkerSpec, workers: int) -> float:
     """A step's time relative to plain data parallelism with memory to spare. docs/planning.md states it."""
     layout, budget = spec.parallel, spec.micro_tokens_on(gpu=True)
-    samples = spec.update_samples * layout.replica_size / workers  # for each replica
+    samples = spec.update_samples * layout.replica_size / (workers - spec.engine_workers)  # for each replica
     micro_batches = max(1, min(samples, max(layout.pp, samples * spec.context / 2 / budget)))
     doublings = log2(layout.tp * layout.cp * (spec.rollout.tp if spec.rollout else 1))
     return (

@@ -57,7 +57,7 @@ def estimate(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter
     for place in _fullest_places(
         counter.shape(spec.roles["actor"]).sizes, spec.parallel.tp, spec.parallel.pp
     ):
-        rank = _Rank(spec, workers, place, counter)
+        rank = _Rank(spec, workers - spec.engine_workers, place, counter)
         host = max(host, rank.host())
         for name, parts in rank.phases():
             phases[name] = max(phases.get(name, parts), parts, key=sum)
@@ -81,23 +81,32 @@ def _with_engine(
     workspace = _GRAPHS + prefill.layer() + 16 * most_sequences * shape.vocabulary  # logits, in four copies
     awake = phases["generate"].plus(weights=weights, activations=workspace)
 
-    per_token = 2 * shape.layers * ceil(shape.sizes.kv_heads / tp) * shape.sizes.head_dim * counter.itemsize
+    per_token = cache_bytes_per_token(spec, counter)
     one = per_token * (spec.context + prefix_length(actor.adapter) + 32)  # blocks are rounded up
-    wanted = one * min(most_sequences, ceil(spec.step_samples * tp / workers))
+    in_flight = spec.step_samples * min(spec.rollout.segments, 2)  # most carried samples have ended
+    wanted = one * min(most_sequences, ceil(in_flight * tp / (spec.engine_workers or workers)))
     if arguments.get("kv_cache_memory_bytes"):
         cache = int(arguments["kv_cache_memory_bytes"])
     elif arguments.get("gpu_memory_utilization"):
         cache = max(0, int(float(arguments["gpu_memory_utilization"]) * capacity) - weights - workspace)
     else:  # never so little that a low guess at the workspace would leave vLLM none
         cache = max(one + GIB, min(wanted, int(USABLE * capacity) - sum(awake)))
+    sync = phases["sync"] if spec.engine_workers else phases["sync"].plus(weights=weights)
     return Estimate(
-        phases | {"sync": phases["sync"].plus(weights=weights), "generate": awake.plus(kv_cache=cache)},
+        phases | {"sync": sync, "generate": awake.plus(kv_cache=cache)},
         host,
         engine=weights + workspace + cache,
         cache_tokens=cache // per_token,
         cramped=cache < min(wanted / 2, capacity / 4),
         starved=cache < one,
     )
+
+
+def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:
+    """On one rank of an engine."""
+    assert spec.rollout
+    shape, itemsize = counter.shape(spec.roles["actor"]), 1 if spec.rollout.fp8 else counter.itemsize
+    return 2 * shape.layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
 
 
 def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
@@ -130,11 +139,10 @@ class _Rank:
         trained = {name: state for name, state in self._states.items() if spec.roles[name].optimizer}
         yield from (("start", parts) for parts in self._starting())
         if spec.rollout:
-            bucket = max(
-                int(spec.parallel.bucket_mb * 2**20), self._counter.whole(spec.roles["actor"]).largest
-            )
-            yield "sync", self._holding("actor").plus(activations=bucket)
-            yield "generate", self._holding(None)
+            bucket = max(spec.parallel.bucket_bytes, self._counter.whole(spec.roles["actor"]).largest)
+            # On its way to other devices, a bucket is copied once more.
+            yield "sync", self._holding("actor").plus(activations=bucket * (2 if spec.engine_workers else 1))
+            yield "generate", Parts(runtime=self._runtime) if spec.engine_workers else self._holding(None)
         for name, role in spec.roles.items():
             if name not in trained:
                 yield (

@@ -64,9 +64,7 @@ class ByteCounter:
             if model not in self._built:
                 self._built[model] = parameters_of(role, layout, place.tp, place.pp)
             # As `Trainer` and Megatron's DDP decide it.
-            bucket = (
-                max(1, int(layout.bucket_mb * 2**20) // _FLOAT32) if sharers > 1 and not place.pp else None
-            )
+            bucket = max(1, layout.bucket_bytes // _FLOAT32) if sharers > 1 and not place.pp else None
             self._counted[key] = self._count(self._built[model], sharers, place.dp, bucket)
         return self._counted[key]
 

@@ -6,16 +6,22 @@ dictionary for each log-prob, spares the scheduler most allocations, and holds t
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import gcd
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm import LLM, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
+from models.errors import UserError
+from workers.rollout.speculation import medusa_weights
 from workers.rollout.stop import StopStrings
 from workers.spec import Completion, Request, Sampling
 
@@ -28,7 +34,9 @@ class Core:
         self._llm, self._client = llm, llm.llm_engine.engine_core
         self._core = self._client.engine_core
         self._responses: dict[str, tuple[list[int], list[float]]] = {}  # the ids and log-probs so far
-        _skip_needless_allocations(self._core.scheduler)
+        self.steps = 0  # passes through the model so far
+        if llm.llm_engine.vllm_config.speculative_config is None:  # a draft needs room beyond its token
+            _skip_needless_allocations(self._core.scheduler)
 
     def add(self, request: Request, prefix: Tensor | None) -> None:
         """`prefix` is a soft prompt."""
@@ -39,7 +47,7 @@ class Core:
             self._responses[name] = ([], [])
             if request.sampling.stop:
                 self._stop_strings[name] = StopStrings(
-                    self._tokenizer(), request.sampling.stop, request.prompt
+                    self._tokenizer(), request.sampling.stop, request.prompt, request.sampled
                 )
             _submit(self._llm, name, inputs, request.seed + index, request.sampling)
 
@@ -63,22 +71,25 @@ class Core:
         return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
 
     def _step(self) -> Iterator[Completion]:
-        for output in self._client.get_output().outputs:
+        outputs = self._client.get_output().outputs
+        self.steps += bool(outputs)
+        for output in outputs:
             name, reason = output.request_id, output.finish_reason
             if name not in self._responses:  # it met a stop string while this step was under way
                 continue
-            if output.new_token_ids:
-                ids, logprobs = self._responses[name]
-                ids += output.new_token_ids
-                logprobs.append(output.new_logprobs.logprobs.item(0))
-                if name in self._stop_strings and self._stop_strings[name].end_with(ids[-1]):
+            ids, logprobs = self._responses[name]
+            for at, token in enumerate(output.new_token_ids):  # several, where a draft was accepted
+                ids.append(token)
+                logprobs.append(output.new_logprobs.logprobs.item(at, 0))
+                if name in self._stop_strings and self._stop_strings[name].end_with(token):
                     self._client.abort_requests([] if reason is not None else [name])
                     reason = FinishReason.STOP
+                    break
             if reason is None:
                 continue
             if reason not in (FinishReason.STOP, FinishReason.LENGTH):
                 raise RuntimeError(f"vLLM ended a response with the reason {reason}")
-            ids, logprobs = self._responses.pop(name)
+            del self._responses[name]
             self._stop_strings.pop(name, None)
             arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
             yield Completion(int(name), *arrays, truncated=reason == FinishReason.LENGTH)
@@ -95,6 +106,30 @@ def loose_tensors(model: nn.Module) -> list[Tensor]:
     values += [each for value in values if isinstance(value, list | tuple) for each in value]
     tensors = [value for value in values if isinstance(value, Tensor)]
     return [each for each in tensors if each.untyped_storage().data_ptr() not in known]
+
+
+def draft_tensors(llm: LLM, policy: nn.Module) -> list[Tensor]:
+    """The tensors of the draft head, if there is one, but for those that it shares with the policy."""
+    config, (draft,) = llm.llm_engine.vllm_config.speculative_config, llm.collective_rpc("get_draft_model")
+    if draft is None:
+        return []
+    if config.method == "medusa":
+        loaded = draft.load_weights(medusa_weights(Path(config.model)))
+        if missing := dict(draft.named_parameters()).keys() - loaded - {"token_map"}:
+            raise UserError(f"rollout.speculate: the weights in {config.model} lack {min(missing)}")
+    shared = {each.untyped_storage().data_ptr() for each in (*policy.parameters(), *policy.buffers())}
+    tensors = [*draft.parameters(), *draft.buffers(), *loose_tensors(draft)]
+    return [each for each in tensors if each.untyped_storage().data_ptr() not in shared]
+
+
+@contextmanager
+def quantising(llm: LLM, model: nn.Module) -> Iterator[None]:
+    """Weights that are loaded within this block are quantised, each layer once it is whole."""
+    config = llm.llm_engine.vllm_config
+    with set_current_vllm_config(config):
+        initialize_layerwise_reload(model)
+        yield
+        finalize_layerwise_reload(model, config.model_config)
 
 
 def skip_router_warm_up() -> None:

@@ -1,8 +1,10 @@
 """A vLLM engine inside the worker's process. It has weights only while it is awake."""
 
 import hashlib
+import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields
 from difflib import get_close_matches
 from functools import cache
@@ -18,7 +20,8 @@ from models.errors import UserError
 from models.files.adapters import SOFT_PROMPT
 from models.files.source import without_quantization
 from models.sizes import sizes_of
-from workers.rollout.core import Core, loose_tensors, skip_router_warm_up
+from workers.rollout.core import Core, draft_tensors, loose_tensors, quantising, skip_router_warm_up
+from workers.rollout.speculation import speculative_config
 from workers.settings import ENGINE_LIMITS, RolloutSettings
 from workers.spec import Completions, Request
 
@@ -45,6 +48,7 @@ class Engine:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.engine.{name} is no argument of vLLM's. Did you mean {nearest}?")
         context += prefix
+        self.dtype, self._is_quantised = dtype, settings.fp8
         self._prefix: Tensor | None = None
         on_gpu = torch.cuda.is_available()
         defaults = _gpu_defaults(settings) if on_gpu else _cpu_defaults(config, dtype, context)
@@ -54,6 +58,12 @@ class Engine:
                 raise UserError(
                     "rollout.engine.enable_prompt_embeds is set by model.soft_prompt; leave it out"
                 )
+        if settings.fp8 and dtype == torch.float32:
+            raise UserError("rollout.fp8 needs model.dtype=bfloat16, since vLLM does not quantise float32")
+        if settings.fp8:
+            defaults |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+        if speculation := speculative_config(settings, config.hidden_size):
+            defaults["speculative_config"] = speculation | {"disable_padded_drafter_batch": not on_gpu}
         _import_model_class(config)
         if on_gpu:
             skip_router_warm_up()
@@ -72,7 +82,8 @@ class Engine:
         )
         self._core = Core(self.llm, cache(tokenizer))
         (self._model,) = self.llm.apply_model(lambda model: model)
-        self._loose = [(tensor, tensor.to("cpu", copy=True)) for tensor in loose_tensors(self._model)]
+        never_synced = [*loose_tensors(self._model), *draft_tensors(self.llm, self._model)]
+        self._kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in never_synced]
         self.version: int | None = None  # of its weights; asleep it has none
         self.llm.sleep(level=2)
 
@@ -86,14 +97,20 @@ class Engine:
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
         """Take whole tensors under Hugging Face names; vLLM's loaders keep this rank's slices."""
         self.llm.wake_up(tags=["weights"])
-        for tensor, kept in self._loose:
+        for tensor, kept in self._kept:
             tensor.data.copy_(kept)
         loaded: set[str] = set()
-        for bucket in buckets:
-            if SOFT_PROMPT in bucket:
-                self._prefix = bucket.pop(SOFT_PROMPT).to("cpu", copy=True)
-            loaded |= self._model.load_weights(bucket.items())
-        if missing := dict(self._model.named_parameters()).keys() - loaded:
+        with quantising(self.llm, self._model) if self._is_quantised else nullcontext():
+            for bucket in buckets:
+                if SOFT_PROMPT in bucket:
+                    self._prefix = bucket.pop(SOFT_PROMPT).to("cpu", copy=True)
+                # To quantise, vLLM holds on to a tensor until its layer is whole, and a bucket is reused.
+                tensors = (
+                    (name, each.clone() if self._is_quantised else each) for name, each in bucket.items()
+                )
+                loaded |= self._model.load_weights(tensors)
+        needed = {name for name, _ in self._model.named_parameters() if not _is_scale(name, loaded)}
+        if missing := needed - loaded:
             raise RuntimeError(f"the trainer gave the engine no weights for {sorted(missing)}")
 
     def wake(self, version: int) -> None:
@@ -107,9 +124,18 @@ class Engine:
         """Admit these requests, and make up to so many steps. Returns the responses that ended."""
         if self.version is None:
             raise RuntimeError("the engine is asleep, and has no weights to sample from")
+        started, steps_before = time.perf_counter(), self._core.steps
         for request in requests:
             self._core.add(request, self._prefix)
-        return Completions(self._core.advance(steps), self.version)
+        ended = self._core.advance(steps)
+        return Completions(
+            ended, self.version, self._core.steps - steps_before, time.perf_counter() - started
+        )
+
+
+def _is_scale(name: str, loaded: set[str]) -> bool:
+    """Quantising a weight makes its scale."""
+    return name.endswith("weight_scale") and name.removesuffix("_scale") in loaded
 
 
 def merged_arguments(ours: dict[str, Any], users: dict[str, Any], key: str = "rollout.engine") -> dict:

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise
+from statistics import fmean
 
 from workers.balance import spread_evenly
 from workers.cluster import process
@@ -12,6 +13,7 @@ from workers.spec import Completions, Request
 
 DECODE_STEPS = 16  # in one call, after which the responses that have ended go to the controller
 _CALLS_AHEAD = 2  # an engine has its next call already when it ends one, so it never waits for the controller
+_DECODED_FOR_EACH_PREFILLED = 16  # tokens that may be decoded, for each that a further engine must prefill
 sample_numbers = count()  # no two samples of a process have the same
 
 
@@ -21,6 +23,8 @@ class _Engine:
     unsent: list[Request] = field(default_factory=list)
     unfinished: set[int] = field(default_factory=set)  # the samples' numbers
     calls: deque[Pending] = field(default_factory=deque)
+    steps: int = 0  # these two since `usage` was last asked
+    seconds: float = 0
 
     def admit(self, request: Request) -> None:
         self.unsent.append(request)
@@ -28,9 +32,9 @@ class _Engine:
 
 
 class EngineGroup:
-    def __init__(self, actors: Actors, tp: int) -> None:
+    def __init__(self, actors: Actors, ranks: range, tp: int) -> None:
         self._actors = actors
-        self._engines = [_Engine(range(first, first + tp)) for first in range(0, actors.size, tp)]
+        self._engines = [_Engine(range(first, first + tp)) for first in ranks[::tp]]
 
     @property
     def busy(self) -> bool:
@@ -38,7 +42,8 @@ class EngineGroup:
         return any(engine.unfinished or engine.calls for engine in self._engines)
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Spread requests over the engines. A request's samples go to one, which shares their prefill."""
+        """Spread requests over the engines, and a request's samples too where `divided` says so."""
+        requests = divided(requests, len(self._engines))
         costs = [len(each.prompt) + each.sampling.samples * each.sampling.max_tokens for each in requests]
         for engine, own in zip(self._engines, spread_evenly(costs, len(self._engines)), strict=True):
             for index in own:
@@ -50,7 +55,19 @@ class EngineGroup:
 
     def forget(self) -> None:
         """Stop waiting for the samples that are under way. Some may still be returned."""
-        self._engines = [_Engine(engine.ranks) for engine in self._engines]
+        self._engines = [
+            _Engine(each.ranks, steps=each.steps, seconds=each.seconds) for each in self._engines
+        ]
+
+    def usage(self) -> tuple[int, float]:
+        """The most decode steps of any engine, and their mean seconds of work, since this was last asked."""
+        steps, seconds = (
+            max(each.steps for each in self._engines),
+            fmean(each.seconds for each in self._engines),
+        )
+        for engine in self._engines:
+            engine.steps, engine.seconds = 0, 0
+        return steps, seconds
 
     def advance(self, steps: int = DECODE_STEPS) -> Completions:
         """Wait until any engine has made so many more steps. Returns the responses that ended there.
@@ -66,4 +83,26 @@ class EngineGroup:
         engine = working[self._actors.first_done([each.calls[0] for each in working])]
         ended: Completions = engine.calls.popleft().result()[0]  # an engine's ranks all sample alike
         engine.unfinished.difference_update(ended.numbers)
+        engine.steps, engine.seconds = engine.steps + ended.steps, engine.seconds + ended.seconds
         return ended
+
+
+def divided(requests: Sequence[Request], engines: int) -> list[Request]:
+    """The same samples, with each request cut into parts for different engines.
+
+    A hard prompt has only long samples, so spreading them evens the load. But each part prefills the prompt,
+    so that is done only as far as it costs little, or as engines would otherwise have nothing to do.
+    """
+    parts = []
+    for request in requests:
+        samples, limit = request.sampling.samples, request.sampling.max_tokens
+        cheap = 1 + samples * limit // (_DECODED_FOR_EACH_PREFILLED * len(request.prompt))
+        wanted = min(samples, engines, max(cheap, -(-engines // len(requests))))
+        for start, stop in pairwise(samples * part // wanted for part in range(wanted + 1)):
+            sampling = replace(request.sampling, samples=stop - start)
+            parts.append(
+                Request(
+                    request.number + start, request.prompt, request.seed + start, sampling, request.sampled
+                )
+            )
+    return parts

@@ -10,9 +10,13 @@ _CONTEXT_TOKENS = 8  # decoded alone, a response would lose the space before its
 class StopStrings:
     """Watches one response."""
 
-    def __init__(self, tokenizer: Any, stops: tuple[str, ...], prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Any, stops: tuple[str, ...], prompt: list[int], sampled: int) -> None:
+        """The last `sampled` tokens of the prompt are the start of the response."""
         self._tokenizer, self._stops, self._text = tokenizer.backend_tokenizer, stops, ""
-        self._stream = DecodeStream(prompt[-_CONTEXT_TOKENS:], skip_special_tokens=False)
+        start = len(prompt) - sampled
+        self._stream = DecodeStream(prompt[:start][-_CONTEXT_TOKENS:], skip_special_tokens=False)
+        for token in prompt[start:]:
+            self.end_with(token)
 
     def end_with(self, token: int) -> bool:
         """Whether this next token completes one of them."""

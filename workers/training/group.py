@@ -25,7 +25,7 @@ class TrainerGroup:
 
     def __init__(self, actors: Actors, spec: WorkerSpec, dtype: str, replicas: list[int]) -> None:
         """`replicas` has each rank's data-parallel rank."""
-        self.spec, self.dtype = spec, dtype
+        self.spec, self.dtype, self.size = spec, dtype, len(replicas)
         self._actors, self._replicas = actors, replicas
 
     @property
@@ -82,7 +82,7 @@ class TrainerGroup:
 
     def _on_all(self, method: str, *arguments: Any) -> Pending[list[Any]]:
         return self._actors.start(
-            process.call, [("trainer", method, *arguments)] * len(self._replicas), _PHASES.get(method, method)
+            process.call, [("trainer", method, *arguments)] * self.size, _PHASES.get(method, method)
         )
 
     def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from models.files import adapters, storage
 from models.files.weights import write_weights
 from models.parallel.gather import Keep, whole_shapes, whole_tensors
 from workers.batch import Batch, Loss
+from workers.cluster.process import join_world
 from workers.colocation import Colocation, Sleeper
 from workers.cpu import megatron as cpu_shims
 from workers.settings import ParallelSettings
@@ -30,9 +30,7 @@ def join_groups(store: Any, rank: int, size: int, layout: ParallelSettings, time
     cpu_shims.install()
     # On Hopper and later torch 2.11 prefers cuDNN's attention, which plans anew for every shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
-    timeout = timedelta(seconds=timeout_s)
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    join_world(store, rank, size, timeout_s)
     parallel_state.initialize_model_parallel(
         layout.tp,
         layout.pp,
@@ -83,9 +81,8 @@ class TrainerRank:
 
     def begin_save(self, role: str, folder: Path) -> Manifest:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
-        model, frozen = self.models[role], None
-        if self._spec.roles[role].adapter:
-            frozen = list(whole_shapes(model.stages, lambda name: not adapters.is_trained(name)))
+        model = self.models[role]
+        frozen = self.frozen_names(role) if self._spec.roles[role].adapter else None
         # In float32 the master weights are the weights themselves, which offloading moves at any time.
         moving = self._spec.parallel.offload == "all" and model.config.params_dtype == torch.float32
         with self.colocation.held_by(role) if moving else nullcontext():
@@ -131,11 +128,15 @@ class TrainerRank:
     def usage(self) -> dict[str, float]:
         return self.colocation.usage()
 
+    def frozen_names(self, role: str) -> list[str]:
+        """Of a role with an adapter. Every rank must call it."""
+        return list(whole_shapes(self.models[role].stages, lambda name: not adapters.is_trained(name)))
+
     def whole_tensors(
         self, role: str, keep: Keep = lambda name: not adapters.is_lora(name)
     ) -> Iterator[dict[str, Tensor]]:
         """Buckets of the role's tensors under Hugging Face names. The role must hold the device."""
-        return whole_tensors(self.models[role].stages, int(self._spec.parallel.bucket_mb * 2**20), keep)
+        return whole_tensors(self.models[role].stages, self._spec.parallel.bucket_bytes, keep)
 
     @contextmanager
     def _using(self, role: str) -> Iterator[Any]:

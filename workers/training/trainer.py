@@ -24,7 +24,7 @@ class Trainer(MegatronModel):
             use_distributed_optimizer=True,
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1,
-            bucket_size=max(1, int(self.layout.bucket_mb * 2**20) // 4),
+            bucket_size=max(1, self.layout.bucket_bytes // 4),
         )
         chunks = [DistributedDataParallel(self.config, reduction, stage) for stage in self.stages]
         self.config.no_sync_func = (

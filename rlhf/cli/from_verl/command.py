@@ -28,6 +28,7 @@ _RULES = (
     rules.optimizers,
     rules.validation,
     rules.memory,
+    rules.asynchronous,
     rules.records,
 )
 _NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model")

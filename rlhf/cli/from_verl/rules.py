@@ -1,5 +1,6 @@
 """From verl's settings to ours, one subject at a time."""
 
+from models.errors import UserError
 from rlhf.cli.from_verl.translation import Translation
 from rlhf.config.verl_keys import (
     ACTOR,
@@ -21,6 +22,7 @@ _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3"
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
 _TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
+_SEGMENTS = 4  # verl interrupts a response whenever the clock says so
 _MOST_ROUNDS = 10  # of dynamic sampling, where verl has no limit
 
 
@@ -116,7 +118,13 @@ def loss(verl: Translation) -> None:
         verl.put("algorithm.dual_clip", verl[f"{ACTOR}.clip_ratio_c"], f"{ACTOR}.clip_ratio_c")
     level, cap = (f"algorithm.rollout_correction.rollout_is{end}" for end in ("", "_threshold"))
     if verl[level] == "token":
-        verl.put("algorithm.sampler_cap", verl[cap], level, cap)
+        try:
+            *low, high = map(float, str(verl[cap] or 2).split("_", 1))
+        except ValueError:
+            raise UserError(f"{cap} must be a number, or low_high, not {verl[cap]!r}") from None
+        verl.put("algorithm.sampler_cap", high, level, cap)
+        if low:
+            verl.put("algorithm.sampler_mask", [*low, high], cap)
     else:
         verl.put("algorithm.sampler_cap", None, level)
         if verl[level] is not None:
@@ -203,6 +211,41 @@ def memory(verl: Translation) -> None:
         verl.put("batch.micro_tokens", verl[tokens] * verl.ours.get("parallel.cp", 1), tokens)
     if wanted := [key for key, (ours, _) in KNOWN.items() if ours == "parallel.offload" and verl[key]]:
         verl.put("parallel.offload", "all" if "param_offload" in str(wanted) else "optimizer", *wanted)
+
+
+def asynchronous(verl: Translation) -> None:
+    """After the trainers' GPUs are known. verl has a trainer mode for this, and two older recipes."""
+    mode, stale, partial = (
+        "trainer.v1.trainer_mode",
+        "async_training.staleness_threshold",
+        "async_training.partial_rollout",
+    )
+    is_fully_async = any(key.startswith("async_training.") for key in verl.given)
+    is_recipe = is_fully_async or bool(verl.given.keys() & {"rollout.nnodes", "rollout.n_gpus_per_node"})
+    if is_fully_async:
+        verl.put("rollout.segments", _SEGMENTS if verl[stale] and verl[partial] else 1, partial, stale)
+    else:
+        verl.choose(
+            "rollout.segments", mode, {"sync": 1, "colocate_async": _SEGMENTS, "separate_async": _SEGMENTS}
+        )
+    if is_recipe or verl[mode] == "separate_async":
+        nodes, gpus = (
+            f"{'rollout' if is_recipe else ROLLOUT}.{name}" for name in ("nnodes", "n_gpus_per_node")
+        )
+        engines, trainers = verl[nodes] * verl[gpus], verl["trainer.nnodes"] * verl["trainer.n_gpus_per_node"]
+        verl.put("rollout.workers", engines, nodes, gpus)
+        verl.put("cluster.workers", trainers + engines, nodes, gpus, *verl.sources.get("cluster.workers", ()))
+        verl.put("rollout.lag", int(not is_fully_async or verl[stale] > 0), stale if is_fully_async else mode)
+    if (segments := verl.ours["rollout.segments"]) > 1:
+        verl.notes.append("verl's clock decides where a response is interrupted. Here rollout.segments does.")
+        if "agent.tools" in verl.ours:
+            samples = verl.ours["batch.samples_per_prompt"] + (verl.ours["algorithm"] == "remax")
+            verl.put("agent.concurrency", segments * verl.ours["batch.prompts"] * samples, mode)
+    if verl[quantization := f"{ROLLOUT}.quantization"] == "fp8":
+        verl.put("rollout.fp8", True, quantization)
+        verl.notes.append("The KV cache is in FP8 too, unless you set rollout.engine.kv_cache_dtype=auto.")
+    elif verl[quantization]:
+        verl.unsupported("engines are quantised to fp8, or not at all", quantization)
 
 
 def records(verl: Translation) -> None:

@@ -10,7 +10,9 @@ from rlhf.config.verl_keys import KNOWN, current_spelling
 
 type Verdict = Literal["translated", "not needed here", "unsupported"]
 
-_LAUNCHER = re.compile(r"(.*/)?python[\d.]*|-[mu]|verl\.trainer\.main_ppo|[A-Z][A-Z\d_]*=.*|\s*")
+_LAUNCHER = re.compile(r"(.*/)?python[\d.]*|-[mu]|verl\.[\w.]*main(_ppo)?|[A-Z][A-Z\d_]*=.*|\s*")
+_CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo_(megatron_)?trainer(\.yaml)?")
+_RECIPES = {"fully_async": "async_training.partial_rollout=True", "one_step_off": "rollout.nnodes=1"}
 _OPTIONS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
 _KINDS: dict[type, tuple[Any, str]] = {
     bool: (bool, "True or False"),
@@ -81,8 +83,14 @@ def _overrides(arguments: Sequence[str]) -> list[str]:
         option, _, value = argument.partition("=")
         if option in _OPTIONS:
             value = value or next(rest, "")
-            if option in _OPTIONS[:2] and not re.fullmatch(r"ppo_(megatron_)?trainer(\.yaml)?", value):
+            if option in _OPTIONS[:2] and not _CONFIGS.fullmatch(value):
                 raise UserError(f"{option}: {value} is not read; give its settings as overrides")
         elif not _LAUNCHER.fullmatch(argument):
             overrides.append(argument.strip())
+        # A recipe's script or config shows in one of its defaults, which the user's own keys replace.
+        for recipe, default in _RECIPES.items():
+            if recipe in (
+                value if option in _OPTIONS[:2] else argument if argument.startswith("verl.") else ""
+            ):
+                overrides.insert(0, default)
     return overrides

@@ -5,6 +5,7 @@ import torch
 from models.errors import UserError
 from rlhf import console
 from rlhf.cli.plan.search import Search
+from rlhf.cli.plan.split import proposed_split
 from rlhf.cli.plan.workload import planned_spec
 from rlhf.config.loading import format_override
 from rlhf.config.schemas import PlanConfig
@@ -54,17 +55,25 @@ def show_plan(config: PlanConfig) -> None:
     if chosen := chosen_keys(spec, with_engine_share(best, capacity)):
         console.say("It chooses these by itself, from the real GPU and data:")
         console.say("  " + " ".join(format_override(key, value) for key, value in chosen.items()))
+    if not spec.engine_workers and (apart := proposed_split(search, spec, best, workers, capacity, counter)):
+        console.say("\nOr, to generate while training, with samples that are a step old:", "bold")
+        console.say(f"  cluster.workers={workers} {_overrides(apart.spec)} rollout.lag=1")
 
 
 def _overrides(spec: WorkerSpec) -> str:
     assert spec.rollout
     sizes = (f"parallel.{name}={getattr(spec.parallel, name)}" for name in ("tp", "pp", "cp"))
-    return " ".join([*sizes, f"rollout.tp={spec.rollout.tp}"])
+    split = [f"rollout.workers={spec.engine_workers}"] if spec.engine_workers else []
+    return " ".join([*sizes, f"rollout.tp={spec.rollout.tp}", *split])
 
 
 def _row(choice: Choice, workers: int) -> list[str]:
     layout = choice.spec.parallel
-    cells = (workers // layout.replica_size, choice.spec.micro_tokens, "yes" if layout.recompute else "no")
+    cells = (
+        (workers - choice.spec.engine_workers) // layout.replica_size,
+        choice.spec.micro_tokens,
+        "yes" if layout.recompute else "no",
+    )
     figures = (f"{choice.estimate.peak / GIB:.1f}", f"{choice.cost:.2f}")
     return [_overrides(choice.spec), *map(str, cells), str(layout.offload), *figures]
 

@@ -51,7 +51,8 @@ class Search:
 
     def remedies(self, spec: WorkerSpec, workers: int, capacity: int) -> Iterator[str]:
         """Changes of which each alone makes a layout fit."""
-        counts = (2**power for power in range(workers.bit_length(), _MOST_WORKERS.bit_length()))
+        powers = range((workers - spec.engine_workers).bit_length(), _MOST_WORKERS.bit_length())
+        counts = (spec.engine_workers + 2**power for power in powers)
         if more := next((count for count in counts if self._fits(spec, count, capacity)), None):
             yield f"cluster.workers={more}"
         larger = (name for name in sorted(GPU_GIB, key=GPU_GIB.__getitem__) if GPU_GIB[name] * GIB > capacity)
@@ -74,11 +75,10 @@ class Search:
         assert spec.rollout
         vpp, sharded = spec.parallel.vpp, [role for role in spec.roles.values() if role.head != "classifier"]
         layers = min(role.config.num_hidden_layers for role in sharded)
-        engines = [
-            tp for tp in engine_sizes(spec.roles["actor"].config, workers) if self._engine in (None, tp)
-        ]
+        sizes = engine_sizes(spec.roles["actor"].config, spec.engine_workers or workers)
+        engines = [tp for tp in sizes if self._engine in (None, tp)]
         node = max(NODE_GPUS, lcm(self._given.get("tp", 1), self._engine or 1))
-        for layout, engine in product(trainer_layouts(spec, workers), engines):
+        for layout, engine in product(trainer_layouts(spec, workers - spec.engine_workers), engines):
             as_given = all(getattr(layout, name) == size for name, size in self._given.items())
             if as_given and lcm(layout.tp, engine) <= node and (vpp == 1 or 1 < layout.pp <= layers // vpp):
                 rollout = spec.rollout.model_copy(update={"tp": engine})

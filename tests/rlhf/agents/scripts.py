@@ -10,7 +10,6 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf.agents.channel import Answer
 from rlhf.agents.chat import Chat, Model
 from rlhf.agents.contexts import Contexts
 from rlhf.agents.episodes import Setup, Task
@@ -18,6 +17,7 @@ from rlhf.agents.formats import Format
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.chat_template import ChatTemplate
+from workers.rollout.response import Response
 
 END = "<|end|>"
 SPECIAL = ["<|start|>", END, "<|user|>", "<|assistant|>", "<|observation|>"]
@@ -75,7 +75,7 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, **settings):
         reply, future = next(replies), Future()
         whole = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         ids = np.array(whole[: ask.max_tokens])
-        future.set_result(Answer(ids, -np.arange(1.0, len(ids) + 1), len(ids) < len(whole)))
+        future.set_result(Response(ids, -np.arange(1.0, len(ids) + 1), 0 * ids, True, len(ids) < len(whole)))
         return future
 
     model = Model(setup, Contexts(template), Format(template, agent.format, list(stops)))

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -69,9 +68,7 @@ def played(model, folder, scripts, *overrides, columns={}):  # noqa: B006
         "agent.processes=1",
         *overrides,
     ]
-    environment, delivered = Environment(rlhf.load_config(given)), Future()
-    delivered.set_result(None)
-    weights = SimpleNamespace(deliver=lambda: delivered, version=0)
+    environment, weights = Environment(rlhf.load_config(given)), SimpleNamespace(deliver=lambda: None)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         with environment.running(folder):

@@ -1,12 +1,12 @@
 """Agents in whole runs, with real engines and trainers."""
 
 import shutil
+from itertools import compress
 
 import pytest
-import torch
+from safetensors.torch import load_file
 
-from tests import oracle
-from tests.runs import assert_same_steps, assert_same_weights, metrics
+from tests.runs import assert_logprobs_of_each_version, assert_same_steps, assert_same_weights, metrics
 from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -53,21 +53,8 @@ def run(cluster, agents, tmp_path_factory):
 
 
 def test_every_sampled_token_has_transformers_log_prob_in_its_own_context(run, tiny):
-    model = oracle.load(tiny(num_hidden_layers=4, tie_word_embeddings=True))
-    rows = read_jsonl(run / "samples/step_1.jsonl")
+    rows = assert_logprobs_of_each_version(run, tiny(num_hidden_layers=4, tie_word_embeddings=True), steps=1)
     assert {len(row["messages"]) for row in rows} == {3, 4, 6}  # all three agents have played
-    for row in rows:
-        ids, start = row["prompt_ids"] + row["response_ids"], len(row["prompt_ids"])
-        paths = {index: ids[: index + 1] for index in range(-1, start)}
-        for at, (after, trained) in enumerate(zip(row["after"], row["mask"], strict=True)):
-            paths[start + at] = [*paths[after], ids[start + at]]
-            if trained:
-                logits = model(torch.tensor([paths[after]])).logits[0, -1] / 0.8
-                assert row["logprobs"][at] == pytest.approx(
-                    logits.log_softmax(0)[ids[start + at]].item(), abs=1e-4
-                )
-            else:
-                assert row["logprobs"][at] == row["advantages"][at] == 0
 
 
 def test_delays_workers_and_a_resume_change_no_episode(run, cluster, agents, tmp_path):
@@ -81,6 +68,21 @@ def test_delays_workers_and_a_resume_change_no_episode(run, cluster, agents, tmp
     assert_same_steps(moved, run, 3)
     assert_same_weights(moved / "model", run / "model")
     assert metrics(moved)[-1]["val/reward"] == metrics(run)[-1]["val/reward"]
+
+
+def test_episodes_pause_between_rounds_alike_on_shared_and_separate_engines(cluster, agents, tiny, tmp_path):
+    rows = write_jsonl(
+        tmp_path / "rows.jsonl", [{"prompt": f"w{20 + row}", "agent": row % 2} for row in range(16)]
+    )
+    given = ["train", *agents, f"data.train={rows}", "rollout.segments=8", "rollout.lag=1", "run.steps=3"]
+    cluster.run(*given, "run.dir=shared", "run.export_every=1", "run.eval_every=1", cwd=tmp_path)
+    rows = assert_logprobs_of_each_version(
+        tmp_path / "shared", tiny(num_hidden_layers=4, tie_word_embeddings=True), 3
+    )
+    assert any(len({*compress(row["versions"], row["mask"])}) > 1 for row in rows)
+    (tmp_path / "slow").touch()
+    cluster.run(*given, "run.dir=apart", "cluster.workers=2", "rollout.workers=1", cwd=tmp_path)
+    assert_same_steps(tmp_path / "apart", tmp_path / "shared", 3, fresh=False)
 
 
 def test_score_gives_an_episode_the_reward_that_it_had(run, cluster):
@@ -98,7 +100,9 @@ def test_eval_plays_the_episodes_of_validation(run, cluster, agents, tmp_path):
     assert all(row["messages"] for row in read_jsonl(tmp_path / "samples/step_0.jsonl"))
 
 
-def test_an_environment_without_data_trains_a_lora_with_remax(cluster, tiny, tmp_path):
+def test_an_environment_without_data_trains_a_lora_with_remax_beside_a_separate_engine(
+    cluster, tiny, tmp_path
+):
     (tmp_path / "echo.py").write_text(ENVIRONMENT)
     given = [f"model.path={tiny()}", "agent.env=echo.py:Echo", "algorithm=remax", "model.lora.rank=2"]
     given += [
@@ -111,13 +115,16 @@ def test_an_environment_without_data_trains_a_lora_with_remax(cluster, tiny, tmp
         "train",
         *given,
         "rollout.stop=[w1,w2]",
-        "cluster.workers=1",
+        "cluster.workers=2",
+        "rollout.workers=1",
         "run.steps=2",
         "run.dir=run",
         cwd=tmp_path,
     )
     last, rows = metrics(tmp_path / "run")[-1], read_jsonl(tmp_path / "run/samples/step_2.jsonl")
     assert last["rollout/logprob_gap"] < 1e-4 < abs(last["actor/ref_kl"])
+    adapter = load_file(tmp_path / "run/model/adapter/adapter_model.safetensors")
+    assert last["perf/sync_mib"] * 2**20 == sum(each.nbytes for each in adapter.values())
     assert len({row["messages"][0]["content"] for row in rows}) == 3  # a task for each group
     for row in rows:
         replies = [each["content"] for each in row["messages"] if each["role"] == "assistant"]

@@ -1,0 +1,45 @@
+"""How many workers should hold only engines, by a rule of thumb that docs/planning.md states."""
+
+from dataclasses import replace
+
+from rlhf.cli.plan.search import NODE_GPUS, Search
+from workers.memory.choice import Choice
+from workers.memory.phases import cache_bytes_per_token
+from workers.memory.state import ByteCounter
+from workers.settings import ENGINE_LIMITS
+from workers.spec import WorkerSpec
+
+_FLOPS_PER_BYTE = 160  # that a GPU computes in the time in which it reads one
+_SPLITS_TRIED = 4
+
+
+def proposed_split(
+    search: Search, spec: WorkerSpec, shared: Choice, workers: int, capacity: int, counter: ByteCounter
+) -> Choice | None:
+    """Of the splits that fit, the one whose slower side is fastest. `shared` is the best without one."""
+    assert spec.rollout
+    generating, training = _costs_per_token(shared, workers, counter)
+    unit = 1 if workers <= 2 * NODE_GPUS else max(NODE_GPUS, workers // 16)
+    splits = sorted(range(unit, workers, unit), key=lambda n: max(generating / n, training / (workers - n)))
+    for engines in splits[:_SPLITS_TRIED]:
+        apart = replace(spec, rollout=spec.rollout.model_copy(update={"workers": engines}))
+        if (choices := search.ranked(apart, workers, capacity)) and choices[0].fits:
+            return choices[0]
+    return None
+
+
+def _costs_per_token(shared: Choice, workers: int, counter: ByteCounter) -> tuple[float, float]:
+    """Of generating and of training, in FLOPs. Decoding also reads the cache and the weights."""
+    spec = shared.spec
+    assert spec.rollout
+    tp, mean_context, actor = spec.rollout.tp, spec.context / 2, counter.whole(spec.roles["actor"])
+    at_once = min(
+        ENGINE_LIMITS["max_num_seqs"],
+        shared.estimate.cache_tokens / mean_context,
+        spec.step_samples * tp / workers,
+    )
+    read = tp * cache_bytes_per_token(spec, counter) * mean_context + actor.weights / max(at_once, 1)
+    training = sum(
+        (6 if role.optimizer else 2) * counter.whole(role).parameters for role in spec.roles.values()
+    )
+    return 2 * actor.parameters + _FLOPS_PER_BYTE * read, training

@@ -1,0 +1,41 @@
+"""An episode as JSON, with its arrays in base64. Reading one runs no code, as a pickle could."""
+
+from base64 import b64decode, b64encode
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from rlhf.agents.episodes import Played
+from rlhf.agents.tree import Tree
+from rlhf.rewards.contracts import Conversation
+from rlhf.rollout.episode import Episode
+
+_ARRAYS = {"ids": "<i4", "logprobs": "<f4", "versions": "<i4", "mask": "?", "after": "<i4"}
+_CONVERSATION = TypeAdapter(Conversation)
+
+
+def stored_episode(value: Any) -> Any:
+    """`default` for `json.dumps`."""
+    if isinstance(value, Conversation):
+        return asdict(value)
+    if not isinstance(value, Episode | Played | Tree):  # such as a date in a message
+        return str(value)
+    members = {each.name: getattr(value, each.name) for each in fields(value)}
+    arrays = {name: members[name].astype(_ARRAYS[name]) for name in _ARRAYS.keys() & members}
+    return members | {name: b64encode(array.tobytes()).decode() for name, array in arrays.items()}
+
+
+def episode_from(stored: dict[str, Any]) -> Episode:
+    if played := stored["played"]:
+        members = _with_arrays(played)
+        members["tree"] = played["tree"] and Tree(**_with_arrays(played["tree"]))
+        members["conversation"] = _CONVERSATION.validate_python(played["conversation"])
+        played = Played(**members)
+    return Episode(**_with_arrays(stored) | {"played": played})
+
+
+def _with_arrays(stored: dict[str, Any]) -> dict[str, Any]:
+    names = _ARRAYS.keys() & stored
+    return stored | {name: np.frombuffer(b64decode(stored[name]), _ARRAYS[name]) for name in names}

@@ -1,0 +1,109 @@
+"""Segments, speculative decoding and FP8 on a real engine. One process runs every experiment."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from models.errors import UserError
+from tests import oracle, sampling
+from tests.ranks import on_ranks
+from tests.sampling import PROMPT, SAMPLING, gaps, surprise
+from workers.batch import Batch
+from workers.rollout import response
+from workers.rollout.speculation import speculative_config
+from workers.settings import RolloutSettings
+
+pytestmark = pytest.mark.slow
+
+DRAFTS = ["ngram", "medusa", "eagle"]
+
+
+def in_segments(engine, length=8, tokens=1):
+    """Samples that are resumed after every token."""
+    responses, limit = [response.Response()] * 128, replace(SAMPLING, max_tokens=length)
+    while waiting := [at for at, each in enumerate(responses) if not each.has_ended]:
+        requests = [responses[at].request(at, PROMPT, at, limit, tokens) for at in waiting]
+        for segment in engine.advance(requests, steps=1000):
+            responses[segment.number] = responses[segment.number].extended(segment, 0, length)
+    batch = Batch.of([PROMPT], [each.ids for each in responses], [0] * len(responses))
+    return batch.with_per_token(
+        sampler_logprobs=torch.from_numpy(np.concatenate([each.logprobs for each in responses]))
+    )
+
+
+def experiments(config, folders, drafts, flat):
+    from workers.rollout.engine import Engine
+
+    engine = Engine(config, RolloutSettings(), torch.float32, 64)
+    engine.load(sampling.through_one_buffer(flat))
+    engine.wake(0)
+    results = {"segments": in_segments(engine)}
+    with patch.object(response, "seed_of", lambda seed, sampled: seed):
+        results["first seed"] = in_segments(engine)
+    for name, draft in drafts.items():
+        results[name] = sampling.after_each_sync(
+            config, folders[:1] * 2 + folders[1:], torch.float32, {"speculate": draft}
+        )
+    return results | {"fp8": sampling.after_each_sync(config, folders, torch.bfloat16, {"fp8": True})}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [sampling.write_sticky_model(tmp_path_factory.mktemp("sticky"), seed) for seed in range(2)]
+
+
+@pytest.fixture(scope="module")
+def drafts(models, tmp_path_factory):
+    return {"ngram": "ngram"} | sampling.write_draft_heads(tmp_path_factory.mktemp("drafts"), models[0])
+
+
+@pytest.fixture(scope="module")
+def results(models, drafts, tiny):
+    flat = tiny(tie_word_embeddings=True)
+    return on_ranks(1, {}, experiments, oracle.role_of(models[0]).config, models, drafts, flat)[0]
+
+
+def test_segments_have_the_policys_distribution_and_would_not_under_their_first_seed(results, tiny):
+    model = tiny(tie_word_embeddings=True)
+    assert surprise(model, results["segments"]) < 4 < 12 < surprise(model, results["first seed"])
+    assert gaps(model, results["segments"]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_speculation_keeps_the_distribution_and_the_log_probs_across_syncs(results, models, name):
+    for folder, (batch, _, _) in zip([models[0], *models], results[name], strict=True):
+        assert surprise(folder, batch) < 4
+        assert gaps(folder, batch).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_drafts_save_decode_steps_also_after_a_sleep(results, name):
+    """Of 40 tokens, each step gives its own and three that were drafted."""
+    assert [steps for _, steps, _ in results[name][:2]] == [11, 11]
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_a_stop_string_cuts_an_accepted_draft_short(results, name):
+    *_, batch = results[name][0]
+    texts = [" ".join(f"w{token}" for token in ids) for ids in batch.split(batch.response_ids)]
+    assert "w7 w7 w7" in texts and not any("w7 w7 w7" in text[:-1] for text in texts)
+
+
+def test_fp8_is_near_the_weights_of_each_sync(results, models):
+    for own, other, (batch, _, _) in zip(models, models[::-1], results["fp8"], strict=True):
+        assert 1e-4 < gaps(own, batch).abs().mean() < 0.02 < 0.2 < gaps(other, batch).abs().mean()
+
+
+def test_a_head_that_does_not_suit_is_refused(models, drafts, tmp_path):
+    cases = {
+        "neither ngram nor a draft head's folder": ({"speculate": str(tmp_path)}, 48),
+        "48 wide, and the model 64": ({"speculate": drafts["eagle"]}, 64),
+        "has 3 Medusa heads": ({"speculate": drafts["medusa"], "draft_tokens": 4}, 48),
+        "neither a Medusa nor an EAGLE head": ({"speculate": str(models[0])}, 48),
+    }
+    for message, (settings, width) in cases.items():
+        with pytest.raises(UserError, match=message):
+            speculative_config(RolloutSettings(**settings), width)
