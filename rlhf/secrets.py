@@ -13,15 +13,17 @@ from models.errors import RunError, UserError
 MASK = "***"
 _SHORTEST = 8  # a shorter secret is masked in the settings, but not searched for in other text
 _CREDENTIAL = re.compile(
-    r"(^|_)(secret|pass(word|wd|phrase)?|pwd|auth|authorization|bearer|credentials?|cookie|signature|sig)$"
+    r"(^|_)(secrets?|pass(word|wd|phrase)?|passwords|pwd|auth|authorization|bearer|credentials?|cookie)$"
     r"|(^|_)(api|access|secret|private|auth|client|license|subscription|app)_?key(_id|s)?$"
-    r"|(^|_)secret_|(^|_)token$|^(access|api|auth)token$"
+    r"|(^|_)secret_|(^|_)(signature|sig)$|^token$|(access|api|auth|bearer|session|hf|hub)_?token$"
 )
-# A tokenizer's tokens are no credentials.
-_HARMLESS = re.compile(
-    r"(^|_)(eos|bos|pad|unk|sep|mask|cls|stop|end|start|special|think|answer|per|max)_token$"
+# With such a word anywhere in its key, the value decides: `target_token=great` is an ordinary setting.
+_SUSPECT = re.compile(r"(^|[_.])(secrets?|passwords?|auth|credentials?|token|(api)?keys?)([_.]|$)")
+_WORD = r"[A-Za-z]{1,14}\d{0,2}"
+_ORDINARY = re.compile(  # words, a short text, a path, a pattern, or a tokenizer's token
+    rf"(?!.*(secret|passw|key)){_WORD}([_. ]{_WORD})*|.{{0,7}}|\.{{0,2}}/.*|.*[\\,].*|<.*>|\[.*\]", re.DOTALL
 )
-_COLUMN = re.compile(r"[A-Za-z_.]{1,20}\d{0,2}")  # what `answer_key` holds, and `judge_key` does not
+_ASSIGNED = re.compile(r"""([A-Za-z_-]{3,40})(["']: *["']|=)([^\s"'&;]+)""")  # in JSON or a connection string
 _WELL_KNOWN = re.compile(
     r"(?<![\w/.-])(sk-[\w-]{16,}|(hf|gh[pous]|gsk)_[A-Za-z0-9]{20,}|(AKIA|AIza)[\w-]{16,})"
 )
@@ -33,16 +35,16 @@ _known: set[str] = set()
 
 
 def _is_credential(key: str, value: Any) -> bool:
-    """By the last part of a dotted key, or the name of an environment variable."""
-    if re.search(r"(^|\.)headers(\.|$)", key):
+    """By a dotted key, or the name of an environment variable."""
+    if re.search(r"headers(\.|$)", key):
         return True
     if isinstance(value, float) or (isinstance(value, int) and value < 1000):  # as in `pass=1`
         return False
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key.rpartition(".")[2]).lower()
-    if _CREDENTIAL.search(name):
-        return not _HARMLESS.search(name)
-    is_key = f"_{name}".endswith("_key") and not key.startswith("data.")
-    return is_key and not _COLUMN.fullmatch(str(value))
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key).lower()
+    if _CREDENTIAL.search(words.rpartition(".")[2]):
+        return True
+    is_suspect = _SUSPECT.search(words) and not key.startswith("data.")
+    return bool(is_suspect) and not _ORDINARY.fullmatch(str(value))
 
 
 def masked(value: Any, key: str = "") -> Any:
@@ -60,13 +62,25 @@ def masked(value: Any, key: str = "") -> Any:
     value = _URL.sub(lambda url: _without_login(url[0]), value)
     for pattern in _WELL_KNOWN, _BEARER:
         value = pattern.sub(lambda secret: _hidden(secret[0]), value)
-    return value
+    return value if key.startswith("data.") else _ASSIGNED.sub(_without_assigned, value)
+
+
+def _without_assigned(match: re.Match[str]) -> str:
+    name, sign, value = match.groups()
+    is_secret = not value.startswith("${") and _is_credential(name, value)
+    return f"{name}{sign}{_hidden(value)}" if is_secret else match[0]
+
+
+def stands_for_a_credential(key: str, value: Any) -> bool:
+    """Whether this is the `MASK` that a run folder or `from-verl` shows in a credential's place."""
+    return isinstance(value, str) and value == MASK and _is_credential(key, "0f1e2d3c4b5a")
 
 
 def _without_login(url: str) -> str:
     def query_value(match: re.Match[str]) -> str:
         name, value = match.groups()
-        is_secret = name.lower() in ("key", "code") or len(value) >= 16 or _is_credential(name, value)
+        is_secret = name.lower() in ("key", "code") or _is_credential(name, value)
+        is_secret |= len(value) >= 16 and not _ORDINARY.fullmatch(value)
         return f"{name}={_hidden(value) if is_secret and not value.startswith('${') else value}"
 
     return _QUERY_VALUE.sub(query_value, _LOGIN.sub(lambda login: _hidden(login[0]), url))

@@ -22,7 +22,7 @@ from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, Scor
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
 from rlhf.config.verl_keys import answer
 from rlhf.packages import ROOT
-from rlhf.secrets import learn, masked, redacting_errors
+from rlhf.secrets import learn, masked, redacting_errors, stands_for_a_credential
 
 BUNDLED = ROOT / "configs"
 SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
@@ -91,8 +91,10 @@ def load[Schema: BaseConfig](
         values,
         (each for key, each in flatten(values).items() if key in from_environment and within(key, "reward")),
     )
-    for key in flatten(values):
+    for key, value in flatten(values).items():
         _require_known(key, schema)
+        if stands_for_a_credential(key, value):
+            raise UserError(f"{key} is masked. Give the secret itself, or '{key}=${{oc.env:NAME}}'")
     try:
         config = schema.model_validate(dict.fromkeys(("model", "data"), {}) | values)  # noqa: RUF024
     except ValidationError as error:

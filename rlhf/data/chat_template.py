@@ -13,8 +13,6 @@ from rlhf.data.messages import Message, Messages, tools_of
 
 type Variables = Mapping[str, Any]
 
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
-
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None = None) -> None:
@@ -67,14 +65,12 @@ class ChatTemplate:
             raise UserError(f"the chat template refuses this conversation: {error}") from None
         for message in messages:
             role = message["role"]
-            if (
-                role not in _USUAL_ROLES
-                and role not in self.source
-                and message["content"].strip() not in text
-            ):
-                raise UserError(
-                    f"the chat template leaves out a message with the role {role!r}; rename the role"
-                )
+            if role in ("user", "assistant") or role in self.source or message["content"].strip() in text:
+                continue
+            loss = f"the chat template leaves out a message with the role {role!r}"
+            if role not in ("system", "tool"):
+                raise UserError(f"{loss}; rename the role")
+            self.warn_once(loss)
         return text
 
     def _apply(self, messages: Messages, variables: Variables) -> str:

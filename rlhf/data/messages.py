@@ -98,7 +98,9 @@ def _message(given: Any, column: str) -> Message:
         given = _from_sharegpt(given, column)
         role = given["role"]
     content, calls = find(given, "content", None), from_json(find(given, "tool_calls", None))
-    if isinstance(content, list) and all(isinstance(find(from_json(part), "text"), str) for part in content):
+    if not calls and (call := from_json(find(given, "function_call", None))):  # OpenAI's older form
+        calls = [{"type": "function", "function": call}]
+    if isinstance(content, list) and all(map(_is_text, map(from_json, content))):
         content = "".join(find(from_json(part), "text") for part in content)
     if not isinstance(role, str) or not (isinstance(content, str) or calls):
         raise UserError(f"a message in {column!r} needs a role and text as its content: {given!r:.120}")
@@ -110,6 +112,10 @@ def _message(given: Any, column: str) -> Message:
             raise UserError(f"tool_calls in {column!r} must be a list of objects: {given!r:.120}")
         message["tool_calls"] = calls
     return message | {"role": _role(role), "content": content or ""}
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(find(part, "text"), str) and "text" in str(find(part, "type", None) or "text")
 
 
 @lru_cache(maxsize=64)

@@ -3,13 +3,14 @@
 import glob
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
 from models.errors import UserError
+from rlhf import console
 from rlhf.data.columns import listed
 from rlhf.data.compression import ENDINGS, without_compression
 from rlhf.data.formats import READERS, format_of
@@ -85,6 +86,7 @@ def _from_folder(folder: Path, split: str) -> Selection:
     if not found:
         raise UserError(f"the folder {folder} holds no file ending in {listed(READERS)}")
     chosen = _of_split(found, split, folder)
+    _refuse_splits_within(chosen, folder)
     left_out |= {folder / path: "another split" for path in sorted(set(found) - set(chosen))}
     # Reading them all would train on a README, or on a converted copy.
     formats = sorted({format_of(path) for path in chosen})
@@ -93,6 +95,7 @@ def _from_folder(folder: Path, split: str) -> Selection:
             f"the folder {folder} mixes {' and '.join(formats)} files ({_names(chosen)}). {_CURE}"
         )
     _refuse_two_versions(chosen, folder)
+    _warn_of_missing_shards(chosen, folder)
     return Selection([folder / path for path in chosen], left_out)
 
 
@@ -184,6 +187,16 @@ def _of_split(files: list[Path], split: str, folder: Path) -> list[Path]:
     return chosen
 
 
+def _refuse_splits_within(files: list[Path], folder: Path) -> None:
+    """`training_data/test.jsonl` is no training file, though `train/unit_tests.jsonl` may be one."""
+    inner = {path: str(path.relative_to(_named_part(path))) for path in files}
+    named = {path: _splits_in(rest) for path, rest in inner.items() if _splits_in(rest)}
+    for path, splits in named.items():
+        leads = any(_splits_in(re.split(r"[\W_]", part)[0]) for part in Path(inner[path]).parts)
+        if splits != _splits_in(_named_part(path).name) and (leads or len(set(named.values())) > 1):
+            raise UserError(f"{path} in {folder} is named after two splits. {_CURE}")
+
+
 def _subset(path: Path) -> tuple[Path, str]:
     """What tells `main/train` from `socratic/train`, and the hub's `train_sft` shards from `train_gen`."""
     part = _named_part(path)
@@ -206,6 +219,14 @@ def _refuse_two_versions(files: list[Path], folder: Path) -> None:
             raise UserError(
                 f"{other} and {path} in {folder} look like two versions of the same data. {_CURE}"
             )
+
+
+def _warn_of_missing_shards(files: list[Path], folder: Path) -> None:
+    shards = [(path.parent, shard) for path in files if (shard := _SHARD.match(path.name))]
+    found = Counter((parent / shard["series"], int(shard["count"])) for parent, shard in shards)
+    for (series, count), present in found.items():
+        if present < count:
+            console.warn(f"{folder} has only {present} of the {count} shards of {series}")
 
 
 def _names(paths: Iterable[Path]) -> str:

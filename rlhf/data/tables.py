@@ -102,7 +102,9 @@ def _find_header(lines: list[str], columns: Sequence[str], delimiters: str) -> _
             header = later[0]
     while header.index:
         above = _Line.of(lines, header.index - 1, header.delimiter)
-        if above.could_be_title or len(above.cells) != len(header.cells) or above.cells[0].startswith("#"):
+        is_name = len(header.cells) == 1 and lines[above.index].strip().isidentifier()
+        is_title = above.could_be_title and not is_name
+        if is_title or len(above.cells) != len(header.cells) or above.cells[0].startswith("#"):
             break
         header = above  # the name was a value, in a table that lacks the column
     return header

@@ -6,6 +6,7 @@ phrase such as "final answer" wherever that stands, so the final answer is picke
 
 import re
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
@@ -34,6 +35,24 @@ _PROSE = re.compile(  # what is not mathematics
     re.DOTALL | re.VERBOSE,
 )
 _JOINING = ("and", "or")
+# Arithmetic in words, and its symbols. Cut off at the word, `2 million` would pass for 2.
+_IN_WORDS = {
+    r"(?<=\d) (times|multiplied by) (?=\d)": "*",
+    r"(?<=\d) (over|divided by) (?=\d)": "/",
+    r"(?<=\d) (plus|more than) (?=\d)": "+",
+    r"\b(minus|negative) (?=\d)": "-",
+    r"(?<![\d.])([\d.]+) (less|fewer) than (?=\d)": r"-\1+",
+    r"(?<=\d) thousand\b": "*10^3",
+    r"(?<=\d) million\b": "*10^6",
+    r"(?<=\d) billion\b": "*10^9",
+}
+_QUANTITY = re.compile(  # a number with a currency, a unit or a flourish that LaTeX would misread
+    r"""(\\?\$|[€£¥₹])? (?P<number> -? (\d{1,3} ([,\ ]\d{3})+ | \d+) (\.\d+)? ) (\s|\\[,;\ ])*
+    ( (?P<percent> \\?% ) | °[CF]?
+    | (?<=\s) [a-z]{1,3} (/(h|hr|s|sec|min|k?g|[ck]?m|[lL]) [²³]? | (?<=m)[²³]) )?
+    [^\w\\^+*/=<>()\[\]{}√∞]*""",
+    re.VERBOSE,
+)
 _LONGEST_ANSWER = 400  # characters. More is babble, which should score 0 and not time the parser out
 _ANNOUNCEMENTS_TRIED = 8  # a response that repeats itself may have thousands
 
@@ -48,7 +67,7 @@ def math(solution_str: str, ground_truth: Any) -> float:
 @lru_cache(maxsize=4096)
 def _reference(answer: str) -> list[Any]:
     delimited = "\\boxed" in answer or answer.replace("\\$", "").count("$") > 1
-    forms = parse(answer, raise_on_error=True) if delimited else _parsed_latex(answer)
+    forms = _parsed(answer) if delimited else _parsed_latex(answer)
     if not forms:
         raise ValueError(f"math-verify cannot read the reference answer {answer!r:.200}")
     return forms
@@ -66,8 +85,21 @@ def _final_answer(response: str) -> list[Any]:
         if forms := _leading_answer(rest):
             return forms
     if boxes:
-        return parse(text[boxes[0] :].replace("\\fbox", "\\boxed"), raise_on_error=True)
+        return _parsed(text[_start_of_list(text, boxes) :].replace("\\fbox", "\\boxed"))
     return (rests and _last_stated(rests[-1])) or _last_stated(text)
+
+
+def _start_of_list(text: str, boxes: list[int]) -> int:
+    """Where the last box begins, or the first of those that no word but `and` or `or` parts from it."""
+    for earlier, later in reversed(list(pairwise(boxes))):
+        between = re.sub(r"\$|\\[][()]", " ", text[earlier:later])
+        if any(map(_is_word, _PROSE.finditer(between))):
+            return later
+    return boxes[0]
+
+
+def _is_word(match: re.Match[str]) -> bool:
+    return not match["kept"] and match[0] not in _JOINING
 
 
 def _leading_answer(text: str) -> list[Any]:
@@ -77,13 +109,15 @@ def _leading_answer(text: str) -> list[Any]:
     display = re.match(_DELIMITED, text, re.DOTALL)  # it may have several lines
     start = display.end() if display else 0
     line = text[:start] + text[start:].partition("\n")[0]
+    for words, symbols in _IN_WORDS.items():
+        line = re.sub(words, symbols, line)
     pieces = _mathematics(line)
     if not pieces or not line.startswith(pieces[0]):
         return []
     if is_below_heading and (len(pieces) > 1 or re.match(r"\d+[.)] ", line)):
         return []  # the first step of a solution
     if re.search(_DELIMITED, pieces[0], re.DOTALL):
-        return parse(f" {pieces[0]} ", [LatexExtractionConfig()], raise_on_error=True)
+        return _parsed(f" {pieces[0]} ", [LatexExtractionConfig()])
     return _parsed_latex(pieces[0])
 
 
@@ -96,7 +130,7 @@ def _last_stated(text: str) -> list[Any]:
     is_bare = pieces and not re.search(_DELIMITED, pieces[-1])
     if is_bare and (pieces == [bare] or re.search(r"\\[a-z]|[√π^]|sqrt", pieces[-1])):
         return _parsed_latex(pieces[-1])
-    return parse(text, raise_on_error=True)
+    return _parsed(text)
 
 
 def _without_markdown(text: str) -> str:
@@ -107,10 +141,9 @@ def _without_markdown(text: str) -> str:
 def _mathematics(line: str) -> list[str]:
     """The stretches of a line between its words. Those that `and` or `or` join stay together."""
     pieces, start = [], 0
-    for match in _PROSE.finditer(line):
-        if not match["kept"] and match[0] not in _JOINING:
-            pieces.append(line[start : match.start()])
-            start = match.end()
+    for match in filter(_is_word, _PROSE.finditer(line)):
+        pieces.append(line[start : match.start()])
+        start = match.end()
     pieces.append(line[start:])
     trimmed = (re.sub(r"^[\s,:;]*((and|or)\b\s*)?|[\s,:;]*(\b(and|or)\s*)?$", "", piece) for piece in pieces)
     return [piece for piece in trimmed if re.search(r"[^\W_]", piece) and len(piece) <= _LONGEST_ANSWER]
@@ -118,7 +151,23 @@ def _mathematics(line: str) -> list[str]:
 
 def _parsed_latex(bare: str) -> list[Any]:
     """Also takes what is typed for LaTeX in plain text: `2√3`, `sqrt(3)` and `pi`."""
+    if forms := _quantity(bare):  # `5!` may also be a factorial
+        return forms + (_parsed(f"\\boxed{{{bare}}}") if re.fullmatch(r"\d{1,3}!", bare) else [])
     bare = re.sub(r"^\$(?=[\d.])", "", bare)  # an amount of money
     bare = re.sub(r"(?:√|(?<![\\A-Za-z])sqrt)\s*(?:\(([^()]*)\)|(\d+|\w))", r"\\sqrt{\1\2}", bare)
     bare = re.sub(r"π|(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi ", bare).replace("\u2212", "-")
-    return parse(f"\\boxed{{{bare}}}", raise_on_error=True)
+    return _parsed(f"\\boxed{{{bare}}}")
+
+
+def _quantity(text: str) -> list[Any]:
+    """The parsed forms of the number, if the text is one quantity. A percentage equals 50 and 0.5 alike."""
+    if not (match := _QUANTITY.fullmatch(text.strip())):
+        return []
+    number = re.sub("[, ]", "", match["number"])
+    return parse(f"{number}%" if match["percent"] else f"\\boxed{{{number}}}", raise_on_error=True)
+
+
+def _parsed(text: str, *configs: Any) -> list[Any]:
+    """math-verify 0.9 gives only the text of what it cannot parse, such as `50\\%` under Hydra's ANTLR."""
+    forms = parse(text, *configs, raise_on_error=True)
+    return (len(forms) == 1 and isinstance(forms[0], str) and _quantity(forms[0])) or forms

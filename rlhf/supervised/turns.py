@@ -54,7 +54,7 @@ def transcripts_of(
 
     transcripts: list[Transcript] = []
     for index in range(min(len(prompt), len(messages) - 1), len(messages)):
-        if messages[index]["role"] != "assistant":
+        if messages[index]["role"] != "assistant" or _is_left_out(messages[index]):
             continue
         try:
             context, reply = turn(index)
@@ -69,10 +69,19 @@ def transcripts_of(
             transcripts.pop()
         transcripts.append(Transcript(text, [*earlier, (len(context), len(text))]))
 
+    if not transcripts:
+        raise UserError("every assistant message has the weight 0, so the row has nothing to train")
     # Where it can be, the last text is that of `apply_chat_template`, with what follows the last reply.
     if whole.startswith(transcripts[-1].text):
         transcripts[-1] = Transcript(whole, transcripts[-1].trained)
     return transcripts
+
+
+def _is_left_out(message: Message) -> bool:
+    """By `weight`, as in OpenAI's fine-tuning files."""
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise UserError(f"a message's weight must be 0 or 1, not {weight!r:.40}")
+    return not weight
 
 
 def _trained_within(transcript: Transcript, context: str, ends: TurnEnds) -> list[tuple[int, int]]:

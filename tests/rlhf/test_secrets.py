@@ -24,6 +24,15 @@ WAYS = [
     "reward.kwargs.api_key=@",
     "reward.kwargs.apiKey=@",
     "reward.kwargs.judge_key=@",
+    "reward.kwargs.judge_token=@",
+    "reward.kwargs.api_key_2=@",
+    "reward.kwargs.api_keys.openai=@",
+    "reward.kwargs.credentials.openai=@",
+    "reward.kwargs.secrets=[@]",
+    "reward.kwargs.auth_header='Basic @'",
+    "reward.kwargs.extra_headers.X-Api=@",
+    "reward.kwargs.database='host=h password=@'",
+    """reward.kwargs.client='{"api_key": "@"}'""",
     "reward.kwargs.client.auth_token=@",
     "reward.kwargs=[{password:@}]",
     "reward.kwargs.headers={X-Anything:@}",
@@ -59,6 +68,10 @@ def test_a_credential_is_not_stored_or_shown_and_may_change(way):
     "setting",
     [
         "reward.kwargs.answer_key=solution",
+        "reward.kwargs.answer_key=reference_solution_v2_text",
+        "reward.kwargs.target_token=excellent",
+        "reward.kwargs.auth_mode=anonymous",
+        "reward.kwargs.judge='http://127.0.0.1/v1?metric=exact_match_normalised'",
         "reward.kwargs.eos_token='</s>'",
         "reward.kwargs.max_tokens=100000",
         "reward.kwargs.pass=0.5",
@@ -70,6 +83,12 @@ def test_an_ordinary_setting_is_stored_and_may_not_change(setting):
     assert as_written(config)["reward"]["kwargs"] == config.reward.kwargs
     with pytest.raises(rlhf.UserError, match=setting.partition("=")[0]):
         Identity(rlhf.load_config(REQUIRED), {}).require_same(Identity(config, {}).stored, [])
+
+
+def test_a_masked_credential_is_not_taken_for_the_credential():
+    with pytest.raises(rlhf.UserError, match=r"reward\.kwargs\.api_key is masked"):
+        rlhf.load_config([*REQUIRED, "reward.kwargs.api_key=***"])
+    assert rlhf.load_config([*REQUIRED, "reward.kwargs.marker=***"]).reward.kwargs == {"marker": "***"}
 
 
 def test_no_key_of_our_own_passes_for_a_credential():

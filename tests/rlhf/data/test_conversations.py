@@ -137,6 +137,16 @@ def test_a_role_is_tidied_and_one_that_the_template_skips_is_refused(tmp_path):
         texts(write_jsonl(tmp_path / "a.jsonl", rows), template)
 
 
+def test_nothing_of_a_conversation_is_lost_without_a_word(tmp_path, capsys):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    messages = [{"role": "system", "content": "w7"}, {"role": "user", "content": "w6"}]
+    assert texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}]), template) == ["w6"]
+    assert "leaves out a message with the role 'system'" in capsys.readouterr().out
+    messages[1]["content"] = [{"type": "thinking", "text": "w8"}, {"type": "text", "text": "w6"}]
+    with pytest.raises(UserError, match="needs a role and text"):
+        texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}]), template)
+
+
 @pytest.mark.parametrize("text", ['[{"from": "Oslo", "value": 3}]', '{"role": "admin"}', "[1, 2]", "{ w6"])
 def test_other_json_stays_text(tmp_path, text):
     assert texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": text}])) == [text]

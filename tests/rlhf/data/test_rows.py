@@ -131,6 +131,7 @@ def test_a_tsv_from_a_csv_writer_loses_the_writers_quotes(tmp_path, cell, others
         (",prompt,kind\n0,a,prompt\n", [{"prompt": "a", "kind": "prompt"}]),
         (",prompt\n0,prompt\n1,b\n", [{"prompt": "prompt"}, {"prompt": "b"}]),
         ("prompt\na\nprompt\nb\n", [{"prompt": "a"}, {"prompt": "prompt"}, {"prompt": "b"}]),
+        ("question\nprompt\nb\n", [{"question": "prompt"}, {"question": "b"}]),
         ("prompt\nprompt;a;b\nc\n", [{"prompt": "prompt;a;b"}, {"prompt": "c"}]),
         ('prompt,n\n"a\nb,prompt,c\n",1\n', [{"prompt": "a\nb,prompt,c\n", "n": "1"}]),
         ("q,kind\na,b\nc,prompt\n", [{"q": "a", "kind": "b"}, {"q": "c", "kind": "prompt"}]),

@@ -84,6 +84,8 @@ def test_a_folder_of_one_split_is_read_whole(tmp_path, names):
             [f"{name}-00000-of-00001.jsonl" for name in ("train_a", "train_b", "test_a")],
             "several train splits",
         ),
+        (["training_data/train.jsonl", "training_data/test.jsonl"], "named after two splits"),
+        (["train/a_train.jsonl", "train/a_val.jsonl", "test/a.jsonl"], "named after two splits"),
         (["a.jsonl", "a.jsonl.gz"], "two versions"),
         (["a-00000-of-00001.jsonl", "a-00001-of-00002.jsonl"], "two versions"),
         (["train.csv", "notes.txt"], "mixes .csv and .txt"),
@@ -92,6 +94,13 @@ def test_a_folder_of_one_split_is_read_whole(tmp_path, names):
 def test_an_ambiguous_folder_is_refused(tmp_path, names, message):
     with pytest.raises(UserError, match=f"data.train: .*{message}"):
         prompts(fill(tmp_path, *names))
+
+
+def test_a_missing_shard_is_reported(tmp_path, capsys):
+    assert len(prompts(fill(tmp_path, "a-00000-of-00003.jsonl", "a-00002-of-00003.jsonl"))) == 2
+    assert "only 2 of the 3 shards of a" in capsys.readouterr().out
+    prompts(fill(tmp_path, "a-00001-of-00003.jsonl"))
+    assert "shards" not in capsys.readouterr().out
 
 
 def test_every_file_is_read_or_named(tmp_path, capsys):

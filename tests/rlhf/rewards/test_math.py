@@ -31,6 +31,19 @@ WORDINGS = [
     r"I get \boxed{WRONG}. Wait, that is off. The answer is RIGHT.",
     "Answer: WRONG\nNo, on second thought it is $\\boxed{RIGHT}$",
 ]
+QUANTITIES = [
+    "25%.",
+    r"$25\%$.",
+    r"\boxed{25\%}",
+    "25°.",
+    "€25.",
+    "25 cm².",
+    "25 km/h.",
+    "25!",
+    "25 ✅",
+    "25。",
+]
+QUANTITIES += ["25 - the total number of apples."]
 
 
 @pytest.mark.parametrize("wording", WORDINGS)
@@ -63,6 +76,22 @@ def test_the_final_answer_decides(wording):
         (r"<think>It may be \boxed{5}, but", "5", 0),
         (r"<think>\boxed{5}</think> I give up.", "5", 0),
         (".25", r"\frac14", 1),
+        *[(f"The answer is {each}", "25", 1) for each in QUANTITIES],
+        *[(f"The answer is {each}", "2", 0) for each in QUANTITIES],
+        (r"\boxed{12.5\%}", "0.125", 1),
+        ("Answer: 12.5", r"12.5\%", 1),
+        ("Answer: 1 000", "1000", 1),
+        ("Answer: 5!", "120", 1),
+        ("Answer: 5 x/y", "5", 0),
+        ("Answer: 5²", "5", 0),
+        ("Answer: 2 million", "2", 0),
+        ("Answer: 2.5 million", "2500000", 1),
+        ("Answer: negative 3", "3", 0),
+        ("Answer: 3 over 4", "0.75", 1),
+        (r"\boxed{12}. Check: the answer is 3 times 4.", "3", 0),
+        (r"\boxed{38}. So the answer is 2 less than 40.", "38", 1),
+        (r"I get $\boxed{3}$. Hmm, redo. Final answer: $\boxed{5}$", "5", 1),
+        (r"The roots are $x = \boxed{1}$ and $x = \boxed{-2}$.", "-2", 0),
         pytest.param("a b " * 8000, "5", 0, id="babble"),
         ("", "5", 0),
     ],

@@ -57,6 +57,12 @@ IN_A_FIELD = [*chat("a"), {"role": "assistant", "content": "b", "reasoning_conte
 # Each template and conversation, its sequences with what is trained between ⟦ and ⟧, and the new stop tokens.
 CASES = {
     "plain": (PLAIN, TWO_TURNS, ["<user>a<assistant>⟦b<end>⟧<user>c<assistant>⟦d<end>⟧"], "<end>"),
+    "a turn of weight 0": (
+        PLAIN,
+        [each | {"weight": 0} if each["content"] == "d" else each for each in chat(*"abcdef")],
+        ["<user>a<assistant>⟦b<end>⟧<user>c<assistant>d<end><user>e<assistant>⟦f<end>⟧"],
+        "<end>",
+    ),
     "ends in EOS": (
         ENDS_IN_EOS,
         TWO_TURNS,
@@ -182,6 +188,9 @@ def test_tools_reach_the_template_and_calls_are_trained(overrides):
     row = {"messages": messages, "tools": json.dumps([{"name": "f"}])}
     given = overrides("{% for tool in tools or [] %}{{ tool.name }};{% endfor %}" + template(calls), row)
     assert sequences(SFT(load_config(given, command="sft"))) == ["f;<user>a<assistant>⟦f()<end>⟧"]
+    older = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": "{}"}}
+    given = overrides(template(calls), {"messages": [*chat("a"), older]})
+    assert sequences(SFT(load_config(given, command="sft"))) == ["<user>a<assistant>⟦f()<end>⟧"]
     with pytest.raises(UserError, match="line 1: message 2: the chat template leaves its tool_calls out"):
         SFT(load_config(overrides(PLAIN, row), command="sft"))
 
