@@ -19,7 +19,7 @@ _CREDENTIAL = re.compile(
 )
 # With such a word anywhere in its key, the value decides: `target_token=great` is an ordinary setting.
 _SUSPECT = re.compile(r"(^|[_.])(secrets?|passwords?|auth|credentials?|token|(api)?keys?)([_.]|$)")
-_WORD = r"[A-Za-z]{1,14}\d{0,2}"
+_WORD = r"([A-Z]?[a-z]{1,14}\d{0,2}|[A-Z]{1,8})"
 _ORDINARY = re.compile(  # words, a short text, a path, a pattern, or a tokenizer's token
     rf"(?!.*(secret|passw|key)){_WORD}([_. ]{_WORD})*|.{{0,7}}|\.{{0,2}}/.*|.*[\\,].*|<.*>|\[.*\]", re.DOTALL
 )

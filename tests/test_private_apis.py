@@ -20,6 +20,7 @@ ALLOWED = {
     "workers/cpu/platform.py": "vLLM without CUDA",
     "workers/memory/rank_parameters.py": "pretends to be any rank, to count its parameters",
     "workers/rollout/core.py": "steps vLLM's engine core directly",
+    "workers/rollout/tool_parser.py": "vLLM's tool-call parsers",
     "workers/training/optimizer.py": "replaces the step of Megatron's optimizer",
 }
 LIBRARIES = ("torch", "megatron", "vllm", "ray", "transformers")

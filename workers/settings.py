@@ -11,6 +11,7 @@ GPU_GIB = {
     **{"l4": 22, "a10g": 22, "a100-40": 39, "l40s": 44},
     **{"h100": 79, "a100": 79, "h20": 95, "h200": 139, "b200": 178},
 }
+FP8_NEEDS_BFLOAT16 = "rollout.fp8 needs model.dtype=bfloat16, since vLLM does not quantise float32"
 ENGINE_LIMITS: dict[str, Any] = {"max_num_seqs": 512, "max_num_batched_tokens": 16384}  # on a GPU
 
 # vLLM's arguments that decide what is sampled or how weights arrive, with the key to use instead.

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
-from models.families import is_transposed
+from models.automatic.meta_model import meta_model, open_for
+from models.families import is_ported, is_transposed
 from models.files import adapters
 from models.files.weights import open_weights, stored_tensor
 from workers.cluster import process
@@ -96,7 +98,11 @@ def _merged_with_base(link: WeightLink, actor: Role, dtype: torch.dtype) -> Iter
     folder = actor.local_folder()
     received = {name: tensor for bucket in link.receive() for name, tensor in bucket.items()}
     trained = {name: tensor for name, tensor in received.items() if adapters.is_trained(name)}
-    stored, frozen = open_weights(folder), [name for name in received if name not in trained]
+    frozen = [name for name in received if name not in trained]
+    if is_ported(actor.config):
+        stored = open_weights(folder)
+    else:
+        stored = open_for(meta_model(AutoModelForCausalLM, actor.config), folder)
     base = ((name, stored_tensor(stored, name, folder)[(slice(None),)].to(link.device)) for name in frozen)
     assert actor.adapter
     config = adapters.peft_config(actor.adapter, is_transposed(actor.config))

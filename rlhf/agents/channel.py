@@ -6,6 +6,7 @@ import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import fields
 from itertools import count
 from multiprocessing.connection import Client, Connection
 from typing import NamedTuple
@@ -30,8 +31,10 @@ class Caller(NamedTuple):
 
     def answer(self, answer: Response | None) -> None:
         """None says that the episode has been given up."""
+        # Not as a `Response`: over there, `workers` may be a package of the user's.
+        members = answer and [getattr(answer, each.name) for each in fields(Response)]
         with suppress(OSError):  # its process has died, which the pool reports
-            self.connection.send((self.number, answer))
+            self.connection.send((self.number, members))
 
 
 class Switchboard:
@@ -81,5 +84,5 @@ class Line:
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                number, answer = self._connection.recv()
-                self._waiting.pop(number).set_result(answer)
+                number, members = self._connection.recv()
+                self._waiting.pop(number).set_result(members and Response(*members))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,12 +68,23 @@ class Chat:
         self._spellings: list[Spelling] = []
         self._repeats: Counter[bytes] = Counter()  # of each context
         self._callers: set[object] = set()
+        self._has_overlapped = False
+        self._under_way: dict[Future[None], int] = {}  # each call's end, with the most tokens that it may add
         self._begun = self._refused = self._tokens = 0
         self._limit: int | None = None  # on `_tokens`, known from the first call on
         self._lock = threading.Lock()
         self.truncated = False
-        self.waiting = 0  # calls under way
         self.counts: Counter[str] = Counter()
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a call is under way."""
+        return bool(self._under_way)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether it has had all its empty replies."""
+        return self._refused > EMPTY_REPLIES
 
     @property
     def base_url(self) -> str:
@@ -103,25 +115,42 @@ class Chat:
         if schemas := variables.get("tools") or []:
             self._model.format.require_tools()
         text = self._model.contexts.render(messages, variables, self._trusted)
-        with self._lock:
-            context = self._model.contexts.encode(text, self._spellings)
-            ask, room = self._admitted(context, max_tokens, stops)
-        if ask is None:
-            return Reply({"role": "assistant", "content": ""}, len(context))
+        while True:
+            with self._lock:
+                context = self._model.contexts.encode(text, self._spellings)
+                if not (earlier := self._call_to_wait_for(context, max_tokens)):
+                    ask, room = self._admitted(context, max_tokens, stops)
+                    if ask is None:
+                        return Reply({"role": "assistant", "content": ""}, len(context))
+                    self._under_way[ended := Future[None]()] = self._unshared(context) + ask.max_tokens
+                    ended.set_running_or_notify_cancel()
+                    break
+            await asyncio.wrap_future(earlier)
         try:
-            answer = await asyncio.wrap_future(self._sample(ask, schemas))
+            if (answer := await asyncio.wrap_future(self._sample(ask, schemas))) is None:
+                raise EpisodeOver("the step has been given up")
+            turn = Turn(context, answer.ids.tolist(), answer.logprobs)
+            with self._lock:
+                reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
+                self._tokens += self._unshared(context) + len(turn.sampled)
+                self._calls.append(Call(turn, [*messages, *normalised([reply.message])], answer.versions))
+                self.truncated |= answer.truncated and ask.max_tokens == room
+            return reply
         finally:
             with self._lock:
-                self.waiting -= 1
-        if answer is None:
-            raise EpisodeOver("the step has been given up")
-        turn = Turn(context, answer.ids.tolist(), answer.logprobs)
-        with self._lock:
-            reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
-            self._tokens += len(context) - shared_start(context, self.turns)[0] + len(turn.sampled)
-            self._calls.append(Call(turn, [*messages, *normalised([reply.message])], answer.versions))
-            self.truncated |= answer.truncated and ask.max_tokens == room
-        return reply
+                del self._under_way[ended]
+            ended.set_result(None)
+
+    def _unshared(self, context: list[int]) -> int:
+        return len(context) - shared_start(context, self.turns)[0]
+
+    def _call_to_wait_for(self, context: list[int], max_tokens: int | None) -> Future[None] | None:
+        """The oldest call under way, if those might use tokens of the episode that this one needs."""
+        if not self._under_way or self._limit is None:
+            return None
+        wanted = min(max_tokens or inf, self._model.setup.settings.max_turn_tokens or inf)
+        free = self._limit - self._tokens - sum(self._under_way.values()) - self._unshared(context)
+        return next(iter(self._under_way)) if free < wanted else None
 
     def _admitted(
         self, context: list[int], max_tokens: int | None, stops: tuple[str, ...]
@@ -135,15 +164,17 @@ class Chat:
                     "fit. Shorten it, or raise data.max_prompt_tokens"
                 )
             self._limit = len(context) + setup.max_response_tokens
-        left = self._limit - self._tokens - (len(context) - shared_start(context, self.turns)[0])
+        left = self._limit - self._tokens - self._unshared(context)
         room = min(left, setup.settings.max_turn_tokens or left)
         if room <= 0 or self._begun >= setup.settings.max_turns:
             self.truncated, self._refused = True, self._refused + 1
-            if self._refused > EMPTY_REPLIES:
+            if self.is_over:
                 raise EpisodeOver("it went on after agent.max_turns or rollout.max_response_tokens")
             return None, 0
-        self._begun, self.waiting = self._begun + 1, self.waiting + 1
-        self._callers.add(asyncio.current_task())
+        self._begun += 1
+        self._has_overlapped |= self.waiting
+        if threading.current_thread() is threading.main_thread():  # the endpoint has a task for each request
+            self._callers.add(asyncio.current_task())
         # From the call itself, so that neither a tool's speed nor the order of concurrent calls matters.
         digest = hashlib.sha256(repr((self._task.seed, context, stops, max_tokens)).encode()).digest()
         self._repeats[digest] += 1
@@ -162,7 +193,11 @@ class Chat:
             spelt = context_text + contexts.continuation(turn.context, ids)
             self._spellings.append(Spelling(spelt, turn.context + ids))
         text = contexts.continuation(turn.context, said)
-        text = text[: min((text.index(each) for each in stops if each in text), default=None)]
+        if ends := [text.index(each) for each in stops if each in text]:
+            text = text[: min(ends)]
+            while not text.startswith(kept := contexts.continuation(turn.context, said)):
+                said = said[:-1]
+            self._spellings.append(Spelling(context_text + kept, turn.context + said))
         sizes = len(turn.context), len(turn.sampled)
         try:
             message = self._model.format.parse(context_text, text, tools)
@@ -181,7 +216,7 @@ class Chat:
 
     def calls_in_order(self) -> list[Call]:
         """One task's calls keep their order. Those of several are sorted, so that no race shows."""
-        if len(self._callers) == 1:
+        if len(self._callers) <= 1 and not self._has_overlapped:
             return list(self._calls)
         return sorted(
             self._calls, key=lambda call: (len(call.messages), len(call.turn.context), call.turn[:2])

@@ -5,6 +5,7 @@ import json
 import secrets
 import socket
 import threading
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
@@ -27,7 +28,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 class Endpoint:
     """It runs in a thread of its own, so that a blocking client on the agents' event loop is served."""
 
-    def __init__(self) -> None:
+    def __init__(self, require_free_loop: Callable[[Chat], Awaitable[None]]) -> None:
+        self._require_free_loop = require_free_loop
         self._chats: dict[str, Chat] = {}
         self._paths: dict[Chat, str] = {}
         self._port: int | None = None
@@ -71,6 +73,7 @@ class Endpoint:
                     raise ValueError(f"{name}={body[name]!r:.60} is not supported in training")
             tools = [] if body.get("tool_choice") == "none" else body.get("tools")
             limit = body.get("max_completion_tokens") or body.get("max_tokens")
+            await self._require_free_loop(chat)
             reply = await chat.reply(body.get("messages"), tools, limit, body.get("stop"))
         except (ValueError, TypeError, AttributeError, RecursionError, UserError, EpisodeOver) as error:
             return _error(400, str(error))

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -48,13 +49,15 @@ class Live:
             self.rewards.append(float(reward))
         if observation is None or isinstance(observation, str | int | float):
             return "" if observation is None else str(observation)
+        if not (isinstance(observation, Mapping) or hasattr(observation, "__dict__")):
+            return _as_json(observation)
         fields = observation if isinstance(observation, Mapping) else vars(observation)
         shown = {
             name: value for name, value in fields.items() if name not in _BOOKKEEPING and value is not None
         }
         if len(shown) == 1 and isinstance(text := next(iter(shown.values())), str):
             return text
-        return json.dumps(shown, ensure_ascii=False, default=str) if shown else ""
+        return _as_json(shown) if shown else ""
 
     async def reward(self) -> float | None:
         if hasattr(self.instance, "get_reward"):
@@ -80,14 +83,14 @@ class Environments:
         try:
             parameters = inspect.signature(instance.reset).parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-            given = {"seed": seed % 2**31} if "seed" in parameters else {}
+            given = {"seed": seed % 2**31} if takes_any or "seed" in parameters else {}
             given |= {name: value for name, value in row.items() if takes_any or name in parameters}
             result = await clock.call(instance.reset, **given)
             live.opening = live.observed(result)
             live.rewards.clear()
             is_trls = isinstance(result, str | None) and not _has_plain_step(instance)
             if is_trls:
-                live.tools = [function_tool(getattr(instance, name)) for name in _tool_names(instance)]
+                live.tools = [function_tool(_method(instance, name)) for name in _tool_names(instance)]
             elif hasattr(instance, "list_tools"):
                 call = lambda name, arguments: awaited(instance.call_tool, name, **arguments)  # noqa: E731
                 live.tools = [mcp_tool(each, call) for each in await clock.call(instance.list_tools)]
@@ -111,9 +114,33 @@ class Environments:
         return self._factories[name]
 
 
+def _as_json(value: Any) -> str:
+    def plain(part: Any) -> Any:
+        return part.tolist() if hasattr(part, "tolist") else str(part)
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
 def _tool_names(instance: Any) -> list[str]:
     members = inspect.getmembers(type(instance), inspect.isfunction)
     return [name for name, _ in members if not name.startswith("_") and name not in ("reset", "get_reward")]
+
+
+def _method(instance: Any, name: str) -> Callable:
+    """The method of an environment in TRL's form. As a tool, a Gymnasium `step` would lose its rewards."""
+    method = getattr(instance, name)
+
+    @wraps(method)
+    async def step(**arguments: Any) -> Any:
+        result = await awaited(method, **arguments)
+        if hasattr(result, "done") or (isinstance(result, tuple) and len(result) > 2):
+            raise UserError(
+                "agent.env: `step` returns a step's result, but was taken for a tool, as in TRL. To have "
+                "each reply go to `step`, let `reset` return (observation, info)"
+            )
+        return result
+
+    return step if name == "step" else method
 
 
 def _has_plain_step(instance: Any) -> bool:

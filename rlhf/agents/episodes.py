@@ -13,6 +13,7 @@ from rlhf.agents.tree import Tree
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 
 
@@ -29,6 +30,8 @@ class Setup:
     stop: tuple[str, ...]
     max_prompt_tokens: int  # of an episode's first call
     max_response_tokens: int
+    may_pause: bool = False  # in a model call, until a later round
+    live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
     address: str = ""  # the switchboard's
 
 
@@ -51,3 +54,8 @@ class Played:
     truncated: bool = False
     counts: dict[str, float] = field(default_factory=dict)  # by the metric's name below `agent/`
     versions: np.ndarray = field(default_factory=partial(np.empty, 0, np.int32))  # of its sampled tokens
+
+    @property
+    def has_failed(self) -> bool:
+        talk = self.conversation
+        return any(isinstance(each, Failure) for each in (talk.grade, *talk.live_grades.values()))

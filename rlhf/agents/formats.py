@@ -95,7 +95,7 @@ class Format:
     def __init__(self, template: ChatTemplate, name: str | None, stops: list[str]) -> None:
         """`name` is `agent.format`, and `stops` has the texts of the model's stop tokens."""
         self._template, self._stops = template, stops
-        self._parser = _named(name, template.tokenizer) if name else self._found()
+        self._parser = _named(name, template) if name else self._found()
 
     def require_tools(self) -> None:
         if not self.written(_PROBE, [_PROBE_SCHEMA], {}):
@@ -159,7 +159,7 @@ class Format:
         if not (written := self.written(_PROBE, [_PROBE_SCHEMA], {})):
             return None
         for name in _FORMATS:
-            self._parser = _built_in(name)
+            self._parser = _built_in(name, self._template)
             try:
                 if self.parse(*written, [_PROBE_SCHEMA]).get("tool_calls") == [_PROBE]:
                     return self._parser
@@ -176,9 +176,9 @@ def _checked(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _named(name: str, tokenizer: Any) -> Parser:
+def _named(name: str, template: ChatTemplate) -> Parser:
     if name in _FORMATS:
-        return _built_in(name)
+        return _built_in(name, template)
     if name.endswith(".json"):
         try:
             return _with_transformers(json.loads(Path(name).expanduser().read_bytes()))
@@ -186,12 +186,15 @@ def _named(name: str, tokenizer: Any) -> Parser:
             raise UserError(f"agent.format: cannot use {name} as a response_template: {error}") from None
     if name not in (names := vllm_parser_names()):
         raise UserError(f"agent.format: give a JSON file, or one of {', '.join(sorted({*_FORMATS, *names}))}")
-    return lambda context, reply, tools: parse_with_vllm(name, tokenizer, reply, tools)
+    return lambda context, reply, tools: parse_with_vllm(name, template.tokenizer, reply, tools)
 
 
-def _built_in(name: str) -> Parser:
+def _built_in(name: str, template: ChatTemplate) -> Parser:
     call, reasoning = _FORMATS[name]
-    fields = {"tool_calls": {"content": "json", "repeats": True} | call, "reasoning_content": reasoning}
+    fields = {"tool_calls": {"content": "json", "repeats": True} | call}
+    # To a template that knows no reasoning, such as Qwen2.5's, `<think>` is content like any other.
+    if any(word in template.source for word in (reasoning["open"], "</think>", *REASONING)):
+        fields["reasoning_content"] = reasoning
     fields["content"] = {"repeats": True, "join": "\n"}
     parse = _with_transformers({"start_anchor_pattern": "^", "fields": fields})
     # Of the context, only reasoning that the cue has opened matters.

@@ -54,12 +54,14 @@ class Clock:
             raise self._timeout()
 
     def _watch(self) -> None:
+        running = None
         while True:
             # For code that holds the GIL. The pool then plays this process's episodes again, one by one.
             faulthandler.dump_traceback_later(self._limit_s + _GRACE_S, exit=True, file=2)
             time.sleep(self._tick_s)
             blocked_s = time.monotonic() - self._ticked
-            if not self._watched or self._waits_for_model(asyncio.current_task(self._loop)):
+            before, running = running, asyncio.current_task(self._loop)
+            if not self._watched or running is not before or self._waits_for_model(running):
                 self._ticked = time.monotonic()
             elif blocked_s > self._limit_s + _GRACE_S:
                 faulthandler.dump_traceback_later(0.01, exit=True, file=2)

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from models.errors import UserError
 from rlhf.agents.chat import Chat, Model
 from rlhf.agents.environments import Live
 from rlhf.agents.limits import Clock
@@ -62,6 +63,8 @@ class Loop:
         try:
             text, reward = await self._clock.limited(self._tools[name].call(arguments, self._row))
             self.tool_rewards += [] if reward is None else [reward]
+        except UserError:  # ours, about what surrounds the tool. It fails the episode
+            raise
         except Exception as error:
             text, failed = _error(str(error)), True
             counts["tool_timeouts"] += isinstance(error, TimeoutError)

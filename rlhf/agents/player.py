@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
@@ -27,13 +28,14 @@ from rlhf.agents.tree import tree_of
 from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.columns import Row
 from rlhf.data.messages import Messages
-from rlhf.plugins.loading import Folder
+from rlhf.plugins.loading import Folder, file_of
 from rlhf.plugins.runner import Failure, Plugin
 from rlhf.rewards.contracts import BadReturn, Conversation, Grade, verl_grade
 from rlhf.rewards.live import LiveRewards
 from rlhf.rewards.samples import decode_samples
 from workers.batch import common_length
 
+_BLOCKED_S = 1
 _current: ContextVar[Chat] = ContextVar("chat")
 
 
@@ -50,6 +52,10 @@ class Player:
         self._model = Model(
             setup, Contexts(template), Format(template, settings.format, list(filter(None, stops)))
         )
+        # The process has one folder of modules, which is that of the agent's first file.
+        entries = [*settings.tool_entries, *(setup.reward.functions[at] for at in setup.live_rewards)]
+        files = (file_of(entry.partition(":")[0]) for entry in entries)
+        sys.path.extend(str(file.parent) for file in files if file)
         self._tools = [tool for entry in settings.tool_entries for tool in load_tools(entry, folder)]
         if by_name(self._tools):
             self._model.format.require_tools()
@@ -60,10 +66,11 @@ class Player:
             except (TypeError, ValueError):
                 raise UserError(f"agent.fn: {settings.fn} must be `async def play(row, chat)`") from None
         factories = settings.env and _loaded("agent.env", settings.env, folder, None)
-        self._live_rewards = LiveRewards(setup.reward, folder) if factories else None
+        self._live_rewards = LiveRewards(setup.reward, setup.live_rewards, folder)
         self._clock = Clock(settings.timeout_s, _waits_for_model)
         self._environments = Environments(factories, self._clock) if factories else None
-        self._line, self._endpoint = Line(setup.address), Endpoint()
+        self._line, self._endpoint = Line(setup.address), Endpoint(self._require_free_loop)
+        self._loop = asyncio.get_event_loop()
 
     async def play(self, task: Task) -> Played | Failure:
         sample = Script(self._model, task.prompt) if task.scripted else lambda ask, _: self._line.ask(ask)
@@ -77,6 +84,18 @@ class Player:
         finally:
             self._endpoint.end(chat)
 
+    async def _require_free_loop(self, chat: Chat) -> None:
+        """A call that pauses while it holds the event loop would keep the round from ever ending."""
+        if not self._model.setup.may_pause:
+            return
+        turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
+        while not (await asyncio.wait([turn], timeout=_BLOCKED_S))[0]:
+            if _chat_of(asyncio.current_task(self._loop)) is chat:
+                raise UserError(
+                    "under rollout.segments an `async def` must not use a blocking client. Use "
+                    "openai.AsyncOpenAI, or make the agent a plain `def`"
+                )
+
     async def _own_loop(self, task: Task, chat: Chat, row: Row) -> Played:
         assert self._function
         seen = 0
@@ -84,11 +103,13 @@ class Player:
         def is_with_the_model() -> bool:
             nonlocal seen
             before, seen = seen, len(chat.turns)
-            return bool(chat.waiting) or seen > before
+            return chat.waiting or seen > before
 
         try:
             value = await self._clock.limited(awaited(self._function, row, chat), is_with_the_model)
-        except EpisodeOver:
+        except (EpisodeOver, Exception) as error:
+            if not (isinstance(error, EpisodeOver) or chat.is_over):  # which a client sees as an HTTP error
+                raise
             value = None
         return self._played(
             task, chat, None, grade=None if value is None else verl_grade(value), is_final=value is not None
@@ -105,7 +126,7 @@ class Player:
             played = self._played(
                 task, chat, normalised(loop.messages), grade=grade, tool_rewards=loop.tool_rewards
             )
-            if not (live and self._live_rewards):
+            if not (live and self._model.setup.live_rewards):
                 return played
             (sample,) = decode_samples([task.prompt], [played.conversation.ids], self._tokenizer)
             sample = replace(sample, conversation=played.conversation)
@@ -132,8 +153,12 @@ class Player:
 
 def _waits_for_model(task: asyncio.Task | None) -> bool:
     """As one does that calls the endpoint with a blocking client."""
-    chat = task and task.get_context().get(_current)
+    chat = _chat_of(task)
     return bool(chat and chat.waiting)
+
+
+def _chat_of(task: asyncio.Task | None) -> Chat | None:
+    return task.get_context().get(_current) if task else None
 
 
 def _loaded(key: str, entry: str, folder: Folder, usual_name: str | None) -> Any:

@@ -15,12 +15,11 @@ from transformers.utils import get_json_schema
 from models.errors import UserError
 from rlhf.agents import verl_tools
 from rlhf.agents.limits import awaited
+from rlhf.agents.mcp_connection import McpConnection
 from rlhf.agents.messages import text_of
 from rlhf.data.columns import Row
 from rlhf.plugins.loading import Folder
 from rlhf.secrets import masked
-
-MCP_START_S = 120
 
 
 class Result(NamedTuple):
@@ -72,12 +71,9 @@ def _from_python(entry: str, folder: Folder) -> list[Tool]:
     elif "__all__" in members:
         functions = [members[each] for each in members["__all__"]]
     else:
-        own = [
-            each
-            for each in members.values()
-            if inspect.isfunction(each) and each.__module__ == members["__name__"]
-        ]
-        public = [each for each in dict.fromkeys(own) if not each.__name__.startswith("_")]
+        routines = dict.fromkeys(filter(inspect.isroutine, members.values()))  # also those with a cache
+        own = [each for each in routines if getattr(each, "__module__", None) == members["__name__"]]
+        public = [each for each in own if not each.__name__.startswith("_")]
         functions = [each for each in own if hasattr(each, verl_tools.MARK)] or public
     return [function_tool(each) for each in functions]
 
@@ -139,7 +135,6 @@ async def _call_verl(tool: Any, name: str, arguments: dict[str, Any], row: Row) 
 
 
 def _from_mcp(server: str | dict[str, Any]) -> list[Tool]:
-    """One connection serves all of this process's episodes."""
     import mcp
 
     target: Any = server if isinstance(server, str) else server.get("url")
@@ -151,31 +146,9 @@ def _from_mcp(server: str | dict[str, Any]) -> list[Tool]:
         target = target or mcp.StdioServerParameters(
             **{name: server[name] for name in server.keys() - {"type"}}
         )
-    loop = asyncio.get_event_loop()
-    listed: asyncio.Future[list[Tool]] = loop.create_future()
-
-    async def stay_connected() -> None:
-        """The SDK wants a connection left by the task that has entered it."""
-        async with mcp.Client(target) as client:
-            pages = [await client.list_tools()]
-            while pages[-1].next_cursor:
-                pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-            listed.set_result([mcp_tool(each, client.call_tool) for page in pages for each in page.tools])
-            await asyncio.Event().wait()
-
-    _connections.append(connection := loop.create_task(stay_connected()))
-    either: list[asyncio.Future[Any]] = [listed, connection]
-    waiting = asyncio.wait(either, timeout=MCP_START_S, return_when=asyncio.FIRST_COMPLETED)
-    loop.run_until_complete(waiting)
-    if not listed.done():
-        error = connection.exception() if connection.done() else f"no answer within {MCP_START_S} s"
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise UserError(f"cannot list the MCP server's tools: {error}")
-    return listed.result()
-
-
-_connections: list[asyncio.Task] = []  # the loop itself keeps only weak references
+    connection = McpConnection(target)
+    listed = asyncio.get_event_loop().run_until_complete(connection.list_tools())
+    return [mcp_tool(each, connection.call_tool) for each in listed]
 
 
 def mcp_tool(described: Any, call_tool: Callable[[str, dict[str, Any]], Awaitable[Any]]) -> Tool:

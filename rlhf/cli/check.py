@@ -17,7 +17,7 @@ from rlhf.data.prompts import Prompts
 from rlhf.rewards.summary import show_scores
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import batch_of_trees
-from rlhf.rollout.trial import try_rewards
+from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
 from workers.balance import micro_batches, rank_shares
@@ -78,9 +78,13 @@ def _show_an_episode(environment: Environment) -> None:
             pieces.append(f"\u27e6{text}\u27e7" if trained else text)
     console.say("".join(pieces))
     batch = batch_of_trees([tree], [0]).with_per_response(truncated=torch.tensor([played.truncated]))
-    if environment.rewards.functions or played.conversation.grade:
-        scores = environment.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
-        show_scores([prompt.where], scores)
+    if not (environment.rewards.functions or played.conversation.grade):
+        if environment.config.reward.model:
+            return
+        raise UserError("the episode has no reward. Let the agent give one, or set reward.fn")
+    scores = environment.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
+    require_a_score(scores, environment.config.reward)
+    show_scores([prompt.where], scores)
 
 
 def _lengths(prompts: Prompts) -> str:

@@ -151,6 +151,8 @@ class Config(BaseConfig):
             return values
         if data.get("as_chat") is False:
             raise ValueError("data.as_chat must be true for an agent, whose prompt is a list of messages")
+        if data.get("overlong") == "truncate":
+            raise ValueError("data.overlong=truncate cannot cut an agent's messages; use drop or error")
         blank = {"train": str(ROOT / "configs" / "no_prompts.jsonl")} if agent.get("env") else {}
         return values | {"data": blank | data | {"as_chat": True}}
 

@@ -120,6 +120,9 @@ CONVERTED: Table = {
     "rollout.nnodes": ("rollout.workers", 1),
     "rollout.n_gpus_per_node": ("rollout.workers", 8),
     "async_training.staleness_threshold": ("rollout.lag", 0.1),
+    "async_training.require_batches": ("batch.prompts", 1),
+    "async_training.trigger_parameter_sync_step": ("batch.prompts", 4),
+    "rollout.total_rollout_steps": ("run.steps", None),
     "async_training.partial_rollout": ("rollout.segments", True),
     f"{TURNS}.enable": ("agent.tools", False),
     f"{TURNS}.tool_config_path": ("agent.tools", None),
@@ -176,7 +179,7 @@ _NOT_NEEDED = {
     ),
     "weights go to the engines after every step, and rollout.segments and rollout.lag bound the staleness": (
         "trainer.v1.*.num_warmup_batches trainer.v1.*.parameter_sync_step *.sampler.max_off_policy_* "
-        "async_training.trigger_parameter_sync_step async_training.require_batches data.gen_batch_size"
+        "data.gen_batch_size"
     ),
     "all of a reply's tool calls run, in order": "*.multi_turn.max_parallel_calls",
     "episodes are trained on the ids that were sampled": "*.multi_turn.tokenization_sanity_check_mode",

@@ -1,6 +1,6 @@
 """TRL reward functions that take `environments`. They run in the agent's process, beside the live objects."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,25 +8,15 @@ from rlhf.config.reward import RewardSettings
 from rlhf.plugins.loading import Folder, users_traceback
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import CONTRACTS, Context, Grade, Sample, columns_for
-from rlhf.rewards.sources import BUILT_IN, Question, is_url, load_function
+from rlhf.rewards.sources import Question, load_function
 
 
 class LiveRewards:
-    def __init__(self, settings: RewardSettings, folder: Folder) -> None:
-        own = {
-            at: entry
-            for at, entry in enumerate(settings.functions)
-            if entry not in BUILT_IN and not is_url(entry)
-        }
-        plugins = {at: load_function(entry, folder) for at, entry in own.items()}
-        self._plugins = {
-            at: plugin for at, plugin in plugins.items() if plugin.description.needs_environments
-        }
+    def __init__(self, settings: RewardSettings, places: Sequence[int], folder: Folder) -> None:
+        """`places` says which of `reward.fn` they are."""
+        self._plugins = {at: load_function(settings.functions[at], folder) for at in places}
         kwargs = settings.kwargs
         self._kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(settings.functions)
-
-    def __bool__(self) -> bool:
-        return bool(self._plugins)
 
     async def grade(
         self, sample: Sample, environment: Any, state: SimpleNamespace, call: Callable[..., Awaitable[Any]]

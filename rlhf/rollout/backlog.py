@@ -11,6 +11,7 @@ from rlhf import console
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Group
 from rlhf.rollout.stored import episode_from, stored_episode
+from rlhf.secrets import masked
 from workers.rollout.response import seed_of
 
 
@@ -87,7 +88,11 @@ class Backlog:
             return
         stored_groups = (group for each in state["prompts"] for group in each["groups"])
         for group, stored in zip(self.groups, stored_groups, strict=True):
-            group.rounds, group.episodes = stored["rounds"], list(map(episode_from, stored["episodes"]))
+            group.rounds = stored["rounds"]
+            for at, episode in enumerate(map(episode_from, stored["episodes"])):
+                # An outage that has stopped the run must not stop its resume too.
+                if not (episode.played and episode.played.has_failed):
+                    group.episodes[at] = episode
 
     def _new(self, position: int, seed: int, step: int) -> Admitted:
         (prompt,) = self._prompts.take(position, 1, self._config.run.seed)
@@ -113,7 +118,8 @@ class Backlog:
             config.run.seed,
             config.data.shuffle,
             self._samplings,
-            config.agent.is_set,
+            # An agent's episode holds grades.
+            config.agent.is_set and masked([config.agent.fn, config.agent.env, config.reward.functions]),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -15,6 +15,7 @@ from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
 from rlhf.runs.checkpoints import start_time
 from workers.rollout.speculation import speculative_config
+from workers.settings import FP8_NEEDS_BFLOAT16
 from workers.spec import Sampling
 
 AGENT_ALLOWANCE = 4096  # tokens that tools' schemas or an agent's own words may add to a row's prompt
@@ -48,6 +49,8 @@ class Environment:
         self.val_sampling = sampling(val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p)
         if rollout.stop and not policy.tokenizer.is_fast:
             raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
+        if rollout.fp8 and config.model.dtype == "float32":
+            raise UserError(FP8_NEEDS_BFLOAT16)
         speculative_config(rollout, policy.config.hidden_size)  # refuses a head that does not suit
         longest = max(each.longest for each in data_sets)
         if config.agent.is_set:
@@ -73,7 +76,7 @@ class Environment:
             yield
 
     def _setup(self) -> Setup:
-        config, policy = self.config, self.policy
+        config, policy, functions = self.config, self.policy, self.rewards.functions
         return Setup(
             config.agent,
             config.reward,
@@ -84,4 +87,6 @@ class Environment:
             self.sampling.stop,
             self.longest_prompt,
             self.sampling.max_tokens,
+            config.rollout.segments > 1,
+            tuple(at for at, is_live in enumerate(functions.live if functions else ()) if is_live),
         )

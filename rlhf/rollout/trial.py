@@ -3,6 +3,7 @@
 import torch
 
 from models.errors import UserError
+from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
 from rlhf.rewards.scores import Scores
 from rlhf.rollout.environment import Environment
@@ -28,10 +29,14 @@ def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] 
     batch = Batch.of([prompt.ids for prompt in prompts], responses, group)
     batch = batch.with_per_response(truncated=torch.zeros(len(batch), dtype=torch.bool))
     scores = rewards.score(prompts, batch, 0, None)
-    # Beside a reward model, which is not loaded yet, a function may rightly apply to none of these rows.
-    if scores.failed.all() and rewards.settings.max_failed < 1 and not rewards.settings.model:
-        raise UserError(
-            f"reward.fn failed on all of {len(batch)} trial responses. If it only scores real ones, set "
-            f"reward.max_failed=1. The first failure: {scores.first_error}"
-        )
+    require_a_score(scores, rewards.settings)
     return prompts, batch, scores
+
+
+def require_a_score(scores: Scores, settings: RewardSettings) -> None:
+    # Beside a reward model, which is not loaded yet, a function may rightly apply to none of these rows.
+    if scores.failed.all() and settings.max_failed < 1 and not settings.model:
+        raise UserError(
+            f"reward.fn failed on all of {len(scores.failed)} trial responses. If it only scores real ones, "
+            f"set reward.max_failed=1. The first failure: {scores.first_error}"
+        )

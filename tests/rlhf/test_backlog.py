@@ -16,6 +16,7 @@ from rlhf.agents.episodes import Played
 from rlhf.agents.tree import Turn, tree_of
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
+from rlhf.rollout.backlog import Backlog
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.stored import episode_from, stored_episode
@@ -110,7 +111,7 @@ def words(step):
 
 
 def test_a_worked_case(environment):
-    """Two segments of 6 tokens. w11 is long, so it is overtaken, and the second round's prompts fill up."""
+    """Two segments of 6 tokens. A long prompt takes a second round, whose new prompts carry over."""
     first, second, third = steps(
         environment, Workers(lambda word, _: 8 if word in (11, 16) else 2), 3, segments=2
     )
@@ -200,3 +201,12 @@ def test_an_agents_episode_comes_back_from_a_checkpoint_as_it_was():
     after = episode_from(json.loads(json.dumps(before, default=stored_episode)))
     assert after.played.conversation == talk
     np.testing.assert_equal(asdict(after), asdict(before))
+
+
+def test_a_resume_plays_an_episode_again_that_had_failed(environment):
+    backlog = Backlog(environment)
+    group = backlog.admit(1, 0)[0]
+    talks = [Conversation([], 0, [], grade=grade) for grade in (Failure("outage"), (1.0, {}))]
+    group.episodes = [Episode.of_agent(Played(None, talk)) for talk in talks]
+    (resumed := Backlog(environment)).restore(backlog.snapshot()())
+    assert resumed.groups[0].unfinished == [0]

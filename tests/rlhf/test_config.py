@@ -11,6 +11,7 @@ from rlhf.cli import main
 from rlhf.config.loading import BUNDLED, as_written, flatten, format_override
 from rlhf.config.schemas import ActorSettings
 from tests.cluster import ROOT
+from tests.rlhf.agents.scripts import CHATML
 from tests.tiny import write_jsonl
 
 REQUIRED = ["model.path=m", "data.train=d"]
@@ -56,8 +57,12 @@ def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny,
     if "reward.model" in written:
         stand_ins += [f"reward.model={tiny('value')}"]
     else:
-        rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "w6", "question": "w6", "answer": "#### 7"}])
+        row = dict.fromkeys(("prompt", "question", "name"), "w6") | {"answer": "#### 7"}
+        rows = write_jsonl(tmp_path / "rows.jsonl", [row])
         stand_ins += [f"data.train={rows}", f"data.val={rows}"] + ["reward.fn=gsm8k"] * (not written)
+    if "agent.tools" in written:
+        (tmp_path / "chat.jinja").write_text(CHATML)
+        stand_ins += [f"data.chat_template_kwargs.chat_template={tmp_path}/chat.jinja"]
     chosen = ["check", "--config-dir", str(file.parent), "--config-name", file.stem]
     outputs = []
     for overrides in stand_ins, typed + stand_ins:

@@ -148,7 +148,7 @@ CASES = {
         "algorithm": {"advantage": "reinforce", "whiten": True, "kl_coef": 0, "sampler_cap": 2}
     },
     "algorithm.rollout_correction.rollout_is=token "
-    "algorithm.rollout_correction.rollout_is_threshold=\\'0.5_5\\'": {
+    "algorithm.rollout_correction.rollout_is_threshold='0.5_5'": {
         "algorithm": {"sampler_cap": 5, "sampler_mask": (0.5, 5)}
     },
     "trainer.v1.trainer_mode=colocate_async A.rollout.quantization=fp8": {
@@ -159,6 +159,10 @@ CASES = {
     },
     "-m verl.experimental.fully_async_policy.fully_async_main rollout.n_gpus_per_node=2": {
         **{"rollout": {"segments": 4, "lag": 1, "workers": 2}, "cluster.workers": 10}
+    },
+    "-m recipe.fully_async_policy.fully_async_main data.train_batch_size=0 A.actor.ppo_mini_batch_size=32 "
+    "async_training.require_batches=2 rollout.total_rollout_steps=2560": {
+        **{"batch.prompts": 32 * 2 * 4, "run.steps": 10, "algorithm.sampler_cap": 2}
     },
     "async_training.staleness_threshold=0": {"rollout": {"segments": 1, "lag": 0, "workers": 8}},
     "--config-name=one_step_off_ppo_trainer.yaml": {"rollout": {"segments": 1, "lag": 1, "workers": 8}},

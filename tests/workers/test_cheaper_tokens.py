@@ -15,6 +15,7 @@ from workers.batch import Batch
 from workers.rollout import response
 from workers.rollout.speculation import speculative_config
 from workers.settings import RolloutSettings
+from workers.spec import Request, Sampling
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +35,21 @@ def in_segments(engine, length=8, tokens=1):
     )
 
 
+def beside_a_longer_request(config, folder):
+    """The same samples, alone and beside a request that fills the engine's context."""
+    from workers.rollout.engine import Engine
+
+    engine = Engine(config, RolloutSettings(speculate="ngram"), torch.float32, 40)
+    engine.load(sampling.through_one_buffer(folder))
+    engine.wake(0)
+    own = Request(0, [9, 8, 9, 8, 7, 7, 7], 0, Sampling(16, 16, (), temperature=1.0))
+    longer = Request(100, [7, 8, 9, 10] * 6, 100, own.sampling)
+    return [
+        {each.number: each.ids.tolist() for each in engine.advance(requests, 1000) if each.number < 100}
+        for requests in ([own], [own, longer])
+    ]
+
+
 def experiments(config, folders, drafts, flat):
     from workers.rollout.engine import Engine
 
@@ -43,6 +59,7 @@ def experiments(config, folders, drafts, flat):
     results = {"segments": in_segments(engine)}
     with patch.object(response, "seed_of", lambda seed, sampled: seed):
         results["first seed"] = in_segments(engine)
+    results["company"] = beside_a_longer_request(config, folders[0])
     for name, draft in drafts.items():
         results[name] = sampling.after_each_sync(
             config, folders[:1] * 2 + folders[1:], torch.float32, {"speculate": draft}
@@ -81,8 +98,8 @@ def test_speculation_keeps_the_distribution_and_the_log_probs_across_syncs(resul
 
 @pytest.mark.parametrize("name", DRAFTS)
 def test_drafts_save_decode_steps_also_after_a_sleep(results, name):
-    """Of 40 tokens, each step gives its own and three that were drafted."""
-    assert [steps for _, steps, _ in results[name][:2]] == [11, 11]
+    """Of 40 tokens, each step gives its own and three drafted ones. The first two n-grams give only one."""
+    assert [steps for _, steps, _ in results[name][:2]] == [12 if name == "ngram" else 11] * 2
 
 
 @pytest.mark.parametrize("name", DRAFTS)
@@ -90,6 +107,11 @@ def test_a_stop_string_cuts_an_accepted_draft_short(results, name):
     *_, batch = results[name][0]
     texts = [" ".join(f"w{token}" for token in ids) for ids in batch.split(batch.response_ids)]
     assert "w7 w7 w7" in texts and not any("w7 w7 w7" in text[:-1] for text in texts)
+
+
+def test_with_drafts_a_sample_does_not_depend_on_its_neighbours(results):
+    alone, in_company = results["company"]
+    assert len(alone) == 16 and alone == in_company
 
 
 def test_fp8_is_near_the_weights_of_each_sync(results, models):

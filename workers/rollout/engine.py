@@ -22,7 +22,7 @@ from models.files.source import without_quantization
 from models.sizes import sizes_of
 from workers.rollout.core import Core, draft_tensors, loose_tensors, quantising, skip_router_warm_up
 from workers.rollout.speculation import speculative_config
-from workers.settings import ENGINE_LIMITS, RolloutSettings
+from workers.settings import ENGINE_LIMITS, FP8_NEEDS_BFLOAT16, RolloutSettings
 from workers.spec import Completions, Request
 
 _CPU_SEQUENCES = 64
@@ -48,6 +48,9 @@ class Engine:
             nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
             raise UserError(f"rollout.engine.{name} is no argument of vLLM's. Did you mean {nearest}?")
         context += prefix
+        if settings.speculate:
+            # vLLM 0.26 drops a whole batch's drafts once a request nears the end, which changes samples.
+            context = max(context, min(context + settings.draft_tokens + 1, config.max_position_embeddings))
         self.dtype, self._is_quantised = dtype, settings.fp8
         self._prefix: Tensor | None = None
         on_gpu = torch.cuda.is_available()
@@ -59,7 +62,7 @@ class Engine:
                     "rollout.engine.enable_prompt_embeds is set by model.soft_prompt; leave it out"
                 )
         if settings.fp8 and dtype == torch.float32:
-            raise UserError("rollout.fp8 needs model.dtype=bfloat16, since vLLM does not quantise float32")
+            raise UserError(FP8_NEEDS_BFLOAT16)
         if settings.fp8:
             defaults |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
         if speculation := speculative_config(settings, config.hidden_size):

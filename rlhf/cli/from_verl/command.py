@@ -16,6 +16,7 @@ from rlhf.config.schemas import Config
 
 _RULES = (
     rules.renamed,
+    rules.fully_async_batch,
     rules.lora,
     rules.critic,
     rules.data,

@@ -10,21 +10,23 @@ from rlhf.config.data import DataSettings
 
 def length(verl: Translation) -> None:
     epochs, cap = "trainer.total_epochs", "trainer.total_training_steps"
+    batch, limit = verl.ours["batch.prompts"], verl[cap]
+    if batch and (prompts := verl["rollout.total_rollout_steps"]):
+        cap, limit = "rollout.total_rollout_steps", max(prompts // batch, 1)
     try:
         rows = _rows(verl)
     except (UserError, ValidationError) as error:
-        verl.put(*(("run.steps", verl[cap], cap) if verl[cap] else ("run.epochs", verl[epochs], epochs)))
+        verl.put(*(("run.steps", limit, cap) if limit else ("run.epochs", verl[epochs], epochs)))
         verl.notes.append(
             f"The rows were not counted ({str(error).splitlines()[0].rstrip('.')}), so the run may be longer "
             "than verl's, which leaves out each epoch's last, partial batch. For its exact number of steps, "
             "translate where the data is."
         )
         return
-    batch = verl["data.train_batch_size"]
     if not 0 < batch <= rows:
         raise UserError(f"data.train_batch_size is {batch}, but data.train_files has {rows:,} usable rows")
     steps = rows // batch * verl[epochs]
-    verl.put("run.steps", min(steps, verl[cap] or steps), epochs, cap)
+    verl.put("run.steps", min(steps, limit or steps), epochs, cap)
     verl.notes.append(f"For verl, {rows:,} rows are {rows // batch:,} steps an epoch; the rest is left out.")
 
 

@@ -1,5 +1,7 @@
 """From verl's settings to ours, one subject at a time."""
 
+from math import prod
+
 from models.errors import UserError
 from rlhf.cli.from_verl.translation import Translation
 from rlhf.config.verl_keys import (
@@ -81,6 +83,7 @@ def agent(verl: Translation) -> None:
     if not (paths := [verl[key] for key in files if verl[key]]):
         return
     verl.put("agent.tools", paths if len(paths) > 1 else paths[0], *files, enabled, loop)
+    verl.put("data.overlong", "drop", *verl.sources["data.overlong"])  # messages cannot be cut
     replies, results, length, format_ = (
         f"{TURNS}.{name}"
         for name in ("max_assistant_turns", "max_user_turns", "max_tool_response_length", "format")
@@ -213,6 +216,18 @@ def memory(verl: Translation) -> None:
         verl.put("parallel.offload", "all" if "param_offload" in str(wanted) else "optimizer", *wanted)
 
 
+def fully_async_batch(verl: Translation) -> None:
+    """That recipe has no `data.train_batch_size`. Its engines get new weights after so many mini-batches."""
+    if _is_fully_async(verl):
+        factors = [f"{ACTOR}.ppo_mini_batch_size"]
+        factors += [f"async_training.{name}" for name in ("require_batches", "trigger_parameter_sync_step")]
+        verl.put("batch.prompts", prod(verl[key] for key in factors), *factors, "data.train_batch_size")
+
+
+def _is_fully_async(verl: Translation) -> bool:
+    return any(key.startswith("async_training.") for key in verl.given)
+
+
 def asynchronous(verl: Translation) -> None:
     """After the trainers' GPUs are known. verl has a trainer mode for this, and two older recipes."""
     mode, stale, partial = (
@@ -220,7 +235,7 @@ def asynchronous(verl: Translation) -> None:
         "async_training.staleness_threshold",
         "async_training.partial_rollout",
     )
-    is_fully_async = any(key.startswith("async_training.") for key in verl.given)
+    is_fully_async = _is_fully_async(verl)
     is_recipe = is_fully_async or bool(verl.given.keys() & {"rollout.nnodes", "rollout.n_gpus_per_node"})
     if is_fully_async:
         verl.put("rollout.segments", _SEGMENTS if verl[stale] and verl[partial] else 1, partial, stale)
@@ -236,7 +251,11 @@ def asynchronous(verl: Translation) -> None:
         verl.put("rollout.workers", engines, nodes, gpus)
         verl.put("cluster.workers", trainers + engines, nodes, gpus, *verl.sources.get("cluster.workers", ()))
         verl.put("rollout.lag", int(not is_fully_async or verl[stale] > 0), stale if is_fully_async else mode)
-    if (segments := verl.ours["rollout.segments"]) > 1:
+    segments = verl.ours["rollout.segments"]
+    if (segments > 1 or verl.ours.get("rollout.lag")) and verl.ours["algorithm.sampler_cap"] is None:
+        verl.put("algorithm.sampler_cap", 2.0, *verl.sources["rollout.segments"])
+        verl.notes.append("Samples are stale, so algorithm.sampler_cap corrects them, as in decoupled PPO.")
+    if segments > 1:
         verl.notes.append("verl's clock decides where a response is interrupted. Here rollout.segments does.")
         if "agent.tools" in verl.ours:
             samples = verl.ours["batch.samples_per_prompt"] + (verl.ours["algorithm"] == "remax")

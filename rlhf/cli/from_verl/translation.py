@@ -10,7 +10,8 @@ from rlhf.config.verl_keys import KNOWN, current_spelling
 
 type Verdict = Literal["translated", "not needed here", "unsupported"]
 
-_LAUNCHER = re.compile(r"(.*/)?python[\d.]*|-[mu]|verl\.[\w.]*main(_ppo)?|[A-Z][A-Z\d_]*=.*|\s*")
+_SCRIPT = re.compile(r"(verl\.|recipe\.(fully_async|one_step_off))[\w.]*main(_ppo)?")
+_LAUNCHER = re.compile(rf"(.*/)?python[\d.]*|-[mu]|{_SCRIPT.pattern}|[A-Z][A-Z\d_]*=.*|\s*")
 _CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo_(megatron_)?trainer(\.yaml)?")
 _RECIPES = {"fully_async": "async_training.partial_rollout=True", "one_step_off": "rollout.nnodes=1"}
 _OPTIONS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
@@ -88,9 +89,6 @@ def _overrides(arguments: Sequence[str]) -> list[str]:
         elif not _LAUNCHER.fullmatch(argument):
             overrides.append(argument.strip())
         # A recipe's script or config shows in one of its defaults, which the user's own keys replace.
-        for recipe, default in _RECIPES.items():
-            if recipe in (
-                value if option in _OPTIONS[:2] else argument if argument.startswith("verl.") else ""
-            ):
-                overrides.insert(0, default)
+        name = value if option in _OPTIONS[:2] else argument if _SCRIPT.fullmatch(argument) else ""
+        overrides[:0] = [default for recipe, default in _RECIPES.items() if recipe in name]
     return overrides

@@ -75,7 +75,8 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, **settings):
         reply, future = next(replies), Future()
         whole = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         ids = np.array(whole[: ask.max_tokens])
-        future.set_result(Response(ids, -np.arange(1.0, len(ids) + 1), 0 * ids, True, len(ids) < len(whole)))
+        response = Response(ids, -np.arange(1.0, len(ids) + 1), 0 * ids, True, len(ids) < len(whole))
+        asyncio.get_running_loop().call_soon(future.set_result, response)
         return future
 
     model = Model(setup, Contexts(template), Format(template, agent.format, list(stops)))

@@ -1,6 +1,9 @@
 """From messages to token ids and back. Most cases are faults that other systems have shipped."""
 
+import asyncio
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,14 +68,44 @@ def test_the_end_of_turn_stands_once_and_the_separator_follows_it():
     assert_the_templates_text(chat, messages, tools=[find])
 
 
-@pytest.mark.parametrize(("options", "said"), [({"max_tokens": 4}, "Here"), ({"stop": "!"}, "Here!")])
-def test_an_end_of_turn_that_was_not_sampled_is_not_trained(options, said):
+def test_an_end_of_turn_that_was_not_sampled_is_not_trained():
     chat = scripted_chat(TOKENIZER, ["Here!", "x" + END])
-    reply = ask(chat, ASKED, **options)
-    assert reply["content"] == "Here"
-    ask(chat, [*ASKED, reply | {"content": said}, user("?")])
-    assert marked(chat) == f"{CUE}[{said}]{END}\n<|start|>user\n?{END}\n<|start|>assistant\n[x{END}]"
+    ask(chat, [*ASKED, ask(chat, ASKED, max_tokens=4), user("?")])
+    assert marked(chat) == f"{CUE}[Here]{END}\n<|start|>user\n?{END}\n<|start|>assistant\n[x{END}]"
     assert not chat.truncated  # the agent has asked for it
+
+
+def test_a_reply_that_is_cut_at_a_stop_string_keeps_its_sampled_ids():
+    chat = scripted_chat(TOKENIZER, [TOKENIZER.convert_tokens_to_ids(list("ab!")), "x" + END])
+    reply = ask(chat, ASKED, stop="!")
+    assert reply["content"] == "ab"
+    ask(chat, [*ASKED, reply, user("?")])
+    b = len(TOKENIZER.encode(CUE)) + 1
+    assert marked(chat) == f"{CUE}[ab!]^{b}{END}\n<|start|>user\n?{END}\n<|start|>assistant\n[x{END}]"
+
+
+def test_think_is_content_to_a_template_that_knows_no_reasoning():
+    plain = byte_tokenizer(re.sub(r"\{% if m.reasoning_content.*?endif %\}", "", CHATML))
+    said = "<think>so</think><answer>4</answer>"
+    assert ask(scripted_chat(plain, [said + END]), ASKED) == {"role": "assistant", "content": said}
+
+
+@pytest.mark.parametrize(("turn_tokens", "lengths"), [(None, [30, 30, 30, 10]), (20, [20] * 4)])
+def test_calls_at_once_share_the_episodes_tokens(turn_tokens, lengths):
+    chat = scripted_chat(TOKENIZER, ["x" * 30] * 4, tokens=100, max_turn_tokens=turn_tokens)
+
+    async def all_at_once():
+        return await asyncio.gather(*(chat(ASKED) for _ in range(4)))
+
+    assert [len(reply["content"]) for reply in asyncio.run(all_at_once())] == lengths
+
+
+def test_the_calls_of_a_thread_keep_their_order():
+    chat = scripted_chat(TOKENIZER, ["a" + END, "b" + END])
+    for messages in [*ASKED, {"role": "assistant", "content": "?"}, *ASKED], ASKED:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(ask, chat, messages).result()
+    assert [call.messages[-1]["content"] for call in chat.calls_in_order()] == ["a", "b"]
 
 
 def test_a_stop_token_that_opens_the_next_turn_stands_once_and_is_trained():

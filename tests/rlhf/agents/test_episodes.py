@@ -1,6 +1,7 @@
 """Episodes in the agents' own processes, with a script where the engines would be."""
 
 import json
+import shutil
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -113,15 +114,19 @@ TOOL_SCRIPTS = {
 }
 
 
+def mcp_config(folder):
+    server = {"command": sys.executable, "args": [str(PLUGINS / "mcp_server.py")]}
+    (folder / "mcp.json").write_text(json.dumps({"mcpServers": {"own": server}}))
+    return folder / "mcp.json"
+
+
 @pytest.fixture(scope="module")
 def tools(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
-    server = {"command": sys.executable, "args": [str(PLUGINS / "mcp_server.py")]}
-    (folder / "mcp.json").write_text(json.dumps({"mcpServers": {"own": server}}))
     schema = {"type": "function", "function": {"name": "check", "description": "?", "parameters": {}}}
     config = {"class_name": "for_verl.Check", "config": {"type": "native"}, "tool_schema": schema}
     (folder / "verl.yaml").write_text(json.dumps({"tools": [config]}))
-    entries = f"[{PLUGINS}/tools.py,mcp.json,verl.yaml,{PLUGINS}/for_verl.py]"
+    entries = f"[{PLUGINS}/tools.py,{mcp_config(folder)},verl.yaml,{PLUGINS}/for_verl.py]"
     rewards = f"reward.fn=[{PLUGINS}/rewards.py:as_verl,{PLUGINS}/rewards.py:as_trl]"
     columns = {"verl": {"extra_info": {"tools_kwargs": {"check": {"create_kwargs": {"truth": "7"}}}}}}
     limits = "agent.timeout_s=2", "agent.max_reply_tokens=200"
@@ -169,6 +174,13 @@ def test_an_mcp_server_gives_results_and_errors(tools):
     assert tools.mcp.said[0] == "HI" and tools.mcp.said[1].startswith("{'error'")
 
 
+def test_a_dead_mcp_server_fails_its_episode_and_is_started_again(model, tmp_path):
+    scripts = {text: [call_of("shout", text=text), "."] for text in ("exit", "later")}
+    given = f"agent.tools={mcp_config(tmp_path)}", f"reward.fn={PLUGINS}/rewards.py:as_trl"
+    with played(model, tmp_path, scripts, *given, "agent.concurrency=1") as run:
+        assert "connection closed" in run.exit.error and run.later.said == ["LATER"]
+
+
 def test_verls_tools_work_and_its_reward_gets_their_rewards(tools):
     assert tools.verl.said == ["right", '{"k": 1}']
     assert tools.verl.parts["as_verl/turns"] == 4 and tools.verl.parts["as_verl"] == 0.5 + 0.25
@@ -195,14 +207,21 @@ ENV_SCRIPTS = {
     "counter_again": [call_of("step", by=1), "."],
     "guess": ["many", "3", "7"],
     "broken": ["1"],
+    "grid": ["up"],
+    "mistaken": [call_of("step", by=1), "."],
 }
 
 
 @pytest.fixture(scope="module")
 def environments(model, tmp_path_factory):
     columns = {name: {"environment": name.removesuffix("_again"), "start": 10} for name in ENV_SCRIPTS}
-    given = f"agent.env={PLUGINS}/environments.py:BY_NAME", f"reward.fn={PLUGINS}/rewards.py:reads_state"
-    with played(model, tmp_path_factory.mktemp("env"), ENV_SCRIPTS, *given, columns=columns) as run:
+    folder = tmp_path_factory.mktemp("env")
+    (folder / "workers.py").touch()  # the user's own
+    (folder / "own").mkdir()
+    shutil.copy(PLUGINS / "rewards.py", folder / "own/sibling.py")
+    (folder / "own/reward.py").write_text("from sibling import reads_state")
+    given = f"agent.env={PLUGINS}/environments.py:BY_NAME", "reward.fn=own/reward.py:reads_state"
+    with played(model, folder, ENV_SCRIPTS, *given, columns=columns) as run:
         return run
 
 
@@ -222,14 +241,20 @@ def test_openenvs_environment_takes_each_reply_as_an_action(environments):
 
 def test_a_broken_environment_costs_its_own_episode(environments):
     assert np.isnan(environments.broken.reward) and "the sandbox is gone" in environments.broken.error
-    assert environments.broken.trained == "" and environments.metrics["val/agent/failed"] == 1
+    assert environments.broken.trained == "" and environments.metrics["val/agent/failed"] == 2
+    assert "was taken for a tool" in environments.mistaken.error
+
+
+def test_gymnasiums_observations_are_shown_as_json(environments):
+    grid = environments.grid
+    assert (grid.messages[0]["content"], grid.said, grid.reward) == ("(grid)\n\n[0, 1]", ["[3, true]"], 2)
 
 
 TWO_CALLS = [f"<think>Hm</think>Both.{call_of('add', a=1, b=2)}{call_of('add', a=3, b=4)}", "10"]
 OWN_SCRIPTS = dict.fromkeys(("client", "blocking_client", "streaming"), TWO_CALLS)
 OWN_SCRIPTS |= {
     name: ["x"] for name in ("refused", "raises", "hangs", "crashes", "scores", "leaves_it", "endless")
-}
+} | {"endless_client": ["x"]}
 
 
 @pytest.fixture(scope="module")
@@ -267,7 +292,16 @@ def test_a_failing_agent_costs_its_own_episode(own):
 def test_an_agent_gives_the_reward_or_leaves_it_to_the_functions(own):
     assert (own.scores.reward, own.scores.parts["agent/style"]) == (2, 0.5)
     assert own.leaves_it.reward == 1
-    assert own.endless.trained == f"x{END}" * 2 and own.endless.reward == 1
+    for endless in own.endless, own.endless_client:
+        assert endless.trained == f"x{END}" * 2 and endless.reward == 1
+
+
+def test_blocking_code_costs_no_other_episode_and_a_blocking_client_cannot_pause(model, tmp_path):
+    scripts = {f"busy{number}": ["x"] for number in range(6)} | {"blocking_client": TWO_CALLS}
+    given = f"agent.fn={PLUGINS}/loops.py", "agent.timeout_s=3", "rollout.segments=2", "batch.prompts=2"
+    with played(model, tmp_path, scripts, *given) as run:
+        assert [getattr(run, f"busy{number}").error for number in range(6)] == [None] * 6
+        assert "must not use a blocking client" in run.blocking_client.error
 
 
 def test_check_plays_an_episode_against_a_script(model, tmp_path, capsys):
@@ -289,9 +323,16 @@ def test_check_plays_an_episode_against_a_script(model, tmp_path, capsys):
     assert f"\u27e62{END}\u27e7" in shown
 
 
+def test_check_refuses_an_episode_without_a_reward(model, tmp_path, capsys):
+    given = settings(model, tmp_path, ["leaves_it"] * 8, {})
+    assert main(["check", *given, "batch.prompts=2", f"agent.fn={PLUGINS}/loops.py"]) == 2
+    assert "the episode has no reward" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ("agent.fn=a.py data.overlong=truncate", "cannot cut an agent's messages"),
         ("agent.fn=a.py agent.tools=b.py", "agent.fn is a loop of its own"),
         ("agent.max_turns=3", "agent.max_turns"),
         ("agent.fn=a.py data.as_chat=false", "data.as_chat must be true"),

@@ -59,7 +59,7 @@ def test_tokens_outside_the_sampler_mask_have_no_gradient_and_keep_their_share_o
     sampler = [log(0.5), log(0.25), log(0.1), log(0.05)]  # ratios of 0.4, 0.8, 2 and 4
     update = batch_of([4], advantages=[1] * 4, mask=[1] * 4, sampler_logprobs=sampler)
     masked = algorithm(sampler_cap=5, sampler_mask=[0.5, 3], entropy_coef=1)
-    result = run(masked.policy_loss(update, 0.0), logprobs=[log(0.2)] * 4)
+    result = run(masked.policy_loss(update, 0.0), logprobs=[log(0.2)] * 4, entropy=[1] * 4)
     assert_close(result["logprobs"], [0, -0.8 / 4, -2 / 4, 0])
     assert_close(result["entropy"], [0, -1 / 4, -1 / 4, 0])
     assert result["rollout/masked_fraction"] == 0.5

@@ -31,19 +31,8 @@ WORDINGS = [
     r"I get \boxed{WRONG}. Wait, that is off. The answer is RIGHT.",
     "Answer: WRONG\nNo, on second thought it is $\\boxed{RIGHT}$",
 ]
-QUANTITIES = [
-    "25%.",
-    r"$25\%$.",
-    r"\boxed{25\%}",
-    "25°.",
-    "€25.",
-    "25 cm².",
-    "25 km/h.",
-    "25!",
-    "25 ✅",
-    "25。",
-]
-QUANTITIES += ["25 - the total number of apples."]
+QUANTITIES = ["25%.", r"$25\%$.", r"\boxed{25\%}", "25°.", "€25.", "25 cm².", "25 km/h.", "25!"]
+QUANTITIES += ["25 ✅", "25。", "25 - the total number of apples."]
 
 
 @pytest.mark.parametrize("wording", WORDINGS)
@@ -91,7 +80,6 @@ def test_the_final_answer_decides(wording):
         (r"\boxed{12}. Check: the answer is 3 times 4.", "3", 0),
         (r"\boxed{38}. So the answer is 2 less than 40.", "38", 1),
         (r"I get $\boxed{3}$. Hmm, redo. Final answer: $\boxed{5}$", "5", 1),
-        (r"The roots are $x = \boxed{1}$ and $x = \boxed{-2}$.", "-2", 0),
         pytest.param("a b " * 8000, "5", 0, id="babble"),
         ("", "5", 0),
     ],

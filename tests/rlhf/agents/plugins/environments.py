@@ -1,3 +1,4 @@
+import numpy as np
 from pydantic import BaseModel
 
 
@@ -49,4 +50,24 @@ class Broken(Guess):
         raise ConnectionError("the sandbox is gone")
 
 
-BY_NAME = {"counter": Counter, "guess": Guess, "broken": Broken}
+class Grid:
+    """As Gymnasium's."""
+
+    def reset(self, **kwargs):
+        return np.array([0, "seed" in kwargs]), {}
+
+    def step(self, action):
+        return (np.int64(3), True), 2.0, True, False, {}
+
+
+class Mistaken(Counter):
+    def step(self, by: int):
+        """Counts on.
+
+        Args:
+            by: How far.
+        """
+        return "far", 1.0, True, {}
+
+
+BY_NAME = {"counter": Counter, "guess": Guess, "broken": Broken, "grid": Grid, "mistaken": Mistaken}

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import httpx
@@ -95,5 +96,19 @@ async def endless(messages, chat):
         await chat(messages)
 
 
+async def endless_client(messages, chat):
+    create = openai.AsyncOpenAI(base_url=chat.base_url, api_key="-").chat.completions.create
+    while True:
+        await create(model="any", messages=messages)
+
+
+async def busy(messages, chat):
+    """Several of these hold the loop for longer than the limit, though none does alone."""
+    await chat(messages)
+    await asyncio.sleep(0.5)
+    time.sleep(0.6)
+    return 1
+
+
 async def play(row, chat):
-    return await globals()[row["case"]](row["prompt"], chat)
+    return await globals()[row["case"].rstrip("012345")](row["prompt"], chat)

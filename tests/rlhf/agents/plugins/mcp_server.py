@@ -1,3 +1,5 @@
+import os
+
 from mcp.server import MCPServer
 
 server = MCPServer("own")
@@ -8,6 +10,8 @@ def shout(text: str) -> str:
     """The text in capitals."""
     if not text:
         raise ValueError("nothing to shout")
+    if text == "exit":
+        os._exit(1)
     return text.upper()
 
 

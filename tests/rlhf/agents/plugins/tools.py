@@ -1,6 +1,7 @@
 """Tools as TRL takes them."""
 
 import asyncio
+import functools
 import sys
 import threading
 import time
@@ -55,6 +56,7 @@ async def block():
     time.sleep(3600)
 
 
+@functools.cache
 def repeat(text: str, times: int):
     """Repeats.
 
