@@ -24,4 +24,4 @@ actor:
 val:
   shown: 4
 run:
-  steps: 16
+  steps: 8

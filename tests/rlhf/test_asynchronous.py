@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 STEPS = 5
 # The task's reward, after a random delay. Its first call for step 4 kills an engine, if the test has asked.
 REWARD = """
-import os, random, time, psutil
+import contextlib, os, random, time, psutil
 
 def reward(completions, trainer_state, **_):
     if os.path.exists("slow"):
@@ -22,8 +22,9 @@ def reward(completions, trainer_state, **_):
         os.remove("kill")
         log = os.path.realpath("run/logs/worker_3.log")
         for process in psutil.process_iter():
-            if os.path.realpath(f"/proc/{process.pid}/fd/1") == log:
-                process.kill()
+            with contextlib.suppress(OSError):  # another user's process
+                if os.readlink(f"/proc/{process.pid}/fd/1") == log:
+                    process.kill()
     return [sum(word[-1] in "02468" for word in text.split()) / 5 for text in completions]
 """
 
