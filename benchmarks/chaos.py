@@ -112,7 +112,8 @@ def chaos(command: list[str], run: Path, ways: list[str], seed: int, **options: 
             if fewest is not None and lines > fewest + 1:  # one may have been under way
                 return attempt.look()
             fewest = lines if fewest is None else min(fewest, lines)
-            assert attempt.controller.poll() is None, f"the run has ended: {output_of(attempt)}"
+            status = attempt.controller.poll()
+            assert status is None, f"the run has ended with status {status}: {output_of(attempt)}"
             assert time.monotonic() < deadline, "the run makes no step"
             time.sleep(0.05)
 

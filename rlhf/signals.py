@@ -49,12 +49,14 @@ def in_background(work: Callable[[], None]) -> Iterator[Future]:
 @contextmanager
 def on_signals(patient: bool) -> Iterator[None]:
     """With `patient`, the first signal waits for `stop_if_asked`. Otherwise it raises `Interrupted`."""
+    raised: list[Interrupted] = []
 
     def handle(number: int, _: object) -> None:
         if _received and number == signal.SIGHUP:  # a closing terminal and its shell each send one
             return
         if _received or not patient:
-            raise Interrupted(number)
+            raised.append(Interrupted(number))
+            raise raised[-1]
         _received.append(number)
         with suppress(OSError):  # not through the console, whose lock the interrupted code may hold
             os.write(
@@ -70,6 +72,10 @@ def on_signals(patient: bool) -> Iterator[None]:
     _unclaimed.append(handle)
     try:
         yield
+    except KeyboardInterrupt:
+        if raised:  # Ray 2.61's waits put a bare KeyboardInterrupt in its place
+            raise raised[-1] from None
+        raise
     finally:
         _unclaimed.remove(handle)
         if patient:

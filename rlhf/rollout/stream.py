@@ -73,10 +73,10 @@ class RolloutStream:
             failed = int(scores.failed.sum())
             console.warn(f"{failed} validation samples failed. The first: {scores.first_error}")
         for group, prompt in enumerate(prompts[: self._config.val.shown]):
-            row = group * sampling.samples
-            console.say(
-                f"  {scores.reward[row]:6.2f}  {prompt.text[-200:]!r} -> {scores.texts[row]!r}", "dim"
-            )
+            row, text = group * sampling.samples, prompt.text
+            if self._environment.agents:  # whose first call may hold more than the row's prompt
+                text = self._environment.policy.tokenizer.decode(batch.prompts()[group])
+            console.say(f"  {scores.reward[row]:6.2f}  {text[-200:]!r} -> {scores.texts[row]!r}", "dim")
         of_agent = {f"val/{name}": value for name, value in agent_metrics(self._of(batch), batch).items()}
         return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
 

@@ -1,5 +1,7 @@
 """Every layout gives transformers' outputs, gradients and updated weights."""
 
+import sys
+
 import pytest
 import torch
 
@@ -25,6 +27,7 @@ LAYOUTS = {
     "tp2-sp": (2, {"tp": 2}, {}),
     "dp2-offload": (2, {"offload": "all", **SMALL_BUCKETS}, {}),
     "pp2": (2, {"pp": 2}, {"num_hidden_layers": 3}),
+    "pp2-dp2": (4, {"pp": 2}, {}),
     "pp2-interleaved-recompute": (2, {"pp": 2, "vpp": 2, "recompute": True}, {"num_hidden_layers": 5}),
     "pp2-interleaved-dp2": (4, {"pp": 2, "vpp": 2, **SMALL_BUCKETS}, {"num_hidden_layers": 4}),
     "cp2": (2, {"cp": 2}, ODD),
@@ -38,6 +41,14 @@ LAYOUTS = {
 BATCHES = [oracle.random_batch(), oracle.random_batch((0, 1, 2), seed=1), oracle.random_batch((0,), seed=2)]
 
 
+def free_frames_late(stage):
+    """A forward-only pass's frames live on into the next update, as under a profiler or a kept traceback."""
+    frames = []
+    stage.register_forward_pre_hook(
+        lambda *_: frames.clear() if torch.is_grad_enabled() else frames.append(sys._getframe())
+    )
+
+
 def three_updates(roles, layout):
     """For each role and step: this rank's outputs, gradient blocks, norm and loss; then the weights."""
     from megatron.core import parallel_state
@@ -48,6 +59,7 @@ def three_updates(roles, layout):
     record = {name: [] for name in roles}
     for name, steps in record.items():
         gradients = keep_gradients(worker, name)
+        free_frames_late(worker.models[name].stages[0])
         for batch in BATCHES:
             rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()]
             share = batch.select(rows)

@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import psutil
@@ -54,10 +53,7 @@ class _Activity:
 
     def __init__(self, thread: threading.Thread, on_gpu: bool) -> None:
         self._thread, self._on_gpu, self._process = thread, on_gpu, psutil.Process()
-        self._place: tuple[FrameType | None, int] = (
-            None,
-            0,
-        )  # holding the frame keeps a new one from its address
+        self._instruction = 0
         self._bytes = self._cpu_s = 0.0
         self._looked = self._worked = time.monotonic()
 
@@ -66,20 +62,27 @@ class _Activity:
         return self._looked - self._worked
 
     def look(self) -> None:
-        frame, now = sys._current_frames().get(self._thread.ident or 0), time.monotonic()
-        place, moved_bytes, cpu_s = (
-            (frame, frame.f_lasti if frame else 0),
-            self._moved_bytes(),
-            self._cpu_time(),
-        )
+        now, moved_bytes, cpu_s = time.monotonic(), self._moved_bytes(), self._cpu_time()
         if (
-            place != self._place
+            self._has_moved_on()
             or moved_bytes - self._bytes > _LEAST_BYTES
             or abs(cpu_s - self._cpu_s) > _LEAST_CPU_SHARE * (now - self._looked)
             or self._process.status() == psutil.STATUS_DISK_SLEEP
         ):
             self._worked = now
-        self._place, self._bytes, self._cpu_s, self._looked = place, moved_bytes, cpu_s, now
+        self._bytes, self._cpu_s, self._looked = moved_bytes, cpu_s, now
+
+    def _has_moved_on(self) -> bool:
+        """Whether the thread is in another call, or at another instruction, than at the last look.
+
+        A frame is marked and not kept, since it would keep its callers' tensors alive.
+        """
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        if frame is None:
+            return False
+        has_moved = frame.f_trace_lines or frame.f_lasti != self._instruction
+        frame.f_trace_lines, self._instruction = False, frame.f_lasti  # every new frame has True
+        return has_moved
 
     def _moved_bytes(self) -> int:
         with suppress(psutil.Error, OSError, AttributeError):  # not every sandbox counts them

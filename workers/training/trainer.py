@@ -27,9 +27,6 @@ class Trainer(MegatronModel):
             bucket_size=max(1, self.layout.bucket_bytes // 4),
         )
         chunks = [DistributedDataParallel(self.config, reduction, stage) for stage in self.stages]
-        self.config.no_sync_func = (
-            [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
-        )
         self.config.finalize_model_grads_func = _finish_without_averaging
         self.optimizer = Optimizer(
             chunks, role.optimizer, offload=self.layout.offload in ("optimizer", "all")
@@ -39,7 +36,14 @@ class Trainer(MegatronModel):
     def train(self, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
         """One optimizer step. The metrics are this rank's share."""
         self.optimizer.zero_grad()
-        results = self._run(batch, loss, temperature, forward_only=False)
+        # Only for an update: after a forward-only pass, megatron-core 0.21's pipeline schedules leave
+        # `no_sync` open. Python closes it at any later time, which starts the gradients' reduction too early.
+        no_syncs = [chunk.no_sync for chunk in self.chunks]
+        self.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+        try:
+            results = self._run(batch, loss, temperature, forward_only=False)
+        finally:
+            self.config.no_sync_func = None
         grad_norm = self.optimizer.step(lr)
         sums: dict[str, Any] = defaultdict(float)
         for _, _, metrics in results:
