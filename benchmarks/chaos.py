@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 
 from benchmarks.workloads import WORKLOADS
 
-STALL_S = 10
+STALL_S = 30
 _PATIENCE_S = 300
 _STEPS_FOR_EACH_ENDING = 4
 # Each process that imports this starts a child that leaves the process group.

@@ -121,14 +121,23 @@ def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task
 
 
 def test_one_process_starts_one_private_ray_after_another():
-    """Ray caches its token for the process, while each private Ray has its own."""
+    """Ray caches its token for the process, while each private Ray has its own.
+
+    A driver also has to outlive its raylet where Ray sees no live parent, as under nohup.
+    """
     program = (
         "import ray\n"
         "from workers.cluster.connection import ClusterSettings, connect\n"
-        "for _ in range(2):\n"
-        "    with connect(ClusterSettings(), workers=1):\n"
+        "for is_killed in True, False:\n"
+        "    with connect(ClusterSettings(), workers=1) as cluster:\n"
         "        print(ray.cluster_resources()['CPU'])\n"
+        "        if is_killed:\n"
+        "            cluster.own_processes['raylet'].kill()\n"
+        "            cluster.own_processes['raylet'].wait()\n"
     )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["1.0", "1.0"], done.stderr
+    orphaned = os.environ | {"RAY_RAYLET_PID": str(2**22)}  # above any process id
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=200, env=orphaned
+    )
+    assert (done.returncode, done.stdout.splitlines().count("1.0")) == (0, 2), done.stderr
     assert not done.stderr

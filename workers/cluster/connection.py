@@ -81,7 +81,9 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             stack.enter_context(_own_token(folder))
             stack.callback(ray.shutdown)
-            with patch.dict(os.environ, private_environment(folder)), _signals_held_back():
+            # Otherwise Ray 2.61 silently ends a driver whose raylet dies after its parent has (nohup).
+            outlive_raylet = {"RAY_RAYLET_PID": str(os.getpid())}
+            with patch.dict(os.environ, private_environment(folder) | outlive_raylet), _signals_held_back():
                 ray.init(
                     "local",
                     num_cpus=workers,  # only a count: workers may share cores
