@@ -21,7 +21,7 @@ def main() -> None:
     )
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("variants", nargs="*", default=["rollout.segments=4"])
-    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=16)
     options = parser.parse_args()
     workload, first = WORKLOADS[options.workload], None
     with tempfile.TemporaryDirectory() as place:
