@@ -27,6 +27,8 @@ def read_table(path: Path, columns: Sequence[str], delimiters: str = ",;\t|") ->
         return
     top = _find_header(head, columns, delimiters)
     skipped, delimiter = top.index, top.delimiter
+    if head[0].startswith("```"):  # under a single column, the closing fence would pass for a row
+        raise UserError("line 1: the table is inside a Markdown code fence; delete both lines of ```")
     as_typed = delimiter == delimiters[0] == "\t" and not _is_quoted_tsv(path, skipped)
     reader = csv.reader(
         chain(head[skipped:], lines),

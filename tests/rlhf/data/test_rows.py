@@ -213,6 +213,11 @@ def test_an_endless_row_is_refused_before_its_end(tmp_path, ending):
         rows_of(written(tmp_path / f"a.{ending}.gz", content))
 
 
+def test_a_table_inside_a_code_fence_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"line 1: .*Markdown code fence"):
+        rows_of(written(tmp_path / "a.csv", "```csv\nprompt\na\n```\n"))
+
+
 def test_lists_globs_and_folders_keep_a_fixed_order(tmp_path):
     for name in "d/b.txt", "d/a.txt", "d/e/c.txt", "d/.cache/x.txt", "d/README.md", "f[1].txt":
         written(tmp_path / name, name)
