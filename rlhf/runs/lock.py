@@ -24,7 +24,7 @@ SILENT_BEATS = 5  # after which a holder on another machine counts as dead
 @contextmanager
 def holding(path: Path) -> Iterator[None]:
     host = socket.gethostname()
-    holder = path.read_text() if path.exists() else ""
+    holder = _read(path) if path.exists() else ""
     if storage.is_remote(path):
         if holder.strip():
             _require_silence(path, holder)
@@ -47,11 +47,18 @@ def holding(path: Path) -> Iterator[None]:
         yield
 
 
+def _read(path: Path) -> str:
+    """The holder's line. At a URL it takes one request, since an opened file fails once it is rewritten."""
+    if storage.is_remote(path):
+        return path.fs.cat_file(path.path).decode()  # type: ignore[attr-defined]
+    return path.read_text()
+
+
 def _require_silence(path: Path, holder: str) -> None:
     deadline = time.monotonic() + BEAT_S * SILENT_BEATS
     while time.monotonic() < deadline:
         time.sleep(BEAT_S / 10)
-        if path.read_text() != holder:
+        if _read(path) != holder:
             raise _in_use(path, holder)
 
 
@@ -76,7 +83,7 @@ def _beating(path: Path) -> Iterator[None]:
     if storage.is_remote(path):
         storage.write_files(path.parent, {path.name: f"{me}{time.time()}".encode()})
         time.sleep(BEAT_S / 3)  # of two that start together, the later writer wins
-        if not (holder := path.read_text()).startswith(me):
+        if not (holder := _read(path)).startswith(me):
             raise _in_use(path, holder)
     write(f"{me}{time.time()}")
     heart = threading.Thread(target=keep_beating, daemon=True)
