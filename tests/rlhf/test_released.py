@@ -36,4 +36,9 @@ def test_a_program_sees_what_it_saw(cluster, tmp_path):
         {keystr(path): value for path, value in tree_leaves_with_path(json.loads(file.read_text()))}
         for file in (task / "seen.json", RELEASED / "seen.json")
     )
-    assert now == pytest.approx(then, rel=1e-4, abs=1e-5, nan_ok=True)  # one reward fails
+    close = {
+        name: pytest.approx(value, rel=1e-4, abs=1e-5, nan_ok=True)  # one reward fails
+        for name, value in then.items()
+        if isinstance(value, float)
+    }
+    assert now == then | close
