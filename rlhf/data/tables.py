@@ -25,10 +25,10 @@ def read_table(path: Path, columns: Sequence[str], delimiters: str = ",;\t|") ->
     head = list(islice(lines, _HEADER_WITHIN))
     if not head:
         return
-    top = _find_header(head, columns, delimiters)
-    skipped, delimiter = top.index, top.delimiter
     if head[0].startswith("```"):  # under a single column, the closing fence would pass for a row
         raise UserError("line 1: the table is inside a Markdown code fence; delete both lines of ```")
+    top = _find_header(head, columns, delimiters)
+    skipped, delimiter = top.index, top.delimiter
     as_typed = delimiter == delimiters[0] == "\t" and not _is_quoted_tsv(path, skipped)
     reader = csv.reader(
         chain(head[skipped:], lines),

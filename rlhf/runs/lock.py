@@ -48,7 +48,7 @@ def holding(path: Path) -> Iterator[None]:
 
 
 def _read(path: Path) -> str:
-    """The holder's line. At a URL it takes one request, since an opened file fails once it is rewritten."""
+    """The holder's line. At a URL it is fetched whole, since an opened file fails once it is rewritten."""
     if storage.is_remote(path):
         return path.fs.cat_file(path.path).decode()  # type: ignore[attr-defined]
     return path.read_text()

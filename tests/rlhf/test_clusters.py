@@ -120,24 +120,30 @@ def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task
     assert_same_weights(tmp_path / "run/model", tmp_path / "unbroken/model")
 
 
-def test_one_process_starts_one_private_ray_after_another():
-    """Ray caches its token for the process, while each private Ray has its own.
-
-    A driver also has to outlive its raylet where Ray sees no live parent, as under nohup.
-    """
+def test_a_driver_outlives_its_raylet_where_ray_sees_no_live_parent():
+    """As under nohup."""
     program = (
-        "import ray\n"
         "from workers.cluster.connection import ClusterSettings, connect\n"
-        "for is_killed in True, False:\n"
-        "    with connect(ClusterSettings(), workers=1) as cluster:\n"
-        "        print(ray.cluster_resources()['CPU'])\n"
-        "        if is_killed:\n"
-        "            cluster.own_processes['raylet'].kill()\n"
-        "            cluster.own_processes['raylet'].wait()\n"
+        "with connect(ClusterSettings(), workers=1) as cluster:\n"
+        "    cluster.own_processes['raylet'].kill()\n"
+        "    cluster.own_processes['raylet'].wait()\n"
     )
     orphaned = os.environ | {"RAY_RAYLET_PID": str(2**22)}  # above any process id
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=200, env=orphaned
     )
-    assert (done.returncode, done.stdout.splitlines().count("1.0")) == (0, 2), done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_one_process_starts_one_private_ray_after_another():
+    """Ray caches its token for the process, while each private Ray has its own."""
+    program = (
+        "import ray\n"
+        "from workers.cluster.connection import ClusterSettings, connect\n"
+        "for _ in range(2):\n"
+        "    with connect(ClusterSettings(), workers=1):\n"
+        "        print(ray.cluster_resources()['CPU'])\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
+    assert done.stdout.split() == ["1.0", "1.0"], done.stderr
     assert not done.stderr
