@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
+)
 
 
 def _llama(
@@ -26,18 +32,28 @@ def _llama(
     return LlamaConfig(**sizes | tokens | attention | {"tie_word_embeddings": True} | more, rms_norm_eps=1e-5)
 
 
+def _qwen3_moe(experts: int, chosen: int, *sizes: int, head_dim: int = 128) -> Qwen3MoeConfig:
+    """`sizes` are `_llama`'s, with the width of an expert."""
+    kept = ("_size", "_layers", "_heads", "_token_id", "max_position_embeddings")
+    dense = {key: value for key, value in _llama(*sizes).to_dict().items() if key.endswith(kept)}
+    mixture = {"num_experts": experts, "num_experts_per_tok": chosen, "moe_intermediate_size": sizes[2]}
+    return Qwen3MoeConfig(**dense | mixture, head_dim=head_dim, norm_topk_prob=True)
+
+
 _ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
 _ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 LLAMA_3_2_1B = _llama(128256, 2048, 8192, 16, 32, 8, rope_parameters=_ROPE, max_position_embeddings=131072)
 LLAMA_3_2_3B = _llama(128256, 3072, 8192, 28, 24, 8, rope_parameters=_ROPE, max_position_embeddings=131072)
 LLAMA_3_70B = _llama(128256, 8192, 28672, 80, 64, 8, tie_word_embeddings=False)
 SMOLLM2_135M = _llama(49152, 576, 1536, 30, 9, 3)
+QWEN3_30B_A3B = _qwen3_moe(128, 8, 151936, 2048, 768, 48, 32, 4)
+QWEN3_235B_A22B = _qwen3_moe(128, 8, 151936, 4096, 1536, 94, 64, 4)
 TINY = _llama(64, 32, 64, 2, 4, 2)
 
 
 @dataclass(frozen=True)
 class Workload:
-    config: LlamaConfig
+    config: PreTrainedConfig
     prompt_tokens: tuple[int, int]  # the shortest and the longest
     prompts: int  # in a step
     samples: int
@@ -89,7 +105,8 @@ class Workload:
         """Of the matmuls in a forward pass that computes each prompt once, and no logits for it."""
         config = self.config
         heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
-        layer = config.hidden_size * (heads * config.head_dim + 3 * config.intermediate_size)
+        width = config.intermediate_size * getattr(config, "num_experts_per_tok", 1)
+        layer = config.hidden_size * (heads * config.head_dim + 3 * width)
         tokens = prompt_tokens / self.samples + response_tokens
         return 2 * (
             tokens * layer * config.num_hidden_layers
@@ -116,6 +133,9 @@ WORKLOADS = {
     "long": replace(_YARDSTICK, prompt_tokens=(3900, 4100), prompts=16),
     "3b-ppo": replace(_YARDSTICK, config=LLAMA_3_2_3B, algorithm="ppo"),
     "70b": replace(_YARDSTICK, config=LLAMA_3_70B, prompts=8),
+    "30b-moe": replace(_YARDSTICK, config=QWEN3_30B_A3B, prompts=8),
+    "235b-moe": replace(_YARDSTICK, config=QWEN3_235B_A22B, prompts=32),
+    "cpu-moe": Workload(_qwen3_moe(32, 4, 16384, 384, 192, 12, 6, 2, head_dim=64), (32, 96), 4, 8, 32, 400),
     "cpu": Workload(SMOLLM2_135M, (32, 96), prompts=4, samples=8, response_tokens=32, stop_one_in=400),
     "cpu-short": Workload(SMOLLM2_135M, (4, 8), prompts=8, samples=4, response_tokens=16, stop_one_in=400),
     # One response in 25 runs to the limit. The learning rate is too small to change that.

@@ -23,6 +23,6 @@ def sizes_of(config: "PreTrainedConfig") -> Sizes:
     return Sizes(
         heads,
         kv_heads=stated("num_key_value_heads") or (1 if stated("multi_query") else heads),
-        head_dim=stated("head_dim") or hidden // heads,
+        head_dim=stated("qk_head_dim", "head_dim") or hidden // heads,
         mlp_width=stated("intermediate_size", "ffn_dim", "n_inner") or 4 * hidden,
     )

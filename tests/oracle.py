@@ -1,8 +1,10 @@
 """What transformers computes, one whole sequence at a time: the independent side of the equality tests."""
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
+from models.families import experts_of
+from models.files.language_model import is_multimodal, language_config
 from models.files.source import read_config
 from tests.tiny import VOCAB
 from workers.batch import Batch
@@ -15,7 +17,10 @@ def role_of(folder, head="language", optimizer=None):
 
 def load(folder, head="language"):
     kind = AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
-    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    kind = AutoModelForImageTextToText if is_multimodal(folder) else kind
+    return kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
 
 
 def random_batch(group=(0, 1, 0, 2, 0, 3, 3), seed=0, vocab=VOCAB):
@@ -59,7 +64,27 @@ def outputs(model, batch, temperature=1.0):
 def gradients(model, loss):
     model.zero_grad()
     loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+    found = {name.replace(".language_model.", "."): each.grad for name, each in model.named_parameters()}
+    if model.config.model_type == "gpt_neox" and not hasattr(model, "peft_config"):  # renamed on loading
+        found = {name.replace("lm_head", "embed_out"): each for name, each in found.items()}
+    if experts_of(language_config(model.config)) and not hasattr(model, "peft_config"):
+        found |= {name: 0 * bias for name, bias in model.named_buffers() if "correction_bias" in name}
+        return as_stored(found, model.config.model_type == "mixtral")
+    return found
+
+
+def as_stored(tensors, mixtral=False):
+    """transformers 5 fuses a layer's experts in memory. Files have a tensor for each."""
+    stored = {}
+    for name, tensor in tensors.items():
+        block, _, fused = name.partition(".experts.")
+        for expert, weight in enumerate(tensor if fused else []):
+            parts = fused.removesuffix("_proj").split("_")
+            for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                own = {"gate": "w1", "up": "w3", "down": "w2"}[part] if mixtral else f"{part}_proj"
+                stored[f"{block}.experts.{expert}.{own}.weight"] = rows
+        stored |= {} if fused else {name: tensor}
+    return {name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name: x for name, x in stored.items()}
 
 
 def assert_close(ours, theirs, tolerance=1e-4):

@@ -17,7 +17,8 @@ from workers.cluster.process import share_cores
 from workers.settings import ParallelSettings
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["rlhf", "workers.training.rank", "models.llama.model", "tests.oracle"])
+PRELOADED = ["rlhf", "workers.training.rank", "models.llama.model", "tests.oracle"]
+_context.set_forkserver_preload([*PRELOADED, "transformers.models.qwen3_5.modeling_qwen3_5"])
 
 
 def on_ranks(size, layout, function, *arguments, device="cpu"):

@@ -13,8 +13,9 @@ from benchmarks.workloads import WORKLOADS
 from tests import oracle, sampling, updates
 from tests.ranks import on_ranks
 from tests.runs import metrics
+from tests.tiny import MOE
 from workers.settings import AdamSettings, ParallelSettings
-from workers.spec import WorkerSpec
+from workers.spec import Sampling, WorkerSpec
 
 pytestmark = pytest.mark.gpu
 
@@ -101,6 +102,41 @@ def test_cheaper_tokens_survive_sleep_and_sync(feature, tmp_path):
         assert sampling.gaps(folder, batch).abs().mean() < 0.05
         assert sampling.surprise(folder, batch) < 5
     assert (results[-1][1] < 20) == (feature in drafts)  # decode steps for 40 tokens
+
+
+# At widths that vLLM's kernels take.
+_WIDE = {"hidden_size": 256, "moe_intermediate_size": 128, "std": 0.03}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+_LATENT |= {"v_head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16, "intermediate_size": 128}
+_LINEAR = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "shared_expert_intermediate_size": 128}
+MIXTURES = {
+    "qwen3_moe": {"head_dim": 64, "num_experts": 8},
+    "deepseek_v3": {"n_routed_experts": 16, "n_group": 4, **_LATENT},
+    "qwen3_5_moe_text": {"head_dim": 64, "num_experts": 8, **_LINEAR},
+}
+
+
+def train_and_sample(role):
+    from workers.launch import build_rank
+    from workers.weight_sync import load_engine
+
+    trainer, engine = build_rank(WorkerSpec({"actor": role}, dtype="bfloat16", **updates.engine()))
+    record = updates.update(trainer, "actor")
+    load_engine(trainer, engine, 1)
+    samples = updates.generate(engine, updates.PROMPTS, [0, 10, 20], Sampling(8, 12, (), updates.TEMPERATURE))
+    gaps = trainer.forward("actor", samples, updates.TEMPERATURE)["logprobs"] - samples["sampler_logprobs"]
+    return record["outputs"]["logprobs"], record["norm"], gaps.abs().mean().item()
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_grouped_matmuls_and_vllms_latent_and_linear_attention(family, tiny):
+    role = oracle.role_of(tiny(**MOE[family] | _WIDE | MIXTURES[family]), optimizer=updates.ADAM)
+    logprobs, norm, gap = on_ranks(1, {}, train_and_sample, role, device=DEVICE)[0]
+    model = oracle.load(role.folder)
+    expected = oracle.outputs(model, BATCH, updates.TEMPERATURE)
+    gradients = oracle.gradients(model, oracle.weighted_sum(expected, BATCH)[0])
+    assert (logprobs - expected["logprobs"]).abs().mean() < 0.05 and gap < 0.05
+    assert norm == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=0.15)
 
 
 @pytest.fixture(scope="module")

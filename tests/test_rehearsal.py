@@ -33,7 +33,7 @@ def planted_faults():
         column.max().item()
         return column[:, None]
 
-    activate = mlp._activate.__wrapped__
+    activate = mlp.activate.__wrapped__
     return {
         "mixed devices in mul": patch.object(rotary.Rotary, "__call__", on_the_host),
         "a read-back to the host": patch.object(embedding.Embedding, "_own", reading_back),
@@ -41,11 +41,9 @@ def planted_faults():
             attention, "_FLASH_HEAD_MULTIPLE", 1
         ),
         "FlashAttention refuses torch.float32": patch.object(attention, "sdpa", attention.torch_flash),
-        "_activate is compiled again": patch.object(
-            mlp, "_activate", compiled.torch.compile(activate, False)
-        ),
-        "_activate is compiled for any width": patch.object(
-            mlp, "_activate", compiled.torch.compile(activate, True)
+        "activate is compiled again": patch.object(mlp, "activate", compiled.torch.compile(activate, False)),
+        "activate is compiled for any width": patch.object(
+            mlp, "activate", compiled.torch.compile(activate, True)
         ),
     }
 
@@ -62,6 +60,10 @@ def play_all():
         # The first of four stages has four micro-batches under way.
         "70b-first": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=0, fullest=5),
         "70b-last": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=31, fullest=2),
+        "30b-moe": Scene(WORKLOADS["30b-moe"], Layout(tp=2, pp=4, ep=2), engine_tp=2, workers=16, fullest=5),
+        "235b-moe": Scene(
+            WORKLOADS["235b-moe"], Layout(tp=8, pp=8, ep=16), engine_tp=8, workers=256, fullest=9
+        ),
         "odd-heads": Scene(odd),
         "wide-heads": Scene(with_config(tiny, head_dim=288)),
         "float32": Scene(tiny, dtype="float32"),
@@ -89,7 +91,7 @@ def outcomes(tmp_path_factory):
     return pickle.loads(file.read_bytes())
 
 
-FULL_SIZE = ["1b", "3b-offloaded", "70b-first", "70b-last"]
+FULL_SIZE = ["1b", "3b-offloaded", "70b-first", "70b-last", "30b-moe", "235b-moe"]
 
 
 @pytest.mark.parametrize("scene", [*FULL_SIZE, "odd-heads", "wide-heads", "float32", "fillers"])
@@ -99,7 +101,10 @@ def test_a_gpu_would_refuse_nothing(scene, outcomes):
     for phase in "sync", "forward reference", "train actor", "update actor":
         assert costs[phase].moved.total() > 0
     # Offloaded state has gone to the host before it is saved.
-    assert costs["update actor" if "offloaded" in scene else "save actor"].to_host > 0
+    assert (
+        costs["save actor" if outcomes[scene].settings.parallel.offload == "none" else "update actor"].to_host
+        > 0
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,15 +114,17 @@ def test_a_gpu_would_refuse_nothing(scene, outcomes):
         "a read-back to the host",
         "FlashAttention refuses torch.bfloat16 with heads of 12",
         "FlashAttention refuses torch.float32",
-        "_activate is compiled again",
-        "_activate is compiled for any width",
+        "activate is compiled again",
+        "activate is compiled for any width",
     ],
 )
 def test_a_planted_fault_is_found(fault, outcomes):
     assert [finding for finding in outcomes[fault].findings if fault in finding]
 
 
-@pytest.mark.parametrize("scenes", [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"]], ids=str)
+@pytest.mark.parametrize(
+    "scenes", [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"], ["30b-moe"], ["235b-moe"]], ids=str
+)
 def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
     planned = {phase: size for phase, size in outcomes[scenes[0]].planned.items() if phase != "generate"}
     rehearsed = {phase: max(outcomes[scene].costs[phase].peak for scene in scenes) for phase in planned}

@@ -1,13 +1,18 @@
 """Tiny models and tokenizers, and where the public data lies."""
 
 import json
-from copy import copy
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data in ../shared is absent")
@@ -44,6 +49,21 @@ def _only(model_type, **settings):
 # What `write_tiny_model` needs for each family, with the family's own options switched on.
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.5}
+_UNPADDED = {"pad_token_id": None}  # transformers gives that token's embedding no gradient
+_MSCALE = _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+_GROWING = _MSCALE | {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8, "factor": 32.0}
+_OLMO = {"head_dim": ..., "hidden_size": 128, **_UNPADDED}
+_OLMO_YARN = _YARN | {"attention_factor": 1.138629436111989}
+_SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {"query_pre_attn_scalar": 24, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_GEMMA |= _SLIDING | _UNPADDED
+_DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
+_DELTA |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 12}
+_QWEN_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+_GROUPS = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+_GROUPS |= {"moe_intermediate_size": 24, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
+_LATENT = {"head_dim": ..., "num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 17}
+_LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 12}
 FAMILIES = {
     "qwen2": {"model_type": "qwen2", "head_dim": ..., "hidden_size": 128, "tie_word_embeddings": True},
     "qwen3-yarn": {"model_type": "qwen3", "rope_parameters": _YARN},
@@ -58,6 +78,22 @@ FAMILIES = {
     "nemotron": {"model_type": "nemotron", "attention_bias": True, "std": 0.1},
     "gpt2": _only("gpt2", hidden_size=128, intermediate_size=..., n_inner=80),
     "gpt_neox": _only("gpt_neox", hidden_size=128),
+    "ministral3": {"model_type": "ministral3", "rope_parameters": _GROWING, **_UNPADDED},
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [0, 1], **_UNPADDED},
+    "olmo2": {"model_type": "olmo2", **_OLMO},
+    "olmo3": {"model_type": "olmo3", "rope_scaling": _OLMO_YARN, **_OLMO, **_SLIDING},
+    "gemma3_text": {"model_type": "gemma3_text", **_GEMMA},
+    "qwen3_5_text": {"model_type": "qwen3_5_text", **_DELTA},
+}
+MOE = {
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True, **_QWEN_MOE},
+    "qwen2_moe": {"model_type": "qwen2_moe", "head_dim": ..., "hidden_size": 128, "mlp_only_layers": [1]}
+    | {"shared_expert_intermediate_size": 36, **_QWEN_MOE},
+    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 36}
+    | {"intermediate_size": ..., **_DELTA, **_QWEN_MOE},
+    "glm4_moe": {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True, **_GROUPS},
+    "deepseek_v3": {"model_type": "deepseek_v3", "rope_parameters": _MSCALE, **_LATENT, **_GROUPS},
 }
 # Families without a port.
 UNPORTED = {
@@ -66,11 +102,8 @@ UNPORTED = {
 }
 
 
-def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, **changes):
-    """Weights are large enough, and norms uneven enough, for mistakes in RoPE or QKV to show.
-
-    A change to `...` leaves that key out.
-    """
+def tiny_config(std=None, **changes):
+    """A change to `...` leaves that key out."""
     settings = {
         "model_type": "llama",
         "vocab_size": VOCAB,
@@ -84,15 +117,44 @@ def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, **chan
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    stated = {key: copy(value) for key, value in (settings | changes).items() if value is not ...}
-    model = kind.from_config(AutoConfig.for_model(**stated))
+    stated = {key: deepcopy(value) for key, value in (settings | changes).items() if value is not ...}
+    return AutoConfig.for_model(**stated)
+
+
+def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, config=None, **changes):
+    """Weights are large enough, and norms uneven enough, for mistakes in RoPE or QKV to show."""
+    model = kind.from_config(config or tiny_config(**changes))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        gain = ("norm" in name.lower() or ".ln_" in name) and "weight" in name
-        parameter.data.normal_(float(gain), std, generator=generator)
+        gain = ("norm" in name.lower() or ".ln_" in name) and "weight" in name and parameter.ndim == 1
+        parameter.data.normal_(float(gain and bool(parameter.any())), std, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, std, generator=generator)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_VISION |= {"image_size": 8, "patch_size": 4}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+_QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 16}
+# The language model of each, and the rest of its config.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", {"vision_config": _VISION, "mm_tokens_per_image": 4}),
+    "mistral3": ("mistral", {"vision_config": _VISION | {"head_dim": 8}, "tie_word_embeddings": False}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_VISION}),
+}
+
+
+def write_multimodal_model(folder, model_type):
+    text, rest = deepcopy(MULTIMODAL[model_type])
+    config = AutoConfig.for_model(
+        model_type, text_config=tiny_config(**(FAMILIES | MOE)[text]).to_dict(), **rest
+    )
+    return write_tiny_model(folder, AutoModelForImageTextToText, config=config)
 
 
 def write_jsonl(path, rows):

@@ -87,6 +87,10 @@ def check_update(model, records, rename=str):
     check_outputs(model, records)
     loss, _ = oracle.weighted_sum(oracle.outputs(model, BATCH, TEMPERATURE), BATCH)
     expected = {rename(name): x for name, x in oracle.gradients(model, loss).items() if x is not None}
+    check_gradients(expected, records)
+
+
+def check_gradients(expected, records):
     found = {name: torch.full_like(gradient, torch.nan) for name, gradient in expected.items()}
     for record in records:
         for name, origin, values in record["blocks"]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, compress
+from itertools import compress
 from operator import ne
 from typing import Any
 
@@ -27,6 +27,7 @@ class Batch:
     """With the per-token column `after`, responses are trees, and `mask` marks the tokens that need outputs.
 
     `after` is the index, counted over prompt and response, of the token that each one follows, or -1.
+    `routes`, for prompts' and responses' tokens alike, has the sampler's experts in each layer.
     """
 
     prompt_ids: Tensor  # (prompt tokens,)
@@ -37,6 +38,7 @@ class Batch:
     per_token: Columns = field(default_factory=dict)  # each (tokens,)
     per_response: Columns = field(default_factory=dict)  # each (responses, ...)
     unit: int = 1  # so many consecutive responses of one prompt are never separated; 2 for pairs
+    per_prompt_token: Columns = field(default_factory=dict)  # each (prompt tokens, ...)
 
     @staticmethod
     def of(prompts: Sequence[Ids], responses: Sequence[Ids], group: Ids, unit: int = 1) -> "Batch":
@@ -56,15 +58,20 @@ class Batch:
         if len(batches) == 1:
             return first
         offsets = np.cumsum([0, *(len(batch.prompt_lengths) for batch in batches)])
+
+        def joined(tables: list[Columns]) -> Columns:
+            return {name: torch.cat([table[name] for table in tables]) for name in tables[0]}
+
         return Batch(
             torch.cat([batch.prompt_ids for batch in batches]),
             torch.cat([batch.prompt_lengths for batch in batches]),
             torch.cat([batch.response_ids for batch in batches]),
             torch.cat([batch.response_lengths for batch in batches]),
             torch.cat([batch.group + int(offsets[index]) for index, batch in enumerate(batches)]),
-            {name: torch.cat([batch.per_token[name] for batch in batches]) for name in first.per_token},
-            {name: torch.cat([batch.per_response[name] for batch in batches]) for name in first.per_response},
+            joined([batch.per_token for batch in batches]),
+            joined([batch.per_response for batch in batches]),
             first.unit,
+            joined([batch.per_prompt_token for batch in batches]),
         )
 
     def __len__(self) -> int:
@@ -83,9 +90,15 @@ class Batch:
         return replace(self, per_response=self.per_response | _checked(columns, len(self)))
 
     def bare(self) -> "Batch":
-        """The token ids, with no columns but those that describe trees."""
-        names = ("after", "mask") if "after" in self else ()
+        """The token ids, with no columns but those that describe trees and routes."""
+        names = ("routes", "after", "mask") if "after" in self else ("routes",)
         return replace(self, per_token={name: self[name] for name in names if name in self}, per_response={})
+
+    def without_routes(self) -> "Batch":
+        if "routes" not in self.per_prompt_token:
+            return self
+        per_token = {name: column for name, column in self.per_token.items() if name != "routes"}
+        return replace(self, per_token=per_token, per_prompt_token={})
 
     def prompts(self) -> tuple[Tensor, ...]:
         return self.prompt_ids.split(self.prompt_lengths.tolist())
@@ -113,9 +126,12 @@ class Batch:
         prompts, group = self.group[rows].unique(return_inverse=True)
         if len(prompts) == len(self.prompt_lengths) and torch.equal(rows, torch.arange(len(self))):
             return self
-        take = _ragged_take(self.response_lengths, rows)
+        take, take_prompts = (
+            _ragged_take(self.response_lengths, rows),
+            _ragged_take(self.prompt_lengths, prompts),
+        )
         return Batch(
-            _ragged_take(self.prompt_lengths, prompts)(self.prompt_ids),
+            take_prompts(self.prompt_ids),
             self.prompt_lengths[prompts],
             take(self.response_ids),
             self.response_lengths[rows],
@@ -123,6 +139,7 @@ class Batch:
             {name: take(column) for name, column in self.per_token.items()},
             {name: column[rows] for name, column in self.per_response.items()},
             self.unit,
+            {name: take_prompts(column) for name, column in self.per_prompt_token.items()},
         )
 
     def to(self, device: torch.device) -> "Batch":
@@ -142,9 +159,12 @@ def _from_arrays(*fields: Any) -> Batch:
 
 
 def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
-    *arrays, per_token, per_response, unit = fields
-    tables = ({name: convert(column) for name, column in each.items()} for each in (per_token, per_response))
-    return list(chain(map(convert, arrays), tables, [unit]))
+    def converted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: convert(column) for name, column in value.items()}
+        return value if isinstance(value, int) else convert(value)
+
+    return list(map(converted, fields))
 
 
 def common_length(rows: Sequence[Sequence[Any]]) -> int:

@@ -24,6 +24,7 @@ _OWNED_BY_US = {
     "hf_overrides": "model.config",
     "max_model_len": "data.max_prompt_tokens and rollout.max_response_tokens",
     "seed": "run.seed",
+    "enable_return_routed_experts": "rollout.replay_routes",
     "tensor_parallel_size": "rollout.tp",
     "data_parallel_size": "cluster.workers",
     **dict.fromkeys(
@@ -35,6 +36,7 @@ _OWNED_BY_US = {
                 "logits_processors",
                 "enable_sleep_mode",
             ),
+            *("moe_backend", "enable_eplb"),  # these would rearrange the experts' weights
             *("distributed_executor_backend", "pipeline_parallel_size", "worker_cls"),
         )
     ),
@@ -64,6 +66,9 @@ class RolloutSettings(Settings):
     """How many tokens `rollout.speculate` proposes at a time."""
     fp8: bool = False
     """Sample with weights and a KV cache in FP8. The trainer keeps `model.dtype`."""
+    replay_routes: bool = False
+    """Routing replay, for a mixture of experts: the actor gives each token to the experts that the sampler
+    chose for it."""
     tp: PositiveInt = 1
     """The engine's tensor-parallel size."""
     engine: dict[str, Any] = {}
@@ -95,6 +100,9 @@ class ParallelSettings(Settings):
     """Interleaved chunks of layers on each pipeline stage."""
     cp: PositiveInt = 1
     """Context-parallel size: how many workers share each micro-batch's tokens."""
+    ep: PositiveInt = 1
+    """Expert-parallel size: how many workers of a pipeline stage divide a layer's experts among them. It
+    takes no further workers, and the experts need not divide by it."""
     sequence: bool = True
     """Under tensor parallelism, also divide the norms and residuals by token."""
     recompute: bool | None = None

@@ -25,7 +25,7 @@ def load_sharded(path: str | Path, kind: Any, dtype: torch.dtype = torch.float32
     Every rank must call it with the same inputs, and gets the whole outputs.
     """
     folder = locate(str(path), "path")
-    config = read_config(folder, {}, "path")
+    config = read_config(folder, {}, "path", whole=True)
     if reason := unreadable(config):
         raise UserError(f"{path}: {reason}")
     if has_head_of_its_own(config, folder):

@@ -78,6 +78,7 @@ class Request:
     seed: int
     sampling: Sampling
     sampled: int = 0  # so many tokens at the prompt's end are the response's earlier segments
+    known_routes: int = 0  # for so many tokens at the prompt's start, no routes are returned
 
 
 class Completion(NamedTuple):
@@ -85,6 +86,8 @@ class Completion(NamedTuple):
     ids: np.ndarray
     logprobs: np.ndarray  # the sampler's, after the temperature
     truncated: bool
+    # Under `rollout.replay_routes`, (tokens, layers, chosen): for all tokens but the last sampled one.
+    routes: np.ndarray | None = None
 
 
 class Completions:
@@ -94,15 +97,15 @@ class Completions:
         self.version = version  # of the weights that sampled them
         self.steps, self.seconds = steps, seconds  # that the engine has spent on this call
         self.numbers = [each.number for each in ended]
-        self._rows = [(len(each.ids), each.truncated) for each in ended]
+        self._rows = [(len(each.ids), each.truncated, each.routes) for each in ended]
         self._ids = np.concatenate([*(each.ids for each in ended), np.empty(0, np.int32)], dtype=np.int32)
         self._logprobs = np.concatenate([*(each.logprobs for each in ended), []], dtype=np.float32)
 
     def __iter__(self) -> Iterator[Completion]:
         stop = 0
-        for number, (length, truncated) in zip(self.numbers, self._rows, strict=True):
+        for number, (length, *rest) in zip(self.numbers, self._rows, strict=True):
             start, stop = stop, stop + length
-            yield Completion(number, self._ids[start:stop], self._logprobs[start:stop], truncated)
+            yield Completion(number, self._ids[start:stop], self._logprobs[start:stop], *rest)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from models.automatic.meta_model import meta_model, open_for
 from models.families import is_ported, is_transposed
 from models.files import adapters
-from models.files.weights import open_weights, stored_tensor
+from models.files.language_model import language_weights
+from models.files.weights import stored_tensor
 from workers.cluster import process
 from workers.cluster.actors import Actors
 from workers.spec import Role, WorkerSpec
@@ -100,7 +101,7 @@ def _merged_with_base(link: WeightLink, actor: Role, dtype: torch.dtype) -> Iter
     trained = {name: tensor for name, tensor in received.items() if adapters.is_trained(name)}
     frozen = [name for name in received if name not in trained]
     if is_ported(actor.config):
-        stored = open_weights(folder)
+        stored = language_weights(folder)
     else:
         stored = open_for(meta_model(AutoModelForCausalLM, actor.config), folder)
     base = ((name, stored_tensor(stored, name, folder)[(slice(None),)].to(link.device)) for name in frozen)

@@ -2,6 +2,7 @@
 
     python -m benchmarks.rehearsal yardstick
     python -m benchmarks.rehearsal 70b --tp 8 --pp 4 --rank 0
+    python -m benchmarks.rehearsal 30b-moe --ep 8 --workers 16 --engine-tp 2 --fullest 2
 
 The product's own GPU branches run at full size on torch's meta device. Seconds are a roofline, without kernel
 launches, communication or copies to the host. Memory is that of live tensors. Generation is not covered.
@@ -25,13 +26,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workload", choices=WORKLOADS)
-    for name, default in {"tp": 1, "pp": 1, "rank": 0}.items():
+    for name, default in {
+        "tp": 1,
+        "pp": 1,
+        "ep": 1,
+        "rank": 0,
+        "workers": None,
+        "engine-tp": None,
+        "fullest": None,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    layout = ParallelSettings(tp=options.tp, pp=options.pp)
-    if not 0 <= options.rank < layout.replica_size:
-        parser.error(f"--rank must be from 0 to {layout.replica_size - 1}")
-    outcome = Rehearsal().play(Scene(WORKLOADS[options.workload], layout, options.rank))
+    layout = ParallelSettings(tp=options.tp, pp=options.pp, ep=options.ep)
+    more = {name: getattr(options, name) for name in ("workers", "engine_tp", "fullest")}
+    scene = Scene(WORKLOADS[options.workload], layout, options.rank, **more)
+    if not 0 <= options.rank < scene.size:
+        parser.error(f"--rank must be from 0 to {scene.size - 1}")
+    outcome = Rehearsal().play(scene)
 
     heads = ("phase", "TFLOP", "GB moved", "roofline s", "peak GiB", "planned GiB")
     table = Table(*heads, title=f"Estimates, not measurements: {options.workload}, rank {options.rank}")

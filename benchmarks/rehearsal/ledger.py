@@ -125,6 +125,8 @@ class Ledger(TorchDispatchMode):
             if left.dtype != right.dtype or (added and added[0].dtype != left.dtype and not takes_float32):
                 self.flag("a matmul of two dtypes")
             return 2 * left.numel() * right.shape[-1]
+        if name == "_grouped_mm":  # the meta kernel refuses what the real one does
+            return 2 * args[0].numel() * args[1].shape[-1]
         if not name.startswith("_varlen_attn"):
             return 0
         backward = name.endswith("backward")

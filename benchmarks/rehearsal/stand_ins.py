@@ -115,6 +115,8 @@ class OtherRanks:
     def __init__(self, ledger: Ledger) -> None:
         from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
+        from models.parallel import dispatch, gather
+        from models.parallel.spans import split
         from workers.training import model, optimizer
 
         self._ledger = ledger
@@ -127,7 +129,10 @@ class OtherRanks:
             model, "get_forward_backward_func", lambda choose: lambda **options: self._run(choose(), options)
         )
         wrap(P2PCommunicator, "_communicate_shapes", self._exchange_shapes)
-        wrap(dist, "all_gather_object", self._gather_shapes)
+        wrap(dist, "all_gather_object", self._gather_alike)
+        wrap(gather, "_whole_shapes", self._whole_shapes)
+        # With expert parallelism the host must read the messages' sizes. Here all ranks' loads are even.
+        wrap(dispatch, "_rows_by_rank", lambda _, loads, rows: [[*map(len, split(rows, len(loads)))]] * 2)
         wrap(optimizer.Optimizer, "step", self._update)
 
     def _pack(self, pack: Callable, *args: Any) -> Any:
@@ -155,8 +160,12 @@ class OtherRanks:
         """Megatron reads these back from the GPU, which variable lengths cannot avoid."""
         return self._arriving.pop(0) if before else None, self._returning.pop(0) if after else None
 
-    def _gather_shapes(self, _: Callable, gathered: list[Any], own: Any, group: Any = None) -> None:
-        gathered[:] = [own, self.shapes] if isinstance(own, dict) else [own] * len(gathered)
+    def _gather_alike(self, _: Callable, gathered: list[Any], own: Any, group: Any = None) -> None:
+        gathered[:] = [own] * len(gathered)
+
+    def _whole_shapes(self, own: Callable, stages: Any, kind: Any) -> dict[str, tuple[int, ...]]:
+        others = self.shapes.items() if kind.group.size() > 1 else ()
+        return {name: shape for name, shape in others if kind.keep(name)} | own(stages, kind)
 
     def _update(self, step: Callable, optimizer: Any, lr: float) -> float:
         with self._ledger.during(phase=self._ledger.phase.replace("train", "update")):

@@ -2,7 +2,10 @@
 
 import tempfile
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
+from math import lcm
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,13 @@ class Scene:
     rank: int = 0
     dtype: str = "auto"
     reward_model: bool = False
+    engine_tp: int | None = None  # by default the trainer's
+    workers: int | None = None  # by default, as few as the layout needs
     fullest: int | None = None  # play only so many micro-batches, those with the most tokens
+
+    @property
+    def size(self) -> int:
+        return self.workers or lcm(self.parallel.replica_size, self.parallel.ep * self.parallel.pp)
 
 
 @dataclass(frozen=True)
@@ -56,14 +65,16 @@ class Rehearsal:
         from workers.memory.state import ByteCounter
         from workers.training.rank import join_groups
 
-        ledger, size, spec = self.ledger, scene.parallel.replica_size, _spec(scene)
+        ledger, size, spec = self.ledger, scene.size, _spec(scene)
         counter = ByteCounter(getattr(torch, spec.dtype_on(gpu=True)).itemsize)
         choice = choose(spec, size, CAPACITY, counter)
         with GPU:
             whole = AutoModelForCausalLM.from_config(scene.workload.config)
-        shapes = {name: tuple(each.shape) for name, each in whole.named_parameters()}
+        shapes = dict(_stored_shapes(whole))
         vars(self._others).update(hidden_size=whole.config.hidden_size, tp=scene.parallel.tp, shapes=shapes)
-        engine = Engine(ledger, shapes, counter.whole(spec.roles["actor"], scene.parallel.tp).weights)
+        engine = Engine(
+            ledger, shapes, counter.whole(spec.roles["actor"], scene.engine_tp or scene.parallel.tp).weights
+        )
 
         ledger.begin()
         join_groups(FakeStore(), scene.rank, size, choice.spec.parallel, 60)
@@ -108,6 +119,18 @@ class Rehearsal:
                 trainer.saves_are_done(patient=True)
 
 
+def _stored_shapes(model: torch.nn.Module) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """transformers fuses a layer's experts, which files and the sync keep apart."""
+    for name, parameter in model.named_parameters():
+        block, _, fused = name.removesuffix("_proj").partition(".experts.")
+        if not fused:
+            yield name, tuple(parameter.shape)
+            continue
+        (count, outputs, inputs), parts = parameter.shape, fused.split("_")
+        for expert, part in product(range(count), parts):
+            yield f"{block}.experts.{expert}.{part}_proj.weight", (outputs // len(parts), inputs)
+
+
 def _spec(scene: Scene) -> WorkerSpec:
     workload = scene.workload
     actor = Role("model.path", ".", Path(), workload.config, "language", AdamSettings())
@@ -120,7 +143,7 @@ def _spec(scene: Scene) -> WorkerSpec:
         workload.prompts * workload.samples,
         workload.prompt_tokens[1] + workload.response_tokens,
     )
-    rollout = RolloutSettings(tp=scene.parallel.tp)
+    rollout = RolloutSettings(tp=scene.engine_tp or scene.parallel.tp)
     return WorkerSpec(roles, scene.parallel, scene.dtype, None, rollout, context, samples, samples)
 
 

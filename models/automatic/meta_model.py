@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 from models.files.source import without_quantization
 from models.files.weights import open_weights
@@ -25,6 +25,23 @@ def meta_model(kind: Any, config: PreTrainedConfig, dtype: torch.dtype = torch.f
     options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return build(without_quantization(config), dtype=dtype, **options).eval()
+
+
+def outline(kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    """A model that is only looked at. Nothing of it is allocated, not even for a moment."""
+    with torch.device("meta"):
+        return meta_model(kind, config)
+
+
+def stored_names(model: PreTrainedModel) -> dict[str, str]:
+    """For each of its tensors, the name that it has in files, and that vLLM knows."""
+    rules = [
+        rule
+        for rule in get_model_conversion_mapping(model, add_legacy=False)
+        if isinstance(rule, WeightRenaming)
+    ]
+    reverse = [rule.reverse_transform() for rule in reversed(rules) if not isinstance(rule, PrefixChange)]
+    return {name: rename_source_key(name, reverse, [])[0] for name in model.state_dict()}
 
 
 def unsliceable(model: PreTrainedModel) -> str | None:

@@ -107,7 +107,12 @@ def _by_structure(
     else:
         # A layer may hold its feed-forward weights beside its norms, which their width tells apart.
         between = (x for name, x in core.named_parameters() if name.partition(".")[0] in others)
-        if set(widths) != {inner} or inner < tp or any(inner in x.shape or x.numel() == 1 for x in between):
+        divided = {inner, sum(widths)} if opening[0] in _FUSED else {inner}
+        if (
+            set(widths) != {inner}
+            or inner < tp
+            or any(divided & set(x.shape) or x.numel() == 1 for x in between)
+        ):
             return None
     first = Cut("outputs", True, tuple(widths) if opening[0] in _FUSED else ())
     return Pair(dict.fromkeys(opening, first) | {closing: Cut("inputs", True)}, home if attention else None)

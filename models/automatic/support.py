@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 )
 
-from models.automatic.meta_model import meta_model, unsliceable
+from models.automatic.meta_model import outline, unsliceable
 from models.automatic.plan import plan_for
 from models.files.weights import VALUE_HEAD
 
@@ -30,12 +30,15 @@ def untrainable(config: PreTrainedConfig) -> str | None:
     for each in (rope, *rope.values()):  # there may be one for each kind of layer
         if isinstance(each, dict) and each.get("rope_type") in ("dynamic", "longrope"):
             return f"rope_type {each['rope_type']!r} changes with the length, unlike in the sampler"
-    model = meta_model(AutoModelForCausalLM, config)
+    try:
+        model = outline(AutoModelForCausalLM, config)
+    except Exception as error:
+        return f"transformers cannot build it from this config: {error}"
     for path, module in model.named_modules():
         if path.endswith("encoder_attn") or getattr(module, "is_causal", None) is False:
             return f"it is no decoder-only language model, as {path} shows"
     if reason := unsliceable(model):
-        return reason
+        return "it is a mixture of experts without a port" if ".experts." in reason else reason
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for tensor, value in model.state_dict().items():
         if tensor not in parameters or not value.ndim:
@@ -49,7 +52,7 @@ def untrainable(config: PreTrainedConfig) -> str | None:
 
 def not_sharded(config: PreTrainedConfig, classifier: bool, tp: int) -> str | None:
     """A remark on what every tensor-parallel rank would hold whole, or `None` if there is nothing."""
-    model = meta_model(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
+    model = outline(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
     if reason := unsliceable(model):
         return f"{reason}, and is whole on every worker"
     return plan_for(model, tp).remark()
@@ -59,7 +62,7 @@ def has_plain_score_head(config: PreTrainedConfig) -> bool:
     """Whether transformers' classifier of this family is its decoder with our value head."""
     if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return False
-    model = meta_model(AutoModelForSequenceClassification, config)
+    model = outline(AutoModelForSequenceClassification, config)
     return [name for name in model.state_dict() if not name.startswith(f"{model.base_model_prefix}.")] == [
         VALUE_HEAD
     ]

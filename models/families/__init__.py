@@ -1,12 +1,14 @@
 """Which architectures have a port. Checking a config loads no Megatron."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families import gpt2, gpt_neox, llama
-from models.families.blueprint import Blueprint
+from models.families import gpt2, gpt_neox, llama, moe
+from models.families.blueprint import Blueprint, Experts
 from models.files import gptq
+from models.files.language_model import MULTIMODAL, is_multimodal
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -21,7 +23,21 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
     "nemotron": llama.nemotron,
     "gpt2": gpt2.gpt2,
     "gpt_neox": gpt_neox.gpt_neox,
+    "ministral3": llama.ministral3,
+    "smollm3": llama.smollm3,
+    "olmo2": llama.olmo2,
+    "olmo3": llama.olmo3,
+    "gemma3_text": llama.gemma3,
+    "qwen3_5_text": llama.qwen3_5,
+    "mixtral": moe.mixtral,
+    "qwen2_moe": moe.qwen2_moe,
+    "qwen3_moe": moe.qwen3_moe,
+    "qwen3_5_moe_text": moe.qwen3_5_moe,
+    "glm4_moe": moe.glm4_moe,
+    "deepseek_v3": moe.deepseek_v3,
 }
+# With an option that the port does not cover, these run under automatic tensor parallelism.
+_ALSO_AUTOMATIC = ("ministral3", "smollm3", "olmo2", "olmo3", "gemma3_text", "qwen3_5_text")
 
 
 def is_quantised(config: "PreTrainedConfig") -> bool:
@@ -29,7 +45,20 @@ def is_quantised(config: "PreTrainedConfig") -> bool:
 
 
 def is_ported(config: "PreTrainedConfig") -> bool:
+    if config.model_type in _ALSO_AUTOMATIC:
+        return not uncovered(config)
     return config.model_type in FAMILIES
+
+
+def blueprint_of(config: "PreTrainedConfig") -> Blueprint | None:
+    """`None` for a model without a port."""
+    return FAMILIES[config.model_type](config) if is_ported(config) else None
+
+
+def experts_of(config: "PreTrainedConfig") -> Experts | None:
+    """`None` unless the model is ported, and has experts in some layer."""
+    family = blueprint_of(config)
+    return family.experts if family and family.experts and family.experts.layers else None
 
 
 def is_transposed(config: "PreTrainedConfig") -> bool:
@@ -37,23 +66,36 @@ def is_transposed(config: "PreTrainedConfig") -> bool:
     return is_ported(config) and FAMILIES[config.model_type](config).transposed
 
 
-def unsupported(config: "PreTrainedConfig") -> str | None:
-    """What keeps this model from running on a port, if anything."""
-    if not is_ported(config):
-        return f"model_type {config.model_type!r} has no port"
+def uncovered(config: "PreTrainedConfig") -> str | None:
+    """The option of this model that its family's port does not cover, if there is one."""
     try:
-        FAMILIES[config.model_type](config)
+        if config.model_type in FAMILIES:
+            FAMILIES[config.model_type](config)
     except UserError as error:
         return str(error)
-    return unreadable(config)
+    return None
+
+
+def unsupported(config: "PreTrainedConfig") -> str | None:
+    """What keeps this model from running on a port, if anything."""
+    if config.model_type not in FAMILIES:
+        return f"model_type {config.model_type!r} has no port"
+    return uncovered(config) or unreadable(config)
 
 
 def unreadable(config: "PreTrainedConfig") -> str | None:
     return gptq.unsupported(config.quantization_config) if is_quantised(config) else None
 
 
-def require_supported(config: "PreTrainedConfig", key: str) -> None:
+def require_supported(config: "PreTrainedConfig", key: str, folder: Path | None = None) -> None:
     """Refuse a policy or critic that can run neither on a port nor under automatic tensor parallelism."""
+    if folder and is_multimodal(folder) and (reason := unsupported(config)):
+        raise UserError(f"{key}: a multimodal model needs a port of its language model, and {reason}")
+    if hasattr(config, "text_config") and not hasattr(config, "hidden_size"):
+        raise UserError(
+            f"{key}: model_type {config.model_type!r} is multimodal, and of those only "
+            f"{', '.join(MULTIMODAL)} are supported"
+        )
     if reason := unsupported(config) if is_ported(config) else unreadable(config):
         raise UserError(f"{key}: {reason}")
     if not is_ported(config):
@@ -62,5 +104,5 @@ def require_supported(config: "PreTrainedConfig", key: str) -> None:
         if reason := untrainable(config):
             raise UserError(
                 f"{key}: model_type {config.model_type!r} is not supported: {reason}. "
-                f"Use a dense decoder-only model; there are ports of {', '.join(FAMILIES)}"
+                f"There are ports of {', '.join(FAMILIES)}"
             )

@@ -1,6 +1,7 @@
 """What a family says about itself: the names of its weights, and its options. The defaults are Llama's."""
 
 from dataclasses import dataclass
+from math import isclose, log
 from typing import TYPE_CHECKING, Any, Literal
 
 from models.errors import UserError
@@ -27,20 +28,64 @@ class Names:
     layers: str = "model.layers"
     final_norm: str = "model.norm"
     head: str = "lm_head"
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | None = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
     qk_norms: tuple[str, ...] = ()
     attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
+    attention_out_norm: str | None = None  # on the block's output, before the residual is added
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one, without a gate
     mlp_out: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts, which takes the place of the feed-forward block in `layers`."""
+
+    count: int
+    chosen: int  # for each token
+    width: int
+    layers: tuple[int, ...]
+    normalised: bool  # a token's weights add up to 1
+    block: str = "mlp"  # holds `gate`, which is the router, and `experts.N`
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    shared: str | None = None  # an expert that every token takes
+    shared_width: int = 0
+    shared_gate: str | None = None
+    # With `groups`, scores are sigmoids, and a stored bias steers the choice from the best groups of experts.
+    groups: int = 0
+    chosen_groups: int = 0
+    multiplier: float = 1.0
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The widths of multi-head latent attention."""
+
+    queries: int | None  # without it, queries are not compressed
+    keys: int  # and values
+    rotated: int  # this and the next make a head of a query or key
+    unrotated: int
+    value: int
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of linear attention by the gated delta rule."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    kernel: int  # of the convolution over tokens
 
 
 @dataclass(frozen=True)
 class Blueprint:
     norm_eps: float
     names: Names = Names()
-    norm: Literal["rms", "layer", "layer_plus_one"] = "rms"
+    norm: Literal["rms", "rms_plus_one", "layer", "layer_plus_one"] = "rms"
     activation: str = "silu"
     qkv_bias: bool = False
     attention_out_bias: bool = False
@@ -48,12 +93,29 @@ class Blueprint:
     qkv_by_head: bool = False  # a fused weight holds Q, K and V of one head, then those of the next
     transposed: bool = False  # weights are stored as (inputs, outputs)
     rotary_share: float = 1.0  # of a head's width; 0 for no rotary positions
-    window: int | None = None  # a token sees so many, itself included
+    unrotated_layers: tuple[int, ...] = ()
+    layer_types: tuple[str, ...] = ()  # transformers' names, where layers differ
+    window: int | None = None  # a token sees so many, itself included; with `layer_types`, in sliding layers
+    qk_norms_span_heads: bool = False
+    gated_attention: bool = False  # each query is followed by a gate for its head's output
+    query_growth: tuple[float, int] | None = None  # (b, n): queries grow by 1 + b log(1 + position // n)
+    latent: Latent | None = None
+    delta_net: DeltaNet | None = None  # in the layers of the type `linear_attention`
+    experts: Experts | None = None
     parallel_residual: bool = False
     attention_scale: float | None = None  # by default, one over the root of a head's width
+    embedding_scale: float = 1.0  # a part of the lookup, unlike the next, which a soft prompt gets too
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
+
+    def layer_type(self, layer: int) -> str:
+        if self.layer_types:
+            return self.layer_types[layer]
+        return "sliding_attention" if self.window else "full_attention"
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
 
 def require(config: "PreTrainedConfig", key: str, *allowed: Any) -> Any:
@@ -64,21 +126,32 @@ def require(config: "PreTrainedConfig", key: str, *allowed: Any) -> Any:
     return value
 
 
-def rotary_share(config: "PreTrainedConfig", partial: bool, types: tuple[str, ...] = ROPE_TYPES) -> float:
-    rope = config.rope_parameters
-    if rope["rope_type"] not in types:
-        raise UserError(_refusal("rope_type", rope["rope_type"], types))
-    if rope["rope_type"] == "yarn":
-        for key in filter(rope.__contains__, _ONE_SIDED_YARN):
-            raise UserError(
-                f"YaRN's {key} is not supported, as vLLM and transformers would differ; remove it"
-            )
-        if not rope.get("factor"):
-            raise UserError("YaRN needs a factor; set model.config.rope_parameters.factor")
-    share = rope.get("partial_rotary_factor", 1.0)
-    if share != 1 and not partial:
-        raise UserError(_refusal("partial_rotary_factor", share, (1.0,)))
+def rotary_share(
+    config: "PreTrainedConfig", partial: bool, types: tuple[str, ...] = ROPE_TYPES, mscale: bool = False
+) -> float:
+    """`mscale` says that the engine follows that pair of YaRN's keys in this family."""
+    parameters = config.rope_parameters
+    for rope in [each for each in parameters.values() if isinstance(each, dict)] or [parameters]:
+        if rope["rope_type"] not in types:
+            raise UserError(_refusal("rope_type", rope["rope_type"], types))
+        if rope["rope_type"] == "yarn":
+            _require_plain_yarn(rope, mscale)
+        share = rope.get("partial_rotary_factor", 1.0)
+        if share != 1 and not partial:
+            raise UserError(_refusal("partial_rotary_factor", share, (1.0,)))
     return share
+
+
+def _require_plain_yarn(rope: dict[str, Any], mscale: bool) -> None:
+    if not rope.get("factor"):
+        raise UserError("YaRN needs a factor; set model.config.rope_parameters.factor")
+    keys = set(rope)
+    if isclose(rope.get("attention_factor") or 0, 1 + 0.1 * log(rope["factor"])):  # the default, spelt out
+        keys.remove("attention_factor")
+    if mscale and rope.get("mscale") and rope.get("mscale_all_dim"):
+        keys -= {"mscale", "mscale_all_dim"}
+    for key in filter(keys.__contains__, _ONE_SIDED_YARN):
+        raise UserError(f"YaRN's {key} is not supported, as vLLM and transformers would differ; remove it")
 
 
 def _refusal(key: str, value: Any, allowed: tuple[Any, ...]) -> str:

@@ -1,13 +1,16 @@
 """How the tensors in a model's files compare with those that its config gives it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from models.families import FAMILIES, unsupported
-from models.files.weights import VALUE_HEAD, has_weights, open_weights
+from models.families.blueprint import Blueprint
+from models.files.language_model import language_weights
+from models.files.weights import ROUTER_BIAS, VALUE_HEAD, has_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -21,7 +24,7 @@ def has_head_of_its_own(config: "PreTrainedConfig", folder: Path) -> bool:
     """Whether the config ties the head to the embedding, although the files hold a head that differs."""
     if not getattr(config, "tie_word_embeddings", False) or not has_weights(folder):
         return False
-    tensors = open_weights(folder)
+    tensors = language_weights(folder)
     if unsupported(config):
         if not any(kind.endswith(("CausalLM", "LMHeadModel")) for kind in config.architectures or ()):
             return False
@@ -50,7 +53,7 @@ def unused_weights(config: "PreTrainedConfig", folder: Path, head: str) -> list[
     """
     if not has_weights(folder):
         return []
-    stored = set(open_weights(folder))
+    stored = set(language_weights(folder))
     if head != "classifier" and not unsupported(config):
         used = _ported_names(config)
     else:
@@ -67,28 +70,47 @@ def unused_weights(config: "PreTrainedConfig", folder: Path, head: str) -> list[
 
 
 def _ported_names(config: "PreTrainedConfig") -> set[str]:
-    blueprint = FAMILIES[config.model_type](config)
-    names, norm_bias = blueprint.names, blueprint.norm != "rms"
-    in_layer = {  # each module, and whether it has a bias
-        **dict.fromkeys((names.attention_norm, names.mlp_norm, *names.qk_norms), norm_bias),
-        **dict.fromkeys(names.qkv, blueprint.qkv_bias),
-        names.attention_out: blueprint.attention_out_bias,
-        **dict.fromkeys((*names.mlp_in, names.mlp_out), blueprint.mlp_bias),
-    }
-    modules = {names.embedding: False, names.positions: False, names.final_norm: norm_bias, names.head: False}
+    family = FAMILIES[config.model_type](config)
+    names = family.names
+    used = _tensors([names.embedding, names.positions, names.head])
+    used += _tensors([names.final_norm], bias=family.norm.startswith("layer"))
     for layer in range(config.num_hidden_layers):
-        modules |= {f"{names.layers}.{layer}.{module}": bias for module, bias in in_layer.items()}
-    return {f"{module}.weight" for module in modules} | {
-        f"{module}.bias" for module in modules if modules[module]
-    }
+        used += [f"{names.layers}.{layer}.{name}" for name in _in_layer(family, layer)]
+    return set(used)
+
+
+def _in_layer(family: Blueprint, layer: int) -> list[str]:
+    names, experts = family.names, family.experts
+    norms = [names.attention_norm, names.attention_out_norm, names.mlp_norm, names.mlp_out_norm]
+    used = _tensors(norms, bias=family.norm.startswith("layer"))
+    if family.layer_type(layer) == "linear_attention":
+        parts = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "norm", "out_proj")
+        used += [f"linear_attn.{name}" for name in (*_tensors(parts), "A_log", "dt_bias")]
+    elif family.latent:
+        queries = ("q_a_proj", "q_a_layernorm", "q_b_proj") if family.latent.queries else ("q_proj",)
+        modules = (*queries, "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj")
+        used += _tensors(f"self_attn.{name}" for name in modules)
+    else:
+        used += _tensors(names.qk_norms) + _tensors(names.qkv, family.qkv_bias)
+        used += _tensors([names.attention_out], family.attention_out_bias)
+    if not (experts and family.has_experts(layer)):
+        return used + _tensors([*names.mlp_in, names.mlp_out], family.mlp_bias)
+    blocks = [*(f"experts.{expert}" for expert in range(experts.count)), *filter(None, [experts.shared])]
+    own = _tensors(["gate", experts.shared_gate, *(f"{x}.{y}" for x in blocks for y in experts.projections)])
+    own += [f"gate.{ROUTER_BIAS}"] if experts.groups else []
+    return used + [f"{experts.block}.{name}" for name in own]
+
+
+def _tensors(modules: Iterable[str | None], bias: bool = False) -> list[str]:
+    return [f"{module}.{kind}" for module in modules if module for kind in ("weight", "bias")[: 1 + bias]]
 
 
 def _meta_model(config: "PreTrainedConfig", head: str) -> Any:
     # These are slow to import, and a ported model has no need of them.
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-    from models.automatic.meta_model import meta_model
+    from models.automatic.meta_model import outline
 
-    return meta_model(
+    return outline(
         AutoModelForSequenceClassification if head == "classifier" else AutoModelForCausalLM, config
     )

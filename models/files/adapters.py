@@ -1,6 +1,7 @@
 """Adapters over a frozen model, and their files. The tensors have PEFT's names throughout."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.files.weights import VALUE_HEAD, write_tensors
+from models.files.language_model import is_multimodal
+from models.files.weights import VALUE_HEAD, dtype_of, write_tensors
 
 FOLDER = "adapter"  # within an export
 SOFT_PROMPT = "prompt_embeddings"
@@ -86,13 +88,17 @@ def read_description(folder: Path) -> dict[str, Any] | None:
 
 def write_adapter(folder: Path, trained: Iterable[tuple[str, Tensor]]) -> None:
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in trained}
+    if is_multimodal(folder):  # PEFT knows the modules by their names in transformers' model
+        text, whole = f"{_PREFIX}model.", f"{_PREFIX}model.language_model."
+        tensors = {name.replace(text, whole): tensor for name, tensor in tensors.items()}
     config = read_description(folder)
     assert config, "describe comes first"
     if SOFT_PROMPT in tensors:
         config |= {"token_dim": tensors[SOFT_PROMPT].shape[1], "num_transformer_submodules": 1}
     else:
         modules = {name.removeprefix(_PREFIX).rpartition(".lora_")[0] for name in filter(is_lora, tensors)}
-        config["target_modules"] = sorted(modules)
+        # For all of a layer's experts at once, since transformers fuses them, and PEFT then their factors.
+        config["target_modules"] = sorted({re.sub(r".*\.experts\.\d+", "experts", each) for each in modules})
     if VALUE_HEAD in tensors:
         tensors[_PREFIX + VALUE_HEAD] = tensors.pop(VALUE_HEAD)
         config |= {"task_type": "SEQ_CLS", "modules_to_save": [VALUE_HEAD.removesuffix(".weight")]}
@@ -108,7 +114,7 @@ def merged(
 ) -> Iterator[tuple[str, Tensor]]:
     """A whole model from its frozen weights and what was trained under LoRA."""
     for name, stored in base:
-        weight, (a, b) = stored.to(dtype), lora_names(name)
+        weight, (a, b) = stored.to(dtype_of(name, dtype)), lora_names(name)
         if a in trained:
             scale = config["lora_alpha"] / config["r"]
             weight = merge(weight, trained[a], trained[b], scale, config["fan_in_fan_out"])

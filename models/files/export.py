@@ -7,6 +7,7 @@ from typing import Any
 
 type Json = dict[str, Any]
 
+BASE = "_name_or_path"
 _ROPE_KEYS = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -25,6 +26,11 @@ def write_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
         file.write_text(json.dumps(generation | {"eos_token_id": [*named, *missing]}, indent=2))
 
 
+def name_base(folder: Path, base: str) -> None:
+    """Say where the weights are that `rlhf export` must add to a checkpoint's."""
+    _rewrite(folder / "config.json", lambda config: config | {BASE: base})
+
+
 def add_transformers_4_names(folder: Path) -> None:
     """transformers 4 ignores the keys that 5 renamed, and silently takes its defaults in their place."""
     _rewrite(folder / "config.json", _config_for_both)
@@ -37,7 +43,11 @@ def _rewrite(file: Path, change: Callable[[Json], Json]) -> None:
 
 
 def _config_for_both(config: Json) -> Json:
-    old: Json = {"torch_dtype": config["dtype"]}
+    old: Json = {"torch_dtype": config["dtype"]} if "dtype" in config else {}
+    if isinstance(config.get("text_config"), dict):
+        old["text_config"] = _config_for_both(config["text_config"])
+    if config.get("model_type") == "qwen3_moe" and "num_local_experts" in config:
+        old["num_experts"] = config["num_local_experts"]
     rope = dict(config.get("rope_parameters") or {})
     if "full_attention" in rope or "sliding_attention" in rope:  # one for each kind of layer, as in Gemma 3
         local = rope.get("sliding_attention") or {}

@@ -3,11 +3,14 @@
 import copy
 import json
 import re
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from models.files import storage
+from models.files.language_model import language_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -23,15 +26,33 @@ def locate(path: str, key: str, weights: bool = True) -> Path:
     if storage.is_url(path):
         folder = storage.fetch(path, key, patterns)
     elif not folder.is_dir():
-        # `runs/mistyped` has the shape of a hub id, but is none where `runs` exists.
-        if not _HUB_ID.fullmatch(path) or Path(folder.parts[0]).exists():
+        if not _is_hub_id(path):
             raise UserError(f"{key}: there is no folder {path}")
         folder = _download(path, key, patterns)
     if not (folder / "config.json").is_file():
         raise UserError(f"{key}: {path} has no config.json; it must hold a model in Hugging Face format")
     if weights and not any(folder.glob("*.safetensors")):
-        raise UserError(f"{key}: {path} has no safetensors weights; write them with save_pretrained")
+        raise UserError(
+            f"{key}: {path} has no safetensors weights. If it has PyTorch's .bin files, which are pickles, "
+            f"and you trust them, this converts it:\n  {_conversion(path, folder)}\nThen set {key}=converted"
+        )
     return folder.resolve()
+
+
+def _conversion(path: str, folder: Path) -> str:
+    """A shell command that keeps the model's class and its precision."""
+    script = (
+        "import sys, transformers as t; path = sys.argv[1]; "
+        "kinds = t.AutoConfig.from_pretrained(path).architectures or ['AutoModelForCausalLM']; "
+        "getattr(t, kinds[0]).from_pretrained(path).save_pretrained('converted'); "
+        "t.AutoTokenizer.from_pretrained(path).save_pretrained('converted')"
+    )
+    return f'python -c "{script}" {shlex.quote(path if _is_hub_id(path) else str(folder))}'
+
+
+def _is_hub_id(path: str) -> bool:
+    """`runs/mistyped` has the shape of a hub id, but is none where `runs` exists."""
+    return bool(_HUB_ID.fullmatch(path)) and not Path(Path(path).parts[0]).exists()
 
 
 def _download(name: str, key: str, patterns: list[str]) -> Path:
@@ -49,13 +70,19 @@ def _download(name: str, key: str, patterns: list[str]) -> Path:
         raise UserError(f"{key}: {name} is no folder, and the hub did not supply it: {reason}") from error
 
 
-def read_config(folder: Path, overrides: dict[str, Any], key: str) -> "PreTrainedConfig":
+def read_config(folder: Path, overrides: dict[str, Any], key: str, whole: bool = False) -> "PreTrainedConfig":
+    """Of a multimodal model this is its language model's, unless the `whole` one is wanted."""
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        stated = json.loads((folder / "config.json").read_bytes())
+        if stated.get("model_type") == "kimi_k2":  # DeepSeek-V3, under a name that transformers lacks
+            config = AutoConfig.for_model(**stated | {"model_type": "deepseek_v3", "auto_map": {}})
+        else:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UserError(f"{key}: cannot read {folder / 'config.json'}: {error}") from error
+    config = config if whole else language_config(config)
     if not overrides:
         return config
     values, changes = config.to_dict(), dict(overrides)
@@ -96,6 +123,16 @@ def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
         raise UserError(f"{key}: cannot load the tokenizer in {folder}: {error}") from error
 
 
+def beyond_embedding(ids: Sequence[int], vocab_size: int, tokenizer: "PreTrainedTokenizerBase") -> str | None:
+    """The end of a sentence about a text that holds a token which its model lacks, if it does."""
+    if (token := max(ids, default=0)) < vocab_size:
+        return None
+    return (
+        f"holds the token {tokenizer.convert_ids_to_tokens(token)!r} with the id {token}, but the model "
+        f"embeds only {vocab_size} tokens. Remove it, or resize the embedding"
+    )
+
+
 def stop_ids(folder: Path, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """Every token that the tokenizer, the config or `generation_config.json` calls an end."""
     file = folder / "generation_config.json"
@@ -103,6 +140,6 @@ def stop_ids(folder: Path, config: "PreTrainedConfig", tokenizer: "PreTrainedTok
         generation = json.loads(file.read_bytes()) if file.exists() else {}
     except ValueError as error:
         raise UserError(f"cannot read {file}: {error}") from error
-    named = (tokenizer.eos_token_id, config.eos_token_id, generation.get("eos_token_id"))
+    named = (tokenizer.eos_token_id, getattr(config, "eos_token_id", None), generation.get("eos_token_id"))
     tokens = {token for ids in named for token in (ids if isinstance(ids, list) else [ids])}
     return sorted(token for token in tokens if token is not None)

@@ -1,10 +1,12 @@
 """Weight files in Hugging Face's safetensors layout, single or sharded."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -13,8 +15,19 @@ from models.errors import UserError
 from models.files import gptq
 
 VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
+ROUTER_BIAS = "e_score_correction_bias"
+_EXPERT = re.compile(r"\.experts\.\d")
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+
+
+def is_expert(name: str) -> bool:
+    return bool(_EXPERT.search(name))
+
+
+def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    """A tensor's type in a model of this `dtype`. Rounding a router's bias would change its choices."""
+    return torch.float32 if name.endswith(ROUTER_BIAS) else dtype
 
 
 def has_weights(folder: Path) -> bool:

@@ -6,23 +6,51 @@ from transformers import PreTrainedConfig
 
 from models.families.blueprint import Blueprint
 from models.llama.attention import ParallelLlamaAttention
+from models.llama.experts import ParallelExperts
+from models.llama.latent_attention import ParallelLatentAttention
+from models.llama.linear_attention import ParallelLinearAttention
 from models.llama.mlp import ParallelLlamaMLP
 from models.llama.rotary import Rotation
 from models.parallel.norms import NORMS
 from models.parallel.packing import Pack
+from models.sizes import sizes_of
 
 
 class ParallelLlamaDecoderLayer(nn.Module):
     def __init__(
-        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, name: str
+        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, index: int
     ) -> None:
         super().__init__()
-        norm, size, eps = NORMS[family.norm], config.hidden_size, family.norm_eps
-        self.family = family
-        self.attention_norm = norm(parallel, f"{name}.{family.names.attention_norm}", size, eps)
-        self.attention = ParallelLlamaAttention(config, family, parallel, name)
-        self.mlp_norm = norm(parallel, f"{name}.{family.names.mlp_norm}", size, eps)
-        self.mlp = ParallelLlamaMLP(config, family, parallel, name)
+        names, hidden, kind = family.names, config.hidden_size, family.layer_type(index)
+        name = f"{names.layers}.{index}"
+        is_rotated = (
+            family.rotary_share and index not in family.unrotated_layers and kind != "linear_attention"
+        )
+        self.family, self.rotated_as = family, kind if is_rotated else None
+
+        def norm(module: str | None) -> nn.Module:
+            if module is None:
+                return nn.Identity()
+            return NORMS[family.norm](parallel, f"{name}.{module}", hidden, family.norm_eps)
+
+        self.attention_norm = norm(names.attention_norm)
+        self.attention: nn.Module
+        if kind == "linear_attention":
+            self.attention = ParallelLinearAttention(config, family, parallel, name)
+        elif family.latent:
+            self.attention = ParallelLatentAttention(config, family, parallel, name)
+        else:
+            window = family.window if kind == "sliding_attention" else None
+            self.attention = ParallelLlamaAttention(config, family, parallel, name, window)
+        self.attention_out_norm = norm(names.attention_out_norm)
+        self.mlp_norm = norm(names.mlp_norm)
+        self.mlp: nn.Module
+        if family.has_experts(index):
+            self.mlp = ParallelExperts(family, parallel, index, hidden)
+        else:
+            modules = [f"{name}.{module}" for module in (*names.mlp_in, names.mlp_out)]
+            self.mlp = ParallelLlamaMLP(family, parallel, modules, hidden, sizes_of(config).mlp_width)
+        self.mlp_out_norm = norm(names.mlp_out_norm)
 
     def forward(
         self,
@@ -31,6 +59,8 @@ class ParallelLlamaDecoderLayer(nn.Module):
         rotation: Rotation | None,
     ) -> Tensor:
         multiplier = self.family.residual_multiplier
-        attended = hidden.add(self.attention(self.attention_norm(hidden), pack, rotation), alpha=multiplier)
-        mlp_input = hidden if self.family.parallel_residual else attended
-        return attended.add(self.mlp(self.mlp_norm(mlp_input)), alpha=multiplier)
+        output = self.attention(self.attention_norm(hidden), pack, rotation)
+        attended = hidden.add(self.attention_out_norm(output), alpha=multiplier)
+        normed = self.mlp_norm(hidden if self.family.parallel_residual else attended)
+        output = self.mlp(normed, pack) if isinstance(self.mlp, ParallelExperts) else self.mlp(normed)
+        return attended.add(self.mlp_out_norm(output), alpha=multiplier)

@@ -1,5 +1,7 @@
 """A ported family as a pipeline stage."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
@@ -9,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from models.families import FAMILIES
 from models.files.weights import VALUE_HEAD
 from models.llama.layer import ParallelLlamaDecoderLayer
-from models.llama.rotary import Rotary
+from models.llama.rotary import Rotary, Rotation
 from models.parallel.embedding import Embedding, tied_copy
 from models.parallel.heads import logprobs_and_entropy
 from models.parallel.layers import join_parts, new_parameter, own_part, replicated
@@ -25,22 +27,29 @@ class ParallelLlamaModel(Stage):
         self.family = family = FAMILIES[config.model_type](config)
         names, vocab_size, hidden_size = family.names, config.vocab_size, config.hidden_size
         self.vocab, embedding = own_part(vocab_size), f"{names.embedding}.weight"
-        self.rotary = Rotary(config, family.rotary_share) if family.rotary_share else None
+        self.has_experts = family.experts is not None
         tied = self.head == "language" and config.tie_word_embeddings
 
         if self.pre_process:
             self.embedding = Embedding(
-                parallel, embedding, vocab_size, hidden_size, family.embedding_multiplier
+                parallel,
+                embedding,
+                vocab_size,
+                hidden_size,
+                family.embedding_multiplier,
+                family.embedding_scale,
             )
             if names.positions:
                 self.embedding.add_learned_positions(
                     f"{names.positions}.weight", config.max_position_embeddings
                 )
         own = split(config.num_hidden_layers, self.count)[self.index]
-        self.layers = nn.ModuleList(
-            ParallelLlamaDecoderLayer(config, family, parallel, f"{names.layers}.{index}")
-            for index in range(own.start, own.stop)
-        )
+        layers = [
+            ParallelLlamaDecoderLayer(config, family, parallel, at) for at in range(own.start, own.stop)
+        ]
+        self.layers = nn.ModuleList(layers)
+        kinds = {layer.rotated_as for layer in layers if layer.rotated_as}
+        self.rotaries = {kind: Rotary(config, family, kind) for kind in kinds}
         if self.post_process:
             self.norm = NORMS[family.norm](parallel, names.final_norm, hidden_size, family.norm_eps)
             if self.head == "value":
@@ -113,8 +122,9 @@ class ParallelLlamaModel(Stage):
             hidden = self.embedding(pack.ids, pack.positions, prefix=self.prefix if self.adapted else None)
         else:
             hidden = self._received if self.idle is None else self._received + 0 * self.idle
-        rotation = self.rotary(pack.positions) if self.rotary else None
+        rotations: dict[Any, Rotation] = {kind: each(pack.positions) for kind, each in self.rotaries.items()}
         for layer in self.layers:
+            rotation = rotations.get(layer.rotated_as)
             if self.recompute and torch.is_grad_enabled():
                 hidden = checkpoint(
                     layer, hidden, pack, rotation, use_reentrant=False, preserve_rng_state=False

@@ -1,6 +1,6 @@
 """Causal attention over a pack, with shared prompts and Ulysses context parallelism."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 
@@ -28,26 +28,33 @@ def attend(
     if group.size() == 1:
         return _attend_whole(query, key, value, pack, scale, window)
 
-    # Trade a part of the tokens with all heads for all tokens with a part of the heads, and back.
-    tokens, heads, head_dim = query.shape
-    shares = split_heads(heads, key.shape[1], group.size())
+    shares = split_heads(query.shape[1], key.shape[1], group.size())
     outgoing = [
         torch.cat([query[:, q.start : q.stop], key[:, kv.start : kv.stop], value[:, kv.start : kv.stop]], 1)
         for q, kv in shares
     ]
-    sizes = [part.numel() for part in outgoing]
-    flat = torch.cat([part.flatten() for part in outgoing])
-    incoming = tensor_parallel.all_to_all(group, flat, [sizes[group.rank()]] * group.size(), sizes)
     q, kv = shares[group.rank()]
-    query, key, value = incoming.view(tokens * group.size(), -1, head_dim).split(
-        [len(q), len(kv), len(kv)], 1
-    )
+    query, key, value = to_all_tokens(outgoing).split([len(q), len(kv), len(kv)], 1)
     output = _attend_whole(query.contiguous(), key.contiguous(), value.contiguous(), pack, scale, window)
-    sizes = [tokens * len(q) * head_dim for q, _ in shares]
-    incoming = tensor_parallel.all_to_all(
-        group, output.flatten(), sizes, [sizes[group.rank()]] * group.size()
-    )
-    return torch.cat([part.view(tokens, -1, head_dim) for part in incoming.split(sizes)], 1)
+    return to_all_heads(output, [len(q) for q, _ in shares])
+
+
+def to_all_tokens(heads: Sequence[Tensor]) -> Tensor:
+    """From (tokens / cp, a rank's heads, width) for each rank of the group to (tokens, own heads, width)."""
+    group = parallel_state.get_context_parallel_group()
+    sizes = [part.numel() for part in heads]
+    flat = torch.cat([part.flatten() for part in heads])
+    incoming = tensor_parallel.all_to_all(group, flat, [sizes[group.rank()]] * group.size(), sizes)
+    return incoming.view(-1, *heads[group.rank()].shape[1:])
+
+
+def to_all_heads(own: Tensor, heads: Sequence[int]) -> Tensor:
+    """The way back, to (tokens / cp, all heads, width). `heads` is how many each rank has."""
+    group = parallel_state.get_context_parallel_group()
+    tokens, width = len(own) // group.size(), own.shape[2]
+    sizes = [tokens * count * width for count in heads]
+    incoming = tensor_parallel.all_to_all(group, own.flatten(), sizes, [sizes[group.rank()]] * group.size())
+    return torch.cat([part.view(tokens, -1, width) for part in incoming.split(sizes)], 1)
 
 
 def _attend_whole(

@@ -16,8 +16,15 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
     """The `add_` methods may be called at any time before training, also after the tokens were loaded."""
 
     def __init__(
-        self, parallel: TransformerConfig, name: str, vocab_size: int, size: int, multiplier: float = 1.0
+        self,
+        parallel: TransformerConfig,
+        name: str,
+        vocab_size: int,
+        size: int,
+        multiplier: float = 1.0,
+        scale: float = 1.0,
     ) -> None:
+        """`scale` applies to the table's rows, and `multiplier` to a prefix as well."""
         span = own_part(vocab_size)
         super().__init__(
             len(span) * parallel.tensor_model_parallel_size,
@@ -29,6 +36,10 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         self.vocab_start_index, self.vocab_end_index = span.start, span.stop
         describe(self.weight, 0, [(name, span)])
         self._parallel, self._multiplier, self._position_multiplier = parallel, multiplier, 1.0
+        # In the weights' precision, as transformers and vLLM hold it.
+        self._scale = (
+            float(torch.tensor(scale, dtype=parallel.params_dtype, device="cpu")) if scale != 1 else 1
+        )
         self._sinusoidal = False
         self.positions: nn.Parameter | None = None
         self.token_types: nn.Parameter | None = None
@@ -50,8 +61,8 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         return table
 
     def rows(self, ids: Tensor) -> Tensor:
-        """(tokens, hidden) as the table holds them, on every rank."""
-        return look_up(ids, self.weight, self.vocab_start_index)
+        """(tokens, hidden) on every rank, before the multiplier."""
+        return look_up(ids, self.weight, self.vocab_start_index) * self._scale
 
     def forward(
         self, ids: Tensor, positions: Tensor, types: Tensor | None = None, prefix: Tensor | None = None
@@ -66,6 +77,8 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
             hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.reduce_from_tensor_model_parallel_region(hidden)
+        if self._scale != 1:
+            hidden = hidden * self._scale
         positions = self._own(positions)
         if prefix is not None:
             soft = F.embedding(positions.clamp(max=len(prefix) - 1), prefix)

@@ -3,37 +3,70 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state
-from torch import Tensor, nn
+from torch import Tensor
 
+from models.files.weights import ROUTER_BIAS, is_expert
 from models.parallel.buckets import names_by_bucket
-from models.parallel.shards import Piece, all_pieces, pieces_of
+from models.parallel.shards import Piece, pieces_of
+from models.parallel.stage import Stage
 
 type Keep = Callable[[str], bool]  # by a tensor's name
 
 
-def whole_shapes(stages: Sequence[nn.Module], keep: Keep) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor of a model replica, by name and in the same order on all its ranks."""
-    group = parallel_state.get_model_parallel_group()
-    own = {piece.name: piece.shape for piece, _ in all_pieces(stages) if keep(piece.name)}
-    shapes_by_rank = [own] * group.size()
-    if group.size() > 1:
-        torch.distributed.all_gather_object(shapes_by_rank, own, group)
-    return {name: shape for shapes in shapes_by_rank for name, shape in shapes.items()}
+class _Kind(NamedTuple):
+    """Tensors that travel together."""
+
+    keep: Keep
+    group: Any  # in which each of their elements has one owner
+    dtype: torch.dtype
+
+
+def whole_names(stages: Sequence[Stage], keep: Keep) -> list[str]:
+    """The names of a model's tensors, in the same order on all ranks."""
+    return [name for kind in _kinds(stages[0], keep) for name in _whole_shapes(stages, kind)]
 
 
 def whole_tensors(
-    stages: Sequence[nn.Module], bucket_bytes: int, keep: Keep = lambda _: True
+    stages: Sequence[Stage], bucket_bytes: int, keep: Keep = lambda _: True
 ) -> Iterator[dict[str, Tensor]]:
-    """Buckets of whole tensors, the same on every rank of a model replica. Each is valid until the next.
+    """Buckets of whole tensors, the same on every rank. Each is valid until the next.
 
     Weights come with their LoRA merged in. The only extra memory is one merged piece, and one buffer of
     `bucket_bytes`, or of the largest tensor if that is more.
     """
-    group, shapes = parallel_state.get_model_parallel_group(), whole_shapes(stages, keep)
+    for kind in _kinds(stages[0], keep):
+        yield from _buckets(stages, bucket_bytes, kind)
+
+
+def _kinds(stage: Stage, keep: Keep) -> list[_Kind]:
+    replica, dtype = parallel_state.get_model_parallel_group(), stage.config.params_dtype
+    if not stage.has_experts:
+        return [_Kind(keep, replica, dtype)]
+    holders = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
+    return [
+        _Kind(lambda name: keep(name) and not is_expert(name) and ROUTER_BIAS not in name, replica, dtype),
+        _Kind(lambda name: keep(name) and ROUTER_BIAS in name, replica, torch.float32),
+        _Kind(lambda name: keep(name) and is_expert(name), holders, dtype),
+    ]
+
+
+def _whole_shapes(stages: Sequence[Stage], kind: _Kind) -> dict[str, tuple[int, ...]]:
+    pieces = (piece for stage in stages for each in stage.parameters() for piece in pieces_of(each))
+    own = {piece.name: piece.shape for piece in pieces if kind.keep(piece.name)}
+    shapes_by_rank = [own] * kind.group.size()
+    if kind.group.size() > 1:
+        torch.distributed.all_gather_object(shapes_by_rank, own, kind.group)
+    return {name: shape for shapes in shapes_by_rank for name, shape in shapes.items()}
+
+
+def _buckets(stages: Sequence[Stage], bucket_bytes: int, kind: _Kind) -> Iterator[dict[str, Tensor]]:
+    keep, group, dtype = kind
+    if not (shapes := _whole_shapes(stages, kind)):
+        return
     owned = _owned_pieces(stages, keep)
     held_whole = all(len(pieces) == 1 and not pieces[0].merge_lora for pieces in owned.values())
     if group.size() == 1 and held_whole:
@@ -41,9 +74,8 @@ def whole_tensors(
         return
 
     sizes = {name: prod(shape) for name, shape in shapes.items()}
-    any_parameter = next(stages[0].parameters())
-    wanted = min(bucket_bytes // any_parameter.element_size(), sum(sizes.values()))
-    buffer = any_parameter.new_empty(max(wanted, *sizes.values()))
+    wanted = min(bucket_bytes // dtype.itemsize, sum(sizes.values()))
+    buffer = next(stages[0].parameters()).new_empty(max(wanted, *sizes.values()), dtype=dtype)
     for names in names_by_bucket(sizes, len(buffer)):
         bucket_sizes = [sizes[name] for name in names]
         flat = buffer[: sum(bucket_sizes)].zero_()
@@ -64,7 +96,7 @@ class _OwnedPiece(NamedTuple):
     merge_lora: Callable[[Piece, Tensor], Tensor] | None
 
 
-def _owned_pieces(stages: Sequence[nn.Module], keep: Keep) -> dict[str, list[_OwnedPiece]]:
+def _owned_pieces(stages: Sequence[Stage], keep: Keep) -> dict[str, list[_OwnedPiece]]:
     """This rank's pieces by their tensor's name, without copies that another rank owns."""
     owned = defaultdict(list)
     for stage in stages:

@@ -10,6 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from models.files.weights import dtype_of
 from models.parallel.accumulation import AccumulatingLinear
 from models.parallel.shards import Spans, describe
 from models.parallel.spans import Span, split
@@ -25,9 +26,15 @@ def replicated(whole: int, partial: bool) -> Span:
 
 
 def new_parameter(parallel: TransformerConfig, name: str, span: Span, *rest: int) -> nn.Parameter:
+    return stacked_parameter(parallel, [(name, span)], *rest)
+
+
+def stacked_parameter(parallel: TransformerConfig, spans: Spans, *rest: int) -> nn.Parameter:
+    """These spans, one after another along the first dimension."""
     device = "cpu" if parallel.use_cpu_initialization else "cuda"
-    parameter = nn.Parameter(torch.empty(len(span), *rest, dtype=parallel.params_dtype, device=device))
-    describe(parameter, 0, [(name, span)])
+    rows, dtype = sum(len(span) for _, span in spans), dtype_of(spans[0][0], parallel.params_dtype)
+    parameter = nn.Parameter(torch.empty(rows, *rest, dtype=dtype, device=device))
+    describe(parameter, 0, spans)
     return parameter
 
 

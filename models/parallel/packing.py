@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class Pack:
     targets: Tensor  # the response tokens that the first rows predict
     response_tokens: int
     responses: int
+    routes: Tensor | None = None  # (tokens / cp, layers, chosen): experts to use in place of the routers' own
+    is_filler: bool = False  # it only keeps this rank in step with others
 
     def to(self, device: torch.device) -> "Pack":
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -61,11 +64,13 @@ def pack(
     afters: Sequence[Tensor] | None = None,
     wanted: Tensor | None = None,
     shares: bool = True,
+    routes: tuple[Sequence[Tensor], Sequence[Tensor]] | None = None,
 ) -> Pack:
     """Pack host tensors. Outputs will come in the order of `responses`, however those are grouped.
 
     `afters` makes the responses trees, as in `runs_of`. The heads skip the tokens that are not `wanted`.
     Unless the model `shares` keys between segments, each run gets a copy of its ancestors.
+    `routes` has the experts of each prompt's tokens and of each response's, in a model that shares keys.
     The output for a token that follows none has no meaning.
     """
     members = defaultdict(list)
@@ -125,6 +130,12 @@ def pack(
         rows, targets = rows[slots] - start, targets[slots[slots < response_tokens]]
     query_lengths, key_lengths = [count for count, _ in segments], [len(keys) for _, keys in segments]
     key_index = torch.from_numpy(np.concatenate([keys for _, keys in segments]))
+    own_routes = None
+    if routes:
+        parts = [
+            x for prompt, own in members.items() for x in (routes[0][prompt], *(routes[1][at] for at in own))
+        ]
+        own_routes = F.pad(torch.cat(parts), (0, 0, 0, 0, 0, padding))[start:stop]
     return Pack(
         ids=torch.from_numpy(np.concatenate(ids)[start:stop]).long(),
         positions=torch.from_numpy(np.concatenate(positions)[start:stop]),
@@ -138,4 +149,5 @@ def pack(
         targets=targets,
         response_tokens=response_tokens,
         responses=len(responses),
+        routes=own_routes,
     )

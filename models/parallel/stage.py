@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from models.files.adapters import SOFT_PROMPT, Adapter, Lora
-from models.files.weights import VALUE_HEAD, open_weights
+from models.files.language_model import language_weights
+from models.files.weights import VALUE_HEAD
+from models.parallel.grouped import GroupedLinear
 from models.parallel.layers import ColumnLinear, RowLinear, new_parameter, replicated
 from models.parallel.loading import load_pieces
-from models.parallel.lora import LowRank
+from models.parallel.lora import GroupedLowRank, LowRank
 from models.parallel.packing import Pack
 from models.parallel.shards import all_pieces, describe, pieces_of
 
@@ -55,6 +57,7 @@ class Stage(nn.Module):
     """What Megatron's schedules and the workers need of a model. A subclass builds the modules."""
 
     shares_prompts = True  # if not, a pack must give each response a prompt of its own
+    has_experts = False  # in any stage of the model
 
     def __init__(
         self,
@@ -97,7 +100,7 @@ class Stage(nn.Module):
         self._received = received[0]
 
     def open(self, folder: Path) -> dict[str, Any]:
-        return open_weights(folder)
+        return language_weights(folder)
 
     def load(self, folder: Path, trained: bool = False) -> None:
         """Read this rank's slices and nothing else. A value head that will be `trained` may start at zero."""
@@ -119,9 +122,9 @@ class Stage(nn.Module):
         if isinstance(adapter, Lora):
             for module in [module for layer in self.decoder_layers() for module in layer.modules()]:
                 if isinstance(module, ColumnLinear | RowLinear):
-                    module.lora = LowRank(
-                        self.config, module.weight, adapter, isinstance(module, ColumnLinear)
-                    )
+                    module.lora = LowRank(module, adapter)
+                elif isinstance(module, GroupedLinear):
+                    module.lora = GroupedLowRank(module, adapter)
         elif self.pre_process:
             rows = self.embed(torch.tensor(adapter.ids, device=like.device))
             span = replicated(len(rows), self.config.sequence_parallel)

@@ -142,7 +142,8 @@ class Agents:
                 sampling = replace(playing.sampling, max_tokens=ask.max_tokens, stop=ask.stop)
                 tokens = int(min(room, ask.max_tokens))
                 engines.submit_at(
-                    playing.place, response.request(number, ask.context, ask.seed, sampling, tokens)
+                    playing.place,
+                    response.request(number, ask.context, ask.seed, sampling, tokens, ask.known_routes),
                 )
 
     def _advance(self, engines: EngineGroup) -> None:

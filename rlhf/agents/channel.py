@@ -21,6 +21,7 @@ class Ask(NamedTuple):
     max_tokens: int
     stop: tuple[str, ...]
     spent: int  # of `rollout.max_response_tokens`, before this call samples
+    known_routes: int = 0  # as in a `Request`
 
 
 class Caller(NamedTuple):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers.utils import get_json_schema
 
+from models.files.source import beyond_embedding
 from rlhf.agents.channel import Ask
 from rlhf.agents.contexts import Contexts, Spelling
 from rlhf.agents.episodes import Setup, Task
@@ -20,6 +21,7 @@ from rlhf.agents.formats import Format, MalformedCall, Schemas
 from rlhf.agents.messages import normalised
 from rlhf.agents.tree import Turn, shared_start
 from rlhf.data.messages import Message, Messages
+from workers.batch import common_length
 from workers.rollout.response import Response
 
 EMPTY_REPLIES = 32  # that an agent gets once its episode is at a limit, so that it can end by itself
@@ -122,6 +124,7 @@ class Chat:
                     ask, room = self._admitted(context, max_tokens, stops)
                     if ask is None:
                         return Reply({"role": "assistant", "content": ""}, len(context))
+                    ask = ask._replace(known_routes=self._known_routes(context, messages))
                     self._under_way[ended := Future[None]()] = self._unshared(context) + ask.max_tokens
                     ended.set_running_or_notify_cancel()
                     break
@@ -129,7 +132,7 @@ class Chat:
         try:
             if (answer := await asyncio.wrap_future(self._sample(ask, schemas))) is None:
                 raise EpisodeOver("the step has been given up")
-            turn = Turn(context, answer.ids.tolist(), answer.logprobs)
+            turn = Turn(context, answer.ids.tolist(), answer.logprobs, answer.routes)
             with self._lock:
                 reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
                 self._tokens += self._unshared(context) + len(turn.sampled)
@@ -144,6 +147,14 @@ class Chat:
     def _unshared(self, context: list[int]) -> int:
         return len(context) - shared_start(context, self.turns)[0]
 
+    def _known_routes(self, context: list[int], messages: list[Message]) -> int:
+        """For how many tokens the last call has the routes, if it is sure to come first in the tree."""
+        if not self._calls:
+            return 0
+        turn, said, _ = self._calls[-1]
+        shared = common_length([context, turn.context + turn.sampled])
+        return shared - 1 if shared > len(turn.context) and len(messages) >= len(said) else 0
+
     def _call_to_wait_for(self, context: list[int], max_tokens: int | None) -> Future[None] | None:
         """The oldest call under way, if those might use tokens of the episode that this one needs."""
         if not self._under_way or self._limit is None:
@@ -156,7 +167,9 @@ class Chat:
         self, context: list[int], max_tokens: int | None, stops: tuple[str, ...]
     ) -> tuple[Ask | None, int]:
         """The request, unless the episode is at a limit; and the tokens that the limits leave for it."""
-        setup = self._model.setup
+        setup, tokenizer = self._model.setup, self._model.contexts.template.tokenizer
+        if setup.vocab_size and (reason := beyond_embedding(context, setup.vocab_size, tokenizer)):
+            raise ValueError(f"the model call {reason}")
         if self._limit is None:
             if not 0 < len(context) <= setup.max_prompt_tokens:
                 raise ValueError(

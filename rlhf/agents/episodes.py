@@ -33,6 +33,7 @@ class Setup:
     may_pause: bool = False  # in a model call, until a later round
     live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
     address: str = ""  # the switchboard's
+    vocab_size: int | None = None  # the tokens that the model embeds
 
 
 @dataclass(frozen=True)

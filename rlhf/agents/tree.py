@@ -15,6 +15,7 @@ class Turn(NamedTuple):
     context: list[int]
     sampled: list[int]
     logprobs: np.ndarray
+    routes: np.ndarray | None = None  # of the tokens before its last, as far back as no earlier call has them
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Tree:
     after: np.ndarray  # the index of the token that it follows, or -1
     logprobs: np.ndarray  # the sampler's, and 0 where nothing was sampled
     prompt_length: int  # of the first call's context
+    routes: np.ndarray | None = None  # those of a token that nothing follows have no meaning
 
 
 def shared_start(context: list[int], earlier: Sequence[Turn]) -> tuple[int, int]:
@@ -50,6 +52,16 @@ def tree_of(turns: Sequence[Turn]) -> Tree:
     mask, logprobs = np.zeros(len(ids), bool), np.zeros(len(ids), np.float32)
     mask[np.concatenate(sampled_at)] = True
     logprobs[mask] = np.concatenate([turn.logprobs for turn in turns])
-    return Tree(
-        np.array(ids, np.int32), mask, np.concatenate(after).astype(np.int32), logprobs, len(turns[0].context)
-    )
+    columns = np.array(ids, np.int32), mask, np.concatenate(after).astype(np.int32), logprobs
+    return Tree(*columns, len(turns[0].context), _routes(turns, paths, len(ids)))
+
+
+def _routes(turns: Sequence[Turn], paths: list[np.ndarray], tokens: int) -> np.ndarray | None:
+    """Each token's experts, from the first call that had it as an input."""
+    known = [(turn.routes, path) for turn, path in zip(turns, paths, strict=True) if turn.routes is not None]
+    if not known:
+        return None
+    routes = np.zeros_like(known[0][0], shape=(tokens, *known[0][0].shape[1:]))
+    for own, path in reversed(known):
+        routes[path[-1 - len(own) : -1]] = own
+    return routes

@@ -215,7 +215,8 @@ class EvalConfig(Config):
         idle = self._all_but((*used, "run.dir", "run.seed", "batch.micro_tokens"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(
-            ("rollout.segments", "rollout.lag", "rollout.workers"), "rlhf eval trains nothing"
+            ("rollout.segments", "rollout.lag", "rollout.workers", "rollout.replay_routes"),
+            "rlhf eval trains nothing",
         )
         idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
         return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}

@@ -16,6 +16,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from models.errors import UserError
+from models.files.source import beyond_embedding
 from rlhf.config.data import DataSettings
 from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.columns import Row, find, folded, is_blank, require
@@ -105,12 +106,13 @@ def load_prompts(
     now: datetime | None = None,
     quiet: bool = False,
     optional: bool = False,
+    vocab_size: int | None = None,
 ) -> Prompts:
     """The tokenised prompts of `data.train` or `data.val`.
 
     `room` is the number of tokens that the model's context leaves for a prompt, and `now` the time that
     the chat template is told. `quiet` prints nothing about the files. If prompts are `optional`, a row
-    without one gives an empty conversation.
+    without one gives an empty conversation. `vocab_size` is the number of tokens that the model embeds.
     """
     key, limit = f"data.{split}", settings.max_prompt_tokens or room
     if limit > room:
@@ -125,6 +127,8 @@ def load_prompts(
         length = len(prompt.ids)
         if not length and not optional:
             raise UserError(f"{key}: {prompt.where}: the prompt has no tokens")
+        if vocab_size and (reason := beyond_embedding(prompt.ids, vocab_size, tokenizer)):
+            raise UserError(f"{key}: {prompt.where}: the prompt {reason}")
         if length <= limit or (split == "val" and settings.overlong == "drop" and length <= room):
             return prompt
         if settings.overlong == "truncate":

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from models.errors import UserError
 from models.families import unsupported
-from models.files.source import load_tokenizer, locate, read_config
+from models.files.source import beyond_embedding, load_tokenizer, locate, read_config
 from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.prompts import encode
 from rlhf.plugins.runner import Failure
@@ -21,13 +21,14 @@ type Classify = Callable[[Batch], Tensor]  # to logits (responses, labels)
 class RewardModel:
     def __init__(self, path: str, label: str | None) -> None:
         folder = locate(path, "reward.model", weights=False)
-        config = read_config(folder, {}, "reward.model")
+        config = read_config(folder, {}, "reward.model", whole=True)
         self._tokenizer = load_tokenizer(folder, "reward.model")
         self._template = ChatTemplate(self._tokenizer, {})
         self._pad = None if unsupported(config) else config.pad_token_id
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise UserError(f"reward.model: {path} is a {kinds[0]}, not a model for sequence classification")
+        self._vocab_size = getattr(config.get_text_config(), "vocab_size", len(self._tokenizer))
         self._label = _label_index(config, label)
         declared = self._tokenizer.model_max_length
         self._limit = min(declared, getattr(config, "max_position_embeddings", None) or declared)
@@ -52,7 +53,9 @@ class RewardModel:
                 results[row] = Failure(str(error))
         groups: dict[int, dict[int, list[int]]] = defaultdict(dict)
         for row, ids in zip(texts, encode(list(texts.values()), plain, self._tokenizer), strict=True):
-            if 0 < len(ids) <= self._limit:
+            if reason := beyond_embedding(ids, self._vocab_size, self._tokenizer):
+                results[row] = Failure(f"the input {reason}")
+            elif 0 < len(ids) <= self._limit:
                 groups[group[row]][row] = without_padding(ids, self._pad)
             else:
                 results[row] = Failure(

@@ -15,8 +15,16 @@ from models.families import is_quantised, is_transposed, require_supported
 from models.families.weights import has_head_of_its_own
 from models.files import adapters, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
-from models.files.export import add_transformers_4_names, write_stop_ids
-from models.files.source import load_tokenizer, locate, read_config, stop_ids, without_quantization
+from models.files.export import add_transformers_4_names, name_base, write_stop_ids
+from models.files.language_model import is_multimodal, processor_files
+from models.files.source import (
+    beyond_embedding,
+    load_tokenizer,
+    locate,
+    read_config,
+    stop_ids,
+    without_quantization,
+)
 from models.settings import ModelSettings
 from rlhf import console
 from rlhf.secrets import masked
@@ -42,7 +50,7 @@ class Policy:
     ) -> Self:
         folder = locate(settings.path, "model.path", weights)
         config = read_config(folder, settings.config, "model.path")
-        require_supported(config, "model.path")
+        require_supported(config, "model.path", folder)
         if has_head_of_its_own(config, folder):
             if "tie_word_embeddings" in settings.config:
                 outcome = "and model.config.tie_word_embeddings drops it"
@@ -51,10 +59,6 @@ class Policy:
                 outcome = "so the two are not tied, although config.json says so"
             console.warn(f"model.path: the stored head differs from the embedding, {outcome}")
         tokenizer = load_tokenizer(folder, "model.path")
-        if len(tokenizer) > config.vocab_size:
-            raise UserError(
-                f"model.path: its tokenizer has {len(tokenizer)} tokens, its model only {config.vocab_size}"
-            )
         adapter = _adapter(settings, config, tokenizer, seed)
         return cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
 
@@ -93,14 +97,25 @@ class Policy:
         """Write all of a Hugging Face model but its weights."""
         config = without_quantization(self.config)
         config.dtype = dtype
-        config.save_pretrained(folder)
+        base = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path)
+        # A reward model is the language model alone.
+        if is_multimodal(self.folder) and not config.architectures[0].endswith("Classification"):
+            whole = without_quantization(read_config(self.folder, {}, "model.path", whole=True))
+            whole.update(
+                {"text_config": config, "dtype": dtype, "tie_word_embeddings": config.tie_word_embeddings}
+            )
+            whole.save_pretrained(folder)
+            name_base(folder, base)
+            for file in processor_files(self.folder):
+                shutil.copyfile(file, folder / file.name)
+        else:
+            config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if (generation := self.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
         write_stop_ids(folder, self.stop_ids)
         add_transformers_4_names(folder)
         if self.adapter:
-            base = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path)
             adapters.describe(folder, self.adapter, base, is_transposed(config))
 
 
@@ -114,8 +129,12 @@ def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) ->
     if count >= (context := config.max_position_embeddings):
         raise UserError(f"model.soft_prompt.tokens is {count}, but the model's context is {context}")
     if text is None:
-        return SoftPrompt(tuple(random.Random(seed).choices(range(len(tokenizer)), k=count)))
+        return SoftPrompt(
+            tuple(random.Random(seed).choices(range(min(len(tokenizer), config.vocab_size)), k=count))
+        )
     ids = tokenizer.encode(text, add_special_tokens=False)
+    if reason := beyond_embedding(ids, config.vocab_size, tokenizer):
+        raise UserError(f"model.soft_prompt.text {reason}")
     if not 0 < len(ids) <= count:
         raise UserError(
             f"model.soft_prompt.text has {len(ids)} tokens; it needs 1 to model.soft_prompt.tokens ({count})"

@@ -70,7 +70,7 @@ def _critic(config: Config, policy: Policy, weights: bool) -> Role:
         return policy.role("value", config.critic)
     folder = locate(path, "critic.path", weights)
     architecture = read_config(folder, {}, "critic.path")
-    require_supported(architecture, "critic.path")
+    require_supported(architecture, "critic.path", folder)
     if load_tokenizer(folder, "critic.path").get_vocab() != policy.tokenizer.get_vocab():
         raise UserError(
             f"critic.path: {path} has another tokenizer than the policy, whose tokens it must read"
@@ -83,7 +83,7 @@ def _critic(config: Config, policy: Policy, weights: bool) -> Role:
 def _reward_model(path: str, weights: bool) -> Role:
     """A ported family with one output is sharded like the trainer. Any other is sharded automatically."""
     folder = locate(path, "reward.model", weights)
-    architecture = read_config(folder, {}, "reward.model")
+    architecture = read_config(folder, {}, "reward.model", whole=True)
     if reason := unreadable(architecture):
         raise UserError(f"reward.model: {reason}")
     sharded = not unsupported(architecture) and architecture.num_labels == 1

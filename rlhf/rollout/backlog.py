@@ -118,6 +118,7 @@ class Backlog:
             config.run.seed,
             config.data.shuffle,
             self._samplings,
+            config.rollout.replay_routes,
             # An agent's episode holds grades.
             config.agent.is_set and masked([config.agent.fn, config.agent.env, config.reward.functions]),
         )

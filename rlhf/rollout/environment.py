@@ -6,6 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
+from models.families import blueprint_of, experts_of
+from models.families.engines import require_samplable
+from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
 from rlhf.config.schemas import Config
@@ -28,6 +31,7 @@ class Environment:
         """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
         self.config = config
         self.policy = policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
+        require_samplable(policy.config, on_gpu=True)  # which devices there are shows only in Ray
         limit, context = config.rollout.max_response_tokens, policy.context
         if limit >= context:
             raise UserError(f"rollout.max_response_tokens is {limit}, but the model's context is {context}")
@@ -38,6 +42,7 @@ class Environment:
             room=context - limit,
             now=policy.started,
             optional=bool(config.agent.env),
+            vocab_size=policy.config.vocab_size,
         )
         self.prompts = read("train" if training else "val")
         self.val_prompts = read("val") if training and config.data.val else None
@@ -51,6 +56,8 @@ class Environment:
             raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
         if rollout.fp8 and config.model.dtype == "float32":
             raise UserError(FP8_NEEDS_BFLOAT16)
+        if rollout.replay_routes:
+            _require_replayable(policy)
         speculative_config(rollout, policy.config.hidden_size)  # refuses a head that does not suit
         longest = max(each.longest for each in data_sets)
         if config.agent.is_set:
@@ -89,4 +96,17 @@ class Environment:
             self.sampling.max_tokens,
             config.rollout.segments > 1,
             tuple(at for at, is_live in enumerate(functions.live if functions else ()) if is_live),
+            vocab_size=policy.config.vocab_size,
         )
+
+
+def _require_replayable(policy: Policy) -> None:
+    family = blueprint_of(policy.config)
+    if not family or not experts_of(policy.config):
+        raise UserError(
+            "rollout.replay_routes would have no effect: the model is no ported mixture of experts"
+        )
+    if family.window:
+        raise UserError("rollout.replay_routes: vLLM records no routes in a model with a sliding_window")
+    if isinstance(policy.adapter, SoftPrompt):
+        raise UserError("rollout.replay_routes and model.soft_prompt exclude each other")

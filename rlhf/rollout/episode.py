@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -70,6 +70,7 @@ def batch_of(groups: Sequence[Group]) -> Batch:
         batch = Batch.of([each.prompt.ids for each in groups], [each.ids for each in episodes], indices)
         logprobs = np.concatenate([np.empty(0, np.float32), *(each.logprobs for each in episodes)])
         batch = batch.with_per_token(sampler_logprobs=torch.from_numpy(logprobs))
+        batch = _with_routes(batch, [each.routes for each in episodes])
     return batch.with_per_response(
         truncated=torch.tensor([each.truncated for each in episodes], dtype=torch.bool)
     )
@@ -97,4 +98,27 @@ def batch_of_trees(trees: Sequence[Tree], groups: Sequence[int]) -> Batch:
 
     names = {"sampler_logprobs": "logprobs", "mask": "mask", "sampled": "mask", "after": "after"}
     columns = {key: torch.from_numpy(np.concatenate(column(name))) for key, name in names.items()}
-    return Batch.of(prompts, column("ids"), groups).with_per_token(**columns)
+    batch = Batch.of(prompts, column("ids"), groups).with_per_token(**columns)
+    return _with_routes(batch, [tree.routes for tree in trees])
+
+
+def _with_routes(batch: Batch, routes: Sequence[np.ndarray | None]) -> Batch:
+    """`routes` begin with the prompt's, for which the trainer takes those of its first sample that has any.
+
+    What is missing, as for a response's last token, changes no log-prob that counts.
+    """
+    like = next((each for each in routes if each is not None), None)
+    if like is None:
+        return batch
+    of_prompts, of_responses = (
+        torch.from_numpy(np.zeros_like(like, shape=(len(ids), *like.shape[1:])))
+        for ids in (batch.prompt_ids, batch.response_ids)
+    )
+    prompts = of_prompts.split(batch.prompt_lengths.tolist())
+    for own, group, response in reversed(
+        [*zip(routes, batch.group.tolist(), batch.split(of_responses), strict=True)]
+    ):
+        if own is not None:
+            start, rest = np.split(own, [len(prompts[group])])
+            prompts[group].numpy()[:], response.numpy()[: len(rest)] = start, rest
+    return replace(batch, per_prompt_token={"routes": of_prompts}).with_per_token(routes=of_responses)

@@ -24,6 +24,8 @@ def stored_episode(value: Any) -> Any:
         return str(value)
     members = {each.name: getattr(value, each.name) for each in fields(value)}
     arrays = {name: members[name].astype(_ARRAYS[name]) for name in _ARRAYS.keys() & members}
+    if (routes := members.get("routes")) is not None:
+        members["routes"] = [routes.dtype.str, routes.shape, b64encode(routes.tobytes()).decode()]
     return members | {name: b64encode(array.tobytes()).decode() for name, array in arrays.items()}
 
 
@@ -38,4 +40,7 @@ def episode_from(stored: dict[str, Any]) -> Episode:
 
 def _with_arrays(stored: dict[str, Any]) -> dict[str, Any]:
     names = _ARRAYS.keys() & stored
+    if stored.get("routes"):
+        dtype, shape, content = stored["routes"]
+        stored = stored | {"routes": np.frombuffer(b64decode(content), dtype).reshape(shape)}
     return stored | {name: np.frombuffer(b64decode(stored[name]), _ARRAYS[name]) for name in names}

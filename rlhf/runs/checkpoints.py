@@ -2,10 +2,11 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 
 from models.errors import UserError
 from models.files import adapters, storage
-from models.files.export import add_transformers_4_names
+from models.files.export import BASE, add_transformers_4_names
+from models.files.language_model import language_weights, write_model
 from models.files.source import locate
-from models.files.weights import open_weights, stored_tensor, write_weights
+from models.files.weights import stored_tensor
 from rlhf.roles.policy import fingerprint
 from rlhf.runs import files
 from rlhf.runs.step import Progress
@@ -142,27 +144,30 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
             if name.startswith(f"{DESCRIPTION}/"):
                 storage.copy_file(source.path / name, folder / name.removeprefix(f"{DESCRIPTION}/"))
         add_transformers_4_names(folder)  # format 1 lacks them
-        dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
-        stored, adapter = open_state(source.path / "actor").weights(dtype), adapters.read_description(folder)
+        config = json.loads((folder / "config.json").read_bytes())
+        dtype, adapter = getattr(torch, config["dtype"]), adapters.read_description(folder)
+        stored = open_state(source.path / "actor").weights(dtype)
+        base = cache(
+            lambda: _base_folder(source, adapter["base_model_name_or_path"] if adapter else config[BASE])
+        )
         if adapter is None:
-            write_weights(folder, stored)
+            write_model(folder, stored, base)
             return
         trained = dict(stored)
         adapters.write_adapter(folder, trained.items())
         if adapters.SOFT_PROMPT not in trained:
-            base = _base_weights(
-                source, adapter["base_model_name_or_path"], read_frozen_names(source.path / "actor")
-            )
-            write_weights(folder, adapters.merged(base, trained, adapter, dtype))
+            tensors, names = language_weights(base()), read_frozen_names(source.path / "actor")
+            frozen = ((name, stored_tensor(tensors, name, base())[(slice(None),)]) for name in names)
+            write_model(folder, adapters.merged(frozen, trained, adapter, dtype), base)
 
 
-def _base_weights(checkpoint: Checkpoint, path: str, names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+def _base_folder(checkpoint: Checkpoint, path: str) -> Path:
+    """The model that the run began with, which has the weights that were not trained."""
     if storage.is_url(path) and not path.startswith(("s3://", "gs://")):  # any host could be named
         raise UserError(
             f"the checkpoint names its base model as {path}, and only s3:// and gs:// are followed"
         )
-    folder = locate(path, "the adapter's base model")
+    folder = locate(path, "the checkpoint's base model")
     if checkpoint.identity["model.path"] != f"sha256:{fingerprint(folder)}":
-        raise UserError(f"{path} has changed since the adapter was trained on it; put that model back")
-    tensors = open_weights(folder)
-    return ((name, stored_tensor(tensors, name, folder)[(slice(None),)]) for name in names)
+        raise UserError(f"{path} has changed since the run began with it; put that model back")
+    return folder

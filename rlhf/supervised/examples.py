@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from models.errors import UserError
+from models.files.source import beyond_embedding
 from rlhf.config.supervised import SupervisedDataSettings
 from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.columns import Row
@@ -70,6 +71,7 @@ class _RowReader:
     def __init__(self, settings: SupervisedDataSettings, split: str, policy: Policy, masked: bool) -> None:
         self._settings, self._masked, self._pad_id = settings, masked, policy.config.pad_token_id
         self._template = ChatTemplate(policy.tokenizer, settings.chat_template_kwargs, policy.started)
+        self._vocab_size, self._tokenizer = policy.config.vocab_size, policy.tokenizer
         self.ends = TurnEnds(self._template)
         self._may_drop = split == "train" and settings.overlong != "error"
         self.limit = settings.max_tokens or policy.context
@@ -97,6 +99,9 @@ class _RowReader:
         sequences = self._within_limit(sequences, is_pair)
         if not sequences:
             return None
+        for each in sequences:
+            if reason := beyond_embedding(each.ids, self._vocab_size, self._tokenizer):
+                raise UserError(f"the row {reason}")
         if not self._masked:
             sequences = [Tokens(without_padding(each.ids, self._pad_id), None) for each in sequences]
 

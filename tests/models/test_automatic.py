@@ -32,6 +32,7 @@ RESNET = {
     "depths": [2],
     "hidden_size": ...,
 }
+ZAMBA = {"model_type": "zamba2", "layers_block_type": ["mamba", "hybrid"], "chunk_size": 8, **ENCODER}
 # name: the class, the config, the inputs, and the blocks of a layer that stay divided inside at TP 2
 CASES = {
     "opt": ("CausalLM", UNPORTED["opt"], TEXT, 2),
@@ -46,6 +47,7 @@ CASES = {
     "resnet": ("ImageClassification", RESNET, IMAGES, 0),  # convolutions that narrow, and stored buffers
     "qwen3": ("CausalLM", {"model_type": "qwen3"}, TEXT, 2),  # its plan sums the gradients of two norms
     "ctrl": ("CausalLM", {"model_type": "ctrl", "dff": 80, **ENCODER}, TEXT, 0),  # it scales in place
+    "zamba2": ("CausalLM", ZAMBA, TEXT, 0),  # Mamba layers, and an adapter inside the feed-forward block
     "olmo2": ("CausalLM", {"model_type": "olmo2"}, TEXT, 1),  # its plan gathers the heads
 }
 

@@ -12,21 +12,35 @@ from models.families import FAMILIES as PORTS
 from models.families import require_supported
 from tests import oracle, updates
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, UNPORTED
+from tests.tiny import FAMILIES, MOE, UNPORTED
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
 
-CASES = FAMILIES | {
-    "llama": {},
-    "gpt_neox-sequential": FAMILIES["gpt_neox"] | {"use_parallel_residual": False, "attention_bias": False},
-}
+CASES = (
+    FAMILIES
+    | MOE
+    | {
+        "llama": {},
+        "moonlight": MOE["deepseek_v3"]
+        | {"q_lora_rank": None, "rope_parameters": ..., "n_group": 1, "topk_group": 1},
+        "gpt_neox-sequential": FAMILIES["gpt_neox"]
+        | {"use_parallel_residual": False, "attention_bias": False},
+    }
+)
 LAYOUTS = {
     "one": (1, {}),
-    "tp2": (2, {"tp": 2}),
+    "tp2-ep2": (2, {"tp": 2, "ep": 2}),
     "pp2": (2, {"pp": 2}),
     "uneven-tp3-without-sp": (3, {"tp": 3, "sequence": False, "bucket_mb": 0.02}),
     "cp2": (2, {"cp": 2}),
+    "ep2": (2, {"ep": 2, "recompute": True}),
 }
+PAIRS = [
+    (layout, family)
+    for layout in LAYOUTS
+    for family in CASES
+    if layout != "ep2" or family in (*MOE, "moonlight")
+]
 
 
 def run_families(roles, layout, out):
@@ -60,7 +74,8 @@ def launched(roles, tmp_path_factory):
     @cache
     def launch(name):
         (size, layout), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
-        return on_ranks(size, layout, run_families, roles, layout, out), out
+        own = {family: each for family, each in roles.items() if (name, family) in PAIRS}
+        return on_ranks(size, layout, run_families, own, layout, out), out
 
     return launch
 
@@ -70,17 +85,12 @@ def test_every_port_has_a_case():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", CASES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "family"), PAIRS)
 def test_a_family_equals_transformers_and_exports_what_it_loaded(family, layout, roles, launched):
     ranks, out = launched(layout)
     folder, records = roles[family]["actor"].folder, [rank[family] for rank in ranks]
     model, critic = oracle.load(folder), updates.load_critic(folder, roles[family]["critic"].folder)
-
-    def stored(name):  # transformers renames this one on loading
-        return name.replace("lm_head", "embed_out") if "neox" in family else name
-
-    updates.check_update(model, [record["actor"] for record in records], stored)
+    updates.check_update(model, [record["actor"] for record in records])
     updates.check_update(critic, [record["critic"] for record in records])
     updates.check_outputs(model, [record["reference"] for record in records])
     oracle.assert_close(*(load_file(each / "model.safetensors") for each in (out / family, folder)), 0)

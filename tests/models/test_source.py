@@ -1,17 +1,24 @@
 """A model's folder, config and stop tokens."""
 
 import json
+import shlex
 import shutil
+import sys
 
 import pytest
+import sentencepiece
 import torch
 from safetensors.torch import load_file
 
 from models.errors import UserError
 from models.files.weights import open_weights, write_weights
 from models.settings import ModelSettings
+from rlhf import load_config
 from rlhf.roles.policy import Policy
+from rlhf.rollout.environment import Environment
+from rlhf.supervised.methods import SFT
 from tests import oracle
+from tests.tiny import write_jsonl
 
 
 def test_every_named_end_stops_and_the_export_keeps_the_list(tiny, tmp_path):
@@ -34,7 +41,6 @@ def test_overrides_of_rope_act_in_the_old_spelling_too(tiny):
     [
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic' is not supported"),
         ({"hiden_size": 3}, "model.config.hiden_size"),
-        ({"vocab_size": 60}, "its tokenizer has 61 tokens"),
     ],
 )
 def test_a_config_that_cannot_work_is_refused(tiny, changes, message):
@@ -66,3 +72,42 @@ def test_transformers_reads_weights_that_were_written_in_several_files(tiny, tmp
     next(tmp_path.glob("model-00002*")).write_bytes(b"cut")
     with pytest.raises(UserError, match=r"cannot read the weights in .*model-00002"):
         open_weights(tmp_path)
+
+
+def test_a_tokenizer_beyond_the_embedding_serves_until_such_a_token_comes(tiny, tmp_path):
+    rows = [{"prompt": "w7 w59", "completion": " w8"}, {"prompt": "w60 w7", "completion": " w8"}]
+    keys = [f"model.path={tiny(vocab_size=60)}", f"data.train={tmp_path}/rows.jsonl"]
+    rl, sft = load_config([*keys, "rollout.max_response_tokens=4"]), load_config(keys, command="sft")
+    write_jsonl(tmp_path / "rows.jsonl", rows[:1])
+    assert Environment(rl).prompts[0].ids == [7, 59] and len(SFT(sft).train_examples) == 1
+    write_jsonl(tmp_path / "rows.jsonl", rows)
+    for start in lambda: Environment(rl), lambda: SFT(sft):
+        with pytest.raises(UserError, match=r"rows.jsonl.* 2: .*'w60' with the id 60.* only 60 tokens"):
+            start()
+
+
+def test_a_sentencepiece_model_alone_is_a_tokenizer(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the cat sat on the mat", "a rat ate the hat"]),
+        model_prefix=str(folder / "tokenizer"),
+        model_type="bpe",
+        vocab_size=30,
+    )
+    expected = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode("the rat sat")
+    tokenizer = Policy.open(ModelSettings(path=str(folder))).tokenizer
+    assert tokenizer.encode("the rat sat", add_special_tokens=False) == expected
+
+
+def test_the_command_that_is_given_converts_pickled_weights(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny(), tmp_path / "my model", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors = load_file(tiny() / "model.safetensors")
+    torch.save(tensors, folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"set model\.path=converted") as refusal:
+        Policy.open(ModelSettings(path=str(folder)))
+    _, _, script, *arguments = shlex.split(str(refusal.value).splitlines()[1])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["-c", *arguments])
+    exec(script, {})
+    converted = Policy.open(ModelSettings(path="converted")).folder
+    torch.testing.assert_close(load_file(converted / "model.safetensors"), tensors, atol=0, rtol=0)

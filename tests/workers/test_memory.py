@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from models.files.adapters import Lora, SoftPrompt
 from tests import oracle
 from tests.ranks import on_ranks
-from tests.tiny import SHARED, UNPORTED, needs_shared
+from tests.tiny import MOE, SHARED, UNPORTED, needs_shared
 from workers.batch import Batch
 from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place
@@ -25,6 +25,7 @@ LAYOUTS = {
     "pp2-interleaved-cp2": (4, {"pp": 2, "vpp": 2, "cp": 2, "bucket_mb": 0.02}, "float32", None),
     "tp2-dp2-lora": (4, {"tp": 2}, "bfloat16", Lora(4, 4, 0)),
     "tp2-pp2-soft-prompt": (4, {"tp": 2, "pp": 2}, "float32", SoftPrompt((7, 8, 9))),
+    "tp2-dp2-ep2-uneven": (4, {"tp": 2, "ep": 2, "bucket_mb": 0.02}, "bfloat16", None),
     "tp2-without-a-port": (2, {"tp": 2}, "float32", None),
 }
 
@@ -46,7 +47,7 @@ def held_after_an_update(spec):
         weights, gradients, optimizer = storages(parameters), {}, {}
         if role.optimizer:
             worker.train(name, oracle.random_batch(), oracle.weighted_sum, 1e-3, 1.0)
-            states = model.optimizer._adam.state.items()
+            states = [(run.master, run.state) for run in model.optimizer._runs.values()]
             gradients = storages(each.main_grad for each in parameters if each.requires_grad)
             gradients |= storages(master.grad for master, _ in states)
             optimizer = storages(
@@ -56,7 +57,8 @@ def held_after_an_update(spec):
             sum(each.values()) for each in (weights, gradients, dict(optimizer.items() - weights.items()))
         ]
     sharing = ranks.get_data_parallel_rank(with_context_parallel=True)
-    return (ranks.get_tensor_model_parallel_rank(), ranks.get_pipeline_model_parallel_rank(), sharing), held
+    place = ranks.get_tensor_model_parallel_rank(), ranks.get_pipeline_model_parallel_rank(), sharing
+    return (*place, ranks.get_expert_model_parallel_rank(), ranks.get_expert_data_parallel_rank()), held
 
 
 @pytest.mark.slow
@@ -64,7 +66,7 @@ def held_after_an_update(spec):
 def test_weights_gradients_and_optimizer_equal_every_real_ranks(name, tiny):
     workers, layout, dtype, adapter = LAYOUTS[name]
     config = UNPORTED["opt"] if "port" in name else {"num_hidden_layers": 5, "tie_word_embeddings": True}
-    folder = tiny(**config)
+    folder = tiny(**MOE["qwen2_moe"] if "ep" in layout else config)
     roles = {
         "actor": replace(oracle.role_of(folder, optimizer=AdamSettings()), adapter=adapter),
         "reference": oracle.role_of(folder),
@@ -89,13 +91,13 @@ def saved_by_one_layer(role, tokens):
     from workers.training.model import MegatronModel
 
     torch.compiler.set_stance("default")
-    for module, name in (attention, "_rotate"), (mlp, "_activate"), (norms, "_rms_norm"):
+    for module, name in (attention, "rotate"), (mlp, "activate"), (norms, "_rms_norm"):
         setattr(module, name, torch.compile(getattr(module, name), backend="aot_eager_decomp_partition"))
     (stage,) = MegatronModel(role, ParallelSettings(), torch.bfloat16, tokens).stages
     batch = Batch.of([[5]], [[5] * (tokens - 1)], [0])
     packed, saved = pack(batch.prompts(), [batch.response_ids], [0]), []
     hidden = torch.zeros(tokens, 1, len(stage.norm.weight), dtype=torch.bfloat16, requires_grad=True)
-    rotation = stage.rotary(packed.positions)
+    rotation = stage.rotaries["full_attention"](packed.positions)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
         stage.requires_grad_().layers[0](hidden, packed, rotation)
     shared = storages([*stage.parameters(), *rotation])
@@ -115,7 +117,7 @@ def test_a_layers_activations_are_close_to_what_autograd_saves(tiny):
 
 @needs_shared
 @pytest.mark.parametrize(
-    "name", ["Llama-3.2-3B", "Qwen2.5-7B", "Qwen3-0.6B", "gpt2", "pythia-70m", "opt-125m"]
+    "name", ["Llama-3.2-3B", "Qwen2.5-7B", "Qwen3-0.6B", "Qwen3-30B-A3B", "gpt2", "pythia-70m", "opt-125m"]
 )
 def test_parameters_are_as_many_as_transformers_has(name):
     config = AutoConfig.for_model(**json.loads((SHARED / "bench" / "model_configs.json").read_bytes())[name])

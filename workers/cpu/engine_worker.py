@@ -9,7 +9,7 @@ from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from workers.cpu import speculation
+from workers.cpu import layers, speculation
 
 _FEW_ROWS, _SWAPPED_ROWS = 256, range(9, 65)
 _SAMPLED_AT_ONCE = 4  # rows, whose noise then stays in the cache
@@ -48,6 +48,7 @@ class SleepingWorker(CPUWorker):
         for module in self.model_runner.model.modules():
             if hasattr(module, "cpu_linear"):
                 module.cpu_linear = _linear
+        layers.install(self.model_runner.model)
         # vLLM 0.26's CPU sampler draws noise for every request, then replaces that of each seeded one.
         sampler = self.model_runner.sampler.topk_topp_sampler
         sampler.forward = sampler.forward_native

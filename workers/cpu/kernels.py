@@ -5,12 +5,17 @@ Names and the order of arguments are vLLM's. Caches are (blocks, kv heads, block
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_ACTIVATIONS = (
+    *("silu_and_mul", "mul_and_silu", "gelu_and_mul", "gelu_tanh_and_mul"),
+    *("gelu_new", "gelu_fast", "gelu_quick", "relu_squared"),
+)
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(_FP8).max
 
@@ -87,21 +92,44 @@ def cpu_attention_with_kv_cache(
     sinks: Tensor | None,
     *_: Any,
 ) -> None:
-    if alibi is not None or soft_cap or sinks is not None:
-        raise NotImplementedError("ALiBi, soft-capping and attention sinks do not run on a CPU")
+    is_plain = alibi is None and not soft_cap and sinks is None
     keys, values = _as_rows(key_cache), _as_rows(value_cache)
     for cohort in cohorts:
         if cohort.places is None:
             cohort.places = _places(cohort, block_table, key_cache)
         queries = query[cohort.rows].transpose(1, 2)  # (requests, heads, new tokens, head_dim)
-        if cohort.rows.shape[1] == 1 and keys.dtype == torch.float32:
+        if is_plain and cohort.rows.shape[1] == 1 and keys.dtype == torch.float32:
             attended = _decode(queries, keys, values, cohort.places, cohort.mask, scale)
         else:
             key, value = (_as_float(F.embedding(cohort.places, each)) for each in (keys, values))
-            attended = F.scaled_dot_product_attention(
-                queries.float(), key, value, cohort.mask, scale=scale, enable_gqa=True
+            attend = (
+                partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+                if is_plain
+                else partial(_with_altered_scores, scale=scale, alibi=alibi, soft_cap=soft_cap, sinks=sinks)
             )
+            attended = attend(queries.float(), key, value, cohort.mask)
         output[cohort.rows] = attended.transpose(1, 2).to(output.dtype)
+
+
+def _with_altered_scores(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float,
+    alibi: Tensor | None,
+    soft_cap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = query @ key.mT * scale
+    if soft_cap:
+        scores = soft_cap * (scores / soft_cap).tanh()
+    if alibi is not None:
+        scores += alibi[:, None, None] * torch.arange(key.shape[2])
+    scores.masked_fill_(~mask, -torch.inf)
+    total = scores.logsumexp(3, keepdim=True)
+    return (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp() @ value
 
 
 def _as_float(cached: Tensor) -> Tensor:
@@ -192,5 +220,5 @@ def install() -> None:
     vars(torch.ops._C).update(
         {kernel.__name__: kernel for kernel in kernels},
         init_cpu_memory_env=lambda nodes: None,  # NUMA binding is left to the system
-        **dict.fromkeys(("silu_and_mul", "gelu_new", "gelu_fast", "relu_squared"), _looked_up_only),
+        **dict.fromkeys(_ACTIVATIONS, _looked_up_only),
     )

@@ -1,5 +1,6 @@
 """The platform under which vLLM 0.26's official wheel runs on a CPU."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,6 +10,10 @@ from workers.cpu import kernels
 
 
 class TorchCpuPlatform(CpuPlatform):
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        os.environ["VLLM_MLA_DISABLE"] = "1"  # latent attention then runs as plain attention
+
     @classmethod
     def import_kernels(cls) -> None:
         kernels.install()

@@ -1,11 +1,12 @@
 """Estimates of what a pass holds besides the model's state, with compiled layers and FlashAttention."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from math import ceil
 from typing import Self
 
-from models.families import FAMILIES
+from models.families import blueprint_of
+from models.families.blueprint import Blueprint, Experts
 from models.parallel.heads import CHUNK_LOGITS
 from models.parallel.spans import split_heads
 from models.sizes import Sizes, sizes_of
@@ -13,9 +14,10 @@ from workers.settings import ParallelSettings
 from workers.spec import Role
 
 _UNPORTED = 3  # transformers' own layers are not fused, and their batches are padded
+_DELTA_RULE = 20  # copies of a head that transformers' kernel keeps, most of them in float32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
     """What the estimates need of a role, read once: a transformers config is slow to ask."""
 
@@ -24,22 +26,19 @@ class Shape:
     layers: int
     vocabulary: int
     language: bool
+    family: Blueprint | None
     ported: bool
-    gated: bool
-    qk_norms: bool
 
     @classmethod
     def of(cls, role: Role) -> Self:
         config = role.config
-        port = None if role.head == "classifier" else FAMILIES.get(config.model_type)
-        names = port(config).names if port else None
-        return cls(
-            *(sizes_of(config), config.hidden_size, config.num_hidden_layers, config.vocab_size),
-            language=role.head == "language",
-            ported=names is not None,
-            gated=names is None or len(names.mlp_in) == 2,
-            qk_norms=bool(names and names.qk_norms),
-        )
+        family = None if role.head == "classifier" else blueprint_of(config)
+        sizes = sizes_of(config), config.hidden_size, config.num_hidden_layers, config.vocab_size
+        return cls(*sizes, language=role.head == "language", family=family, ported=family is not None)
+
+    @property
+    def experts(self) -> Experts | None:
+        return self.family.experts if self.family else None
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,22 @@ class Pass:
         return ceil(width * self.itemsize * self.micro_tokens / self.layout.cp)
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _inner_width(shape: Shape, tp: int, cp: int) -> int:
     """Of attention and the feed-forward block, on the fullest tensor-parallel rank."""
-    sizes = shape.sizes
+    sizes, family = shape.sizes, shape.family or Blueprint(0)
     shares = split_heads(sizes.heads, sizes.kv_heads, tp)
     queries, keys = (sizes.head_dim * max(map(len, each)) for each in zip(*shares, strict=True))
-    inputs = (queries + 2 * keys) * (2 if shape.qk_norms else 1)  # before such norms, too
-    output = queries * (2 if cp > 1 else 1)  # on both sides of an all-to-all
-    return inputs + output + (3 if shape.gated else 2) * ceil(sizes.mlp_width / tp)
+    attention = (queries + 2 * keys) * (2 if family.names.qk_norms else 1)  # before such norms, too
+    attention += queries * (2 if cp > 1 else 1)  # the output, on both sides of an all-to-all
+    if family.latent:  # the latents before and after their norms, and the output without its padding
+        attention += 2 * (family.latent.keys + (family.latent.queries or 0)) + queries
+    if delta := family.delta_net:
+        attention = max(
+            attention, _DELTA_RULE * ceil(delta.value_heads / tp) * (delta.key_dim + delta.value_dim)
+        )
+    if not (experts := family.experts):
+        return attention + (1 + len(family.names.mlp_in)) * ceil(sizes.mlp_width / tp)
+    # With even loads: each chosen expert's input, inner values and output, and the router's float32 copies.
+    routed = experts.chosen * (2 * shape.hidden + 3 * experts.width) + 2 * (shape.hidden + experts.count)
+    return attention + ceil((routed + 3 * experts.shared_width) / tp)

@@ -12,7 +12,7 @@ from workers.spec import WorkerSpec
 # Rules of thumb for what a step's time is multiplied by.
 _RECOMPUTING, _CRAMPED = 1.3, 1.25
 _OFFLOADING = {"none": 1.0, "optimizer": 1.05, "all": 1.1}
-_DOUBLING = 1.05  # of tensor or context parallelism, in the trainer or the engine
+_DOUBLING = 1.05  # of tensor, context or expert parallelism, in the trainer or the engine
 _OVERHEAD_TOKENS = 256  # what starting a micro-batch costs
 
 
@@ -46,7 +46,7 @@ def cost(spec: WorkerSpec, workers: int) -> float:
     layout, budget = spec.parallel, spec.micro_tokens_on(gpu=True)
     samples = spec.update_samples * layout.replica_size / (workers - spec.engine_workers)  # for each replica
     micro_batches = max(1, min(samples, max(layout.pp, samples * spec.context / 2 / budget)))
-    doublings = log2(layout.tp * layout.cp * (spec.rollout.tp if spec.rollout else 1))
+    doublings = log2(layout.tp * layout.cp * layout.ep * (spec.rollout.tp if spec.rollout else 1))
     return (
         (_RECOMPUTING if layout.recompute else 1)
         * _OFFLOADING[layout.offload or "none"]

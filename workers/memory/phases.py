@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
 
+from models.families.blueprint import Blueprint
 from models.files.adapters import prefix_length
 from models.parallel.spans import split_heads
-from models.sizes import Sizes
-from workers.memory.activations import Pass
+from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place, State
 from workers.settings import ENGINE_LIMITS, ParallelSettings
 from workers.spec import WorkerSpec
@@ -54,9 +54,7 @@ def estimate(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter
     """Unless the settings fix its share, the engine takes what it can use of what `capacity` leaves."""
     phases: dict[str, Parts] = {}
     host = 0
-    for place in _fullest_places(
-        counter.shape(spec.roles["actor"]).sizes, spec.parallel.tp, spec.parallel.pp
-    ):
+    for place in _fullest_places(counter.shape(spec.roles["actor"]), spec.parallel.tp, spec.parallel.pp):
         rank = _Rank(spec, workers - spec.engine_workers, place, counter)
         host = max(host, rank.host())
         for name, parts in rank.phases():
@@ -83,6 +81,7 @@ def _with_engine(
 
     per_token = cache_bytes_per_token(spec, counter)
     one = per_token * (spec.context + prefix_length(actor.adapter) + 32)  # blocks are rounded up
+    one += _recurrent_bytes(shape, tp)
     in_flight = spec.step_samples * min(spec.rollout.segments, 2)  # most carried samples have ended
     wanted = one * min(most_sequences, ceil(in_flight * tp / (spec.engine_workers or workers)))
     if arguments.get("kv_cache_memory_bytes"):
@@ -106,7 +105,19 @@ def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:
     """On one rank of an engine."""
     assert spec.rollout
     shape, itemsize = counter.shape(spec.roles["actor"]), 1 if spec.rollout.fp8 else counter.itemsize
-    return 2 * shape.layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
+    family = shape.family or Blueprint(0)
+    if family.latent:  # every rank holds the whole latent
+        return shape.layers * (family.latent.keys + family.latent.rotated) * itemsize
+    layers = shape.layers - family.layer_types.count("linear_attention")
+    return 2 * layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
+
+
+def _recurrent_bytes(shape: Shape, tp: int) -> int:
+    """The float32 state of linear attention, for one sequence on one rank."""
+    if not (shape.family and (delta := shape.family.delta_net)):
+        return 0
+    layers = shape.family.layer_types.count("linear_attention")
+    return 4 * layers * ceil(delta.value_heads / tp) * delta.key_dim * delta.value_dim
 
 
 def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
@@ -114,11 +125,14 @@ def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
     return sum(12 * counter.whole(role).trained for role in spec.roles.values() if role.optimizer)
 
 
-@functools.cache
-def _fullest_places(sizes: Sizes, tp: int, pp: int) -> list[Place]:
+@functools.lru_cache(maxsize=1024)
+def _fullest_places(shape: Shape, tp: int, pp: int) -> list[Place]:
     """Earlier ranks get the larger parts of all but the heads, and the last stage has the output layer."""
-    queries = [len(each) for each, _ in split_heads(sizes.heads, sizes.kv_heads, tp)]
-    return [Place(rank, stage) for rank in {0, queries.index(max(queries))} for stage in {0, pp - 1}]
+    queries = [len(each) for each, _ in split_heads(shape.sizes.heads, shape.sizes.kv_heads, tp)]
+    stages = {0, pp - 1}
+    if shape.experts and len(shape.experts.layers) < shape.layers:  # the first stage's may be dense
+        stages.add(min(1, pp - 1))
+    return [Place(rank, stage) for rank in {0, queries.index(max(queries))} for stage in stages]
 
 
 class _Rank:
@@ -139,7 +153,7 @@ class _Rank:
         trained = {name: state for name, state in self._states.items() if spec.roles[name].optimizer}
         yield from (("start", parts) for parts in self._starting())
         if spec.rollout:
-            bucket = max(spec.parallel.bucket_bytes, self._counter.whole(spec.roles["actor"]).largest)
+            bucket = max(spec.parallel.bucket_bytes, self._counter.whole(spec.roles["actor"]).largest_dense)
             # On its way to other devices, a bucket is copied once more.
             yield "sync", self._holding("actor").plus(activations=bucket * (2 if spec.engine_workers else 1))
             yield "generate", Parts(runtime=self._runtime) if spec.engine_workers else self._holding(None)

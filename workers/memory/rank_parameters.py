@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForSequenceClassification
 
+from models.families import experts_of
 from models.parallel.stage import parallel_config
 from models.registry import stage_class
 from workers.settings import ParallelSettings
@@ -22,9 +23,13 @@ from workers.spec import Role
 def parameters_of(
     role: Role, layout: ParallelSettings, tp_rank: int, pp_rank: int
 ) -> list[list[nn.Parameter]]:
-    """Those of each of the rank's chunks, in order. An adapter has frozen the rest."""
+    """Those of each of the rank's chunks, in order. An adapter has frozen the rest.
+
+    Of each layer's experts there is only one, since they are all alike.
+    """
+    experts = experts_of(role.config)
     with (
-        _as_rank(layout, tp_rank, pp_rank),
+        _as_rank(layout, tp_rank, pp_rank, experts.count if experts else 1),
         torch.device("meta"),
         _StayOnMeta(),
         warnings.catch_warnings(action="ignore"),
@@ -56,11 +61,12 @@ class _Group:
 
 
 @contextmanager
-def _as_rank(layout: ParallelSettings, tp_rank: int, pp_rank: int) -> Iterator[None]:
+def _as_rank(layout: ParallelSettings, tp_rank: int, pp_rank: int, ep: int) -> Iterator[None]:
     """All that building a model asks of torch and of megatron-core 0.21."""
     state: dict[str, Any] = {
         "_TENSOR_MODEL_PARALLEL_GROUP": _Group(layout.tp, tp_rank),
         "_CONTEXT_PARALLEL_GROUP": _Group(1),
+        "_EXPERT_MODEL_PARALLEL_GROUP": _Group(ep),
         "_DATA_PARALLEL_GROUP": _Group(1),
         "_MPU_PIPELINE_MODEL_PARALLEL_WORLD_SIZE": layout.pp,
         "_MPU_PIPELINE_MODEL_PARALLEL_RANK": pp_rank,

@@ -7,6 +7,8 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import nn
 
+from models.parallel.grouped import of_experts
+from models.parallel.spans import split
 from workers.memory.activations import Shape
 from workers.memory.rank_parameters import parameters_of
 from workers.settings import ParallelSettings
@@ -19,6 +21,8 @@ class Place(NamedTuple):
     tp: int = 0
     pp: int = 0
     dp: int = 0  # among the data- and context-parallel ranks, which share the optimizer
+    ep: int = 0
+    expert_dp: int = 0  # among the ranks that hold the same experts
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class State:
     gradients: int
     optimizer: int
     largest: int  # of one parameter
+    largest_dense: int  # of one that is no stack of experts
     parameters: int  # numbers, without the buffers' padding
     trained: int  # numbers that this rank updates
 
@@ -59,39 +64,76 @@ class ByteCounter:
             layout.vpp,
             *place[:2],
         )
-        sharers = workers // (layout.tp * layout.pp) if role.optimizer else 0
-        if (key := (model, sharers, place.dp, layout.bucket_mb)) not in self._counted:
+        experts = self.shape(role).experts
+        ep = min(layout.ep, experts.count) if experts else 1
+        # By whether they are experts': how many ranks share these parameters' optimizer, and which this is.
+        sharing = {
+            False: (workers // (layout.tp * layout.pp), place.dp),
+            True: (workers // (ep * layout.pp), place.expert_dp),
+        }
+        held = len(split(experts.count, ep)[place.ep]) if experts else 0
+        if (
+            key := (model, bool(role.optimizer), *sharing.values(), held, layout.bucket_mb)
+        ) not in self._counted:
             if model not in self._built:
                 self._built[model] = parameters_of(role, layout, place.tp, place.pp)
+            chunks = [
+                [_times(held, x) if _is_expert(x) else x for x in chunk] for chunk in self._built[model]
+            ]
             # As `Trainer` and Megatron's DDP decide it.
-            bucket = max(1, layout.bucket_bytes // _FLOAT32) if sharers > 1 and not place.pp else None
-            self._counted[key] = self._count(self._built[model], sharers, place.dp, bucket)
+            bucket = (
+                max(1, layout.bucket_bytes // _FLOAT32) if sharing[False][0] > 1 and not place.pp else None
+            )
+            self._counted[key] = self._count(chunks, sharing if role.optimizer else {}, bucket)
         return self._counted[key]
 
     def whole(self, role: Role, tp: int = 1) -> State:
-        """Without pipelining or data parallelism."""
-        return self.state(role, ParallelSettings(tp=tp), tp, Place())
+        """Without pipelining or data parallelism. As in an engine, `tp` divides the experts too."""
+        return self.state(role, ParallelSettings(tp=tp, ep=tp), tp, Place())
 
-    def _count(self, chunks: list[list[nn.Parameter]], sharers: int, rank: int, bucket: int | None) -> State:
-        frozen = [each.numel() for chunk in chunks for each in chunk if not (sharers and each.requires_grad)]
+    def active(self, role: Role) -> int:
+        """The parameters that one token passes through."""
+        shape, count = self.shape(role), self.whole(role).parameters
+        if not (experts := shape.experts):
+            return count
+        return (
+            count - len(experts.layers) * (experts.count - experts.chosen) * 3 * experts.width * shape.hidden
+        )
+
+    def _count(
+        self, chunks: list[list[nn.Parameter]], sharing: dict[bool, tuple[int, int]], bucket: int | None
+    ) -> State:
+        everything = [each for chunk in chunks for each in chunk]
+        frozen = [each.numel() for each in everything if not (sharing and each.requires_grad)]
         buffers, shards = [], []
-        for chunk in chunks if sharers else ():
+        for chunk in chunks if sharing else ():
             trained = [each for each in chunk if each.requires_grad]
             reduction = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-            for buffer in DistributedOptimizer.compute_full_param_layout(
-                trained, bucket, sharers, reduction
-            ).layouts.values():
+            for kind, buffer in DistributedOptimizer.compute_full_param_layout(
+                trained, bucket, sharing[False][0], reduction, sharing[True][0]
+            ).layouts.items():
                 buffers.append(buffer.bucket_indices[-1][1])
-                shards += _shards(buffer, sharers, rank)
+                shards += _shards(buffer, *sharing[kind.is_expert_parallel])
         copies = 2 if self.itemsize == _FLOAT32 else 3  # Adam's moments, and a master unless the weights are
         return State(
             weights=self.itemsize * sum(frozen + buffers),
             gradients=_FLOAT32 * sum(buffers),
             optimizer=copies * _FLOAT32 * sum(shards),
-            largest=self.itemsize * max(each.numel() for chunk in chunks for each in chunk),
-            parameters=sum(each.numel() for chunk in chunks for each in chunk),
+            largest=self.itemsize * max(each.numel() for each in everything),
+            largest_dense=self.itemsize * max(each.numel() for each in everything if not _is_expert(each)),
+            parameters=sum(each.numel() for each in everything),
             trained=sum(shards),
         )
+
+
+def _is_expert(parameter: nn.Parameter) -> bool:
+    return not getattr(parameter, "allreduce", True)
+
+
+def _times(count: int, expert: nn.Parameter) -> nn.Parameter:
+    return of_experts(
+        nn.Parameter(expert.new_empty(count * len(expert), expert.shape[1]), expert.requires_grad)
+    )
 
 
 def _shards(buffer: Any, sharers: int, rank: int) -> list[int]:

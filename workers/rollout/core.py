@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from vllm import LLM, SamplingParams
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
@@ -23,7 +24,7 @@ from vllm.v1.request import RequestStatus
 from models.errors import UserError
 from workers.rollout.speculation import medusa_weights
 from workers.rollout.stop import StopStrings
-from workers.spec import Completion, Request, Sampling
+from workers.spec import Completion, Request
 
 
 class Core:
@@ -33,7 +34,9 @@ class Core:
         self._stop_strings: dict[str, StopStrings] = {}
         self._llm, self._client = llm, llm.llm_engine.engine_core
         self._core = self._client.engine_core
-        self._responses: dict[str, tuple[list[int], list[float]]] = {}  # the ids and log-probs so far
+        self._responses: dict[
+            str, tuple[list[int], list[float], list[np.ndarray]]
+        ] = {}  # ids, log-probs, routes
         self.steps = 0  # passes through the model so far
         if llm.llm_engine.vllm_config.speculative_config is None:  # a draft needs room beyond its token
             _skip_needless_allocations(self._core.scheduler)
@@ -44,12 +47,12 @@ class Core:
         inputs = _inputs(request.prompt, prefix)
         for index in range(request.sampling.samples):
             name = str(request.number + index)
-            self._responses[name] = ([], [])
+            self._responses[name] = ([], [], [])
             if request.sampling.stop:
                 self._stop_strings[name] = StopStrings(
                     self._tokenizer(), request.sampling.stop, request.prompt, request.sampled
                 )
-            _submit(self._llm, name, inputs, request.seed + index, request.sampling)
+            _submit(self._llm, name, inputs, request.seed + index, request)
 
     def advance(self, steps: int) -> list[Completion]:
         """Make up to so many steps, or all that remain once no response does. Returns those that ended."""
@@ -77,7 +80,7 @@ class Core:
             name, reason = output.request_id, output.finish_reason
             if name not in self._responses:  # it met a stop string while this step was under way
                 continue
-            ids, logprobs = self._responses[name]
+            ids, logprobs, routes = self._responses[name]
             for at, token in enumerate(output.new_token_ids):  # several, where a draft was accepted
                 ids.append(token)
                 logprobs.append(output.new_logprobs.logprobs.item(at, 0))
@@ -85,6 +88,9 @@ class Core:
                     self._client.abort_requests([] if reason is not None else [name])
                     reason = FinishReason.STOP
                     break
+            if output.routed_experts is not None:  # without those of a draft's tokens beyond a stop string
+                cut = len(output.new_token_ids) - at - 1
+                routes.append(output.routed_experts[: len(output.routed_experts) - cut].copy())
             if reason is None:
                 continue
             if reason not in (FinishReason.STOP, FinishReason.LENGTH):
@@ -92,7 +98,13 @@ class Core:
             del self._responses[name]
             self._stop_strings.pop(name, None)
             arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
-            yield Completion(int(name), *arrays, truncated=reason == FinishReason.LENGTH)
+            yield Completion(int(name), *arrays, reason == FinishReason.LENGTH, _joined_routes(routes))
+
+
+def _joined_routes(parts: list[np.ndarray]) -> np.ndarray | None:
+    if not parts:
+        return None
+    return np.concatenate(parts, dtype=np.uint8 if parts[0].itemsize == 1 else np.int16)  # torch lacks uint16
 
 
 def loose_tensors(model: nn.Module) -> list[Tensor]:
@@ -120,6 +132,16 @@ def draft_tensors(llm: LLM, policy: nn.Module) -> list[Tensor]:
     shared = {each.untyped_storage().data_ptr() for each in (*policy.parameters(), *policy.buffers())}
     tensors = [*draft.parameters(), *draft.buffers(), *loose_tensors(draft)]
     return [each for each in tensors if each.untyped_storage().data_ptr() not in shared]
+
+
+def derive_weights(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """After a sync, latent attention makes two weights of its own anew. Returns their names."""
+    derived = set()
+    for name, module in model.named_modules():
+        if isinstance(module, MLAAttention):
+            module.process_weights_after_loading(dtype)
+            derived |= {f"{name}.W_UV", f"{name}.W_UK_T"}
+    return derived
 
 
 @contextmanager
@@ -166,7 +188,8 @@ def _inputs(prompt: list[int], prefix: torch.Tensor | None) -> dict[str, Any]:
     }
 
 
-def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, sampling: Sampling) -> None:
+def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, asked: Request) -> None:
+    sampling = asked.sampling
     parameters = SamplingParams(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -176,6 +199,7 @@ def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, sampling: Sa
         detokenize=False,
         ignore_eos=True,  # the stop ids are the only definition of an end
         skip_clone=True,
+        routed_experts_prompt_start=asked.known_routes,
     )
     request = llm.llm_engine.input_processor.process_inputs(
         name, inputs, parameters, supported_tasks=("generate",)

@@ -14,13 +14,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from vllm import LLM, EngineArgs, ModelRegistry, envs
+from vllm import LLM, EngineArgs, envs
 
 from models.errors import UserError
+from models.families import experts_of
 from models.files.adapters import SOFT_PROMPT
-from models.files.source import without_quantization
 from models.sizes import sizes_of
-from workers.rollout.core import Core, draft_tensors, loose_tensors, quantising, skip_router_warm_up
+from workers.rollout.architectures import engine_config, engine_names, register_model_class
+from workers.rollout.core import (
+    Core,
+    derive_weights,
+    draft_tensors,
+    loose_tensors,
+    quantising,
+    skip_router_warm_up,
+)
 from workers.rollout.speculation import speculative_config
 from workers.settings import ENGINE_LIMITS, FP8_NEEDS_BFLOAT16, RolloutSettings
 from workers.spec import Completions, Request
@@ -54,7 +62,7 @@ class Engine:
         self.dtype, self._is_quantised = dtype, settings.fp8
         self._prefix: Tensor | None = None
         on_gpu = torch.cuda.is_available()
-        defaults = _gpu_defaults(settings) if on_gpu else _cpu_defaults(config, dtype, context)
+        defaults = _gpu_defaults(config, settings) if on_gpu else _cpu_defaults(config, dtype, context)
         if prefix:
             defaults["enable_prompt_embeds"] = True
             if "enable_prompt_embeds" in settings.engine:
@@ -67,7 +75,8 @@ class Engine:
             defaults |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
         if speculation := speculative_config(settings, config.hidden_size):
             defaults["speculative_config"] = speculation | {"disable_padded_drafter_batch": not on_gpu}
-        _import_model_class(config)
+        register_model_class(config)
+        self._names = engine_names(config)
         if on_gpu:
             skip_router_warm_up()
         self.llm = LLM(
@@ -81,6 +90,7 @@ class Engine:
             generation_config="vllm",
             logprobs_mode="processed_logprobs",  # after the temperature
             enable_sleep_mode=on_gpu,
+            enable_return_routed_experts=settings.replay_routes,
             **merged_arguments(defaults, settings.engine),
         )
         self._core = Core(self.llm, cache(tokenizer))
@@ -109,12 +119,13 @@ class Engine:
                     self._prefix = bucket.pop(SOFT_PROMPT).to("cpu", copy=True)
                 # To quantise, vLLM holds on to a tensor until its layer is whole, and a bucket is reused.
                 tensors = (
-                    (name, each.clone() if self._is_quantised else each) for name, each in bucket.items()
+                    (self._names.get(name, name), each.clone() if self._is_quantised else each)
+                    for name, each in bucket.items()
                 )
                 loaded |= self._model.load_weights(tensors)
-        needed = {name for name, _ in self._model.named_parameters() if not _is_scale(name, loaded)}
-        if missing := needed - loaded:
-            raise RuntimeError(f"the trainer gave the engine no weights for {sorted(missing)}")
+        loaded |= derive_weights(self._model, self.dtype)
+        if missing := _not_loaded(self._model, loaded):
+            raise RuntimeError(f"the trainer gave the engine no weights for {missing}")
 
     def wake(self, version: int) -> None:
         """After `load`: take the KV cache back, empty."""
@@ -136,9 +147,15 @@ class Engine:
         )
 
 
-def _is_scale(name: str, loaded: set[str]) -> bool:
-    """Quantising a weight makes its scale."""
-    return name.endswith("weight_scale") and name.removesuffix("_scale") in loaded
+def _not_loaded(model: torch.nn.Module, loaded: set[str]) -> list[str]:
+    """vLLM 0.26 reports a parameter under any of its names, and experts without their inner module."""
+    named = {
+        name.replace(".routed_experts", ""): x for name, x in model.named_parameters(remove_duplicate=False)
+    }
+    loaded = {name.replace(".routed_experts", "") for name in loaded}
+    loaded |= {f"{name}_scale" for name in loaded}  # quantising a weight makes its scale
+    filled = {id(named[name]) for name in loaded & named.keys()}
+    return sorted(name for name, parameter in named.items() if id(parameter) not in filled)
 
 
 def merged_arguments(ours: dict[str, Any], users: dict[str, Any], key: str = "rollout.engine") -> dict:
@@ -154,8 +171,8 @@ def merged_arguments(ours: dict[str, Any], users: dict[str, Any], key: str = "ro
 
 
 def _config_folder(config: PreTrainedConfig) -> str:
-    """The trainer's very config, and nothing else, under a stable path: vLLM caches kernels by it."""
-    text = without_quantization(config).to_json_string()
+    """The config, and nothing else, under a stable path: vLLM caches kernels by it."""
+    text = engine_config(config).to_json_string()
     folder = Path(envs.VLLM_CACHE_ROOT, "rlhf", hashlib.sha256(text.encode()).hexdigest()[:32])
     folder.mkdir(parents=True, exist_ok=True)
     (own := folder / uuid.uuid4().hex).write_text(text)
@@ -163,23 +180,13 @@ def _config_folder(config: PreTrainedConfig) -> str:
     return str(folder)
 
 
-def _import_model_class(config: PreTrainedConfig) -> None:
-    """vLLM 0.26 would inspect it in a new process, which imports all of vLLM again."""
-    names = ModelRegistry.models.keys() & (config.architectures or ())
-    if config.architectures and not names:
-        raise UserError(
-            f"model.path: vLLM has none of the architectures in its config.json, {config.architectures}, "
-            "so it cannot sample; use another model"
-        )
-    for name in names:
-        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
-
-
-def _gpu_defaults(settings: RolloutSettings) -> dict[str, Any]:
+def _gpu_defaults(config: PreTrainedConfig, settings: RolloutSettings) -> dict[str, Any]:
     defaults: dict[str, Any] = {"gpu_memory_utilization": 0.4, **ENGINE_LIMITS}
     if settings.tp > 1:  # Ray shows each worker only its own GPU, and these need to see their peers'
         defaults["disable_custom_all_reduce"] = True
         defaults["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    if experts_of(config):  # the other kernels rearrange the weights, and some of them hide the routes
+        defaults["moe_backend"] = "triton"
     if settings.temperature != 1:  # vLLM 0.26 would round the divided logits to bfloat16 again
         defaults["hf_overrides"] = {"head_dtype": "float32"}
     return defaults

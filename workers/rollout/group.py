@@ -101,8 +101,6 @@ def divided(requests: Sequence[Request], engines: int) -> list[Request]:
         for start, stop in pairwise(samples * part // wanted for part in range(wanted + 1)):
             sampling = replace(request.sampling, samples=stop - start)
             parts.append(
-                Request(
-                    request.number + start, request.prompt, request.seed + start, sampling, request.sampled
-                )
+                replace(request, number=request.number + start, seed=request.seed + start, sampling=sampling)
             )
     return parts

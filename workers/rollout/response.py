@@ -19,14 +19,24 @@ class Response:
     versions: np.ndarray = field(default_factory=partial(np.empty, 0, np.int32))  # of the weights
     has_ended: bool = False
     truncated: bool = False
+    routes: np.ndarray | None = None  # as in a `Completion`
 
-    def request(self, number: int, prompt: list[int], seed: int, sampling: Sampling, tokens: int) -> Request:
-        """The request for at most so many more tokens. `seed` is that of the first segment."""
+    def request(
+        self,
+        number: int,
+        prompt: list[int],
+        seed: int,
+        sampling: Sampling,
+        tokens: int,
+        known_routes: int = 0,
+    ) -> Request:
+        """The request for at most so many more tokens. `seed` and `known_routes` are the first segment's."""
         sampled = len(self.ids)
         segment = replace(sampling, samples=1, max_tokens=min(tokens, sampling.max_tokens - sampled))
         # The first seed would bring back the noise that chose the first tokens, and so bias the rest.
         own_seed = seed_of(seed, sampled) if sampled else seed
-        return Request(number, prompt + self.ids.tolist(), own_seed, segment, sampled)
+        known = len(prompt) + sampled - 1 if sampled else known_routes
+        return Request(number, prompt + self.ids.tolist(), own_seed, segment, sampled, known)
 
     def extended(self, segment: Completion, version: int, limit: int) -> Self:
         """With this segment at its end. `limit` is the most tokens that the whole response may have."""
@@ -38,6 +48,7 @@ class Response:
             versions=_joined(self.versions, np.broadcast_to(np.int32(version), len(segment.ids))),
             has_ended=truncated or not segment.truncated,
             truncated=truncated,
+            routes=segment.routes if self.routes is None else np.concatenate([self.routes, segment.routes]),
         )
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from models.errors import UserError
 from models.files import storage
+from models.files.weights import dtype_of
 
 INDEX, FROZEN = "index.json", "frozen.json"
 ITEM_BYTES = 4
@@ -109,7 +110,7 @@ class StoredState:
     def weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under their Hugging Face names, one at a time."""
         for key in sorted(key for key in self.shapes if key.startswith(_WEIGHTS)):
-            whole = torch.empty(self.shapes[key], dtype=dtype)
+            whole = torch.empty(self.shapes[key], dtype=dtype_of(key, dtype))
             self.fill(key, [0] * whole.ndim, whole)
             yield key.removeprefix(_WEIGHTS), whole
 

@@ -39,7 +39,7 @@ class TrainerGroup:
         replicas = self._replicas
         if self.spec.roles[role].head == "classifier":  # every tensor-parallel group has all its layers
             replicas = [rank // self.spec.parallel.tp for rank in range(len(replicas))]
-        rows_by_replica, shares = self._share(batch.bare(), replicas)
+        rows_by_replica, shares = self._share(role, batch.bare(), replicas)
         rows_by_rank = [rows_by_replica[replica] for replica in replicas]
         call = self._actors.start(
             _forward, ((role, share, temperature, only) for share in shares), f"forward {role}"
@@ -50,7 +50,7 @@ class TrainerGroup:
         self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0
     ) -> Pending[Update]:
         """One optimizer step on the sum of the loss over the batch."""
-        _, shares = self._share(batch, self._replicas)
+        _, shares = self._share(role, batch, self._replicas)
         arguments = (("trainer", "train", role, share, loss, lr, temperature) for share in shares)
         return self._actors.start(process.call, arguments, f"train {role}").then(_summed)
 
@@ -85,8 +85,9 @@ class TrainerGroup:
             process.call, [("trainer", method, *arguments)] * self.size, _PHASES.get(method, method)
         )
 
-    def _share(self, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:
+    def _share(self, role: str, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:
         """Each replica's rows, and each rank's share. Shares are made lazily, so the first starts early."""
+        batch = batch if role == "actor" else batch.without_routes()  # other models route for themselves
         rows = rank_shares(batch, max(replicas) + 1)
         share_of = cache(lambda replica: ray.put(Share(batch, rows[replica])))
         return rows, map(share_of, replicas)

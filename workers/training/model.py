@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
+from models.families import experts_of
 from models.files.adapters import prefix_length
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
@@ -28,7 +29,7 @@ _FILLER = Batch.of([[0]], [[0]], [0])
 class MegatronModel:
     def __init__(self, role: Role, layout: ParallelSettings, dtype: torch.dtype, micro_tokens: int) -> None:
         assert role.head != "classifier"
-        self.layout, self.micro_tokens = layout, micro_tokens
+        self.layout, self.micro_tokens, self.experts = layout, micro_tokens, experts_of(role.config)
         self.config = parallel_config(role.config, dtype, layout.sequence)
         self.stages = [
             stage_class(role.config)(role.config, self.config, role.head, chunk, bool(layout.recompute))
@@ -76,7 +77,7 @@ class MegatronModel:
         for _, part, outputs in results:
             scores = {"scores": outputs.pop("scores").cpu()} if "scores" in outputs else {}
             per_token = {name: column.cpu() for name, column in outputs.items()}
-            parts.append(replace(part, per_token=per_token, per_response=scores))
+            parts.append(replace(part, per_token=per_token, per_response=scores, per_prompt_token={}))
         order = torch.tensor([row for rows, _, _ in results for row in rows])
         return Batch.concatenate(parts).select(order.argsort())
 
@@ -89,11 +90,15 @@ class MegatronModel:
         round_size, fewest = (layout.pp, 2 * layout.pp) if layout.vpp > 1 else (1, 1)
         plan = micro_batches(self._as_computed(batch), self.micro_tokens, aim=max(layout.pp, fewest))
         parts = [batch.select(rows) for rows in plan]
-        # A rank without work still joins the gradient reduction.
-        fillers = max(-len(parts) % round_size, fewest - len(parts))
+        # A rank without work still joins the gradient reduction, and still serves its experts.
+        count = max(
+            fewest, self._most_of_any_replica(len(parts)) if self.experts and layout.ep > 1 else len(parts)
+        )
         # All go to the device beforehand, so that no micro-batch waits for the host.
         inputs = [self._inputs(part, loss) for part in parts]
-        inputs += [self._inputs(_FILLER, _weightless)] * fillers
+        packed, filler, _ = self._inputs(_FILLER, _weightless)
+        fillers = count + -count % round_size - len(parts)
+        inputs += [(replace(packed, is_filler=True), filler, _weightless)] * fillers
 
         def step(remaining: Iterator[tuple[Pack, Batch, Loss]], model: nn.Module) -> tuple[Any, Callable]:
             packed, part, loss = next(remaining)
@@ -116,6 +121,13 @@ class MegatronModel:
         if parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank():
             return []
         return list(zip(plan, parts, results, strict=False))  # fillers come last
+
+    def _most_of_any_replica(self, count: int) -> int:
+        most = torch.tensor(count, device=self.device)
+        torch.distributed.all_reduce(
+            most, torch.distributed.ReduceOp.MAX, parallel_state.get_data_parallel_group()
+        )
+        return max(count, int(most))
 
     def _as_computed(self, batch: Batch) -> Batch:
         """Only its lengths have a meaning: they are what the batch costs this model."""
@@ -140,10 +152,15 @@ class MegatronModel:
         wanted = None
         if afters and "mask" in part:  # with every response's last token, so that the heads have work
             wanted = part["mask"].bool().index_fill(0, part.response_lengths.cumsum(0) - 1, True)
-        packed = pack(
-            prompts, part.split(part.response_ids), part.group.tolist(), None, afters, wanted, self._shares
-        )
-        return packed.to(self.device), part.to(self.device), loss
+        routes = None
+        if "routes" in part.per_prompt_token:
+            routes = (
+                part.per_prompt_token["routes"].split(part.prompt_lengths.tolist()),
+                part.split(part["routes"]),
+            )
+        responses, group = part.split(part.response_ids), part.group.tolist()
+        packed = pack(prompts, responses, group, None, afters, wanted, self._shares, routes)
+        return packed.to(self.device), part.without_routes().to(self.device), loss
 
 
 def _weightless(outputs: Mapping[str, Tensor], _: Batch) -> tuple[Tensor, Columns]:

@@ -22,6 +22,12 @@ class Block(NamedTuple):
     values: Tensor  # a view
 
 
+class _Run(NamedTuple):
+    start: int  # in the flattened parameter
+    master: Any
+    state: dict[str, Tensor]  # Adam's
+
+
 class Optimizer:
     def __init__(self, chunks: list[Any], settings: AdamSettings, offload: bool) -> None:
         self._chunks, self._settings, self._offload = chunks, settings, offload
@@ -30,28 +36,23 @@ class Optimizer:
         config = OptimizerConfig(
             lr=0.0, bf16=dtype == torch.bfloat16, params_dtype=dtype, use_distributed_optimizer=True
         )
-        (self._sharded,) = get_megatron_optimizer(config, chunks).chained_optimizers
-        # Megatron picks its Adam by what is installed. Torch's fused one behaves alike everywhere.
-        groups = [
-            {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
-            for group in self._sharded.optimizer.param_groups
-        ]
-        betas = (settings.adam_beta1, settings.adam_beta2)
-        self._adam = torch.optim.AdamW(groups, betas=betas, eps=settings.adam_eps, fused=True)
-        self._sharded.optimizer = self._adam
+        # One for the experts, if there are any, and one for all else.
+        self._sharded = get_megatron_optimizer(config, chunks).chained_optimizers
         self.updates = 0
 
         # This rank updates a flat run of each of these parameters, in a float32 master copy.
-        self._masters = {
-            parameter: groups[group]["params"][place]
-            for parameter, (group, place) in self._sharded.model_param_group_index_map.items()
-        }
+        self._runs: dict[Tensor, _Run] = {}
         state: list[Tensor] = []
-        for master in self._masters.values():
-            moments = {name: torch.zeros_like(master) for name in MOMENTS}
-            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
-            # In float32 the master is a view of the weights themselves.
-            state += moments.values() if dtype == torch.float32 else [master, *moments.values()]
+        for sharded in self._sharded:
+            adam = self._replace_adam(sharded)
+            for parameter, (group, place) in sharded.model_param_group_index_map.items():
+                master = adam.param_groups[group]["params"][place]
+                moments = {name: torch.zeros_like(master) for name in MOMENTS}
+                adam.state[master] = {"step": master.new_zeros(()), **moments}
+                start = sharded._get_model_param_range_map(parameter)["param"].start
+                self._runs[parameter] = _Run(start, master, adam.state[master])
+                # In float32 the master is a view of the weights themselves.
+                state += moments.values() if parameter.dtype == torch.float32 else [master, *moments.values()]
         self._state = Offload(state)
         self.host_copy = self._state.host_copy
         # What a checkpoint holds, each block under the kind of state and its tensor's name.
@@ -63,6 +64,18 @@ class Optimizer:
         self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading those
         self._rest()
 
+    def _replace_adam(self, sharded: Any) -> torch.optim.AdamW:
+        """Megatron picks its Adam by what is installed. Torch's fused one behaves alike everywhere."""
+        settings = self._settings
+        groups = [
+            {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
+            for group in sharded.optimizer.param_groups
+        ]
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        sharded.optimizer = torch.optim.AdamW(groups, betas=betas, eps=settings.adam_eps, fused=True)
+        sharded._defer_param_sync = True  # or each of the two would gather all weights
+        return sharded.optimizer
+
     def zero_grad(self) -> None:
         for chunk in self._chunks:
             chunk.restore_grad_buffers(synchronize=False)
@@ -72,16 +85,19 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Clip and apply the gradients, unless their norm, which is returned, is not finite."""
         with self.resident():
-            self._sharded.prepare_grads()
+            for sharded in self._sharded:
+                sharded.prepare_grads()
             norm = self._gradient_norm()
             if not isfinite(norm):
                 return norm
-            if norm > self._settings.max_grad_norm and self._masters:
-                gradients = [master.grad for master in self._masters.values()]
+            if norm > self._settings.max_grad_norm and self._runs:
+                gradients = [run.master.grad for run in self._runs.values()]
                 torch._foreach_mul_(gradients, self._settings.max_grad_norm / (norm + 1e-6))
-            for group in self._adam.param_groups:
-                group["lr"] = lr
-            self._sharded.step_with_ready_grads()
+            for sharded in self._sharded:
+                for group in sharded.optimizer.param_groups:
+                    group["lr"] = lr
+                sharded.step_with_ready_grads()
+            self._gather_weights()
             self.updates += 1
             return norm
 
@@ -96,9 +112,8 @@ class Optimizer:
 
     def blocks(self, kind: str) -> Iterator[Block]:
         """This rank's share of the `weights`, the `gradient` or one of the moments."""
-        for parameter, master in self._masters.items():
-            flat = {"weights": master, "gradient": master.grad, **self._adam.state[master]}[kind]
-            start = self._sharded._get_model_param_range_map(parameter)["param"].start
+        for parameter, (start, master, state) in self._runs.items():
+            flat = {"weights": master, "gradient": master.grad, **state}[kind]
             for first, rectangle in _rectangles(flat.detach(), start, parameter.shape):
                 for piece in pieces_of(parameter):
                     origin, values = (first[::-1], rectangle.T) if piece.transposed else (first, rectangle)
@@ -112,9 +127,13 @@ class Optimizer:
     def adopt(self, updates: int) -> None:
         """Go on from blocks that were overwritten with the state after so many updates."""
         self.updates = updates
-        for state in self._adam.state.values():
-            state["step"].fill_(updates)
-        self._sharded._copy_main_params_to_model_params()
+        for run in self._runs.values():
+            run.state["step"].fill_(updates)
+        for sharded in self._sharded:
+            sharded._copy_main_params_to_model_params()
+        self._gather_weights()
+
+    def _gather_weights(self) -> None:
         for chunk in self._chunks:
             chunk.start_param_sync(force_sync=True)
 

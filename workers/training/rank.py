@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from models.files import adapters, storage
-from models.files.weights import write_weights
-from models.parallel.gather import Keep, whole_shapes, whole_tensors
+from models.files.language_model import write_model
+from models.parallel.gather import Keep, whole_names, whole_tensors
 from workers.batch import Batch, Loss
 from workers.cluster.process import join_world
 from workers.colocation import Colocation, Sleeper
@@ -22,6 +24,7 @@ from workers.spec import Role, Update, WorkerSpec
 from workers.training import checkpoint
 from workers.training.checkpoint_files import Manifest
 from workers.training.classifier import Classifier
+from workers.training.expert_load import measuring_experts
 from workers.training.model import MegatronModel
 from workers.training.trainer import Trainer
 
@@ -36,6 +39,8 @@ def join_groups(store: Any, rank: int, size: int, layout: ParallelSettings, time
         layout.pp,
         layout.vpp if layout.vpp > 1 else None,
         context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=1,
         distributed_timeout_minutes=ceil(timeout_s / 60),
     )
 
@@ -77,7 +82,9 @@ class TrainerRank:
 
     def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
         with self._using(role) as model:
-            return model.train(batch, loss, lr, temperature)
+            with measuring_experts(model) as of_experts:
+                update = model.train(batch, loss, lr, temperature)
+            return replace(update, metrics=update.metrics | {f"{role}/{x}": y for x, y in of_experts.items()})
 
     def begin_save(self, role: str, folder: Path) -> Manifest:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
@@ -114,7 +121,8 @@ class TrainerRank:
             if adapter:
                 _write(adapters.write_adapter, folder, self.whole_tensors(role, adapters.is_trained))
             if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
-                _write(write_weights, folder, self.whole_tensors(role))
+                base = self._spec.roles[role].local_folder
+                _write(partial(write_model, base=base), folder, self.whole_tensors(role))
 
     def upload(self, role: str, description: dict[str, bytes], target: Path) -> None:
         """Export to object storage, by way of the first rank's own disk."""
@@ -130,7 +138,7 @@ class TrainerRank:
 
     def frozen_names(self, role: str) -> list[str]:
         """Of a role with an adapter. Every rank must call it."""
-        return list(whole_shapes(self.models[role].stages, lambda name: not adapters.is_trained(name)))
+        return whole_names(self.models[role].stages, lambda name: not adapters.is_trained(name))
 
     def whole_tensors(
         self, role: str, keep: Keep = lambda name: not adapters.is_lora(name)

@@ -19,7 +19,7 @@ from workers.spec import WorkerSpec
 
 _SHOWN = 8
 _RULE = (
-    "The cost is a rule of thumb, not a timing. It grows with recomputation, offloading, TP, CP, a\n"
+    "The cost is a rule of thumb, not a timing. It grows with recomputation, offloading, TP, CP, EP, a\n"
     "pipeline's idle time, small micro-batches, a tight KV cache and idle replicas: see docs/planning.md."
 )
 
@@ -62,7 +62,8 @@ def show_plan(config: PlanConfig) -> None:
 
 def _overrides(spec: WorkerSpec) -> str:
     assert spec.rollout
-    sizes = (f"parallel.{name}={getattr(spec.parallel, name)}" for name in ("tp", "pp", "cp"))
+    names = ["tp", "pp", "cp", *(["ep"] if spec.parallel.ep > 1 else [])]
+    sizes = (f"parallel.{name}={getattr(spec.parallel, name)}" for name in names)
     split = [f"rollout.workers={spec.engine_workers}"] if spec.engine_workers else []
     return " ".join([*sizes, f"rollout.tp={spec.rollout.tp}", *split])
 

@@ -25,7 +25,7 @@ class Search:
     def __init__(self, config: PlanConfig, counter: ByteCounter) -> None:
         self._counter = counter
         self._given = config.parallel.model_dump(
-            include=config.parallel.model_fields_set & {"tp", "pp", "cp"}
+            include=config.parallel.model_fields_set & {"tp", "pp", "cp", "ep"}
         )
         self._engine = config.rollout.tp if "tp" in config.rollout.model_fields_set else None
 
@@ -64,7 +64,7 @@ class Search:
         if self._given or self._engine:
             given, engine, self._given, self._engine = self._given, self._engine, {}, None
             if self._fits(spec, workers, capacity):
-                yield "leaving parallel.tp, parallel.pp, parallel.cp and rollout.tp to the plan"
+                yield "leaving the parallel sizes and rollout.tp to the plan"
             self._given, self._engine = given, engine
 
     def _fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
@@ -75,7 +75,7 @@ class Search:
         assert spec.rollout
         vpp, sharded = spec.parallel.vpp, [role for role in spec.roles.values() if role.head != "classifier"]
         layers = min(role.config.num_hidden_layers for role in sharded)
-        sizes = engine_sizes(spec.roles["actor"].config, spec.engine_workers or workers)
+        sizes = engine_sizes(spec, spec.engine_workers or workers)
         engines = [tp for tp in sizes if self._engine in (None, tp)]
         node = max(NODE_GPUS, lcm(self._given.get("tp", 1), self._engine or 1))
         for layout, engine in product(trainer_layouts(spec, workers - spec.engine_workers), engines):

@@ -39,8 +39,8 @@ def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
 
 
 def _read(path: str, overrides: dict[str, Any], key: str) -> Any:
-    architecture = read_config(locate(path, key, weights=False), overrides, key)
-    require_supported(architecture, key)
+    architecture = read_config(folder := locate(path, key, weights=False), overrides, key)
+    require_supported(architecture, key, folder)
     return architecture
 
 

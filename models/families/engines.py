@@ -1,0 +1,33 @@
+"""The models without a port that can be trained, but that vLLM 0.26 cannot sample from."""
+
+from typing import TYPE_CHECKING
+
+from models.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# By model_type, as `python -m tests.sweep` finds them.
+_NOWHERE = {
+    "bamba": "vLLM does not have it",
+    "dbrx": "vLLM cannot load its experts",
+    "gemma3n_text": "vLLM wants weights for the keys that its layers share, and transformers has none",
+    "gpt_bigcode": "vLLM fails on its fused queries, keys and values",
+}
+_WITH_MAMBA = ("falcon_h1", "granitemoehybrid", "zamba2")
+
+
+def unsamplable(config: "PreTrainedConfig", on_gpu: bool) -> str | None:
+    if config.model_type == "phi" and config.num_key_value_heads != config.num_attention_heads:
+        return "vLLM's Phi has as many key-value heads as heads"
+    if config.model_type in _WITH_MAMBA and not on_gpu:
+        return "vLLM's Mamba layers need a GPU"
+    return _NOWHERE.get(config.model_type)
+
+
+def require_samplable(config: "PreTrainedConfig", on_gpu: bool) -> None:
+    if reason := unsamplable(config, on_gpu):
+        raise UserError(
+            f"model.path: model_type {config.model_type!r} cannot be sampled from, since {reason}. "
+            "rlhf sft, rm and dpo take it"
+        )

@@ -1,0 +1,90 @@
+"""The families with a mixture of experts."""
+
+from dataclasses import replace
+from math import log
+from typing import TYPE_CHECKING
+
+from models.errors import UserError
+from models.families import llama
+from models.families.blueprint import Blueprint, Experts, Latent, Names, require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def mixtral(config: "PreTrainedConfig") -> Blueprint:
+    sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+    layers = tuple(range(config.num_hidden_layers))
+    experts = Experts(*sizes, layers, True, block="block_sparse_moe", projections=("w1", "w3", "w2"))
+    return replace(llama.mistral(config), experts=experts)
+
+
+def qwen3_moe(config: "PreTrainedConfig") -> Blueprint:
+    return replace(llama.qwen3(config), experts=_qwen_experts(config))
+
+
+def qwen2_moe(config: "PreTrainedConfig") -> Blueprint:
+    require(config, "qkv_bias", True)
+    return replace(llama.qwen2(config), experts=_with_gated_shared_expert(_qwen_experts(config), config))
+
+
+def qwen3_5_moe(config: "PreTrainedConfig") -> Blueprint:
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    experts = Experts(*sizes, tuple(range(config.num_hidden_layers)), normalised=True)
+    return replace(llama.qwen3_5(config), experts=_with_gated_shared_expert(experts, config))
+
+
+def glm4_moe(config: "PreTrainedConfig") -> Blueprint:
+    return replace(
+        llama.unbiased(config, partial=True),
+        names=Names(qk_norms=llama.QK_NORMS if config.use_qk_norm else ()),
+        qkv_bias=config.attention_bias,
+        experts=_deepseek_experts(config),
+    )
+
+
+def deepseek_v3(config: "PreTrainedConfig") -> Blueprint:
+    require(config, "attention_bias", False)
+    require(config, "rope_interleave", True)
+    require(config, "num_key_value_heads", config.num_attention_heads)
+    # vLLM follows these three, and transformers does not.
+    require(config, "topk_method", "noaux_tc", None)
+    require(config, "scoring_func", "sigmoid", None)
+    require(config, "moe_layer_freq", 1, None)
+    head = config.qk_rope_head_dim, config.qk_nope_head_dim
+    if config.v_head_dim > sum(head):
+        raise UserError("v_head_dim is larger than a key's head, which is not supported")
+    rope, scale = config.rope_parameters, sum(head) ** -0.5
+    if rope["rope_type"] not in ("default", "yarn"):
+        raise UserError(f"rope_type {rope['rope_type']!r} is not supported; it can be default, yarn")
+    blueprint = llama.unbiased(config, mscale=True)
+    if rope["rope_type"] == "yarn":
+        scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * log(max(rope["factor"], 1))) ** 2
+    latent = Latent(config.q_lora_rank, config.kv_lora_rank, *head, config.v_head_dim)
+    return replace(blueprint, attention_scale=scale, latent=latent, experts=_deepseek_experts(config))
+
+
+def _qwen_experts(config: "PreTrainedConfig") -> Experts:
+    step, dense = config.decoder_sparse_step, config.mlp_only_layers
+    layers = tuple(layer for layer in range(step - 1, config.num_hidden_layers, step) if layer not in dense)
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    return Experts(*sizes, layers, config.norm_topk_prob)
+
+
+def _with_gated_shared_expert(experts: Experts, config: "PreTrainedConfig") -> Experts:
+    width = config.shared_expert_intermediate_size
+    return replace(experts, shared="shared_expert", shared_width=width, shared_gate="shared_expert_gate")
+
+
+def _deepseek_experts(config: "PreTrainedConfig") -> Experts:
+    width = config.moe_intermediate_size
+    return Experts(
+        *(config.n_routed_experts, config.num_experts_per_tok, width),
+        layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
+        normalised=config.norm_topk_prob,
+        shared="shared_experts" if config.n_shared_experts else None,
+        shared_width=width * config.n_shared_experts,
+        groups=config.n_group,
+        chosen_groups=config.topk_group,
+        multiplier=config.routed_scaling_factor,
+    )

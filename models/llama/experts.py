@@ -1,0 +1,62 @@
+"""A mixture of experts in place of the feed-forward block. No token is dropped."""
+
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from models.families.blueprint import Blueprint
+from models.llama.mlp import ParallelLlamaMLP, activate
+from models.llama.router import Router
+from models.parallel.compiled import fused
+from models.parallel.dispatch import own_experts, through_experts
+from models.parallel.grouped import GroupedLinear
+from models.parallel.layers import new_parameter, replicated
+from models.parallel.packing import Pack
+
+
+class ParallelExperts(nn.Module):
+    """Expert parallelism divides the experts, each of which is whole. Tensor parallelism divides tokens."""
+
+    def __init__(self, family: Blueprint, parallel: TransformerConfig, layer: int, hidden: int) -> None:
+        super().__init__()
+        assert family.experts
+        experts, name = family.experts, f"{family.names.layers}.{layer}.{family.experts.block}"
+        self.count, self.activation = experts.count, family.activation
+        # Without sequence parallelism every rank has all tokens, and would send each to its experts again.
+        self.scatters = parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel
+        self.router = Router(experts, parallel, f"{name}.gate", layer, hidden)
+        own = own_experts(experts.count)
+        modules = [f"{name}.experts.{expert}" for expert in range(own.start, own.stop)]
+        self.up = GroupedLinear(parallel, modules, experts.projections[:2], hidden, experts.width)
+        self.down = GroupedLinear(parallel, modules, experts.projections[2:], experts.width, hidden)
+        self.shared: nn.Module | None = None
+        self.shared_gate: nn.Parameter | None = None
+        if experts.shared:
+            modules = [f"{name}.{experts.shared}.{projection}" for projection in experts.projections]
+            self.shared = ParallelLlamaMLP(family, parallel, modules, hidden, experts.shared_width)
+        if experts.shared_gate:
+            span = replicated(1, parallel.sequence_parallel)
+            self.shared_gate = new_parameter(parallel, f"{name}.{experts.shared_gate}.weight", span, hidden)
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        tokens = (tensor_parallel.scatter_to_sequence_parallel_region(hidden) if self.scatters else hidden)[
+            :, 0
+        ]
+        chosen, weights = self.router(tokens, pack)
+        output = _weighted_sum(through_experts(tokens, chosen, self.count, self._compute), weights)
+        if self.scatters:
+            output = tensor_parallel.gather_from_sequence_parallel_region(output, False)
+        if self.shared is None:
+            return output
+        if self.shared_gate is None:
+            return output + self.shared(hidden)
+        return output + self.shared(hidden) * F.linear(hidden, self.shared_gate).sigmoid()
+
+    def _compute(self, rows: Tensor, ends: Tensor) -> Tensor:
+        return self.down(activate(self.up(rows, ends), self.activation, True), ends)
+
+
+@fused
+def _weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
+    return (outputs * weights[:, :, None]).sum(1, keepdim=True).to(outputs.dtype)

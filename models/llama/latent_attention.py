@@ -1,0 +1,69 @@
+"""DeepSeek's multi-head latent attention, with keys and values expanded for each head."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from models.families.blueprint import Blueprint
+from models.llama.rotary import Rotation, rotate
+from models.parallel.attention import attend
+from models.parallel.layers import ColumnLinear, RowLinear, join_parts, own_part
+from models.parallel.norms import RMSNorm
+from models.parallel.packing import Pack
+
+LATENT_EPS = 1e-6  # of the latents' norms, whatever the config says of the others
+
+
+class ParallelLatentAttention(nn.Module):
+    def __init__(
+        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, layer: str
+    ) -> None:
+        super().__init__()
+        assert family.latent
+        sizes = self.sizes = family.latent
+        self.scale = family.attention_scale
+        hidden, heads, name = config.hidden_size, own_part(config.num_attention_heads), f"{layer}.self_attn"
+        joined = copy.copy(parallel)  # for the layers that read a latent, of which every rank has all tokens
+        joined.sequence_parallel = False
+
+        self.kv_part = own_part(sizes.keys + sizes.rotated)
+        self.kv_down = ColumnLinear(parallel, hidden, [(f"{name}.kv_a_proj_with_mqa", self.kv_part)], False)
+        self.kv_norm = RMSNorm(joined, f"{name}.kv_a_layernorm", sizes.keys, LATENT_EPS)
+        keys_and_values = heads * (sizes.unrotated + sizes.value)
+        self.kv_up = ColumnLinear(joined, sizes.keys, [(f"{name}.kv_b_proj", keys_and_values)], False)
+        queries = heads * (sizes.unrotated + sizes.rotated)
+        if sizes.queries:
+            self.q_part = own_part(sizes.queries)
+            self.q_down = ColumnLinear(parallel, hidden, [(f"{name}.q_a_proj", self.q_part)], False)
+            self.q_norm = RMSNorm(joined, f"{name}.q_a_layernorm", sizes.queries, LATENT_EPS)
+            self.q_up = ColumnLinear(joined, sizes.queries, [(f"{name}.q_b_proj", queries)], False)
+        else:
+            self.q_up = ColumnLinear(parallel, hidden, [(f"{name}.q_proj", queries)], False)
+        self.out = RowLinear(parallel, f"{name}.o_proj", heads * sizes.value, hidden, False)
+
+    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation) -> Tensor:
+        sizes, width = self.sizes, self.sizes.unrotated + self.sizes.rotated
+        query = self.q_up(
+            self.q_norm(join_parts(self.q_down(hidden), self.q_part)) if sizes.queries else hidden
+        )
+        query, query_pairs = query.view(len(query), -1, width).split([sizes.unrotated, sizes.rotated], 2)
+        latent, key_pairs = join_parts(self.kv_down(hidden), self.kv_part).split(
+            [sizes.keys, sizes.rotated], 2
+        )
+        keys_and_values = self.kv_up(self.kv_norm(latent)).view(*query.shape[:2], -1)
+        key, value = keys_and_values.split([sizes.unrotated, sizes.value], 2)
+        # All heads share the rotated part of the key, so its gradient is summed over the ranks.
+        key_pairs = tensor_parallel.copy_to_tensor_model_parallel_region(key_pairs).expand_as(query_pairs)
+        query, key = rotate(_rotated_first(query_pairs, query), _rotated_first(key_pairs, key), *rotation)
+        output = attend(query, key, F.pad(value, (0, width - sizes.value)), pack, self.scale, None)
+        return self.out(output[:, :, : sizes.value].reshape(len(output), 1, -1))
+
+
+def _rotated_first(pairs: Tensor, rest: Tensor) -> Tensor:
+    """A head in the order that `rotate` takes. Scores do not change, as queries and keys get the same."""
+    return torch.cat([pairs[:, :, ::2], pairs[:, :, 1::2], rest], 2)
