@@ -103,9 +103,9 @@ class Completions:
 
     def __iter__(self) -> Iterator[Completion]:
         stop = 0
-        for number, (length, *rest) in zip(self.numbers, self._rows, strict=True):
+        for number, (length, truncated, routes) in zip(self.numbers, self._rows, strict=True):
             start, stop = stop, stop + length
-            yield Completion(number, self._ids[start:stop], self._logprobs[start:stop], *rest)
+            yield Completion(number, self._ids[start:stop], self._logprobs[start:stop], truncated, routes)
 
 
 @dataclass(frozen=True)

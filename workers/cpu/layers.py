@@ -17,7 +17,7 @@ def install(model: nn.Module) -> None:
         if isinstance(module, MoERunner) and module.routed_experts.activation.value == "silu":
             module.routed_experts.forward_monolithic = partial(_experts, module)
         if type(module).__name__ == "QwenGatedDeltaNetAttention":
-            torch.ops.vllm.cpu_gdn_attention_core = _delta_rule
+            vars(torch.ops.vllm)["cpu_gdn_attention_core"] = _delta_rule
 
 
 def _experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None) -> Tensor:
