@@ -6,6 +6,7 @@ from typing import Any
 
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
 FUNCTION, TURNS = "reward.custom_reward_function", f"{ROLLOUT}.multi_turn"
+OVERLONG, DISTILL = "reward.reward_kwargs.overlong_buffer_cfg", "distillation.distillation_loss"
 
 # Each table maps a key of verl's to our key, and to verl's default.
 type Table = dict[str, tuple[str, Any]]
@@ -26,6 +27,7 @@ RENAMED: Table = {
     "data.val_files": ("data.val", "~/data/rlhf/gsm8k/test.parquet"),
     "data.prompt_key": ("data.prompt_key", "prompt"),
     "data.max_prompt_length": ("data.max_prompt_tokens", 512),
+    f"{ROLLOUT}.prompt_length": ("data.max_prompt_tokens", None),
     "data.shuffle": ("data.shuffle", True),
     f"{MODEL}.custom_chat_template": ("data.chat_template_kwargs.chat_template", None),
     "data.seed": ("run.seed", None),
@@ -34,7 +36,9 @@ RENAMED: Table = {
     f"{ACTOR}.ppo_mini_batch_size": ("batch.prompts_per_update", 256),
     f"{ACTOR}.ppo_epochs": ("batch.passes", 1),
     "data.max_response_length": ("rollout.max_response_tokens", 512),
+    f"{ROLLOUT}.response_length": ("rollout.max_response_tokens", None),
     f"{ROLLOUT}.temperature": ("rollout.temperature", 1.0),
+    f"{ROLLOUT}.top_p": ("rollout.top_p", None),
     f"{ROLLOUT}.tensor_model_parallel_size": ("rollout.tp", None),
     **{
         f"{ROLLOUT}.{name}": (f"rollout.engine.{name}", None)
@@ -42,7 +46,6 @@ RENAMED: Table = {
     },
     "algorithm.gamma": ("algorithm.gamma", 1.0),
     "algorithm.lam": ("algorithm.lam", 1.0),
-    f"{ACTOR}.clip_ratio_low": ("algorithm.clip_low", 0.2),
     f"{ACTOR}.clip_ratio_high": ("algorithm.clip_high", 0.2),
     f"{ACTOR}.entropy_coeff": ("algorithm.entropy_coef", 0),
     "critic.cliprange_value": ("algorithm.value_clip", 0.5),
@@ -59,6 +62,7 @@ RENAMED: Table = {
     f"{MODEL}.enable_gradient_checkpointing": ("parallel.recompute", None),
     "reward.num_workers": ("reward.processes", None),
     "trainer.max_actor_ckpt_to_keep": ("run.keep", None),
+    "cluster.gpu": ("cluster.gpu", None),  # no key of verl's: it tells from-verl what to plan for
 }
 
 # The same for whole sections.
@@ -92,12 +96,13 @@ CONVERTED: Table = {
     f"{ACTOR}.kl_loss_type": ("algorithm.kl_estimator", "low_var_kl"),
     f"{ACTOR}.policy_loss.loss_mode": ("algorithm.loss", "vanilla"),
     f"{ACTOR}.loss_agg_mode": ("algorithm.average", "token-mean"),
+    f"{ACTOR}.clip_ratio_low": ("algorithm.clip_low", 0.2),
     f"{ACTOR}.clip_ratio_c": ("algorithm.dual_clip", 3.0),
     f"{ACTOR}.use_dynamic_bsz": ("batch.micro_tokens", False),
     f"{ACTOR}.ppo_max_token_len_per_gpu": ("batch.micro_tokens", None),
     **{
         f"{ACTOR}.{engine}.{what}_offload": ("parallel.offload", False)
-        for engine in ("megatron", "fsdp_config")
+        for engine in ("megatron", "fsdp_config", "veomni")
         for what in ("param", "optimizer")
     },
     **_for_each_role(
@@ -112,6 +117,25 @@ CONVERTED: Table = {
             "min_lr": ("min_lr", 0.0),
         }
     ),
+    f"{ROLLOUT}.top_k": ("rollout.top_k", -1),
+    f"{ACTOR}.megatron.expert_model_parallel_size": ("parallel.ep", 1),
+    f"{ACTOR}.megatron.expert_tensor_parallel_size": ("parallel.ep", 0),  # null, which is the TP size
+    f"{ROLLOUT}.expert_parallel_size": ("rollout.engine.enable_expert_parallel", 1),
+    **{
+        f"{ACTOR}.{engine}router_replay.mode": ("rollout.replay_routes", "disabled")
+        for engine in ("", "megatron.", "veomni.")
+    },
+    "distillation.enabled": ("teacher.path", False),
+    "distillation.teacher_models.teacher_model.model_path": ("teacher.path", None),
+    f"{DISTILL}.loss_mode": ("algorithm.teacher_coef", "k3"),
+    f"{DISTILL}.use_policy_gradient": ("algorithm.teacher_coef", False),
+    f"{DISTILL}.use_task_rewards": ("reward.fn", True),
+    f"{DISTILL}.distillation_loss_coef": ("algorithm.teacher_coef", 1.0),
+    "reward.reward_manager.name": ("reward.fn", "naive"),
+    f"{OVERLONG}.enable": ("reward.length_penalty", False),
+    f"{OVERLONG}.penalty_factor": ("reward.length_penalty", 1.0),
+    f"{OVERLONG}.len": ("reward.length_buffer", 0),
+    "reward.reward_kwargs.max_resp_len": ("reward.length_buffer", 0),
     "trainer.v1.trainer_mode": ("rollout.segments", "sync"),
     f"{ROLLOUT}.nnodes": ("rollout.workers", 0),
     f"{ROLLOUT}.n_gpus_per_node": ("rollout.workers", "${trainer.n_gpus_per_node}"),
@@ -159,14 +183,26 @@ _NOT_NEEDED = {
     "micro-batches are packed to batch.micro_tokens": (
         "*micro_batch_size* *max_token_len_per_gpu *use_dynamic_bsz trainer.balance_batch"
     ),
-    "batches never have padding": "*use_remove_padding *pad_to_length*",
+    "batches never have padding": "*use_remove_padding *pad_to_length* data.pad_mode",
+    "a prompt is always computed once for all its responses": "*.use_prefix_grouper",
     "there is one set of kernels": (
         "*use_fused_kernels *fused_kernel_options* *use_liger *use_torch_compile *.entropy_checkpointing "
-        "*.entropy_from_logits* *attn_implementation *attention_backend *_fusion"
+        "*.entropy_from_logits* *attn_implementation *attention_backend *_fusion *.use_fused_* "
+        "*.moe_grouped_gemm *.moe_enable_deepep *.moe_token_dispatcher_type *.moe_shared_expert_overlap "
+        "*.persist_layer_norm *.deallocate_pipeline_outputs *.optim.optimizer_impl"
+    ),
+    "routers compute in float32": "*.moe_router_dtype *.moe_router_enable_expert_bias",
+    "the layers are divided among the stages without your help": (
+        "*.num_layers_in_*_pipeline_stage *.account_for_*_in_pipeline_split *.pipeline_model_parallel_layout"
+    ),
+    "Adam steps on the GPU, with its state in float32; rlhf plan says whether that fits": (
+        "*.optimizer_cpu_offload *.optimizer_offload_fraction *.overlap_cpu_optimizer_d2h_h2d "
+        "*.use_precision_aware_optimizer *.optim.master_weights *.store_param_remainders *.exp_avg*_dtype"
     ),
     "all models train on Megatron, under the actor's layout": (
-        "model_engine *.strategy *.fsdp_config.* critic.fsdp.* *.ref.megatron.* critic.megatron.* *mbridge "
-        "*.ulysses_sequence_parallel_size *.grad_offload *.use_distributed_optimizer *dist_checkpointing*"
+        "*model_engine *.strategy *.fsdp_config.* critic.fsdp.* *.ref.megatron.* critic.megatron.* *mbridge "
+        "*.ulysses_sequence_parallel_size *.grad_offload *.use_distributed_optimizer *dist_checkpointing* "
+        "*.veomni.*"
     ),
     "parallel.recompute and parallel.offload act on all models": (
         "critic.model.enable_gradient_checkpointing *.enable_activation_offload *.recompute_*"
@@ -175,15 +211,29 @@ _NOT_NEEDED = {
         "*.rollout.name *.rollout.mode *.hybrid_engine *.free_cache_engine *.load_format *.layered_summon "
         "*.model.lora.merge "
         "*.agent.num_workers *.rollout.max_model_len *.enable_chunked_prefill *.enable_prefix_caching "
-        "*.checkpoint_engine.* *.disable_log_stats"
+        "*.checkpoint_engine.* *.disable_log_stats *.vllm.max_model_len *.engine_kwargs.sglang.* "
+        "*.engine_kwargs.trtllm.* *.skip_tokenizer_init *.multi_stage_wake_up"
     ),
+    "every rollout.tp workers are an engine with all the experts": (
+        f"{ROLLOUT}.data_parallel_size {ROLLOUT}.moe_tensor_parallel_size"
+    ),
+    "router_replay.mode alone decides": "*.enable_rollout_routing_replay",
+    "reward models and teachers run on the trainers' GPUs, under the actor's layout": (
+        "reward.reward_model.rollout.* distillation.nnodes distillation.n_gpus_per_node "
+        "distillation.teacher_key distillation.teacher_models.*"
+    ),
+    "it does nothing without a feature that is unsupported or off": (
+        "*.tau_pos *.tau_neg algorithm.gdpo_* *.calculate_sum_pi_squared *.mtp.*_* *.mtp.method "
+        f"*.rollout_rs_threshold *.rollout_correction.loss_type {DISTILL}.topk {DISTILL}.log_prob_min_clamp"
+    ),
+    "a model's own code is never run; rlhf check says whether it is needed": "*.trust_remote_code",
     "weights go to the engines after every step, and rollout.segments and rollout.lag bound the staleness": (
         "trainer.v1.*.num_warmup_batches trainer.v1.*.parameter_sync_step *.sampler.max_off_policy_* "
         "data.gen_batch_size"
     ),
     "all of a reply's tool calls run, in order": "*.multi_turn.max_parallel_calls",
     "episodes are trained on the ids that were sampled": "*.multi_turn.tokenization_sanity_check_mode",
-    "it is always measured": "*.calculate_log_probs *.calculate_entropy",
+    "it is always measured": f"*.calculate_log_probs *.calculate_entropy {OVERLONG}.log",
     "verl reads clip_ratio_low and clip_ratio_high in its place": f"{ACTOR}.clip_ratio",
     "verl 0.9.1 does not act on it": (
         f"data.truncation {ROLLOUT}.val_kwargs.do_sample {ACTOR}.grad_clip critic.grad_clip"
@@ -192,32 +242,48 @@ _NOT_NEEDED = {
         "trainer.val_before_train data.val_batch_size data.validation_shuffle"
     ),
     "samples are written to the run folder; see rlhf report": (
-        "trainer.log_val_generations trainer.rollout_data_dir trainer.validation_data_dir"
+        "trainer.log_val_generations trainer.rollout_data_dir trainer.validation_data_dir data.output_path"
     ),
     "a checkpoint holds all models": "trainer.max_critic_ckpt_to_keep *.checkpoint.*",
     "it only tunes verl's own machinery": (
         "data.dataloader_num_workers data.filter_overlong_prompts_workers data.return_raw_chat *.use_shm "
-        "ray_kwargs.* *nccl_timeout *profiler.* trainer.use_v1 trainer.device hydra.* transfer_queue.*"
+        "ray_kwargs.* *nccl_timeout *profiler.* trainer.use_v1 trainer.device hydra.* transfer_queue.* "
+        "data.num_workers data.ignore_input_ids_mismatch"
     ),
 }
 
 # What there is no counterpart for, and the values at which a key asks for nothing of it.
 _MISSING: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "*.top_k": ("there is no top-k sampling", (-1, 0)),
-    f"{ROLLOUT}.top_p": ("training samples from the whole distribution", (1,)),
+    "*.val_kwargs.top_k": ("validation has no top-k sampling", (-1, 0)),
+    "*.ignore_eos": ("a response ends at its stop token", (False,)),
+    "data.image_key": ("there is no training on images", (None,)),
+    "data.video_key": ("there is no training on videos", (None,)),
+    "*.mtp.enable": ("there is no multi-token prediction", (False,)),
+    "*.moe_*_loss_coeff": ("routers have no loss of their own", (0,)),
+    "*.moe_router_load_balancing_type": ("routers have no loss of their own", ("none",)),
+    "*.moe_router_bias_update_rate": ("a router's bias stays as it is", (0,)),
+    "*.bypass_mode": ("the trainer always computes the old log-probs itself", (False,)),
+    "*.rollout_rs": ("there is no rejection sampling but algorithm.sampler_mask", (None,)),
+    "*.rollout_is_batch_normalize": ("importance weights are not normalised", (False,)),
+    f"{DISTILL}.loss_max_clamp": ("the teacher's term is not clamped", (None,)),
+    f"{DISTILL}.clip_ratio*": ("set algorithm.clip_low and algorithm.clip_high", (0.2,)),
+    f"{DISTILL}.policy_loss_mode": ("set algorithm.loss", ("vanilla",)),
+    "*.optim.optimizer": ("the only optimizer is AdamW", ("adam", "AdamW", "FusedAdam")),
+    "*.lr_warmup_init": ("the warm-up starts from 0", (0,)),
+    "*.init_lr_ratio": ("the warm-up starts from 0", (0,)),
+    "actor_rollout_ref.*.dtype": ("model.dtype is bfloat16 or float32, for all models", ("bfloat16",)),
+    "*.lora_adapter_path": ("training cannot start from an adapter; merge it into model.path", (None,)),
+    "*.lora_A_init_method": ("LoRA starts as in PEFT", ("kaiming",)),
     f"{ROLLOUT}.do_sample": ("training always samples", (True,)),
     f"{TURNS}.interaction_config_path": ("write the interaction as agent.env or agent.fn", (None,)),
     f"{TURNS}.tool_response_truncate_side": ("a long result loses its middle", ("middle",)),
     f"{TURNS}.use_inference_chat_template": ("each call's context is the template's own", (True,)),
     f"{ROLLOUT}.agent.agent_loop_config_path": ("write the loop as agent.fn", (None,)),
-    "*.expert_*parallel_size": ("there is no expert parallelism", (1, None)),
-    f"{ROLLOUT}.*_parallel_size": ("engines have only rollout.tp", (1,)),
+    f"{ROLLOUT}.pipeline_model_parallel_size": ("engines have only rollout.tp", (1,)),
     "critic.model.lora*rank": ("the critic trains all its weights", (0,)),
     f"{MODEL}.target_modules": ("LoRA adapts all of a layer's linear weights", ("all-linear",)),
-    "*.trust_remote_code": ("a model's own code is never run", (False,)),
     "data.*_max_samples": ("all rows are used; shorten the file", (-1,)),
     "*.shuffle": ("a step's updates take its prompts in order", (False,)),
-    "*.reward_manager.name": ("a reward's contract follows from its parameters", ("naive", "batch", "prime")),
     "trainer.val_only": ("use rlhf eval", (False,)),
     "trainer.default_hdfs_dir": ("run.dir must be a mounted folder", (None,)),
     "trainer.resume_from_path": ("verl's checkpoints cannot be read; export one for model.path", (None,)),
@@ -228,12 +294,45 @@ _OLDER_SPELLINGS = {
     r"^reward_model\.enable$": "reward.reward_model.enable",
     r"^reward_model\.model\.path$": "reward.reward_model.model_path",
     r"^reward_model\.reward_manager$": "reward.reward_manager.name",
+    r"^reward_model\.reward_kwargs\.": "reward.reward_kwargs.",
     r"\.optim\.warmup_style$": ".optim.lr_scheduler_type",
 }
 
+# The SFT trainer's keys, as those of the PPO trainer that mean the same. The patterns apply in turn.
+SFT_SPELLINGS = {
+    r"^(engine|model)$": r"\1.strategy",
+    r"^model\.": f"{MODEL}.",
+    r"^(optim|checkpoint)\.": rf"{ACTOR}.\1.",
+    r"^engine\.ulysses_": f"{ACTOR}.ulysses_",
+    r"^engine\.(\w+_parallel_size|sequence_parallel|dtype|override_\w+\.)": rf"{ACTOR}.megatron.\1",
+    r"^engine\.": f"{ACTOR}.fsdp_config.",
+    r"^data\.use_dynamic_bsz$": f"{ACTOR}.use_dynamic_bsz",
+    r"^data\.max_token_len_per_gpu$": f"{ACTOR}.ppo_max_token_len_per_gpu",
+    r"^trainer\.max_ckpt_to_keep$": "trainer.max_actor_ckpt_to_keep",
+    r"^trainer\.seed$": "data.seed",
+}
+SFT_DEFAULTS = {
+    "data.train_files": "~/data/gsm8k/train.parquet",
+    "data.val_files": None,
+    "data.train_batch_size": 256,
+    "data.max_length": 1024,
+    "data.messages_key": "messages",
+    "data.truncation": "error",
+    f"{ACTOR}.optim.lr": 1e-3,
+    f"{ACTOR}.use_dynamic_bsz": True,
+    "trainer.n_gpus_per_node": 1,
+    "trainer.total_epochs": 4,
+    "trainer.project_name": "gsm8k-sft",
+    "trainer.experiment_name": "test",
+}
+AUTOMODEL_DEFAULTS = {
+    f"{ACTOR}.optim.{key}": value
+    for key, value in {"lr": 1e-5, "lr_scheduler_type": "cosine", "min_lr_ratio": 0.01}.items()
+}
 
-def current_spelling(key: str) -> str:
-    for older, newer in _OLDER_SPELLINGS.items():
+
+def current_spelling(key: str, sft: bool = False) -> str:
+    for older, newer in ((SFT_SPELLINGS if sft else {}) | _OLDER_SPELLINGS).items():
         key = re.sub(older, newer, key)
     return key
 

@@ -1,5 +1,7 @@
 """The printed command, read by a real shell and loaded, against what verl 0.9.1 does with the overrides."""
 
+import json
+import shlex
 import subprocess
 
 import pytest
@@ -7,7 +9,7 @@ import yaml
 
 from rlhf import UserError, load_config
 from rlhf.cli import main
-from rlhf.config.loading import flatten, keys_of
+from rlhf.config.loading import SCHEMAS, flatten, keys_of, load
 from rlhf.config.schemas import Config
 from rlhf.config.verl_keys import KNOWN
 from tests.runs import metrics
@@ -66,8 +68,8 @@ def listed(output, title):
     return [line.split()[1].rstrip(":") for line in section.splitlines()]
 
 
-def assert_settings(arguments, expected):
-    settings = flatten(load_config(arguments).model_dump())
+def assert_settings(arguments, expected, command="train"):
+    settings = flatten(load(SCHEMAS[command], arguments).model_dump())
     assert {key: settings[key] for key in expected} == expected
 
 
@@ -121,7 +123,43 @@ def test_the_quickstart_runs_with_a_tiny_model(translate, tiny, cluster, tmp_pat
 
 GRPO = "algorithm.adv_estimator=grpo A.rollout.n=5"
 TURNS = "A.rollout.multi_turn"
+OVERLONG = "reward.reward_kwargs.overlong_buffer_cfg"
+DAPO = f"reward.reward_manager.name=dapo +{OVERLONG}.enable=True +{OVERLONG}.penalty_factor=1.0"
+EXPERTS = "A.actor.megatron.expert_model_parallel_size=2 A.actor.megatron.tensor_model_parallel_size=4"
+DISTILL = "distillation.distillation_loss"
+TEACHER = (
+    f"distillation.enabled=True {DISTILL}.loss_mode=k1 {DISTILL}.use_policy_gradient=True "
+    "+distillation.teacher_models.big.model_path=big distillation.teacher_models.big.inference.name=vllm"
+)
 CASES = {
+    f"{DAPO} +{OVERLONG}.len=2048 +reward.reward_kwargs.max_resp_len=8192 data.max_response_length=8192": {
+        "reward": {"length_penalty": 1, "length_buffer": 0.25}
+    },
+    # The penalty starts at 600 tokens, and has grown by 200 / 400 where responses end.
+    f"{DAPO} +{OVERLONG}.len=400 +reward_model.reward_kwargs.max_resp_len=1000 "
+    "data.max_response_length=800": {"reward": {"length_penalty": 0.5, "length_buffer": 0.25}},
+    f"+{OVERLONG}.enable=True +{OVERLONG}.len=64": {"reward.length_penalty": 0},  # only DAPO's manager has it
+    f"{EXPERTS} A.actor.megatron.expert_tensor_parallel_size=1 A.actor.megatron.router_replay.mode=R3 "
+    "A.rollout.enable_rollout_routing_replay=True A.rollout.expert_parallel_size=2": {
+        "parallel.ep": 2,
+        "rollout": {"replay_routes": True, "engine.enable_expert_parallel": True},
+    },
+    EXPERTS: {"parallel": {"tp": 4, "ep": 8}},  # Megatron cuts the experts by TP unless told otherwise
+    f"{EXPERTS} A.actor.megatron.pipeline_model_parallel_size=2 trainer.nnodes=1": {"parallel.ep": 4},
+    "A.rollout.top_p=0.9 A.rollout.top_k=20": {"rollout": {"top_p": 0.9, "top_k": 20}},
+    f"{GRPO} A.actor.policy_loss.loss_mode=cispo A.actor.clip_ratio_low=10": {"algorithm.clip_low": 1},
+    "algorithm.adv_estimator=grpo": {"algorithm": {"advantage": "reinforce", "whiten": False, "gamma": 1}},
+    f"{TEACHER} {DISTILL}.use_task_rewards=False {DISTILL}.distillation_loss_coef=0.5 "
+    "custom_reward_function.path=my.py A.actor.use_kl_loss=True": {
+        **{"teacher.path": "big", "reward.fn": None},
+        "algorithm": {"teacher_coef": 1, "kl_coef": 0, "whiten": False},
+    },
+    f"{GRPO} {TEACHER} {DISTILL}.distillation_loss_coef=0.5 custom_reward_function.path=my.py": {
+        **{"teacher.path": "big", "reward.fn": "my.py:compute_score", "algorithm.teacher_coef": 0.5}
+    },
+    "uv run --frozen --extra vllm --with transformers==5.0 python3 -m verl.trainer.main_ppo A.rollout.n=3": {
+        "batch.samples_per_prompt": 3
+    },
     f"{TURNS}.enable=True {TURNS}.tool_config_path=t.yaml {TURNS}.max_user_turns=3 {TURNS}.format=gpt-oss": {
         "agent": {"tools": "t.yaml", "max_turns": 4, "format": "harmony", "max_reply_tokens": 256}
     },
@@ -215,10 +253,95 @@ def test_prompts_that_verl_filters_out_shorten_the_epoch(translate, tiny, tmp_pa
 
 
 def test_what_has_no_counterpart_is_listed(translate):
-    unsupported = "A.rollout.top_k=20 algorithm.adv_estimator=opo A.actor.use_kl_loss=True no.such_key=1"
+    unsupported = "data.image_key=images algorithm.adv_estimator=opo A.actor.use_kl_loss=True no.such_key=1"
     _, output = translate(f"{unsupported} algorithm.use_kl_in_reward=True A.rollout.val_kwargs.top_k=-1")
     assert listed(output, "Unsupported") == [each.partition("=")[0] for each in spelled(unsupported)]
     assert output.endswith("# The command is not equivalent: 4 unsupported.\n")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lacking"),
+    [
+        ("A.actor.policy_loss.loss_mode=sapo A.actor.tau_pos=1.0", "there is no sapo"),
+        ("A.model.mtp.enable=True A.model.mtp.enable_train=True", "multi-token prediction"),
+        ("A.actor.megatron.router_replay.mode=R2", "which is R3"),
+        (f"{TEACHER} {DISTILL}.use_task_rewards=False {DISTILL}.loss_mode=forward_kl_topk", "sampled token"),
+        (
+            f"{TEACHER} {DISTILL}.use_task_rewards=False +distillation.teacher_models.b.model_path=b",
+            "one teacher",
+        ),
+        (TEACHER, "add reward.fn"),
+    ],
+)
+def test_a_missing_feature_is_named_once(overrides, lacking, translate):
+    _, output = translate(overrides)
+    assert lacking in output and output.endswith(": 1 unsupported.\n")
+
+
+def test_the_sft_trainer_becomes_rlhf_sft(translate, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"turns": []}] * 1000)
+    arguments, output = translate(
+        f"torchrun --standalone --nnodes 2 --nproc_per_node=4 -m verl.trainer.sft_trainer "
+        f"data.train_files={rows} "
+        "data.messages_key=turns model.path=base model.lora_rank=8 engine=megatron optim=megatron "
+        "engine.tensor_model_parallel_size=2 optim.lr_decay_style=cosine optim.lr_warmup_steps_ratio=0.25 "
+        "data.truncation=right trainer.save_freq=after_each_epoch trainer.seed=7"
+    )
+    expected = {
+        "model": {"path": "base", "lora.rank": 8},
+        "data": {"completion_key": "turns", "max_tokens": 1024, "overlong": "truncate", "val": None},
+        "actor": {
+            "lr": 1e-3,
+            "weight_decay": 0.01,
+            "schedule": "cosine",
+            "warmup_steps": 3,
+            "decay_steps": 12,
+        },
+        "run": {"steps": 3 * 4, "save_every": 3, "seed": 7, "dir": "checkpoints/gsm8k-sft/test"},
+        **{"batch.prompts": 256, "parallel.tp": 2, "cluster.workers": 8},
+    }
+    assert_settings(arguments, flatten(expected), "sft")
+    assert output.startswith("rlhf sft") and not listed(output, "Unsupported")
+
+
+def test_the_generation_script_becomes_rlhf_eval(translate):
+    arguments, output = translate(
+        "python3 -m verl.trainer.main_generation_server data.train_files=q.parquet +data.output_path=a "
+        "A.rollout.n=4 A.rollout.top_p=0.7 A.rollout.top_k=50 A.rollout.response_length=99"
+    )
+    expected = {"val": {"samples_per_prompt": 4, "temperature": 1, "top_p": 0.7}, "data.val": "q.parquet"}
+    assert_settings(arguments, flatten(expected | {"rollout.max_response_tokens": 99}), "eval")
+    assert output.startswith("rlhf eval") and not listed(output, "Unsupported")
+
+
+FSDP = (
+    f"{GRPO} A.actor.use_dynamic_bsz=True A.actor.ppo_max_token_len_per_gpu=24576 trainer.nnodes=2 "
+    "A.rollout.gpu_memory_utilization=0.6 A.actor.ulysses_sequence_parallel_size=2"
+)
+
+
+def test_without_the_models_config_a_note_has_the_command_that_plans(translate):
+    arguments, output = translate(FSDP)
+    assert_settings(arguments, {"batch.micro_tokens": 2 * 24576, "parallel.cp": 2})
+    assert "No layout was planned (model.path: there is no folder" in output
+    question = shlex.split(output.partition("run: rlhf plan ")[2].splitlines()[0])
+    left_open = {"batch.micro_tokens": None, "parallel.cp": 1, "rollout.engine": {}}
+    assert_settings(question, left_open | {"cluster.workers": 16, "cluster.gpu": "h100"}, "plan")
+
+
+@pytest.mark.slow  # it imports Megatron
+def test_an_fsdp_script_gets_a_layout_that_fits(translate, tmp_path):
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64}  # Qwen2.5-32B's
+    heads = {"num_attention_heads": 40, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"} | sizes | heads))
+    sft = f"torchrun --nproc_per_node=16 -m verl.trainer.sft_trainer model.path={tmp_path}"
+    for command, script in ("train", f"{FSDP} A.model.path={tmp_path}"), ("sft", sft):
+        arguments, output = translate(script)
+        config = load(SCHEMAS[command], arguments)
+        # The weights and their float32 gradients are 183 GiB, so a half does not fit an H100.
+        assert config.parallel.tp * config.parallel.pp >= 4 and "planned for 16 x h100" in output
+        assert config.batch.micro_tokens is None and "gpu_memory_utilization" not in str(arguments)
+    assert "No layout fits 16 x l4" in translate(f"{FSDP} A.model.path={tmp_path} cluster.gpu=l4")[1]
 
 
 def test_values_survive_the_shell_and_hydra(translate, tmp_path, monkeypatch):
@@ -235,7 +358,9 @@ def test_values_survive_the_shell_and_hydra(translate, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ("algorithm.adv_estimator=grpo", "(from actor_rollout_ref.rollout.n"),
+        ("algorithm.filter_groups.enable=True", "(from actor_rollout_ref.rollout.n"),
+        (f"{DAPO} +{OVERLONG}.len=64", "len must be between 1 and reward.reward_kwargs.max_resp_len"),
+        ("distillation.enabled=True", "needs distillation.teacher_models.teacher_model.model_path"),
         ("trainer.nnodes=two", "trainer.nnodes must be a number, not 'two'"),
         ("trainer.project_name=${trainer.project_name}", "cannot resolve ${trainer.project_name}"),
         ("--config-name=dapo_trainer", "dapo_trainer is not read"),
@@ -254,7 +379,7 @@ def test_mistakes_are_named_in_verls_words(overrides, words, capsys):
         ("data.train_files=x", "Here it is data.train."),
         ("+custom_reward_function.reward_kwargs.k=1", "Here it is reward.kwargs.k."),
         ("A.model.use_remove_padding=True", "not needed here: batches never have padding"),
-        ("A.rollout.top_k=5", "no counterpart: there is no top-k"),
+        ("A.rollout.ignore_eos=True", "no counterpart: a response ends at its stop token"),
         ("parallel.recompute_all=true", "Did you mean parallel.recompute?"),
     ],
 )

@@ -8,31 +8,41 @@ from typing import get_args
 from models.errors import UserError
 from rlhf import console
 from rlhf.cli.from_verl import rules
+from rlhf.cli.from_verl.layout import plan
 from rlhf.cli.from_verl.length import length
 from rlhf.cli.from_verl.translation import Translation, Verdict
 from rlhf.config import verl_keys
-from rlhf.config.loading import flatten, format_override, load, within
-from rlhf.config.schemas import Config
+from rlhf.config.loading import SCHEMAS, flatten, format_override, load, within
 
-_RULES = (
+_TRAIN = (
     rules.renamed,
     rules.fully_async_batch,
     rules.lora,
     rules.critic,
     rules.data,
     rules.reward,
+    rules.overlong_penalty,
     rules.agent,
     rules.advantage,
     rules.loss,
     rules.kl,
     length,
     rules.optimizers,
+    rules.sampling,
     rules.validation,
     rules.memory,
+    rules.experts,
     rules.asynchronous,
+    rules.distillation,
     rules.records,
 )
-_NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model")
+_SFT = (rules.renamed, rules.lora, length, rules.optimizers, rules.memory, rules.experts, rules.records)
+_RULES = {
+    "train": _TRAIN,
+    "sft": (*_SFT, rules.supervised),
+    "eval": (rules.renamed, rules.reward, rules.validation, rules.memory, rules.generation),
+}
+_NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model", "teacher.path")
 _ORDER = (
     "model",
     "data",
@@ -44,19 +54,25 @@ _ORDER = (
     "val",
     "actor",
     "critic",
+    "teacher",
     "parallel",
 )
 
 
 def from_verl(arguments: Sequence[str]) -> None:
     verl = Translation(arguments)
-    for rule in _RULES:
+    for rule in _RULES[verl.command]:
         rule(verl)
     overrides = _needed(verl)
+    if verl.command != "eval" and verl.ours.get("cluster.workers", 1) > 1:
+        plan(verl, overrides)
+        overrides = _needed(verl)
     verdicts = {key: _verdict(verl, key) for key in verl.given}
     by_section = groupby(overrides.items(), lambda item: item[0].partition(".")[0])
     lines = [shlex.join(override for _, override in section) for _, section in by_section]
-    print(console.printable(" \\\n    ".join(["rlhf train", *lines])))  # rich would turn tabs into spaces
+    print(
+        console.printable(" \\\n    ".join([f"rlhf {verl.command}", *lines]))
+    )  # rich would turn tabs into spaces
 
     topics = {
         kind.capitalize(): [
@@ -79,24 +95,21 @@ def from_verl(arguments: Sequence[str]) -> None:
 
 def _needed(verl: Translation) -> dict[str, str]:
     """Our overrides, without those that would be refused as idle or that only repeat a default of ours."""
+    schema = SCHEMAS[verl.command]
     overrides = {key: format_override(key, value) for key, value in verl.ours.items()}
     # `${oc.env:...}` is for the run's environment, so the check gives it a stand-in or leaves it out.
-    checked = [f"{key}=_" for key in _NAMES if key in overrides]
-    checked += [each for each in overrides.values() if "${" not in each]
+    names = [f"{key}=_" for key in _NAMES if key in overrides]
+    checked = names + [each for each in overrides.values() if "${" not in each]
     try:
-        config = load(Config, checked, refuse_idle=False)
+        config = load(schema, checked, refuse_idle=False)
     except UserError as error:
         raise UserError("\n".join(_in_verls_words(verl, str(error)))) from None
     for section, reason in config.idle_keys().items():
         for key in [key for key in overrides if within(key, section)]:
-            del overrides[key], verl.ours[key]
-            orphans = [
-                each
-                for each in verl.sources.pop(key)
-                if each not in verl.verdicts and not _targets(verl, each)
-            ]
-            verl.not_needed(reason, *orphans)
-    defaults = flatten(load(Config, ["model.path=''", "data.train=_", overrides["algorithm"]]).model_dump())
+            del overrides[key]
+            verl.drop(key, reason)
+    least = names + [overrides[key] for key in overrides.keys() & {"algorithm"}]
+    defaults = flatten(load(schema, least, refuse_idle=False).model_dump())
     kept = [key for key in overrides if key not in defaults or verl.ours[key] != defaults[key]]
     ranks = {section: rank for rank, section in enumerate((*_ORDER, "cluster", "run"))}
     kept.sort(key=lambda key: (ranks[key.partition(".")[0]], "." in key))
@@ -115,15 +128,11 @@ def _in_verls_words(verl: Translation, message: str) -> Iterator[str]:
         yield f"  {line}" + (f" (from {', '.join(theirs)})" if theirs else "")
 
 
-def _targets(verl: Translation, key: str) -> list[str]:
-    return [ours for ours, sources in verl.sources.items() if key in sources]
-
-
 def _verdict(verl: Translation, key: str) -> tuple[Verdict, str]:
     """What became of one of verl's keys, and the text that follows the key in the printed comment."""
     if key in verl.verdicts:
         kind, reason = verl.verdicts[key]
-    elif targets := _targets(verl, key):
+    elif targets := verl.targets(key):
         return "translated", " -> " + " ".join(format_override(ours, verl.ours[ours]) for ours in targets)
     elif key not in verl_keys.KNOWN and (entry := verl_keys.missing(key)):
         unused = verl.given[key] in entry[1]

@@ -25,6 +25,7 @@ def length(verl: Translation) -> None:
         return
     if not 0 < batch <= rows:
         raise UserError(f"data.train_batch_size is {batch}, but data.train_files has {rows:,} usable rows")
+    verl.epoch_steps = rows // batch
     steps = rows // batch * verl[epochs]
     verl.put("run.steps", min(steps, limit or steps), epochs, cap)
     verl.notes.append(f"For verl, {rows:,} rows are {rows // batch:,} steps an epoch; the rest is left out.")
@@ -34,6 +35,9 @@ def _rows(verl: Translation) -> int:
     from rlhf.data.prompts import load_prompts
     from rlhf.data.rows import read_rows
 
+    if verl.command == "sft":
+        files = DataSettings(train=verl.ours["data.train"]).train
+        return sum(1 for _ in read_rows(files, "data.train_files", verl["data.messages_key"], quiet=True))
     keys = {key.removeprefix("data."): value for key, value in verl.ours.items() if key.startswith("data.")}
     template = "chat_template_kwargs."
     variables = {key.removeprefix(template): keys.pop(key) for key in list(keys) if key.startswith(template)}

@@ -1,16 +1,22 @@
 """From verl's settings to ours, one subject at a time."""
 
-from math import prod
+from fnmatch import fnmatchcase
+from math import gcd, prod
 
 from models.errors import UserError
 from rlhf.cli.from_verl.translation import Translation
+from rlhf.config.loading import keys_of
+from rlhf.config.supervised import SFTConfig
 from rlhf.config.verl_keys import (
     ACTOR,
+    DISTILL,
     FUNCTION,
     KNOWN,
     MODEL,
+    OVERLONG,
     RENAMED,
     ROLLOUT,
+    SECTIONS,
     TURNS,
     ours_for,
     why_not_needed,
@@ -24,6 +30,7 @@ _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3"
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
 _TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
+_REWARD_MANAGERS = ("naive", "batch", "prime", "dapo", "gdpo")  # they call the function as we do
 _SEGMENTS = 4  # verl interrupts a response whenever the clock says so
 _MOST_ROUNDS = 10  # of dynamic sampling, where verl has no limit
 
@@ -69,10 +76,32 @@ def reward(verl: Translation) -> None:
         verl.unsupported("a reward function is not given a reward model's server", enabled, model)
     elif verl[enabled]:
         verl.put("reward.model", verl[model], enabled, model)
-    elif not verl[path]:
+    elif not (verl[path] or verl["distillation.enabled"]):
         verl.notes.append(
             "Each row's data_source picks a grader, which gives 1 or 0; verl's for DAPO gives -1."
         )
+
+
+def overlong_penalty(verl: Translation) -> None:
+    """DAPO's penalty grows by `penalty_factor` over the last `len` tokens before `max_resp_len`."""
+    manager, end = "reward.reward_manager.name", "reward.reward_kwargs.max_resp_len"
+    enabled, length, factor = (f"{OVERLONG}.{name}" for name in ("enable", "len", "penalty_factor"))
+    if verl[manager] not in _REWARD_MANAGERS:
+        verl.unsupported("a reward's contract follows from its parameters", manager)
+    if verl[manager] != "dapo" or not verl[enabled]:
+        return
+    if not 0 < verl[length] <= verl[end]:
+        raise UserError(f"{length} must be between 1 and {end}")
+    limit = verl.ours["rollout.max_response_tokens"]
+    if (buffer := limit - (verl[end] - verl[length])) > 0:
+        penalty = verl[factor] * buffer / verl[length]
+        verl.put("reward.length_penalty", penalty, manager, enabled, factor)
+        verl.put("reward.length_buffer", buffer / limit, length, end)
+        if not verl.ours.keys() & {"reward.fn", "reward.model"}:
+            verl.notes.append(
+                "On math_dapo and aime rows, right and wrong are 2 apart in verl and 1 here. There, "
+                f"reward.length_penalty={penalty / 2:g} keeps verl's balance of reward and penalty."
+            )
 
 
 def agent(verl: Translation) -> None:
@@ -98,10 +127,19 @@ def agent(verl: Translation) -> None:
 
 
 def advantage(verl: Translation) -> None:
-    verl.choose("algorithm", "algorithm.adv_estimator", _PRESETS)
+    verl.choose("algorithm", estimator := "algorithm.adv_estimator", _PRESETS)
+    if (
+        estimator in verl.verdicts and verl[f"{ROLLOUT}.n"] > 1
+    ):  # nearer to any of the others than a critic is
+        verl.put("algorithm", "grpo", estimator)
     if verl.ours["algorithm"] == "grpo":
         divided = "algorithm.norm_adv_by_std_in_grpo"
         verl.put("algorithm.advantage", "grpo" if verl[divided] else "dr_grpo", divided)
+    if verl.ours["algorithm"] in ("grpo", "rloo") and verl[f"{ROLLOUT}.n"] == 1:
+        verl.put("algorithm.advantage", "reinforce", f"{ROLLOUT}.n")
+        verl.put("algorithm.gamma", 1.0)
+        if not verl["distillation.enabled"]:
+            verl.notes.append("With one response to a prompt, the advantage is the reward, as in verl.")
     # verl's actor first trains in step `critic_warmup`, and ours in the one after it.
     verl.put("algorithm.critic_warmup", max(0, verl["trainer.critic_warmup"] - 1), "trainer.critic_warmup")
     enabled, rounds = "algorithm.filter_groups.enable", "algorithm.filter_groups.max_num_gen_batches"
@@ -117,6 +155,8 @@ def loss(verl: Translation) -> None:
         {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"},
     )
     verl.choose("algorithm.average", f"{ACTOR}.loss_agg_mode", _AVERAGES)
+    # No ratio is below 0, so all values from 1 on mean the same.
+    verl.put("algorithm.clip_low", min(verl[f"{ACTOR}.clip_ratio_low"], 1), f"{ACTOR}.clip_ratio_low")
     if verl.ours["algorithm.loss"] == "ppo":
         verl.put("algorithm.dual_clip", verl[f"{ACTOR}.clip_ratio_c"], f"{ACTOR}.clip_ratio_c")
     level, cap = (f"algorithm.rollout_correction.rollout_is{end}" for end in ("", "_threshold"))
@@ -153,6 +193,42 @@ def kl(verl: Translation) -> None:
     if verl[in_reward[0]] and verl[kind] == "adaptive":
         verl.put("algorithm.kl_target", verl[target], kind, target)
         verl.notes.append("The KL coefficient adapts as verl's does with a horizon of ten steps' responses.")
+
+
+def distillation(verl: Translation) -> None:
+    """After the rewards, the loss and the KL, which verl sets aside when there is no task reward."""
+    enabled = "distillation.enabled"
+    mode, gradient, rewarded, coefficient = (
+        f"{DISTILL}.{name}"
+        for name in ("loss_mode", "use_policy_gradient", "use_task_rewards", "distillation_loss_coef")
+    )
+    if not verl[enabled]:
+        return
+    teachers = [key for key in verl.given if fnmatchcase(key, "distillation.teacher_models.*.model_path")]
+    if not teachers:
+        raise UserError(f"{enabled} needs distillation.teacher_models.teacher_model.model_path")
+    first, *others = [key for key in teachers if key not in KNOWN] or teachers  # named ones replace it
+    verl.put("teacher.path", verl[first], enabled, first)
+    verl.unsupported("there is one teacher, for all rows", *others)
+    if verl[mode] not in ("k1", "kl") or not verl[gradient]:
+        reason = "the teacher gives only the sampled token's log-prob, as k1 with use_policy_gradient=True"
+        verl.unsupported(reason, mode if mode in verl.given else enabled)
+    verl.put(
+        "algorithm.teacher_coef", verl[coefficient] if verl[rewarded] else 1.0, coefficient, mode, gradient
+    )
+    if verl[rewarded]:
+        if not verl.ours.keys() & {"reward.fn", "reward.model"}:
+            reason = "with a teacher, data_source picks no grader; add reward.fn=gsm8k or reward.fn=math"
+            verl.unsupported(reason, rewarded if rewarded in verl.given else enabled)
+        verl.notes.append("verl clips the task's and the teacher's terms apart. Here their sum is clipped.")
+        return
+    kept = ("algorithm.teacher_coef", "algorithm.average", "algorithm.sampler_")
+    for key in [key for key in verl.ours if key.startswith(("reward", "algorithm"))]:
+        if not key.startswith(kept):
+            verl.drop(key, "verl trains on the teacher's term alone")
+    verl.put("algorithm", "distill", enabled, rewarded)
+    verl.put("algorithm.dual_clip", 3.0)
+    verl.notes.append("verl still grades the responses for its metrics. Here nothing is graded.")
 
 
 def optimizers(verl: Translation) -> None:
@@ -194,15 +270,20 @@ def _decay(verl: Translation, role: str, at: str, steps: int | None) -> None:
         verl.put(f"{role}.min_lr", verl[floor] * (1 if megatron else verl[f"{at}.lr"]), floor)
 
 
+def sampling(verl: Translation) -> None:
+    if verl[top_k := f"{ROLLOUT}.top_k"] > 0:
+        verl.put("rollout.top_k", verl[top_k], top_k)
+
+
 def validation(verl: Translation) -> None:
-    temperature, count, top_p = (f"{ROLLOUT}.val_kwargs.{name}" for name in ("temperature", "n", "top_p"))
+    at = ROLLOUT if verl.command == "eval" else f"{ROLLOUT}.val_kwargs"
+    temperature, count, top_p, top_k = (f"{at}.{name}" for name in ("temperature", "n", "top_p", "top_k"))
     verl.put("val.temperature", verl[temperature], temperature)
     if verl[temperature]:
         verl.put("val.samples_per_prompt", verl[count], count)
-        verl.put("val.top_p", verl[top_p], top_p)
+        verl.put("val.top_p", verl[top_p] or 1.0, top_p)
     else:
-        verl.not_needed("at a temperature of 0 all of a prompt's responses are the same", count, top_p)
-    verl.put("run.eval_every", max(0, verl["trainer.test_freq"]), "trainer.test_freq")
+        verl.not_needed("at a temperature of 0 all of a prompt's responses are the same", count, top_p, top_k)
 
 
 def memory(verl: Translation) -> None:
@@ -214,6 +295,23 @@ def memory(verl: Translation) -> None:
         verl.put("batch.micro_tokens", verl[tokens] * verl.ours.get("parallel.cp", 1), tokens)
     if wanted := [key for key, (ours, _) in KNOWN.items() if ours == "parallel.offload" and verl[key]]:
         verl.put("parallel.offload", "all" if "param_offload" in str(wanted) else "optimizer", *wanted)
+
+
+def experts(verl: Translation) -> None:
+    """After the trainers' GPUs are known."""
+    ep, cut = (f"{ACTOR}.megatron.expert_{name}_parallel_size" for name in ("model", "tensor"))
+    if verl[ep] > 1:
+        # Megatron also cuts each expert. Here they stay whole, and are spread over as many GPUs.
+        size = verl[ep] * (verl[cut] or verl.ours.get("parallel.tp", 1))
+        stage = verl.ours.get("cluster.workers", 0) // (verl.ours.get("parallel.pp") or 1)
+        verl.put("parallel.ep", gcd(size, stage), ep, cut)
+    if verl[engine := f"{ROLLOUT}.expert_parallel_size"] > 1:
+        verl.put("rollout.engine.enable_expert_parallel", True, engine)
+    for key in [key for key, (ours, _) in KNOWN.items() if ours == "rollout.replay_routes"]:
+        if verl[key] == "R3":
+            verl.put("rollout.replay_routes", True, key)
+        elif verl[key] != "disabled":
+            verl.unsupported("only the sampler's routes are replayed, which is R3", key)
 
 
 def fully_async_batch(verl: Translation) -> None:
@@ -277,8 +375,16 @@ def records(verl: Translation) -> None:
         verl.put("run.dir", verl[folder], folder)
     else:
         verl.put("run.dir", f"checkpoints/{verl[project]}/{verl[name]}", project, name)
-    verl.put("run.save_every", max(0, verl["trainer.save_freq"]), "trainer.save_freq")
-    if "run.keep" not in verl.ours and verl.ours["run.save_every"]:
+    if verl[resume] != "resume_path":
+        verl.not_needed(f"verl ignores it without {resume}=resume_path", "trainer.resume_from_path")
+    for ours, key in ("run.eval_every", "trainer.test_freq"), ("run.save_every", "trainer.save_freq"):
+        if verl.given.get(key) != "after_each_epoch":
+            verl.put(ours, max(0, verl[key]), key)
+        elif verl.epoch_steps:
+            verl.put(ours, verl.epoch_steps, key)
+        else:
+            verl.unsupported(f"an epoch's length is unknown; set {ours}", key)
+    if "run.keep" not in verl.ours and verl.ours.get("run.save_every"):
         verl.notes.append("verl keeps every checkpoint. Here the newest two stay, unless you set run.keep.")
     loggers = verl["trainer.logger"] if isinstance(verl["trainer.logger"], list) else [verl["trainer.logger"]]
     verl.put("run.trackers", [each for each in loggers if each in _TRACKERS], "trainer.logger")
@@ -287,3 +393,26 @@ def records(verl: Translation) -> None:
         verl.unsupported(
             f"{', '.join(others)} is left out; there are {', '.join(_TRACKERS)}", "trainer.logger"
         )
+
+
+def supervised(verl: Translation) -> None:
+    """After the rules that verl's SFT trainer shares with its PPO trainer."""
+    known = keys_of(SFTConfig)
+    for key in [
+        key for key in verl.ours if key not in known and not key.startswith(tuple(SECTIONS.values()))
+    ]:
+        verl.drop(key, "rlhf sft has no use for it")
+    verl.put("data.max_tokens", verl["data.max_length"], "data.max_length")
+    verl.put("data.completion_key", verl["data.messages_key"], "data.messages_key")
+    # Without padding, verl keeps a row's start whichever side is named.
+    verl.put(
+        "data.overlong", "error" if verl["data.truncation"] == "error" else "truncate", "data.truncation"
+    )
+    verl.not_needed("there is one optimizer", "optim")
+
+
+def generation(verl: Translation) -> None:
+    """verl's generation script reads the training keys, and `rlhf eval` those of validation."""
+    verl.put("data.val", verl["data.train_files"], "data.train_files")
+    verl.not_needed("verl's generation script does not act on it", f"{ROLLOUT}.top_k")
+    verl.notes.append("rlhf eval also grades the responses, and writes them to samples/ in its run folder.")

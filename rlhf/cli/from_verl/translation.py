@@ -6,12 +6,18 @@ from typing import Any, Literal
 
 from models.errors import UserError
 from rlhf.config.loading import flatten, parse_override
-from rlhf.config.verl_keys import KNOWN, current_spelling
+from rlhf.config.verl_keys import AUTOMODEL_DEFAULTS, KNOWN, SFT_DEFAULTS, current_spelling
 
 type Verdict = Literal["translated", "not needed here", "unsupported"]
 
-_SCRIPT = re.compile(r"(verl\.|recipe\.(fully_async|one_step_off))[\w.]*main(_ppo)?")
+_COMMANDS = {  # ours, for each of verl's scripts
+    "train": r"(verl\.|recipe\.(fully_async|one_step_off))[\w.]*main(_ppo\w*)?",
+    "sft": r"verl\.trainer\.sft_trainer(_ray)?",
+    "eval": r"verl\.trainer\.main_generation_server",
+}
+_SCRIPT = re.compile("|".join(_COMMANDS.values()))
 _LAUNCHER = re.compile(rf"(.*/)?python[\d.]*|-[mu]|{_SCRIPT.pattern}|[A-Z][A-Z\d_]*=.*|\s*")
+_TORCHRUN = {"trainer.nnodes": "--nnodes", "trainer.n_gpus_per_node": "--nproc[-_]per[-_]node"}
 _CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo_(megatron_)?trainer(\.yaml)?")
 _RECIPES = {"fully_async": "async_training.partial_rollout=True", "one_step_off": "rollout.nnodes=1"}
 _OPTIONS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
@@ -24,20 +30,27 @@ _KINDS: dict[type, tuple[Any, str]] = {
 
 class Translation:
     def __init__(self, arguments: Sequence[str]) -> None:
+        scripts = (name for name in _COMMANDS for each in arguments if re.fullmatch(_COMMANDS[name], each))
+        self.command = next(scripts, "train")
+        sft = self.command == "sft"
         self.given: dict[str, Any] = {}
         self.spelling: dict[str, str] = {}  # as the user had each key
-        for override in _overrides(arguments):
+        for override in _overrides(_without_launcher(arguments)):
             typed, value = parse_override(override)
             for key, each in flatten({typed: value}).items():
-                self.given[current_spelling(key)], self.spelling[current_spelling(key)] = each, key
+                self.given[current_spelling(key, sft)], self.spelling[current_spelling(key, sft)] = each, key
+        self.defaults = {key: default for key, (_, default) in KNOWN.items()} | (SFT_DEFAULTS if sft else {})
+        if sft and self.given.get("optim") == "automodel":
+            self.defaults |= AUTOMODEL_DEFAULTS
         self.ours: dict[str, Any] = {}
         self.sources: dict[str, tuple[str, ...]] = {}  # for each of ours, the keys that decided it
         self.verdicts: dict[str, tuple[Verdict, str]] = {}  # of keys that decide none of ours
         self.notes: list[str] = []
+        self.epoch_steps: int | None = None  # known once the rows are counted
 
     def __getitem__(self, key: str) -> Any:
         """The value that verl would use."""
-        default = KNOWN[key][1] if key in KNOWN else None
+        default = self.defaults.get(key)
         value = self._resolved(self.given.get(key, default), (key,))
         if value is None:
             return None if isinstance(default, str) else default
@@ -50,10 +63,10 @@ class Translation:
         """`${another.key}` is looked up, and `${oc.env:NAME}` is left for the run."""
 
         def lookup(match: re.Match[str]) -> Any:
-            key = current_spelling(match[1])
-            if key in through or (key not in self.given and key not in KNOWN):
+            key = current_spelling(match[1], self.command == "sft")
+            if key in through or (key not in self.given and key not in self.defaults):
                 raise UserError(f"{through[0]}: cannot resolve {match[0]}; write the value itself")
-            return self._resolved(self.given[key] if key in self.given else KNOWN[key][1], (*through, key))
+            return self._resolved((self.defaults | self.given)[key], (*through, key))
 
         if not isinstance(value, str):
             return [self._resolved(each, through) for each in value] if isinstance(value, list) else value
@@ -64,17 +77,38 @@ class Translation:
     def put(self, key: str, value: Any, *sources: str) -> None:
         self.ours[key], self.sources[key] = value, sources
 
+    def drop(self, key: str, reason: str) -> None:
+        """Take one of ours back. The keys that decided nothing else are not needed, for this reason."""
+        self.ours.pop(key, None)
+        sources = self.sources.pop(key, ())
+        self.not_needed(
+            reason, *(each for each in sources if not (each in self.verdicts or self.targets(each)))
+        )
+
+    def targets(self, key: str) -> list[str]:
+        """Ours that a key of verl's decided."""
+        return [ours for ours, sources in self.sources.items() if key in sources]
+
     def choose(self, key: str, source: str, choices: Mapping[Any, Any]) -> None:
         """A value without a counterpart is unsupported, and verl's default takes its place."""
         if str(self[source]) not in choices:
-            self.unsupported(f"the choices here are {', '.join(choices)}", source)
-        self.put(key, choices.get(str(self[source]), choices[KNOWN[source][1]]), source)
+            self.unsupported(f"there is no {self[source]} here, only {', '.join(choices)}", source)
+        self.put(key, choices.get(str(self[source]), choices[self.defaults[source]]), source)
 
     def not_needed(self, reason: str, *keys: str) -> None:
         self.verdicts |= dict.fromkeys(keys, ("not needed here", reason))
 
     def unsupported(self, reason: str, *keys: str) -> None:
         self.verdicts |= dict.fromkeys(keys, ("unsupported", reason))
+
+
+def _without_launcher(arguments: Sequence[str]) -> list[str]:
+    """Leave out what starts verl's script, such as `uv run` or `torchrun`, but keep torchrun's GPU count."""
+    start = next((at for at, each in enumerate(arguments) if _SCRIPT.fullmatch(each)), 0)
+    launcher = " ".join(arguments[:start])
+    counts = {key: re.search(rf"{option}[= ](\d+)( |$)", launcher) for key, option in _TORCHRUN.items()}
+    overrides = [each for each in arguments[:start] if re.match(r"\+*\w+\.[\w.]+=", each)]
+    return [*overrides, *arguments[start:], *(f"{key}={count[1]}" for key, count in counts.items() if count)]
 
 
 def _overrides(arguments: Sequence[str]) -> list[str]:
