@@ -1,5 +1,7 @@
 """What transformers computes, one whole sequence at a time: the independent side of the equality tests."""
 
+from pathlib import Path
+
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
@@ -17,7 +19,7 @@ def role_of(folder, head="language", optimizer=None):
 
 def load(folder, head="language"):
     kind = AutoModelForCausalLM if head == "language" else AutoModelForSequenceClassification
-    kind = AutoModelForImageTextToText if is_multimodal(folder) else kind
+    kind = AutoModelForImageTextToText if is_multimodal(Path(folder)) else kind
     return kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).eval()

@@ -61,6 +61,7 @@ SPECIAL = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_dim": 128, "conv_dim": 128},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
     "minicpm3": {"num_key_value_heads": 4, "head_dim": ..., "q_lora_rank": 32, "kv_lora_rank": 32},
     "phi": {"num_key_value_heads": 4},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "head_dim": ..., "chunk_size": 8},

@@ -136,4 +136,5 @@ def sampler_gaps(spec):
 
     stale = sample(0)
     trainer.train("actor", BATCH, oracle.weighted_sum, LR, TEMPERATURE)
-    return {"fresh": gap(sample(1)), "stale": gap(stale)}
+    fresh, short = sample(1), generate(engine, [[1]], [30], Sampling(8, 2, (), TEMPERATURE))
+    return {"fresh": gap(fresh), "stale": gap(stale), "one token": gap(short)}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.distributed import PrefixStore
 
-from models.families.engines import require_samplable
+from models.families.engines import require_cpu_kernels, require_samplable
 from models.files.adapters import prefix_length
 from models.files.source import load_tokenizer
 from workers.cluster import process
@@ -45,6 +45,10 @@ class Deployment:
         """`shared` says that every node must see `logs`. Otherwise each keeps its own under that path."""
         if spec.rollout:
             require_samplable(spec.roles["actor"].config, cluster.on_gpus)
+            if not cluster.on_gpus:
+                require_cpu_kernels(
+                    spec.roles["actor"].config, spec.rollout.fp8, bool(spec.rollout.speculate)
+                )
         self.size = size = cluster.workers
         trainers, engine_tp = size - spec.engine_workers, spec.rollout.tp if spec.rollout else 1
         together = spec.parallel.tp if spec.engine_workers else lcm(spec.parallel.tp, engine_tp)

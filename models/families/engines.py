@@ -1,8 +1,9 @@
-"""The models without a port that can be trained, but that vLLM 0.26 cannot sample from."""
+"""The models that can be trained, but that vLLM 0.26 cannot sample from."""
 
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
+from models.families import blueprint_of, experts_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -31,3 +32,10 @@ def require_samplable(config: "PreTrainedConfig", on_gpu: bool) -> None:
             f"model.path: model_type {config.model_type!r} cannot be sampled from, since {reason}. "
             "rlhf sft, rm and dpo take it"
         )
+
+
+def require_cpu_kernels(config: "PreTrainedConfig", fp8: bool, speculates: bool) -> None:
+    if fp8 and experts_of(config):
+        raise UserError("rollout.fp8 needs a GPU for a mixture of experts")
+    if speculates and (family := blueprint_of(config)) and family.delta_net:
+        raise UserError("rollout.speculate needs a GPU for a model with linear attention")

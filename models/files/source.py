@@ -118,9 +118,20 @@ def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
     if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.*")):
         raise UserError(f"{key}: {folder} has no tokenizer; add it with tokenizer.save_pretrained")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():  # a processor's
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     except Exception as error:
         raise UserError(f"{key}: cannot load the tokenizer in {folder}: {error}") from error
+    # This class reads SentencePiece's file without the space that it puts in front of a text.
+    if type(tokenizer).__name__ == "TokenizersBackend" and not (folder / "tokenizer.json").exists():
+        script = "import sys, transformers as t; path = sys.argv[1]; "
+        script += "t.LlamaTokenizer.from_pretrained(path).save_pretrained(path)"
+        raise UserError(
+            f"{key}: {folder} has no tokenizer.json, and does not name its tokenizer's class. If that is "
+            f"Llama's or Mistral's, this adds both:\n  python -c \"{script}\" {shlex.quote(str(folder))}"
+        )
+    return tokenizer
 
 
 def beyond_embedding(ids: Sequence[int], vocab_size: int, tokenizer: "PreTrainedTokenizerBase") -> str | None:

@@ -36,11 +36,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
         self.vocab_start_index, self.vocab_end_index = span.start, span.stop
         describe(self.weight, 0, [(name, span)])
         self._parallel, self._multiplier, self._position_multiplier = parallel, multiplier, 1.0
-        # In the weights' precision, as transformers and vLLM hold it.
-        self._scale = (
-            float(torch.tensor(scale, dtype=parallel.params_dtype, device="cpu")) if scale != 1 else 1
-        )
-        self._sinusoidal = False
+        self._scale, self._sinusoidal = scale, False
         self.positions: nn.Parameter | None = None
         self.token_types: nn.Parameter | None = None
 
@@ -62,7 +58,11 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
 
     def rows(self, ids: Tensor) -> Tensor:
         """(tokens, hidden) on every rank, before the multiplier."""
-        return look_up(ids, self.weight, self.vocab_start_index) * self._scale
+        return self._scaled(look_up(ids, self.weight, self.vocab_start_index))
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        """The scale is rounded to the weights' precision, as in transformers and vLLM."""
+        return rows if self._scale == 1 else rows * rows.new_full((), self._scale)
 
     def forward(
         self, ids: Tensor, positions: Tensor, types: Tensor | None = None, prefix: Tensor | None = None
@@ -77,9 +77,7 @@ class Embedding(tensor_parallel.VocabParallelEmbedding):
             hidden = tensor_parallel.reduce_scatter_to_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.reduce_from_tensor_model_parallel_region(hidden)
-        if self._scale != 1:
-            hidden = hidden * self._scale
-        positions = self._own(positions)
+        hidden, positions = self._scaled(hidden), self._own(positions)
         if prefix is not None:
             soft = F.embedding(positions.clamp(max=len(prefix) - 1), prefix)
             hidden = torch.where(positions[..., None] < len(prefix), soft, hidden)

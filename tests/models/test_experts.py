@@ -1,6 +1,8 @@
 """Expert parallelism beside every other kind, with LoRA, resumed, sampled from, and with replayed routes."""
 
+import threading
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,9 +10,11 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from models.errors import UserError
+from models.families.engines import require_cpu_kernels
 from models.files import adapters
 from models.files.adapters import Lora
 from models.files.language_model import language_weights
+from models.files.storage import write_files
 from tests import oracle, updates
 from tests.ranks import on_ranks
 from tests.tiny import MOE
@@ -18,6 +22,7 @@ from workers.balance import rank_shares
 from workers.layout import check_layout
 from workers.settings import ParallelSettings, RolloutSettings
 from workers.spec import Sampling, WorkerSpec
+from workers.training.checkpoint_files import index_files
 
 QWEN, GLM = MOE["qwen3_moe"] | {"num_hidden_layers": 4}, MOE["glm4_moe"]
 SMALL_BUCKETS = {"bucket_mb": 0.02}
@@ -233,3 +238,37 @@ def test_an_impossible_layout_is_refused(config, workers, layout, message, tiny)
         check_layout(
             WorkerSpec({"actor": oracle.role_of(tiny(**config))}, ParallelSettings(**layout)), workers
         )
+
+
+def save_while_offloaded(role, folder):
+    from workers.training import checkpoint
+
+    worker = rank_of(
+        {"actor": role, "reference": replace(role, optimizer=None)}, {"offload": "all"}, dtype="bfloat16"
+    )
+    offloaded, write = threading.Event(), checkpoint.Writer._write
+    with patch.object(
+        checkpoint.Writer, "_write", lambda *arguments: offloaded.wait(60) and write(*arguments)
+    ):
+        manifest = worker.begin_save("actor", folder)
+    updates.forward(worker, "reference")
+    offloaded.set()
+    assert worker.saves_are_done(patient=True) is True
+    write_files(folder, index_files([manifest]))
+    worker.load("actor", folder)
+    return weights_of(worker)
+
+
+@pytest.mark.slow
+def test_the_routers_float32_bias_is_saved_while_bfloat16_weights_are_offloaded(tiny, tmp_path):
+    role = oracle.role_of(tiny(**GLM), optimizer=updates.ADAM)
+    (weights,) = on_ranks(1, {}, save_while_offloaded, role, tmp_path)
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert weights[name].any() and torch.equal(weights[name], language_weights(role.folder)[name][:])
+
+
+def test_what_a_cpu_cannot_sample_is_refused(tiny):
+    config = oracle.role_of(tiny(**MOE["qwen3_5_moe_text"])).config
+    for fp8, key in (True, "fp8"), (False, "speculate"):
+        with pytest.raises(UserError, match=f"rollout.{key} needs a GPU"):
+            require_cpu_kernels(config, fp8, not fp8)

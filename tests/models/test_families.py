@@ -1,5 +1,6 @@
 """Every ported family against transformers and vLLM. One launch of a layout serves them all."""
 
+from copy import deepcopy
 from functools import cache
 
 import pytest
@@ -97,9 +98,11 @@ def test_a_family_equals_transformers_and_exports_what_it_loaded(family, layout,
 
 
 def sample_from_families(roles):
+    # vLLM makes its process groups once, and that of the experts only for a model that has some.
+    experts_first = sorted(roles.items(), key=lambda each: each[0] not in MOE)
     return {
         family: updates.sampler_gaps(WorkerSpec({"actor": role}, ParallelSettings(tp=2), **updates.engine(2)))
-        for family, role in roles.items()
+        for family, role in experts_first
     }
 
 
@@ -115,6 +118,7 @@ def gaps(roles, tiny):
 def test_the_sampler_follows_an_update(family, gaps):
     assert gaps[family]["fresh"] < 1e-4
     assert gaps[family]["stale"] > 0.1
+    assert gaps[family]["one token"] < 1e-4  # which vLLM takes for decoding, from another request's state
 
 
 def resume_without_prefix(role, out):
@@ -164,4 +168,4 @@ YARN = FAMILIES["qwen3-yarn"]["rope_parameters"]
 )
 def test_an_option_is_refused_by_name(model_type, settings, named):
     with pytest.raises(UserError, match=f"model.path: .*{named}"):
-        require_supported(AutoConfig.for_model(model_type, **settings), "model.path")
+        require_supported(AutoConfig.for_model(model_type, **deepcopy(settings)), "model.path")

@@ -86,7 +86,7 @@ def test_a_tokenizer_beyond_the_embedding_serves_until_such_a_token_comes(tiny, 
             start()
 
 
-def test_a_sentencepiece_model_alone_is_a_tokenizer(tiny, tmp_path):
+def test_a_sentencepiece_model_is_a_tokenizer_once_its_class_is_named(tiny, tmp_path, monkeypatch):
     folder = shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["the cat sat on the mat", "a rat ate the hat"]),
@@ -95,8 +95,15 @@ def test_a_sentencepiece_model_alone_is_a_tokenizer(tiny, tmp_path):
         vocab_size=30,
     )
     expected = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model")).encode("the rat sat")
-    tokenizer = Policy.open(ModelSettings(path=str(folder))).tokenizer
-    assert tokenizer.encode("the rat sat", add_special_tokens=False) == expected
+    with pytest.raises(UserError, match="does not name its tokenizer's class") as refusal:
+        Policy.open(ModelSettings(path=str(folder)))
+    _, _, script, path = shlex.split(str(refusal.value).splitlines()[1])
+    monkeypatch.setattr(sys, "argv", ["-c", path])
+    exec(script)
+    for _ in "with tokenizer.json", "without it":
+        tokenizer = Policy.open(ModelSettings(path=str(folder))).tokenizer
+        assert tokenizer.encode("the rat sat", add_special_tokens=False) == expected
+        (folder / "tokenizer.json").unlink(missing_ok=True)
 
 
 def test_the_command_that_is_given_converts_pickled_weights(tiny, tmp_path, monkeypatch):
@@ -111,3 +118,11 @@ def test_the_command_that_is_given_converts_pickled_weights(tiny, tmp_path, monk
     exec(script, {})
     converted = Policy.open(ModelSettings(path="converted")).folder
     torch.testing.assert_close(load_file(converted / "model.safetensors"), tensors, atol=0, rtol=0)
+
+
+def test_a_processors_chat_template_serves_a_tokenizer_without_one(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "w7 {{ messages[0].content }}"}))
+    tokenizer = Policy.open(ModelSettings(path=str(folder))).tokenizer
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "w8"}], tokenize=False) == "w7 w8"

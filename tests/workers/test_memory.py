@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from models.files.adapters import Lora, SoftPrompt
 from tests import oracle
 from tests.ranks import on_ranks
-from tests.tiny import MOE, SHARED, UNPORTED, needs_shared
+from tests.tiny import FAMILIES, MOE, SHARED, UNPORTED, needs_shared
 from workers.batch import Batch
 from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place
@@ -124,3 +124,10 @@ def test_parameters_are_as_many_as_transformers_has(name):
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(config).num_parameters()
     assert ByteCounter(2).whole(Role("model.path", name, SHARED, config, "language")).parameters == expected
+
+
+@pytest.mark.parametrize("family", FAMILIES | MOE)
+def test_every_port_can_be_counted_without_weights(family, tiny):
+    folder = tiny(**(FAMILIES | MOE)[family])
+    counted = ByteCounter(2).whole(oracle.role_of(folder, "language")).parameters
+    assert counted == pytest.approx(oracle.load(folder).num_parameters(), abs=12)  # a router's bias

@@ -47,8 +47,6 @@ def _delta_rule(qkv: Tensor, strength: Tensor, step: Tensor, outputs: Tensor, na
         return
     layer = context.no_compile_layers[getattr(name, "value", name)]
     metadata, (recent, states) = context.attn_metadata[layer.prefix], layer.kv_cache
-    if metadata.spec_sequence_masks is not None:
-        raise NotImplementedError("linear attention does not run on a CPU with rollout.speculate")
     recent = recent if is_conv_state_dim_first() else recent.mT  # (slots, channels, kernel - 1)
     starts, slots = metadata.non_spec_query_start_loc.long(), metadata.non_spec_state_indices_tensor.long()
     if metadata.has_initial_state is not None:

@@ -34,22 +34,24 @@ class Writer:
         self.chunks: list[Chunk] = []
         self._live: deque[Tensor] = deque()  # blocks still to be written, as views of the state
         self._copied: deque[Tensor] = deque()  # those before them, which `release` has copied
-        for key, (piece, origin, values) in optimizer.state_blocks:
+        weights_first = sorted(optimizer.state_blocks, key=lambda each: each[0] not in optimizer.in_weights)
+        for key, (piece, origin, values) in weights_first:
             if piece.span.owner:
                 self.chunks.append(
                     Chunk(key, piece.shape, origin, tuple(values.shape), data_file(rank), offset)
                 )
                 self._live.append(values)
                 offset += ITEM_BYTES * values.numel()
+        self._others = sum(chunk.key not in optimizer.in_weights for chunk in self.chunks)
         self._read, self._lock = optimizer.host_copy, threading.Lock()
         optimizer.before_change = self.release
         thread = ThreadPoolExecutor(1)
         self._done = thread.submit(self._write, folder, rank)
         thread.shutdown(wait=False)
 
-    def release(self) -> None:
+    def release(self, only_weights: bool = False) -> None:
         """Copy the unwritten blocks to the host, or wait for the writing where memory is short."""
-        while self._live and not self._done.done():
+        while len(self._live) > (self._others if only_weights else 0) and not self._done.done():
             if _free_share_of_memory() < _SPARE_MEMORY:
                 wait([self._done], timeout=0.2)
                 continue

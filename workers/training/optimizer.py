@@ -61,6 +61,10 @@ class Optimizer:
             for kind in ("weights", *MOMENTS)
             for block in self.blocks(kind)
         ]
+        # The keys of the blocks that are views of the weights.
+        self.in_weights = {
+            f"weights.{piece.name}" for x in self._runs if x.dtype == torch.float32 for piece in pieces_of(x)
+        }
         self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading those
         self._rest()
 

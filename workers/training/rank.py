@@ -90,12 +90,12 @@ class TrainerRank:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
         model = self.models[role]
         frozen = self.frozen_names(role) if self._spec.roles[role].adapter else None
-        # In float32 the master weights are the weights themselves, which offloading moves at any time.
-        moving = self._spec.parallel.offload == "all" and model.config.params_dtype == torch.float32
+        # A float32 parameter is its own master weight, and offloading moves it at any time.
+        moving = self._spec.parallel.offload == "all" and model.optimizer.in_weights
         with self.colocation.held_by(role) if moving else nullcontext():
             self._writers.append(writer := checkpoint.Writer(model.optimizer, folder))
             if moving:
-                writer.release()
+                writer.release(only_weights=True)
         return Manifest(writer.chunks, model.optimizer.updates, frozen)
 
     def saves_are_done(self, patient: bool) -> bool | OSError:
