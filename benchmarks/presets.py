@@ -1,4 +1,4 @@
-"""Every preset on a tiny task: `python -m benchmarks.presets docs/presets.png`. The plot needs matplotlib."""
+"""Each preset's reward: `python -m benchmarks.presets docs/presets.png`. The plot needs matplotlib."""
 
 import sys
 import tempfile
@@ -24,7 +24,7 @@ def main(picture: str) -> None:
         # Each preset keeps its own KL. Two updates a step let the clipping of the losses matter.
         given = [each for each in workload.overrides(folder) if not each.startswith("algorithm")]
         given += ["actor.lr=2e-3", "batch.prompts_per_update=2", f"run.steps={STEPS}", "cluster.workers=1"]
-        for preset in sorted(file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")):
+        for preset in sorted({file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")} - {"distill"}):
             run = rlhf.train(rlhf.load_config([*given, f"algorithm={preset}", f"run.dir={folder / preset}"]))
             rewards = [row["reward/mean"] for row in read_metrics(run)]
             rises[preset] = fmean(rewards[:3]), fmean(rewards[-3:])

@@ -13,7 +13,7 @@ import rlhf
 def loss(outputs, batch):
     """Runs on the workers, for one micro-batch. They only add its results up, so it divides by itself."""
     total = -(outputs["logprobs"] * batch.spread(batch["weight"])).sum()
-    return total, {"loss": total}
+    return total, {"actor/loss": total}
 
 
 def weights(batch, reward):
@@ -27,14 +27,13 @@ def main(overrides):
     # Dr. GRPO's preset has neither a critic nor a KL term, so the workers hold the actor alone.
     config = rlhf.load_config(["algorithm=dr_grpo", *overrides])
     with rlhf.Workers(config) as workers:
-        for step in range(1, (config.run.steps or 10) + 1):
+        for step in workers.steps():  # resumes, and logs, validates and saves as rlhf train does
             prompts = workers.prompts(step)
             batch = workers.generate(prompts, step)
             reward = workers.score(prompts, batch, step)
             batch = batch.with_per_response(weight=weights(batch, reward))
-            update = workers.train("actor", batch, loss, lr=config.actor.lr)
-            print(f"step {step}  reward {reward.nanmean():.3f}  grad {update.grad_norm:.3f}")
-        workers.export(workers.folder / "model")
+            workers.train("actor", batch, loss, lr=config.actor.lr)
+            workers.log({"reward/spread": reward.nan_to_num().std()})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The workers of a config, for a loop of your own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,34 +10,52 @@ from torch import Tensor
 
 from models.errors import UserError
 from models.files import storage
+from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
-from rlhf.rollout.environment import Environment
+from rlhf.ppo import PPO
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs import files
-from rlhf.session import Session
+from rlhf.runs.callbacks import as_numbers
+from rlhf.runs.run import Run
+from rlhf.runs.step import Progress, Step
+from rlhf.session import Session, open_run, require_runnable
 from workers.batch import Batch, Loss
 from workers.spec import Update
 
 
 class Workers:
-    """Entering starts them. They hold `actor` and, as the algorithm needs, `reference` and `critic`."""
+    """Entering starts them. They hold `actor` and, as the settings need, `reference`, `critic`, `teacher`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        reward: Any = None,
+        data: Any = None,
+        val: Any = None,
+        callbacks: Sequence[Any] = (),
+    ) -> None:
+        """The keywords are those of `rlhf.train`."""
         if config.rollout.lag or config.rollout.segments > 1:
             raise UserError(
                 "rollout.segments and rollout.lag belong to rlhf.train's loop; leave them out here"
             )
-        self._config, self._environment = config, Environment(config)
+        self._config = config = with_objects(config, reward, data, val, callbacks)
+        self._method = PPO(config)  # for all but its loop
+        self._method.callbacks.refuse_rollout_hooks("a loop of your own has the prompts and the batch itself")
+        self._environment = self._method.environment
         plugins = partial(self._environment.running, steps=config.run.steps or 0)
         self._session = Session(config, self._environment.spec, plugins, command=False)
         self.tokenizer = self._environment.policy.tokenizer
         self.folder = self._session.folder.home
+        self._present: Step | None = None  # within `steps`
+        self._is_used = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(self._session)
-            workers = stack.enter_context(self._session.workers())
+            self._workers = workers = stack.enter_context(self._session.workers())
             self._stack = stack.pop_all()
         self._trainers, self._weights = workers.trainers, workers.weights
         self._rollouts = RolloutStream(self._environment, workers)
@@ -46,6 +64,45 @@ class Workers:
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
 
+    def steps(self) -> Iterator[int]:
+        """The numbers of the steps that the run has left, after it has resumed from `run.dir`.
+
+        Each is validated, logged and saved as under `rlhf.train`. Leaving the `with` block exports the model.
+        """
+        if self._is_used:
+            raise UserError("call workers.steps() once, before anything generates or trains")
+        require_runnable(self._method)
+        self._is_used, folder = True, self._session.folder
+        run = Run(self._method, folder, open_run(self._method, folder), self._workers)
+        self._stack.enter_context(run.running())
+        numbers = self._numbers(run.steps(self._rollouts.validate))
+        self._stack.push(partial(self._end_a_broken_loop, numbers))
+        return numbers
+
+    def _numbers(self, steps: Iterator[Step]) -> Iterator[int]:
+        for step in steps:
+            step.advance(self._config.batch.prompts)
+            self._present = step
+            yield step.number
+            self._present = None
+
+    def _end_a_broken_loop(self, numbers: Iterator[int], error: Any, *_: Any) -> None:
+        """After a `break`, that step is the last."""
+        if self._present and not error:
+            self._method.is_cut_short = True
+            next(numbers, None)
+
+    @property
+    def _step(self) -> Step:
+        """Outside `steps`, what it measures is dropped."""
+        return self._present or Step(Progress())
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Add these numbers to the present step's metrics."""
+        if not self._present:
+            raise UserError("workers.log belongs inside `for step in workers.steps()`")
+        self._present.metrics |= as_numbers(metrics)
+
     def prompts(self, step: int) -> list[Prompt]:
         """`batch.prompts` rows of `data.train`, in the seed's order. Steps count from 1."""
         count = self._config.batch.prompts
@@ -53,14 +110,21 @@ class Workers:
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""
-        return self._rollouts.generate(prompts, step)
+        self._is_used = True
+        with self._step.timed("generate"):
+            batch = self._rollouts.generate(prompts, step)
+        self._step.tokens += int(batch.prompt_lengths[batch.group].sum()) + len(batch.response_ids)
+        return batch
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""
         rewards = self._environment.rewards
         talks = self._rollouts.conversations(batch)
-        scores = rewards.score(prompts, batch, step, self._rollouts.classify, conversations=talks)
+        with self._step.timed("reward"):
+            scores = rewards.score(prompts, batch, step, self._rollouts.classify, conversations=talks)
         rewards.check(scores, step)
+        if self._present:
+            self._rollouts.report(self._step, prompts, batch, scores)
         return rewards.normalised(scores.reward)
 
     def forward(self, role: str, batch: Batch) -> dict[str, Tensor]:
@@ -70,7 +134,7 @@ class Workers:
     def train(self, role: str, batch: Batch, loss: Loss, lr: float) -> Update:
         """One optimizer step on the sum of `loss(outputs, micro_batch)` over the batch."""
         temperature = self._config.rollout.temperature
-        return self._trainers.train(self._to_change(role), batch, loss, lr, temperature).result()
+        return self._step.train(self._trainers, self._to_change(role), batch, loss, lr, temperature)
 
     def save(self, role: str, folder: str | Path) -> None:
         """A role's weights and optimizer state, into a new folder. Any layout can load them."""
@@ -91,6 +155,7 @@ class Workers:
             self._trainers.export("actor", description, unfinished).result()
 
     def _to_change(self, role: str) -> str:
+        self._is_used = True
         if role == "actor":
             self._weights.publish(self._weights.version + 1)
         return self._held(role, trained=True)

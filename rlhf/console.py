@@ -2,13 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import IO
 
 from rich.console import Console
+from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -32,12 +35,15 @@ def discard(stream: IO[str]) -> None:
 
 
 _console = _Console(soft_wrap=True, highlight=False)
+_spinners: list[tuple[Status, str]] = []  # with their texts, the innermost last
+_PROGRESS_LINE_S = 30.0
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 # metric -> its label and format in a step's line
 _SHOWN = {
     "reward/mean": ("reward", ".3f"),
     "actor/ref_kl": ("kl", ".4f"),
+    "actor/teacher_kl": ("teacher kl", ".4f"),
     "actor/entropy": ("entropy", ".2f"),
     "response/mean_tokens": ("length", ".1f"),
     "agent/turns": ("turns", ".1f"),
@@ -45,6 +51,7 @@ _SHOWN = {
     "actor/grad_norm": ("grad", ".3g"),
     "rollout/logprob_gap": ("gap", ".0e"),
     "val/reward": ("validation", ".3f"),
+    "val/teacher_kl": ("validation teacher kl", ".4f"),
     "perf/tokens_per_s": ("tokens/s", ",.0f"),
 }
 
@@ -65,12 +72,43 @@ def warn(text: str) -> None:
 def working(text: str, lasting: bool = True) -> Iterator[None]:
     """A spinner on a terminal. Elsewhere a line, if `lasting`."""
     if _console.is_terminal:
-        with _console.status(Text(printable(text))):
+        with _console.status(Text(printable(text))) as status, ExitStack() as stack:
+            _spinners.append((status, text))
+            stack.callback(_spinners.pop)
             yield
         return
     if lasting:
         say(f"{text} ...")
     yield
+
+
+@contextmanager
+def progress(text: str, share_done: Callable[[], float]) -> Iterator[None]:
+    """Shows how far a long phase has come, and the time left: by the spinner, or in a line now and then."""
+    started, ended, spinners = time.monotonic(), threading.Event(), _spinners[-1:]
+
+    def show() -> None:
+        while not ended.wait(1 if spinners else _PROGRESS_LINE_S):
+            seconds, share = time.monotonic() - started, min(share_done(), 1)
+            left = f", about {_clock(seconds * (1 - share) / share)} left" if share else ""
+            line = f"{text}: {share:.0%} after {_clock(seconds)}{left}"
+            for status, title in spinners:
+                status.update(Text(printable(f"{title}. {line}")))
+            if not spinners:
+                say(f"  {line}", "dim")
+
+    (thread := threading.Thread(target=show, name="progress", daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        for status, title in spinners:
+            status.update(Text(printable(title)))
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
@@ -87,7 +125,7 @@ def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
     if seconds := metrics.get("time/step"):
         cells.append(f"{seconds:.1f} s")
         if step < steps:
-            cells.append(f"{timedelta(seconds=round(seconds * (steps - step)))} left")
+            cells.append(f"{_clock(seconds * (steps - step))} left")
     say("  ".join(cells))
 
 

@@ -83,17 +83,10 @@ class Session:
 def run_to_end(method: Method) -> Path:
     """Run the method's loop, again from the last checkpoint whenever a worker is lost. Returns its folder."""
     config, settings = method.config, method.config.run
-    if (settings.profile or 0) > method.steps:
-        raise UserError(f"run.profile is {settings.profile}, but the run has {method.steps} steps")
-    require_clients(settings)
+    require_runnable(method)
     restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
     with Session(config, method.spec, method.running) as session:
-        folder = session.folder
-        saver = Saver(folder, config, method.policy, Identity(config, method.contents()))
-        folder.write_config(config)
-        console.say(f"Run folder: {folder.home}")
-        if method.train_rows.dropped:
-            console.warn(f"{method.train_rows.dropped} rows of data.train are too long, and are left out")
+        folder, saver = session.folder, open_run(method, session.folder)
         while True:
             try:
                 with session.workers() as workers:
@@ -113,6 +106,23 @@ def run_to_end(method: Method) -> Path:
                 console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")
     console.say(f"The model is in {folder.home / 'model'}")
     return folder.home
+
+
+def require_runnable(method: Method) -> None:
+    settings = method.config.run
+    if (settings.profile or 0) > method.steps:
+        raise UserError(f"run.profile is {settings.profile}, but the run has {method.steps} steps")
+    require_clients(settings)
+
+
+def open_run(method: Method, folder: RunFolder) -> Saver:
+    """Record the settings in a locked folder, unless it holds another run."""
+    saver = Saver(folder, method.config, method.policy, Identity(method.config, method.contents()))
+    folder.write_config(method.config)
+    console.say(f"Run folder: {folder.home}")
+    if method.train_rows.dropped:
+        console.warn(f"{method.train_rows.dropped} rows of data.train are too long, and are left out")
+    return saver
 
 
 def _show_memory(memory: MemorySettings) -> None:

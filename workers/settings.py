@@ -51,6 +51,11 @@ class RolloutSettings(Settings):
     """Stop strings. A response ends with the token that completes one, and keeps it."""
     temperature: float = Field(1.0, ge=0.01)
     """Logits are divided by this, in the sampler and the trainer alike. vLLM goes no lower than 0.01."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this much probability. The trainer keeps the whole
+    distribution, and `algorithm.sampler_cap` corrects for the difference."""
+    top_k: PositiveInt | None = None
+    """Sample from so many of the likeliest tokens, with the same correction. Null is all of them."""
     segments: int = Field(1, ge=1, le=64)
     """Partial rollouts: a round of generation gives each sample at most 1 / segments of
     `max_response_tokens`, and unfinished samples carry over to later steps. 1 is off."""
@@ -82,6 +87,10 @@ class RolloutSettings(Settings):
             cure = f"use {_OWNED_BY_US[name]}" if _OWNED_BY_US[name] else "leave it out"
             raise ValueError(f"rollout.engine.{name} is set by the trainer; {cure}")
         return engine
+
+    @property
+    def cuts_the_tail(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
 
     @property
     def segment_tokens(self) -> int:

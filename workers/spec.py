@@ -67,6 +67,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     stop: tuple[str, ...] = ()  # a response ends with the token that completes one of these
+    top_k: int | None = None
 
 
 @dataclass(frozen=True)

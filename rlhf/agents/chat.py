@@ -75,7 +75,7 @@ class Chat:
         self._begun = self._refused = self._tokens = 0
         self._limit: int | None = None  # on `_tokens`, known from the first call on
         self._lock = threading.Lock()
-        self.truncated = False
+        self.truncated, self.user = False, model.setup.user
         self.counts: Counter[str] = Counter()
 
     @property

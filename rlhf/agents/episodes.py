@@ -34,6 +34,7 @@ class Setup:
     live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
     address: str = ""  # the switchboard's
     vocab_size: int | None = None  # the tokens that the model embeds
+    user: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the training loop asks of an algorithm, put together from the parts that the settings name."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from rlhf.algorithms import plugins, ragged
 from rlhf.algorithms.advantages import ESTIMATORS
 from rlhf.algorithms.kl import KL_ESTIMATORS, adapted
-from rlhf.algorithms.losses import SURROGATES, PolicyLoss, ValueLoss
+from rlhf.algorithms.losses import SURROGATES, PolicyLoss, ValueLoss, with_teacher
 from rlhf.config.algorithm import AlgorithmSettings
-from rlhf.config.schemas import SampledBatchSettings
+from rlhf.config.schemas import Config, SampledBatchSettings
+from rlhf.data.prompts import Prompt
 from workers.batch import Batch, Columns, Loss
 
 
@@ -26,6 +27,7 @@ class Need(NamedTuple):
 _NEEDS = {
     "reference": Need("ref_logprobs", "reference", "logprobs"),
     "critic": Need("values", "critic", "values"),
+    "teacher": Need("teacher_logprobs", "teacher", "logprobs"),
     "actor": Need("old_logprobs", "actor", "logprobs"),
 }
 
@@ -40,18 +42,51 @@ def informative(batch: Batch) -> Tensor:
 
 
 class Algorithm:
-    def __init__(self, settings: AlgorithmSettings, max_response_tokens: int) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: AlgorithmSettings,
+        max_response_tokens: int,
+        user: Mapping[str, Any] = {},
+        has_teacher: bool = False,
+        cuts_the_tail: bool = False,
+    ) -> None:
+        """If the sampler `cuts_the_tail`, by top-p or top-k, its log-probs are not the policy's."""
+        self.settings, self._has_teacher, self._cuts_the_tail = settings, has_teacher, cuts_the_tail
         self._max_response_tokens = max_response_tokens
-        self._estimator = ESTIMATORS.get(settings.advantage) or plugins.load_estimator(settings.advantage)
-        self._surrogate = SURROGATES.get(settings.loss) or plugins.load_surrogate(settings.loss)
+        self._gap_name = "rollout/truncation_gap" if cuts_the_tail else "rollout/logprob_gap"
+        advantage, loss = settings.advantage, settings.loss
+        self._estimator = ESTIMATORS.get(advantage) or plugins.load_estimator(advantage, dict(user))
+        self._surrogate = SURROGATES.get(loss) or plugins.load_surrogate(loss, dict(user))
+        self.logged: dict[str, float] = {}  # by an advantage function of the user's, in the latest step
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        rollout, has_teacher = config.rollout, bool(config.teacher.path)
+        return cls(
+            config.algorithm, rollout.max_response_tokens, config.user, has_teacher, rollout.cuts_the_tail
+        )
+
+    def begin_step(self, prompts: Sequence[Prompt], batch: Batch) -> Batch:
+        """Let the user's functions find each response's row of the data, by the column `prompt`."""
+        self.logged = {}
+        if isinstance(self._estimator, plugins.PluginEstimator):
+            self._estimator = self._estimator.knowing(prompts)
+        if isinstance(self._surrogate, plugins.PluginSurrogate):
+            self._surrogate = self._surrogate.knowing(prompts)
+        return batch.with_per_response(prompt=batch.group)
 
     def needs(self, batch: Batch, sizes: SampledBatchSettings, step: int) -> list[Need]:
         """The forward passes that must come before the advantages."""
-        needs = [_NEEDS[role] for role in self.settings.roles if role != "actor"]
-        one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
+        settings = self.settings
+        roles = [role for role in settings.roles if role != "actor"] + ["teacher"] * self._has_teacher
         # With one update the old policy is the current one, so the training pass gives its log-probs.
-        return needs if one_update and self._trains_actor(step) else [*needs, _NEEDS["actor"]]
+        one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
+        for_kl = (
+            self._cuts_the_tail and settings.kl_coef and (settings.kl_in == "reward" or settings.kl_target)
+        )
+        if for_kl or not (one_update and self._trains_actor(step)):
+            roles.append("actor")
+        return [_NEEDS[role] for role in roles]
 
     def mini_batches(self, batch: Batch, sizes: SampledBatchSettings) -> Iterator[Batch]:
         """The samples of each optimizer step, over all of `batch.passes`."""
@@ -60,6 +95,11 @@ class Algorithm:
             mini_batch = batch.select(torch.nonzero(mini_batch_of == index)[:, 0])
             if mini_batch["mask"].any():  # or Adam would move the weights on momentum alone
                 yield mini_batch
+
+    def updates(self, batch: Batch, sizes: SampledBatchSettings, step: int) -> int:
+        """How many optimizer steps the batch gives at most, over all roles."""
+        mini_batches = sizes.passes * -(-len(batch.prompt_lengths) // sizes.mini_batch_prompts)
+        return mini_batches * (self.settings.needs_critic + self._trains_actor(step))
 
     def losses(self, mini_batch: Batch, kl_coef: float, step: int) -> Iterator[tuple[str, Batch, Loss]]:
         """Each role that learns from this mini-batch, with what the trainers need for that."""
@@ -70,11 +110,11 @@ class Algorithm:
 
     def metrics(self, batch: Batch, kl_coef: float, step: int) -> dict[str, float]:
         """Those of a step that no loss measures."""
-        metrics = {"actor/kl_coef": kl_coef} if kl_coef else {}
+        metrics = self.logged | ({"actor/kl_coef": kl_coef} if kl_coef else {})
         if not self._trains_actor(step):
             gap = batch["old_logprobs"] - batch["sampler_logprobs"]
             gap = gap[batch["mask"]] if "after" in batch else gap
-            metrics["rollout/logprob_gap"] = gap.abs().mean().item()
+            metrics[self._gap_name] = gap.abs().mean().item()
         return metrics
 
     def _trains_actor(self, step: int) -> bool:
@@ -101,10 +141,19 @@ class Algorithm:
     def policy_loss(self, update: Batch, kl_coef: float) -> tuple[Batch, Loss]:
         """What the workers need for one optimizer step of the actor."""
         names = ["advantages", "sampler_logprobs"]
-        names += ["old_logprobs"] if "old_logprobs" in update else []
+        names += [name for name in ("old_logprobs", "teacher_logprobs") if name in update]
         names += ["ref_logprobs"] if kl_coef else []
         batch, tokens = self._weighted(update, names)
-        return batch, PolicyLoss(self._surrogate, self.settings, kl_coef, tokens)
+        if isinstance(self._surrogate, plugins.PluginSurrogate):  # it may read any column, a callback's too
+            batch = update.with_per_response(weight=batch["weight"])
+        return batch, PolicyLoss(self._surrogate, self.settings, kl_coef, tokens, self._gap_name)
+
+    def as_trained(self, batch: Batch) -> Batch:
+        """The batch with the advantages that the loss uses, for the samples that are written out."""
+        if "teacher_logprobs" not in batch:
+            return batch
+        old = batch["old_logprobs" if "old_logprobs" in batch else "sampler_logprobs"]
+        return with_teacher(batch, old, self.settings)
 
     def value_loss(self, update: Batch) -> tuple[Batch, Loss]:
         """What the workers need for one optimizer step of the critic."""
@@ -123,7 +172,11 @@ class Algorithm:
         names = ("advantages", "returns") if self.settings.needs_critic else ("advantages",)
         if not len(batch):
             return {name: torch.zeros(0) for name in names}
-        result = self._estimator(self._with_rewards(batch, kl_coef), self.settings)
+        batch = self._with_rewards(batch, kl_coef)
+        if isinstance(self._estimator, plugins.PluginEstimator):
+            result = self._estimator(batch, self.settings, self.logged)
+        else:
+            result = self._estimator(batch, self.settings)
         columns = (column.float() for column in (result if isinstance(result, tuple) else [result]))
         return {
             name: ragged.spread(batch, column) if len(column) == len(batch) else column
@@ -142,7 +195,11 @@ class Algorithm:
 
     def _kl(self, batch: Batch) -> Tensor:
         kl = ragged.zeros(len(batch.response_ids))
-        columns = (kl, batch["sampler_logprobs"], batch["ref_logprobs"])
+        columns = (
+            kl,
+            batch["old_logprobs" if self._cuts_the_tail else "sampler_logprobs"],
+            batch["ref_logprobs"],
+        )
         for piece, sampler, reference in zip(*(each.split(ragged.PIECE) for each in columns), strict=True):
             piece.copy_(KL_ESTIMATORS[self.settings.kl_estimator](sampler - reference))
         return kl

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import KL_ESTIMATORS, MAX_LOG_RATIO
+from rlhf.algorithms.plugins import PluginSurrogate
 from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch, Columns
 
@@ -49,12 +50,19 @@ def _clipped(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> 
     return -advantages * bounded, (bounded != ratio) & (advantages != 0)
 
 
+def with_teacher(batch: Batch, old: Tensor, settings: AlgorithmSettings) -> Batch:
+    """The batch with on-policy distillation's term in its advantages."""
+    gain = settings.teacher_coef * (batch["teacher_logprobs"] - old).where(batch["mask"], 0)
+    return batch.with_per_token(advantages=batch["advantages"] + gain)
+
+
 @dataclass(frozen=True)
 class PolicyLoss:
-    surrogate: Surrogate
+    surrogate: Surrogate | PluginSurrogate
     settings: AlgorithmSettings
     kl_coef: float
     tokens: int
+    gap_name: str = "rollout/logprob_gap"
 
     def __call__(self, outputs: Mapping[str, Tensor], batch: Batch) -> tuple[Tensor, Columns]:
         settings, mask = self.settings, batch["mask"]
@@ -63,13 +71,19 @@ class PolicyLoss:
         old = batch["old_logprobs"].where(mask, 0) if "old_logprobs" in batch else logprobs.detach()
         gap = old - batch["sampler_logprobs"].where(mask, 0)
 
-        losses, clipped = self.surrogate(logprobs, old, batch, settings)
         measures = {
             "actor/entropy": entropy,
             "actor/old_kl": KL_ESTIMATORS["k3"](old - logprobs.detach()),
-            "actor/clip_fraction": clipped,
-            "rollout/logprob_gap": gap.abs(),
+            self.gap_name: gap.abs(),
         }
+        if "teacher_logprobs" in batch:  # here, where the old log-probs need no pass of their own
+            measures["actor/teacher_kl"] = old - batch["teacher_logprobs"]
+            batch = with_teacher(batch, old, settings)
+        if isinstance(self.surrogate, PluginSurrogate):
+            losses, clipped = self.surrogate(logprobs, old, batch, settings, entropy, measures)
+        else:
+            losses, clipped = self.surrogate(logprobs, old, batch, settings)
+        measures["actor/clip_fraction"] = clipped
         if settings.sampler_cap is not None:
             importance = _ratio(gap)
             losses = losses * importance.clamp(max=settings.sampler_cap)

@@ -18,6 +18,7 @@ from rlhf.rewards.summary import show_scores
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import batch_of_trees
 from rlhf.rollout.trial import require_a_score, try_rewards
+from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
 from workers.balance import micro_batches, rank_shares
@@ -27,7 +28,8 @@ from workers.layout import check_layout, count_workers
 
 def check(config: Config) -> None:
     """`rlhf check`: what `train` checks first, shown in words, with no Ray, weights or GPU."""
-    Algorithm(config.algorithm, config.rollout.max_response_tokens)
+    Algorithm.of(config)
+    Callbacks(config)
     environment = Environment(config, weights=False)
     workers = config.cluster.workers or count_workers(environment.spec, config.cluster)
     check_layout(environment.spec, workers)

@@ -41,9 +41,9 @@ COMMANDS = {
         takes_settings=False,
     ),
     "from-verl": Command(
-        "print the train command that equals verl's overrides",
+        "print the command that equals verl's overrides",
         "rlhf.cli.from_verl.command:from_verl",
-        arguments={"OVERRIDE...": "key=value, as given to verl.trainer.main_ppo"},
+        arguments={"OVERRIDE...": "key=value, as given to verl, or its whole command"},
         takes_settings=False,
     ),
     "export": Command(

@@ -38,12 +38,17 @@ def score(file: str, config: ScoreConfig) -> None:
     if config.data.train or config.data.val:
         now = start_time(str(run) if (run := run_holding(file)) else None)
         read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
+        read = partial(read, by_source=bool(config.reward.sources))
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
         prompts = _looked_up(rows, data)
     else:
         data = [
             load_prompts(
-                config.data.model_copy(update={"train": file}), "train", tokenizer, _ANY_LENGTH, quiet=True
+                config.data.model_copy(update={"train": file, "weights": None}),
+                "train",
+                tokenizer,
+                _ANY_LENGTH,
+                quiet=True,
             )
         ]
         prompts = list(data[0])
@@ -65,7 +70,7 @@ def score(file: str, config: ScoreConfig) -> None:
         if isinstance(row.get("messages"), list) and isinstance(row.get("prompt_messages"), int)
     }
     limit = config.rollout.max_response_tokens
-    with Rewards(config.reward, data, tokenizer, limit, None, in_process=True) as rewards:
+    with Rewards(config.reward, data, tokenizer, limit, None, in_process=True, user=config.user) as rewards:
         scores = rewards.score(distinct, batch, 0, _classifier(config.reward.model), texts, talks)
     show_scores([where for where, _ in rows], scores)
     console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(scores).items()), "bold")

@@ -33,9 +33,10 @@ def stored_settings(run: Path, given: dict[str, Any]) -> dict[str, Any]:
         stored = {name: {key: tree[name][key] for key in keys or tree[name]} for name, keys in _USED.items()}
     except (KeyError, TypeError):
         raise UserError(f"{run / 'config.yaml'} holds no settings of an RL run") from None
+    stored["user"] = tree.get("user", {})
     reward, named = stored["reward"], flatten(given)
     if "reward.fn" in named and masked(named["reward.fn"]) != masked(reward.get("fn")):
-        reward |= {"kwargs": {}, "weights": None, "headers": {}}  # these belonged to the run's functions
+        reward |= {"kwargs": {}, "weights": None, "sources": None, "headers": {}}  # of the run's functions
     inherited = {
         key: value
         for key, value in flatten(stored).items()
@@ -61,4 +62,6 @@ def _is_risky(key: str, value: Any) -> bool:
     entries = value if isinstance(value, list) else [value]
     if key == "reward.fn":
         return any(entry is not None and str(entry) not in BUILT_IN for entry in entries)
+    if key == "reward.judge.url":
+        return value is not None
     return "${" in str(value) or (key in _PLACES and any(map(storage.is_url, entries)))

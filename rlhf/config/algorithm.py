@@ -65,6 +65,10 @@ class AlgorithmSettings(Settings):
     kl_target: float | None = Field(None, gt=0)
     """Adapt the KL coefficient after each step, to steer the KL per token to this. Null keeps it fixed."""
 
+    teacher_coef: float = Field(1.0, gt=0)
+    """On-policy distillation: with `teacher.path`, each token's advantage gains this much of the teacher's
+    log-prob less the policy's."""
+
     value_clip: float | None = Field(0.2, gt=0)
     """How far a value may move within a step before the value loss stops pulling it. Null is off."""
     critic_warmup: int = Field(0, ge=0)

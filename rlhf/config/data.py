@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat, field_validator
 
 from models.settings import Settings
 
@@ -22,6 +22,9 @@ class DataSettings(Settings):
     """A file, folder, glob or `hf:OWNER/NAME[/CONFIG]:SPLIT`, or a list of them."""
     val: Sources | None = None
     """The validation prompts, given like `data.train`."""
+    weights: list[PositiveFloat] | dict[str, PositiveFloat] | None = None
+    """Each source's share of a step, whatever its size: a list with a weight for each entry of `data.train`,
+    or a mapping from each `data_source`. By default every row comes once in an epoch."""
     prompt_key: Name = "prompt"
     """The column of the prompt: a string is used as it is, messages go through the chat template."""
     answer_key: Name | None = None
@@ -47,14 +50,14 @@ class DataSettings(Settings):
     @field_validator("prompt_template", "system_prompt")
     @classmethod
     def _from_file(cls, text: str | None) -> str | None:
-        return text and _text_or_file(text)
+        return text and text_or_file(text)
 
     @field_validator("chat_template_kwargs")
     @classmethod
     def _template_from_file(cls, variables: dict[str, Any]) -> dict[str, Any]:
         template = variables.get("chat_template")
         return (
-            variables | {"chat_template": _text_or_file(template)} if isinstance(template, str) else variables
+            variables | {"chat_template": text_or_file(template)} if isinstance(template, str) else variables
         )
 
     @field_validator("prompt_template")
@@ -82,7 +85,7 @@ def _placeholders(template: str) -> list[str]:
     return [name for _, name in PLACEHOLDER.findall(template) if name]
 
 
-def _text_or_file(value: str) -> str:
+def text_or_file(value: str) -> str:
     """The text of the file that `value` names, without its last line break, or else `value` itself."""
     path = os.path.expanduser(value)  # noqa: PTH111  # pathlib raises for many a text that is no path
     is_file = ("." in value or "/" in value) and os.path.isfile(path)  # noqa: PTH113

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from numbers import Real
+from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,12 +15,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from models.errors import UserError
 from models.settings import Settings
-from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig
+from rlhf.config import trl_keys
+from rlhf.config.given import FOR_SCRIPT
+from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig, ScriptConfig
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
 from rlhf.config.verl_keys import answer
 from rlhf.packages import ROOT
@@ -36,6 +40,9 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
     "dpo": DPOConfig,
 }
 _GROUP = "algorithm"
+# Reasons for a key to be idle that a script may still remove, by giving the validation rows or the reward.
+_UNTIL_GIVEN = ("there is no data.val", "there is no reward.fn", "reward.fn has no")
+_NEAR = 0.78  # of difflib's ratio: one slip in a word of five letters
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
@@ -44,16 +51,34 @@ OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / name), rep
 
 
 def load_config(
-    overrides: Sequence[str] = (),
+    overrides: Sequence[str] | Mapping[str, Any] = (),
     *,
     command: str = "train",
     name: str | None = None,
     folder: str | None = None,
 ) -> Any:
-    """The settings of `rlhf COMMAND [--config-name NAME] [--config-dir FOLDER] OVERRIDES`."""
+    """The settings of `rlhf COMMAND [--config-name NAME] [--config-dir FOLDER] OVERRIDES`.
+
+    In a mapping of overrides, keys may be dotted or nested.
+    """
     if command not in SCHEMAS:
         raise UserError(f"command must be one of {', '.join(SCHEMAS)}, not {command!r}")
-    return load(SCHEMAS[command], overrides, name, folder)
+    if isinstance(overrides, Mapping):
+        overrides = [format_override(key, _plain(value, key)) for key, value in flatten(overrides).items()]
+    return load(ScriptConfig if command == "train" else SCHEMAS[command], overrides, name, folder)
+
+
+def _plain(value: Any, key: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(each, key) for each in value]
+    if isinstance(value, Mapping):
+        return {name: _plain(each, key) for name, each in value.items()}
+    if not isinstance(value, str | Real | PathLike | None):
+        raise UserError(
+            f"{key}: a setting cannot be a {type(value).__name__}. Give functions, rows and callbacks to "
+            "rlhf.train, as reward=, data= and callbacks="
+        )
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 @redacting_errors()
@@ -81,6 +106,8 @@ def load[Schema: BaseConfig](
             tree = OmegaConf.merge(beneath(OmegaConf.to_container(tree)), tree)
         written: Any = OmegaConf.to_container(tree)
         values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} is required, by the preset or the file of settings") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
         reason = str(error.__cause__ or error).split("\nConfig search path")[0].strip()
         raise UserError(f"cannot compose the settings: {reason}") from None
@@ -96,20 +123,28 @@ def load[Schema: BaseConfig](
         if stands_for_a_credential(key, value):
             raise UserError(f"{key} is masked. Give the secret itself, or '{key}=${{oc.env:NAME}}'")
     try:
-        config = schema.model_validate(dict.fromkeys(("model", "data"), {}) | values)  # noqa: RUF024
+        context = FOR_SCRIPT if schema is ScriptConfig else None
+        config = schema.model_validate({"model": {}, "data": {}} | values, context=context)
     except ValidationError as error:
         raise UserError("\n".join(dict(_explain(error, schema)).values())) from None
 
+    config._written = from_environment
+    config._typed = [key for key, override in typed.items() if not override.startswith("~")]
+    if refuse_idle:
+        require_effect(config, _UNTIL_GIVEN if context else ())
+    return config
+
+
+def require_effect(config: BaseConfig, pardoned: tuple[str, ...] = ()) -> None:
+    """Refuse the overrides that the other settings leave without effect, unless for a `pardoned` reason."""
     refused = {
         key: f"{key} would have no effect: {reason}. Leave it out."
         for idle, reason in config.idle_keys().items()
-        for key in typed
-        if within(key, idle) and not typed[key].startswith("~")
+        for key in config._typed
+        if within(key, idle) and not reason.startswith(pardoned)
     }
-    if refused and refuse_idle:
+    if refused:
         raise UserError("\n".join(refused.values()))
-    config._written = from_environment
-    return config
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -187,11 +222,25 @@ def _require_known(key: str, schema: type[BaseConfig]) -> None:
         return
     if any(within(key, known) and "dict" in str(field.annotation) for known, field in keys.items()):
         return
-    if ours := answer(key):
+    if ours := answer(key) or trl_keys.answer(key):
         raise UserError(ours)
-    same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = get_close_matches(key, keys, n=1, cutoff=0.8) or get_close_matches(key, same_name or keys, 1, 0)
-    raise UserError(f"{key} is not a key. Did you mean {nearest[0]}?")
+    if near := _near(key, list(keys)):
+        raise UserError(f"{key} is not a key. Did you mean {' or '.join(near)}?")
+    section = key.partition(".")[0]
+    own = [known.partition(".")[2] for known in keys if known.startswith(f"{section}.")]
+    hint = f"{section} has {', '.join(own)}" if own else f"The sections are {', '.join(schema.model_fields)}"
+    raise UserError(f"{key} is not a key. {hint}. Keys of your own go under user.")
+
+
+def _near(key: str, keys: list[str]) -> list[str]:
+    """The keys whose last word is this one's, or a slip away. Those of a like section go first."""
+    section, _, word = key.rpartition(".")
+    words = {known: known.rpartition(".")[2] for known in keys}
+    sections = get_close_matches(section, {known.rpartition(".")[0] for known in keys}, 1, _NEAR)
+    for candidates in [known for known in keys if known.rpartition(".")[0] in sections], keys:
+        if best := get_close_matches(word, {words[known] for known in candidates}, 1, _NEAR):
+            return [known for known in candidates if words[known] == best[0]][:3]
+    return get_close_matches(key, keys, 1, 0.9)
 
 
 def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> DictConfig:

@@ -2,11 +2,32 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from models.settings import Settings
+from rlhf.config.data import text_or_file
+from rlhf.config.given import FOR_SCRIPT
 
 type Name = Annotated[str, Field(min_length=1)]
+
+
+class JudgeSettings(Settings):
+    url: str | None = Field(None, pattern="^https?://")
+    """For `reward.fn=judge`, the base URL of an OpenAI-compatible endpoint, such as `http://localhost:8000/v1`.
+    Its key is `JUDGE_API_KEY` in the environment, or else `OPENAI_API_KEY`."""
+    model: Name | None = None
+    """The endpoint's name for the judging model."""
+    rubric: Name | None = None
+    """What makes a response good or bad, or the name of a file that says so."""
+    scale: tuple[float, float] = (0, 10)
+    """`[worst, best]` of the judge's scores, which become rewards from 0 to 1."""
+    request: dict[str, Any] = {}
+    """Further fields of each request, such as `temperature` or `max_tokens`."""
+
+    @field_validator("rubric")
+    @classmethod
+    def _from_file(cls, text: str | None) -> str | None:
+        return text and text_or_file(text)
 
 
 class RewardSettings(Settings):
@@ -14,8 +35,11 @@ class RewardSettings(Settings):
     """`file.py:name`, `package.module:name`, a built-in's name or a URL; or a list of them."""
     kwargs: dict[str, Any] | list[dict[str, Any]] = {}
     """Keyword arguments for the functions that take them; or a list, with one mapping for each function."""
+    sources: list[Name | list[Name] | None] | None = None
+    """For each of `reward.fn`, the source or the list of sources whose rows it scores; null for all rows."""
+    judge: JudgeSettings = JudgeSettings()
     headers: dict[str, str] = {}
-    """HTTP headers for a URL in `reward.fn`, such as `Authorization`."""
+    """HTTP headers for a URL in `reward.fn` and for the judge, such as `Authorization`."""
     include_prompt: bool = False
     """Give verl functions the prompt and the response as `solution_str`, with special tokens, as early verl
     and its forks did. The built-in graders still read the response alone."""
@@ -50,19 +74,35 @@ class RewardSettings(Settings):
     def functions(self) -> list[str]:
         return [self.fn] if isinstance(self.fn, str) else self.fn or []
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.fn or self.model)
+
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _consistent(self, info: ValidationInfo) -> Self:
+        if self.fn or info.context != FOR_SCRIPT:
+            self.require_fitting_functions()
+        if self.judge.scale[0] >= self.judge.scale[1]:
+            raise ValueError("reward.judge.scale must be [worst, best], with worst below best")
+        if self.clip is not None and self.clip[0] >= self.clip[1]:
+            raise ValueError("reward.clip must be [low, high], with low below high")
+        return self
+
+    def require_fitting_functions(self) -> None:
+        if "judge" in self.functions:
+            for name in (name for name in ("url", "model", "rubric") if getattr(self.judge, name) is None):
+                raise ValueError(f"reward.judge.{name} is required by reward.fn=judge")
         parts = len(self.functions) + (self.model is not None) or 1
         if self.weights is not None and len(self.weights) != parts:
             raise ValueError(
                 f"reward.weights has {len(self.weights)} entries and needs {parts}: "
                 "one for each of reward.fn, then one for reward.model"
             )
-        if isinstance(self.kwargs, list) and len(self.kwargs) != len(self.functions):
-            raise ValueError(f"reward.kwargs as a list needs {len(self.functions)} entries, like reward.fn")
-        if self.clip is not None and self.clip[0] >= self.clip[1]:
-            raise ValueError("reward.clip must be [low, high], with low below high")
-        return self
+        for name, value in ("kwargs", self.kwargs), ("sources", self.sources):
+            if isinstance(value, list) and len(value) != len(self.functions):
+                raise ValueError(
+                    f"reward.{name} as a list needs {len(self.functions)} entries, like reward.fn"
+                )
 
     def idle_keys(self) -> dict[str, str]:
         idle = {}
@@ -72,7 +112,9 @@ class RewardSettings(Settings):
             idle |= dict.fromkeys(
                 ("kwargs", "include_prompt", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
             )
-        if not any(entry.startswith(("http://", "https://")) for entry in self.functions):
+        if "judge" not in self.functions:
+            idle["judge"] = "reward.fn has no judge"
+        if not any(entry == "judge" or entry.startswith(("http://", "https://")) for entry in self.functions):
             idle["headers"] = "reward.fn has no URL"
         if not self.length_penalty:
             idle["length_buffer"] = "reward.length_penalty is 0"

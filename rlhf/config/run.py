@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from models.settings import Settings
+from rlhf.config.data import Name
 
 
 class RunSettings(Settings):
@@ -34,6 +35,8 @@ class RunSettings(Settings):
     """How many samples of each step are written to `samples/`."""
     samples_mb: PositiveFloat = 256
     """The cap on `samples/` in MiB. Beyond it the oldest steps go, except the first."""
+    callbacks: Name | list[Name] = []
+    """`file.py:Name` or `package.module:Name` of a callback's class, or a list of them."""
     allow_changes: list[str] = []
     """Keys, or sections, that may differ from the checkpoint's when the run resumes."""
     fork_from: str | None = None
@@ -54,6 +57,10 @@ class RunSettings(Settings):
         if self.steps and self.epochs:
             raise ValueError("run.steps and run.epochs both give the length; set one of them to null")
         return self
+
+    @property
+    def callback_entries(self) -> list[str]:
+        return [self.callbacks] if isinstance(self.callbacks, str) else self.callbacks
 
     def rows_to_draw(self, rows: int) -> int:
         """Of a data set of so many rows, for a run whose length is in epochs."""

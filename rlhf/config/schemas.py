@@ -61,6 +61,11 @@ class CriticSettings(ActorSettings):
     """A language or reward model with the policy's tokenizer; by default `model.path`."""
 
 
+class TeacherSettings(Settings):
+    path: str | None = None
+    """The teacher of on-policy distillation: a language model with the policy's tokenizer."""
+
+
 class BatchSettings(Settings):
     prompts: PositiveInt = 64
     """Prompts in a step."""
@@ -115,9 +120,12 @@ class BaseConfig(Settings):
     parallel: ParallelSettings = ParallelSettings()
     cluster: ClusterSettings = ClusterSettings()
     run: RunSettings = RunSettings()
+    user: dict[str, Any] = {}
+    """Your own keys, as `user.NAME=VALUE`. Callbacks and plugins get them by having a parameter `user`."""
 
     # Keys whose value came from the environment and may be a secret, with what the user wrote.
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _typed: list[str] = PrivateAttr(default_factory=list)  # the keys of the user's overrides
 
     def idle_keys(self) -> dict[str, str]:
         """Keys, or whole sections, that have no effect given the others, each with the reason."""
@@ -139,6 +147,7 @@ class Config(BaseConfig):
     agent: AgentSettings = AgentSettings()
     val: ValSettings = ValSettings()
     critic: CriticSettings = CriticSettings()
+    teacher: TeacherSettings = TeacherSettings()
 
     @model_validator(mode="before")
     @classmethod
@@ -156,13 +165,21 @@ class Config(BaseConfig):
         blank = {"train": str(ROOT / "configs" / "no_prompts.jsonl")} if agent.get("env") else {}
         return values | {"data": blank | data | {"as_chat": True}}
 
+    @property
+    def only_distills(self) -> bool:
+        """Whether there is a teacher and no reward."""
+        return bool(self.teacher.path) and not (self.reward.is_set or self.agent.fn or self.agent.env)
+
     @model_validator(mode="after")
     def _groups_have_members(self) -> Self:
-        if self.algorithm.needs_groups and self.batch.samples_per_prompt < 2:
+        self.require_groups()
+        return self
+
+    def require_groups(self) -> None:
+        if self.algorithm.needs_groups and self.batch.samples_per_prompt < 2 and not self.only_distills:
             raise ValueError(
                 "batch.samples_per_prompt must be at least 2: this algorithm compares a prompt's responses"
             )
-        return self
 
     @model_validator(mode="after")
     def _paused_episodes_fit(self) -> Self:
@@ -179,18 +196,29 @@ class Config(BaseConfig):
         idle = super().idle_keys()
         if not self.algorithm.needs_critic:
             idle["critic"] = f"algorithm.advantage={self.algorithm.advantage} has no critic"
+        if self.teacher.path is None:
+            idle["algorithm.teacher_coef"] = "there is no teacher.path"
+        if self.only_distills:
+            idle["reward"] = "there is no reward.fn and no reward.model"
         if self.data.val is None:
             idle |= dict.fromkeys(("val", "run.eval_every", "run.keep_best"), "there is no data.val")
         return idle
 
     def _all_but(self, used: tuple[str, ...], reason: str) -> dict[str, str]:
-        keys = (f"{name}.{key}" for name, section in self for key in type(section).model_fields)
+        sections = {name: type(each) for name, each in self if isinstance(each, Settings)}
+        keys = (f"{name}.{key}" for name, section in sections.items() for key in section.model_fields)
         return {key: reason for key in keys if not f"{key}.".startswith(tuple(f"{each}." for each in used))}
 
 
 class OptionalDataSettings(DataSettings):
     train: Sources | None = None  # type: ignore[assignment]
     """The prompts of training."""
+
+
+class ScriptConfig(Config):
+    """The settings of `rlhf.train`, which may also be given its data and its reward as objects."""
+
+    data: OptionalDataSettings
 
 
 class PlanConfig(Config):
@@ -218,8 +246,11 @@ class EvalConfig(Config):
             ("rollout.segments", "rollout.lag", "rollout.workers", "rollout.replay_routes"),
             "rlhf eval trains nothing",
         )
-        idle |= dict.fromkeys(("data.train", "data.shuffle"), "rlhf eval answers all of data.val")
-        return super().idle_keys() | idle | {"rollout.temperature": "rlhf eval samples at val.temperature"}
+        idle |= dict.fromkeys(
+            ("data.train", "data.shuffle", "data.weights"), "rlhf eval answers all of data.val"
+        )
+        sampling = (f"rollout.{name}" for name in ("temperature", "top_p", "top_k"))
+        return super().idle_keys() | idle | dict.fromkeys(sampling, "rlhf eval samples as val.* says")
 
 
 class OptionalModelSettings(ModelSettings):

@@ -7,10 +7,12 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
+from math import ceil
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -19,8 +21,9 @@ from models.errors import UserError
 from models.files.source import beyond_embedding
 from rlhf.config.data import DataSettings
 from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.columns import Row, find, folded, is_blank, require
+from rlhf.data.columns import Row, find, folded, is_blank, listed, require
 from rlhf.data.messages import Content, Messages
+from rlhf.data.mixing import interleaved, source_names
 from rlhf.data.rendering import prompt_content, template_variables, tokenisable
 from rlhf.data.rows import read_rows
 
@@ -38,6 +41,7 @@ class Prompt:
     columns: Row | None = None  # the row without its prompt
     where: str = ""  # file and row
     variables: Variables | None = None  # what the row gave the chat template, such as `tools`
+    entry: int = 0  # which entry of `data.train` or `data.val` it is from
 
 
 class Prompts:
@@ -48,9 +52,10 @@ class Prompts:
         self.dropped = 0
         self.columns: dict[str, None] = {}  # of any row, in order
         self.sources: dict[str | None, str] = {}  # where each data_source first appears
-        self.unanswered: str | None = None  # where an answer is first missing
+        self.unanswered: dict[str | None, str] = {}  # where each source first lacks an answer
         self.has_messages = False
         self._shuffle = shuffle
+        self._mix: list[tuple[float, Sequence[int]]] = []  # each source's weight and rows
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets, lengths, digest = array("q", [0]), array("q"), hashlib.sha256()
@@ -65,8 +70,8 @@ class Prompts:
             self.columns |= dict.fromkeys(prompt.columns or ())
             self.sources.setdefault(prompt.source, prompt.where)
             self.has_messages |= prompt.messages is not None
-            if self.unanswered is None and prompt.answer in (None, ""):
-                self.unanswered = prompt.where
+            if prompt.answer in (None, ""):
+                self.unanswered.setdefault(prompt.source, prompt.where)
         self._file.flush()
         self.lengths = np.asarray(lengths)
         self.longest = int(self.lengths.max(initial=0))
@@ -83,16 +88,43 @@ class Prompts:
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
 
+    def mix(self, weights: list[float] | dict[str, float]) -> None:
+        """Give each entry, or each `data_source`, a share of the stream, and epochs of its own."""
+        by_key = weights if isinstance(weights, dict) else dict(enumerate(weights))
+        rows: dict[Any, array] = {key: array("q") for key in by_key}
+        for index, prompt in enumerate(self):
+            key = prompt.source if isinstance(weights, dict) else prompt.entry
+            if key not in rows:
+                raise UserError(f"data.weights has no weight for the source {key!r} ({prompt.where})")
+            rows[key].append(index)
+        for key in (key for key in rows if not rows[key]):
+            raise UserError(
+                f"data.weights[{key!r}] has no usable row. The sources are {listed(map(str, self.sources))}"
+            )
+        self._mix = list(zip(by_key.values(), rows.values(), strict=True))
+
+    @property
+    def period(self) -> int:
+        """Any stretch of the stream that is so long holds every row."""
+        mix = self._mix or [(1, range(len(self)))]
+        total = sum(weight for weight, _ in mix)
+        return len(mix) + max(ceil(2 * (len(rows) + 1) * total / weight) for weight, rows in mix)
+
     def take(self, cursor: int, count: int, seed: int) -> list[Prompt]:
         """Positions `cursor` to `cursor + count` of the endless stream of epochs."""
-        places = (divmod(position, len(self)) for position in range(cursor, cursor + count))
-        return [self[_order(len(self), seed, epoch)[at] if self._shuffle else at] for epoch, at in places]
+        weights, rows = zip(*self._mix or [(1, range(len(self)))], strict=True)
+        prompts = []
+        for source, position in islice(interleaved(weights, cursor), count):
+            own = rows[source]
+            epoch, at = divmod(position, len(own))
+            prompts.append(self[own[_order(len(own), seed + source, epoch)[at] if self._shuffle else at]])
+        return prompts
 
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str, skipkeys=True).encode
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)
 def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy promises never to change RandomState's output, unlike Generator's; a resume depends on it.
     return np.random.RandomState(np.random.PCG64([seed, epoch])).permutation(rows)
@@ -107,12 +139,14 @@ def load_prompts(
     quiet: bool = False,
     optional: bool = False,
     vocab_size: int | None = None,
+    by_source: bool = False,
 ) -> Prompts:
     """The tokenised prompts of `data.train` or `data.val`.
 
     `room` is the number of tokens that the model's context leaves for a prompt, and `now` the time that
     the chat template is told. `quiet` prints nothing about the files. If prompts are `optional`, a row
     without one gives an empty conversation. `vocab_size` is the number of tokens that the model embeds.
+    `by_source`, like `data.weights`, names a row without a `data_source` after its file.
     """
     key, limit = f"data.{split}", settings.max_prompt_tokens or room
     if limit > room:
@@ -140,7 +174,18 @@ def load_prompts(
             f"and the model's context leaves {room}. Shorten it, or set data.overlong=truncate"
         )
 
-    untokenised = _read(settings, split, template, quiet, optional)
+    entries = getattr(settings, split)
+    read = partial(_read, settings, key, template, quiet, optional)
+    untokenised = read(entries)
+    if by_source or settings.weights:
+        entries = [entries] if isinstance(entries, str) else entries
+        if split == "train" and isinstance(settings.weights, list) and len(settings.weights) != len(entries):
+            raise UserError(f"data.weights needs {len(entries)} entries, one for each of data.train")
+        untokenised = (
+            replace(prompt, source=prompt.source or name, entry=at)
+            for at, name in enumerate(source_names(entries))
+            for prompt in read(entries[at])
+        )
     try:
         prompts = Prompts(map(fitted, _tokenised(untokenised, tokenizer)), settings.shuffle)
     except OSError as error:
@@ -154,6 +199,8 @@ def load_prompts(
         )
     if split == "train" and settings.chat_template_kwargs and not prompts.has_messages:
         raise UserError("data.chat_template_kwargs has no effect on string prompts without data.as_chat=true")
+    if split == "train" and settings.weights:
+        prompts.mix(settings.weights)
     return prompts
 
 
@@ -168,10 +215,10 @@ def _require_hidden_answer(settings: DataSettings) -> None:
 
 
 def _read(
-    settings: DataSettings, split: str, template: ChatTemplate, quiet: bool, optional: bool
+    settings: DataSettings, key: str, template: ChatTemplate, quiet: bool, optional: bool, entries: Any
 ) -> Iterator[Prompt]:
-    key, prompt_key = f"data.{split}", folded(settings.prompt_key)
-    for where, row in read_rows(getattr(settings, split), key, settings.template_columns()[0], quiet=quiet):
+    prompt_key = folded(settings.prompt_key)
+    for where, row in read_rows(entries, key, settings.template_columns()[0], quiet=quiet):
         try:
             if optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None)):
                 system = (

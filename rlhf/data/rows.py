@@ -5,13 +5,14 @@ import lzma
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
+from rlhf.config.given import Given
 from rlhf.data.columns import ArrowRow, Rows, listed
 from rlhf.data.formats import READERS, format_of
 from rlhf.data.sources import HUB_FORM, select_files
@@ -35,14 +36,16 @@ def read_rows(sources: str | list[str], key: str, *columns: str, quiet: bool = F
         selections = {
             name: select_files(str(copies.get(name, name.removeprefix("file://"))), split)
             for name in names
-            if name in copies or not name.startswith("hf:")
+            if name in copies or not (isinstance(name, Given) or name.startswith("hf:"))
         }
         parts: list[tuple[object, Rows]] = []
         for name in names:
             if name in selections:
                 parts += [(shown(path), _file_rows(path, columns)) for path in selections[name].files]
             else:
-                parts.append((name, _hub_rows(name)))
+                parts.append(
+                    (name, _given_rows(name, columns) if isinstance(name, Given) else _hub_rows(name))
+                )
         for selection in () if quiet else selections.values():
             _show_left_out(key, selection.left_out, shown)
         for source, rows in parts:
@@ -93,6 +96,16 @@ def _file_rows(path: Path, columns: tuple[str, ...]) -> Rows:
     ) as error:
         # Arrow's and the codecs' errors derive from these.
         raise UserError(f"cannot read {path} as {format_of(path)[1:]}: {error}") from None
+
+
+def _given_rows(given: Given, columns: tuple[str, ...]) -> Rows:
+    """In a list, a text or a conversation is a row with that as its first column."""
+    for number, row in enumerate(given.value, 1):
+        if isinstance(row, str | list):
+            row = {columns[0]: row}
+        if not isinstance(row, Mapping):
+            raise UserError(f"{given}, row {number} must be a dict, not a {type(row).__name__}")
+        yield f"row {number}", (ArrowRow if hasattr(given.value, "features") else dict)(row)
 
 
 def _hub_rows(name: str) -> Rows:

@@ -68,6 +68,19 @@ class Folder:
         )
 
 
+def load_here(label: str, entry: str) -> tuple[Any, Folder]:
+    """What an entry names, imported into this process, with the modules that it needs when it is called."""
+    place, _, name = entry.rpartition(":")
+    folder = Folder(file.parent if (file := file_of(place)) else Path.cwd())
+    try:
+        if not place:
+            raise UserError("write it as file.py:name or package.module:name")
+        with folder.importable():
+            return folder.load(place, [name])[0], folder
+    except UserError as error:
+        raise UserError(f"{label}: {error}") from None
+
+
 def _import_file(path: Path) -> ModuleType:
     """The file's module, which is run only the first time."""
     if not path.is_file() or path.suffix != ".py":

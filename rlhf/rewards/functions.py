@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from models.errors import UserError
 from rlhf import console
@@ -16,7 +17,7 @@ from rlhf.plugins.runner import InProcess
 from rlhf.rewards.contracts import CONTRACTS, FORMS, Arguments, Context, Sample, Signature, columns_for
 from rlhf.rewards.graders import grader_for
 from rlhf.rewards.samples import as_written
-from rlhf.rewards.sources import BUILT_IN, Question, source_of
+from rlhf.rewards.sources import BUILT_IN, JUDGE, Question, source_of
 
 _RESERVED = ("mean", "failed", "model", "length_penalty")  # other names under reward/
 
@@ -29,12 +30,14 @@ class Functions:
         log: Path | None,
         in_process: bool,
         has_environments: bool,
+        user: Arguments,
     ) -> None:
         self._graders = {} if settings.fn else _graders_by_source(data)
         entries = settings.functions or sorted(set(self._graders.values()))
         weights = settings.weights or [1.0] * len(entries)
         self.weights = weights if settings.fn else weights[:1] * len(entries)
-        sources = [source_of(entry, settings.timeout_s, settings.headers) for entry in entries]
+        self._entries, self._sources = entries, _sources_of_each(settings, data)
+        sources = [source_of(entry, settings) for entry in entries]
         size = settings.processes or min(len(os.sched_getaffinity(0)), 8)
         try:
             self.pool = InProcess(sources) if in_process else Pool(sources, size, settings.concurrency, log)
@@ -43,17 +46,18 @@ class Functions:
             raise UserError(str(error) if named else f"reward.fn does not import: {error}") from None
         try:
             self.signatures: list[Signature] = self.pool.descriptions
-            self._built_in = [entry in BUILT_IN for entry in entries]
             self.live = [has_environments and each.needs_environments for each in self.signatures]
             self._with_prompt = _given_the_prompt(settings, entries, self.signatures)
             self.names = _part_names(self.signatures)
             self._kwargs = _share_kwargs(settings, entries, self.signatures)
             columns = list({name: None for prompts in data for name in prompts.columns})
+            for signature, kwargs in zip(self.signatures, self._kwargs, strict=True):
+                if user and "user" in signature.parameters and "user" not in columns_for(signature, columns):
+                    kwargs.setdefault("user", user)
             self._columns = [columns_for(signature, columns) for signature in self.signatures]
-            for entry, signature, kwargs, live in zip(
-                entries, self.signatures, self._kwargs, self.live, strict=True
-            ):
-                _check_arguments(entry, signature, kwargs | ({"environments": []} if live else {}), data)
+            for at, (entry, signature) in enumerate(zip(entries, self.signatures, strict=True)):
+                kwargs = self._kwargs[at] | ({"environments": []} if self.live[at] else {})
+                _check_arguments(entry, signature, kwargs, data, self._sources[at] if self._sources else None)
         except BaseException:
             self.pool.close()
             raise
@@ -63,20 +67,46 @@ class Functions:
         talk = sample.conversation
         if self.live[function] or (talk and (talk.is_final or (self._graders and talk.grade))):
             return False
+        if self._sources and (own := self._sources[function]):
+            return sample.prompt.source in own
         return not self._graders or self._graders[sample.prompt.source] == self.signatures[function].name
 
     def question(self, function: int, samples: Sequence[Sample], state: SimpleNamespace) -> Question:
         """The arguments of the function's contract that it takes, with its own `reward.kwargs`."""
         signature = self.signatures[function]
-        if self._built_in[function]:  # a tool's result must not pass for the answer
+        entry = self._entries[function]
+        if entry in (*BUILT_IN, JUDGE):  # a tool's result must not pass for the answer
             samples = [
                 as_written(each, each.conversation.last_reply) if each.conversation else each
                 for each in samples
             ]
         context = Context(self._columns[function], state, signature in self._with_prompt)
         offered = CONTRACTS[signature.contract].arguments(samples, context)
+        offered |= {"prompt": _before_the_answer(samples[0])} if entry == JUDGE else {}
         taken = {name: value for name, value in offered.items() if signature.accepts(name)}
         return Question(len(samples), taken | self._kwargs[function])
+
+
+def _before_the_answer(sample: Sample) -> Any:
+    """The prompt as messages or text, or an agent's conversation up to its last reply."""
+    if not (talk := sample.conversation):
+        return sample.prompt.messages or sample.prompt.text
+    replies = [at for at, message in enumerate(talk.messages) if message["role"] == "assistant"]
+    return talk.messages[: max(replies, default=len(talk.messages))]
+
+
+def _sources_of_each(settings: RewardSettings, data: Sequence[Prompts]) -> list[list[str] | None]:
+    """`reward.sources`, once every source in the data is known to have a reward."""
+    chosen = [[each] if isinstance(each, str) else each for each in settings.sources or ()]
+    found = {source: where for prompts in data for source, where in prompts.sources.items()}
+    if chosen and None not in chosen and not settings.model:
+        for source in (source for source in found if not any(source in (each or ()) for each in chosen)):
+            raise UserError(f"reward.sources gives no function to the source {source!r} ({found[source]})")
+    for source in (source for each in chosen for source in each or () if source not in found):
+        console.warn(
+            f"reward.sources: no row is of the source {source!r}. There are: {listed(map(str, found))}"
+        )
+    return chosen
 
 
 def has_graders(data: Sequence[Prompts]) -> bool:
@@ -102,7 +132,7 @@ def _given_the_prompt(
     settings: RewardSettings, entries: Sequence[str], signatures: Sequence[Signature]
 ) -> list[Signature]:
     """The functions whose `solution_str` includes the prompt. Warns of one that seems to expect that."""
-    own = [each for entry, each in zip(entries, signatures, strict=True) if entry not in BUILT_IN]
+    own = [each for entry, each in zip(entries, signatures, strict=True) if entry not in (*BUILT_IN, JUDGE)]
     if settings.include_prompt:
         if not any(each.contract.startswith("verl") for each in own):
             raise UserError(
@@ -147,7 +177,9 @@ def _share_kwargs(
     return shares
 
 
-def _check_arguments(entry: str, signature: Signature, kwargs: Arguments, data: Sequence[Prompts]) -> None:
+def _check_arguments(
+    entry: str, signature: Signature, kwargs: Arguments, data: Sequence[Prompts], sources: list[str] | None
+) -> None:
     for prompts in data:
         known = {
             *CONTRACTS[signature.contract].given,
@@ -164,9 +196,10 @@ def _check_arguments(entry: str, signature: Signature, kwargs: Arguments, data: 
             elif entry not in BUILT_IN:
                 cure += f", or use one of these forms:\n{FORMS}"
             raise UserError(f"reward.fn: {entry}: nothing supplies its parameter {name!r}. {cure}")
-        if entry in BUILT_IN and "ground_truth" in signature.required and prompts.unanswered is not None:
+        unanswered = [where for name, where in prompts.unanswered.items() if not sources or name in sources]
+        if entry in BUILT_IN and "ground_truth" in signature.required and unanswered:
             raise UserError(
-                f"The grader {entry} needs an answer, and {prompts.unanswered} has none. Fill it in, "
+                f"The grader {entry} needs an answer, and {unanswered[0]} has none. Fill it in, "
                 f"or set data.answer_key to one of: {listed(prompts.columns)}"
             )
     if entry == "regex":

@@ -1,4 +1,4 @@
-"""OpenRLHF's HTTP contract, as an async function in OpenRLHF's Python contract."""
+"""A server that grades over HTTP. Called, it is OpenRLHF's HTTP contract as OpenRLHF's Python contract."""
 
 import asyncio
 import json
@@ -44,7 +44,11 @@ class Server:
             raise UserError(f"reward.fn: cannot connect to {self}: {error}. Start the server first") from None
 
     async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any]) -> Any:
-        body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
+        return await self.ask({"query": queries, "prompts": prompts, "labels": labels})
+
+    async def ask(self, request: dict[str, Any]) -> Any:
+        """The reply to a request, both as JSON. What may pass is tried again, after any `Retry-After`."""
+        body = json.dumps(request, default=str).encode()
         for pause_s in *BACK_OFF_S, None:
             asked_s = 0.0
             try:

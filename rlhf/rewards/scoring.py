@@ -30,6 +30,7 @@ class Rewards:
 
     `steps` is the run's length, which TRL functions read as `trainer_state.max_steps`.
     With `in_process` the functions run in the caller's process, without time limits.
+    If they are `absent`, as when a teacher does all the grading, every sample gets 0.
     """
 
     def __init__(
@@ -43,16 +44,18 @@ class Rewards:
         steps: int = 0,
         in_process: bool = False,
         agent: AgentSettings | None = None,
+        user: Mapping[str, Any] = {},
+        absent: bool = False,
     ) -> None:
-        self.settings, self.steps = settings, steps
+        self.settings, self.steps, self.absent = settings, steps, absent
         self.tokenizer, self.max_response_tokens = tokenizer, max_response_tokens
         self.functions: Functions | None = None
         self.model: RewardModel | None = None
         self._start_functions = partial(
-            Functions, settings, prompts, log, in_process, bool(agent and agent.env)
+            Functions, settings, prompts, log, in_process, bool(agent and agent.env), dict(user)
         )
         # An agent or an environment may give the whole reward.
-        self._needs_graders = not (agent and (agent.fn or agent.env)) or has_graders(prompts)
+        self._needs_graders = not absent and (not (agent and (agent.fn or agent.env)) or has_graders(prompts))
         self._failure_shown = False
 
     def __enter__(self) -> Self:
@@ -161,6 +164,11 @@ class Grading:
         of_functions = self._calls.parts(numbers) if self._calls else []
         own = [sample.conversation and sample.conversation.grade for sample in samples]
         of_agent = [Part("agent", 1.0, [each or (None, {}) for each in own])] if any(own) else []
+        blank = [Part("none", 1.0, [(0.0, {})] * len(samples))] if rewards.absent else []
         return combine(
-            of_agent + of_functions + of_model, samples, truncated, settings, rewards.max_response_tokens
+            of_agent + of_functions + of_model or blank,
+            samples,
+            truncated,
+            settings,
+            rewards.max_response_tokens,
         )

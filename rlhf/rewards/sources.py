@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from models.errors import UserError
+from rlhf.config.given import Given
+from rlhf.config.reward import RewardSettings
 from rlhf.plugins.loading import Folder, file_of
 from rlhf.plugins.runner import Failure, Plugin, Source
 from rlhf.rewards.contracts import CONTRACTS, Arguments, BadReturn, Grade, Signature, call, recognise
@@ -17,6 +19,7 @@ BUILT_IN = {
     "exact_match": "rlhf.rewards.graders:exact_match",
     "regex": "rlhf.rewards.graders:regex",
 }
+JUDGE = "judge"
 _USUAL_NAMES = ("compute_score", "reward_func")  # verl's and OpenRLHF's
 
 type Outcome = list[Grade] | Failure
@@ -33,22 +36,33 @@ def is_url(entry: str) -> bool:
     return entry.startswith(("http://", "https://"))
 
 
-def source_of(entry: str, timeout_s: float, headers: dict[str, str]) -> Source:
-    limit_name = f"reward.timeout_s={timeout_s:g}"
-    if not is_url(entry):
-        place = BUILT_IN.get(entry, entry).partition(":")[0]
+def source_of(entry: str, settings: RewardSettings) -> Source:
+    timeout_s, limit_name = settings.timeout_s, f"reward.timeout_s={settings.timeout_s:g}"
+    if entry != JUDGE and not is_url(entry):
+        place = "" if isinstance(entry, Given) else BUILT_IN.get(entry, entry).partition(":")[0]
         return Source(place, partial(load_function, entry), timeout_s, limit_name)
+    from rlhf.rewards.judge import Judge
     from rlhf.rewards.remote import Server
 
-    server = Server(entry, timeout_s, headers)
+    if entry == JUDGE:
+        server: Server = Judge(settings.judge, timeout_s, settings.headers)
+    else:
+        server = Server(entry, timeout_s, settings.headers)
     server.check()
-    return Source("", partial(_load_server, server), server.longest_call_s, limit_name)
+    return Source(
+        "",
+        partial(_load_server, server, "url" if is_url(entry) else entry),
+        server.longest_call_s,
+        limit_name,
+    )
 
 
 def load_function(entry: str, folder: Folder) -> Plugin:
     place, _, name = BUILT_IN.get(entry, entry).partition(":")
     try:
-        if name or file_of(place):
+        if isinstance(entry, Given):
+            function = entry.value
+        elif name or file_of(place):
             function, name = folder.load(place, [name] if name else _USUAL_NAMES)
         else:
             module, attribute = _entry_point(entry)
@@ -59,8 +73,8 @@ def load_function(entry: str, folder: Folder) -> Plugin:
     return Plugin(partial(_grade, function, signature), signature.is_async, signature)
 
 
-def _load_server(server: Any, folder: Folder) -> Plugin:
-    signature = recognise(server, "url")
+def _load_server(server: Any, name: str, folder: Folder) -> Plugin:
+    signature = recognise(server, name)
 
     async def grade(question: Question) -> Outcome:
         try:
@@ -94,7 +108,7 @@ def _entry_point(name: str) -> tuple[str, str]:
     installed = entry_points(group="rlhf.rewards")
     if name in installed.names:
         return installed[name].module, installed[name].attr
-    known = [*BUILT_IN, *sorted(installed.names)]
+    known = [*BUILT_IN, JUDGE, *sorted(installed.names)]
     hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, 1))
     raise UserError(
         f"no reward has this name.{hint} "

@@ -19,11 +19,25 @@ def reward_metrics(scores: Scores) -> dict[str, float]:
     return _means(columns) | {"reward/failed": int(scores.failed.sum())}
 
 
+def source_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores) -> dict[str, float]:
+    """For each source among a step's prompts, its share of the samples and their mean reward."""
+    metrics: dict[str, float] = {}
+    for source, rows in _rows_by_source(prompts, group).items():
+        metrics |= _means({f"source/{source}/share": rows, f"source/{source}/reward": scores.reward[rows]})
+    return metrics
+
+
+def _rows_by_source(prompts: Sequence[Prompt], group: Tensor) -> dict[str, Tensor]:
+    sources = sorted({prompt.source for prompt in prompts if prompt.source})
+    return {
+        source: torch.tensor([prompt.source == source for prompt in prompts])[group] for source in sources
+    }
+
+
 def validation_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores) -> dict[str, float]:
     """Over all rows as `val/...`, and for each data_source as `val/<source>/...`."""
     subsets = {"val": torch.ones(len(group), dtype=torch.bool)}
-    for source in sorted({prompt.source for prompt in prompts if prompt.source}):
-        subsets[f"val/{source}"] = torch.tensor([prompt.source == source for prompt in prompts])[group]
+    subsets |= {f"val/{source}": rows for source, rows in _rows_by_source(prompts, group).items()}
     columns = {"reward": scores.reward} | {f"reward/{name}": each for name, each in scores.parts.items()}
     metrics: dict[str, float] = {}
     for prefix, rows in subsets.items():

@@ -1,8 +1,10 @@
 """Which models the workers hold for RL."""
 
+from dataclasses import replace
+
 from models.errors import UserError
 from models.families import is_ported, require_supported, unreadable, unsupported
-from models.families.weights import unused_weights
+from models.families.weights import has_head_of_its_own, unused_weights
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
 from rlhf.config.schemas import Config
@@ -20,6 +22,8 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
     roles = {"actor": policy.role("language")}
     if training:
         roles = {name: builders[name]() for name in config.algorithm.roles}
+        if config.teacher.path:
+            roles["teacher"] = _reading_the_policy("teacher.path", config.teacher.path, policy, weights)
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights)
     say_what_stays_whole(roles, config.parallel.tp)
@@ -65,19 +69,28 @@ def say_what_is_unused(roles: dict[str, Role]) -> None:
 
 
 def _critic(config: Config, policy: Policy, weights: bool) -> Role:
-    path = config.critic.path
-    if path is None:
+    if config.critic.path is None:
         return policy.role("value", config.critic)
-    folder = locate(path, "critic.path", weights)
-    architecture = read_config(folder, {}, "critic.path")
-    require_supported(architecture, "critic.path", folder)
-    if load_tokenizer(folder, "critic.path").get_vocab() != policy.tokenizer.get_vocab():
+    role = _reading_the_policy("critic.path", config.critic.path, policy, weights)
+    return replace(role, head="value", optimizer=config.critic)
+
+
+def _reading_the_policy(key: str, path: str, policy: Policy, weights: bool) -> Role:
+    """A language model that is given the policy's token ids as they are."""
+    folder = locate(path, key, weights)
+    architecture = read_config(folder, {}, key)
+    require_supported(architecture, key, folder)
+    if has_head_of_its_own(architecture, folder):
+        architecture.tie_word_embeddings = False  # as transformers does
+    # `rlhf plan` has no tokenizers.
+    if policy.tokenizer and load_tokenizer(folder, key).get_vocab() != policy.tokenizer.get_vocab():
         raise UserError(
-            f"critic.path: {path} has another tokenizer than the policy, whose tokens it must read"
+            f"{key}: {path} has another tokenizer than the policy, whose tokens it must read. Choose a model "
+            "with the same vocabulary"
         )
     if architecture.vocab_size < policy.config.vocab_size:
-        raise UserError(f"critic.path: {path} embeds fewer tokens than the policy can sample")
-    return Role("critic.path", path, folder, architecture, "value", config.critic)
+        raise UserError(f"{key}: {path} embeds fewer tokens than the policy can sample")
+    return Role(key, path, folder, architecture, "language")
 
 
 def _reward_model(path: str, weights: bool) -> Role:

@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from models.errors import UserError
 from rlhf import console
+from rlhf.data.prompts import Prompt
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Group
 from rlhf.rollout.stored import episode_from, stored_episode
@@ -18,6 +20,7 @@ from workers.rollout.response import seed_of
 class Admitted(NamedTuple):
     position: int  # in the endless stream of epochs
     groups: list[Group]  # its samples and, for ReMax, its greedy response
+    rows: int = 1  # itself, and those before it that a callback has refused
 
     @property
     def has_ended(self) -> bool:
@@ -31,7 +34,8 @@ class Backlog:
     rounds as there are segments. So no more than so many rounds' prompts wait, which bounds the staleness.
     """
 
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, keeps: Callable[[Prompt], bool] = lambda _: True) -> None:
+        self._keeps = keeps
         self._config, self._prompts, sampling = environment.config, environment.prompts, environment.sampling
         greedy = [replace(sampling, samples=1, temperature=0)] if self._config.algorithm.needs_greedy else []
         self._samplings = [sampling, *greedy]
@@ -50,17 +54,32 @@ class Backlog:
         """The groups of `batch.prompts` new prompts. `cursor` counts the prompts that have been taken."""
         latest_step, number = self._latest_round
         self._latest_round = (step, number + 1 if step == latest_step else 0)
-        first, size = cursor + len(self._admitted), self._config.batch.prompts
-        seeds = [seed_of(self._config.run.seed, *self._latest_round, at) for at in range(size)]
-        self._admitted += [self._new(first + at, seed, step) for at, seed in enumerate(seeds)]
+        position, size = cursor + sum(each.rows for each in self._admitted), self._config.batch.prompts
+        for at in range(size):
+            kept = self._next_kept(position)
+            seed = seed_of(self._config.run.seed, *self._latest_round, at)
+            self._admitted.append(self._new(kept, seed, step, rows=kept + 1 - position))
+            position = kept + 1
         return [group for each in self._admitted[-size:] for group in each.groups]
 
-    def take(self) -> list[list[Group]]:
-        """Remove the `batch.prompts` oldest that are ready. Returns a list for each kind of group."""
+    def _next_kept(self, start: int) -> int:
+        for position in range(start, start + self._prompts.period):
+            if self._keeps(*self._prompts.take(position, 1, self._config.run.seed)):
+                return position
+        raise UserError(
+            "keep_prompt has refused every row. It must give the same answer until on_batch is called"
+        )
+
+    def take(self) -> tuple[list[list[Group]], int]:
+        """Remove the `batch.prompts` oldest that are ready.
+
+        Returns a list for each kind of group, and how many rows of the data that has used up.
+        """
         taken = list(self._ready())[: self._config.batch.prompts]
         positions = {each.position for each in taken}
         self._admitted = [each for each in self._admitted if each.position not in positions]
-        return [list(groups) for groups in zip(*(each.groups for each in taken), strict=True)]
+        kinds = [list(groups) for groups in zip(*(each.groups for each in taken), strict=True)]
+        return kinds, sum(each.rows for each in taken)
 
     def snapshot(self) -> Callable[[], bytes] | None:
         """A function that gives the present state as JSON, however the backlog changes later."""
@@ -69,11 +88,12 @@ class Backlog:
         prompts = [
             {
                 "position": position,
+                "rows": rows,
                 "seed": groups[0].seed,
                 "step": groups[0].step,
                 "groups": [{"rounds": each.rounds, "episodes": list(each.episodes)} for each in groups],
             }
-            for position, groups in self._admitted
+            for position, groups, rows in self._admitted
         ]
         return partial(_as_json, {"source": self._source(), "round": self._latest_round, "prompts": prompts})
 
@@ -81,7 +101,8 @@ class Backlog:
         state = json.loads(snapshot)
         self._latest_round = tuple(state["round"])
         self._admitted = [
-            self._new(each["position"], each["seed"], each["step"]) for each in state["prompts"]
+            self._new(each["position"], each["seed"], each["step"], each.get("rows", 1))
+            for each in state["prompts"]
         ]
         if state["source"] != self._source():
             console.warn("the data or the sampling has changed, so the carried prompts are sampled afresh")
@@ -94,9 +115,9 @@ class Backlog:
                 if not (episode.played and episode.played.has_failed):
                     group.episodes[at] = episode
 
-    def _new(self, position: int, seed: int, step: int) -> Admitted:
+    def _new(self, position: int, seed: int, step: int, rows: int) -> Admitted:
         (prompt,) = self._prompts.take(position, 1, self._config.run.seed)
-        return Admitted(position, [Group(prompt, sampling, seed, step) for sampling in self._samplings])
+        return Admitted(position, [Group(prompt, sampling, seed, step) for sampling in self._samplings], rows)
 
     def _ready(self) -> Iterator[Admitted]:
         """None overtakes a prompt of an earlier epoch, so a run of whole epochs leaves no row out."""
@@ -117,6 +138,7 @@ class Backlog:
             self._prompts.fingerprint,
             config.run.seed,
             config.data.shuffle,
+            config.data.weights,
             self._samplings,
             config.rollout.replay_routes,
             # An agent's episode holds grades.

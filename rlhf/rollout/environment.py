@@ -43,6 +43,7 @@ class Environment:
             now=policy.started,
             optional=bool(config.agent.env),
             vocab_size=policy.config.vocab_size,
+            by_source=bool(config.reward.sources),
         )
         self.prompts = read("train" if training else "val")
         self.val_prompts = read("val") if training and config.data.val else None
@@ -50,7 +51,12 @@ class Environment:
 
         batch, val, rollout = config.batch, config.val, config.rollout
         sampling = partial(Sampling, max_tokens=limit, stop_ids=policy.stop_ids, stop=tuple(rollout.stop))
-        self.sampling = sampling(batch.samples_per_prompt, temperature=rollout.temperature)
+        self.sampling = sampling(
+            batch.samples_per_prompt,
+            temperature=rollout.temperature,
+            top_p=rollout.top_p,
+            top_k=rollout.top_k,
+        )
         self.val_sampling = sampling(val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p)
         if rollout.stop and not policy.tokenizer.is_fast:
             raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
@@ -66,8 +72,21 @@ class Environment:
             )
         self.longest_prompt = longest
         self.spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
+        if (
+            teacher := self.spec.roles.get("teacher")
+        ) and teacher.config.max_position_embeddings < longest + limit:
+            raise UserError(
+                f"teacher.path: its context is shorter than the {longest + limit} tokens of a sample"
+            )
         self._new_rewards = partial(
-            Rewards, config.reward, data_sets, policy.tokenizer, limit, agent=config.agent
+            Rewards,
+            config.reward,
+            data_sets,
+            policy.tokenizer,
+            limit,
+            agent=config.agent,
+            user=config.user,
+            absent=training and config.only_distills,
         )
         self.agents: Agents | None = None
 
@@ -97,6 +116,7 @@ class Environment:
             config.rollout.segments > 1,
             tuple(at for at, is_live in enumerate(functions.live if functions else ()) if is_live),
             vocab_size=policy.config.vocab_size,
+            user=config.user,
         )
 
 

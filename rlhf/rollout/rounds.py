@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from rlhf import console
 from rlhf.agents.agents import Agents, Stint
 from rlhf.agents.episodes import Task
 from rlhf.rewards.scoring import Grading
@@ -22,9 +23,14 @@ def play_round(
     engines.forget()  # what an interrupted call has left
     unfinished = [group for group in groups if not group.has_ended]
     if environment.agents:
-        yield from _agents_round(environment, environment.agents, engines, unfinished, tokens)
+        endings = _agents_round(environment, environment.agents, engines, unfinished, tokens)
     else:
-        yield from _responses_round(engines, unfinished, tokens)
+        endings = _responses_round(engines, unfinished, tokens)
+    total = sum(len(group.unfinished) for group in unfinished)
+    with console.progress(
+        f"Generating {total:,} samples", lambda: 1 - sum(len(x.unfinished) for x in unfinished) / total
+    ):
+        yield from endings
     for group in unfinished:
         group.rounds += 1
 

@@ -1,5 +1,6 @@
 """From prompts to scored groups, for training, validation and `rlhf eval` alike."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -15,12 +16,13 @@ from rlhf.data.prompts import Prompt
 from rlhf.rewards.contracts import Conversation
 from rlhf.rewards.scores import Scores
 from rlhf.rewards.scoring import Grading
-from rlhf.rewards.summary import reward_metrics, validation_metrics
+from rlhf.rewards.summary import reward_metrics, source_metrics, validation_metrics
 from rlhf.rollout.backlog import Backlog
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Episode, Group, batch_of
 from rlhf.rollout.metrics import agent_metrics, response_metrics, staleness_metrics
 from rlhf.rollout.rounds import grade, play_round
+from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
 from rlhf.signals import in_background
@@ -36,10 +38,13 @@ class Scored(NamedTuple):
 
 
 class RolloutStream:
-    def __init__(self, environment: Environment, workers: Deployment) -> None:
+    def __init__(
+        self, environment: Environment, workers: Deployment, callbacks: Callbacks | None = None
+    ) -> None:
         self._environment, self._config, self._workers = environment, environment.config, workers
         self._rewards = environment.rewards
-        self._backlog, self._grading = Backlog(environment), Grading(self._rewards)
+        self._callbacks = callbacks = callbacks or Callbacks()
+        self._backlog, self._grading = Backlog(environment, callbacks.keeps), Grading(self._rewards)
         self._has_begun = False
         self._episodes: dict[int, Episode] = {}  # of the latest batch, by its column `episode`
         if environment.agents:
@@ -56,6 +61,9 @@ class RolloutStream:
         self._has_begun = True
         self._workers.engines.usage()  # a validation's does not count
         prompts, batch = self._informative_groups(step)
+        step.metrics = self._without_absent_rewards(step.metrics)
+        if len(batch):
+            prompts, batch = self._callbacks.on_batch(step, prompts, batch)
         with self._looking_ahead(step):
             yield prompts, batch
         step.carried = self._backlog.snapshot()
@@ -81,14 +89,27 @@ class RolloutStream:
         return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
 
     def validate(self, step: int) -> dict[str, float]:
-        return self.evaluate(list(self._environment.val_prompts or ()), step)[2]
+        batch, _, metrics = self.evaluate(list(self._environment.val_prompts or ()), step)
+        if self._config.teacher.path:
+            forward = partial(
+                self._workers.trainers.forward, batch=batch, temperature=self._config.rollout.temperature
+            )
+            own, teachers = (forward(role).result()["logprobs"] for role in ("actor", "teacher"))
+            sampled = batch.per_token.get("mask", ...)
+            metrics["val/teacher_kl"] = float((own - teachers)[sampled].mean())
+        return self._without_absent_rewards(metrics)
+
+    def _without_absent_rewards(self, metrics: dict[str, float]) -> dict[str, float]:
+        if not self._rewards.absent:
+            return metrics
+        return {name: x for name, x in metrics.items() if not re.search(r"(^|/)(reward|pass@|failed$)", name)}
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """The samples that this step would draw for these prompts, unscored."""
         groups = self._groups(prompts, self._environment.sampling, step, (step, 0))
         for _ in self._play_to_the_end(groups):
             pass
-        return self._numbered_batch(groups) if self._environment.agents else batch_of(groups)
+        return self._numbered_batch(groups)
 
     def conversations(self, batch: Batch) -> dict[int, Conversation]:
         """By row, if the batch holds an agent's latest episodes."""
@@ -99,6 +120,18 @@ class RolloutStream:
         """The batch's first samples, as the run folder keeps them."""
         versions, tokenizer = [each.versions for each in self._of(batch)], self._environment.policy.tokenizer
         return sample_rows(prompts, batch, tokenizer, count, versions, self.conversations(batch))
+
+    def report(self, step: Step, prompts: Sequence[Prompt], batch: Batch, scores: Scores) -> None:
+        """Give a step of a user's own loop the metrics and the samples of a batch that it has scored."""
+        batch = batch.with_per_response(unshaped_reward=scores.unshaped, raw_reward=scores.reward)
+        if "episode" in batch and self._episodes.keys() >= set(batch["episode"].tolist()):
+            step.metrics |= self._without_absent_rewards(self._metrics(prompts, batch, scores))
+            step.samples = self.rows(prompts, batch, self._config.run.logged_samples)
+
+    def _metrics(self, prompts: Sequence[Prompt], batch: Batch, scores: Scores) -> dict[str, float]:
+        metrics = reward_metrics(scores) | response_metrics(batch) | agent_metrics(self._of(batch), batch)
+        is_mixed = len(self._environment.prompts.sources) > 1
+        return metrics | (source_metrics(prompts, batch.group, scores) if is_mixed else {})
 
     def classify(self, sequences: Batch) -> Tensor:
         """The reward model's logits, as (sequences, labels)."""
@@ -136,8 +169,8 @@ class RolloutStream:
                 self._workers.weights.deliver()
             with step.timed("generate"):
                 self._fill(step.number, step.cursor)
-        taken = self._backlog.take()
-        step.advance(len(taken[0]))
+        taken, rows = self._backlog.take()
+        step.advance(rows)
         with step.timed("reward"):  # a reward model runs only now, since it needs the trainers' devices
             scored = [self._scored(groups, self._grading) for groups in taken]
         for each in scored:
@@ -148,11 +181,11 @@ class RolloutStream:
         for baseline in greedy:
             batch = batch.with_per_response(greedy_reward=baseline.scores.reward[batch.group])
         step.tokens += int(batch.prompt_lengths[batch.group].sum()) + len(batch.response_ids)
+        prompts = [group.prompt for group in taken[0]]
         if attempt == 0:  # a fair sample of the data, unlike what dynamic sampling keeps
-            step.metrics |= reward_metrics(scores) | {"reward/failed": 0} | response_metrics(batch)
-            step.metrics |= agent_metrics(self._of(batch), batch)
+            step.metrics |= self._metrics(prompts, batch, scores) | {"reward/failed": 0}
         step.metrics["reward/failed"] += sum(int(each.scores.failed.sum()) for each in scored)
-        return [group.prompt for group in taken[0]], batch
+        return prompts, batch
 
     def _fill(self, step: int, cursor: int) -> None:
         """Run rounds until this step has its groups. It calls the engines alone, which must have weights."""
@@ -166,7 +199,11 @@ class RolloutStream:
     def _looking_ahead(self, step: Step) -> Iterator[None]:
         """The next step's rounds run beside the block, or before it if the engines share the devices."""
         rollout, fill = self._config.rollout, partial(self._fill, step.number + 1, step.cursor)
-        if not rollout.lag or self._backlog.is_ready:
+        if (
+            not rollout.lag
+            or self._backlog.is_ready
+            or not self._callbacks.keeps_any(self._environment.prompts)
+        ):
             yield
             return
         with step.timed("sync"):

@@ -13,6 +13,7 @@ from rlhf.secrets import MASK, masked
 _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
     *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
+    "reward.judge.url",
     *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
 
@@ -26,7 +27,8 @@ class Identity:
         settings = {
             key: value
             for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
-            if value != {} and (key == "run.seed" or not any(within(key, free) for free in _FREE))
+            if value != {}
+            and (key in ("run.seed", "run.callbacks") or not any(within(key, free) for free in _FREE))
         }
 
         def digested(values: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from rlhf.config.schemas import BaseConfig
 from rlhf.roles.policy import Policy, fingerprint
+from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.step import Progress, Step
 from workers.launch import Deployment
 from workers.spec import WorkerSpec
@@ -36,6 +37,7 @@ class Method(ABC):
         per_step: int,
     ) -> None:
         self.config, self.policy, self.spec, self.train_rows, self.val_rows = config, policy, spec, train, val
+        self.callbacks, self.is_cut_short = Callbacks(config), False
         self._rows_to_draw = config.run.rows_to_draw(len(train))
         self.steps = config.run.length_in_steps(len(train), per_step)
 
@@ -53,6 +55,8 @@ class Method(ABC):
         yield
 
     def is_finished(self, progress: Progress) -> bool:
+        if self.is_cut_short or progress.stopped_by in self.callbacks:
+            return True
         return progress.step >= self.steps if self.config.run.steps else progress.cursor >= self._rows_to_draw
 
     def contents(self) -> dict[str, str]:

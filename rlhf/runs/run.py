@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from models.errors import RunStopped
@@ -30,13 +31,22 @@ class Run:
         self._skipped: Counter[str] = Counter()
         self._progress = saver.restore(workers)
         workers.weights.publish(self._progress.step)
+        method.callbacks.restore(self._progress.states)
+        self._step: Step | None = None  # the one under way
         self._history = read_metrics(folder.path)
         self._symptoms = Symptoms(self._history, self._settings.silence)
 
     def to_end(self) -> None:
+        with self.running():
+            self._method.loop(self._workers, self.steps)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """A loop over `steps` lies within this block. Leaving it saves and exports the model."""
         with Tracking(self._method.config, self._folder.path) as self._tracking, on_signals(patient=True):
             try:
-                self._train_and_save()
+                with self._saving_at_the_end():
+                    yield
                 with console.working("Exporting the model", lasting=False):
                     self._saver.export(self._workers, "model")
             except WorkerLost:
@@ -49,11 +59,17 @@ class Run:
             finally:
                 self._saver.give_up()
 
-    def _train_and_save(self) -> None:
+    @contextmanager
+    def _saving_at_the_end(self) -> Iterator[None]:
         try:
-            self._method.loop(self._workers, self.steps)
+            yield
         except (RunStopped, StopRequested):
-            self._saver.save(self._workers, self._progress)
+            if (
+                self._step and self._step.applied
+            ):  # in a user's own loop, the weights may be past the last step
+                self._saver.wait()
+            else:
+                self._saver.save(self._workers, self._progress)
             raise
         self._saver.save(self._workers, self._progress)
 
@@ -62,16 +78,15 @@ class Run:
         self._make_up_for_an_ending(validate)
         while not self._method.is_finished(self._progress):
             stop_if_asked()
-            step = Step(self._progress)
+            step = self._step = Step(self._progress)
             trace = self._folder.home / f"trace_step_{step.number}.json"
             tracing = self._workers.profile(trace) if step.number == self._settings.profile else nullcontext()
             with console.working(f"Step {step.number} of {self._method.steps}", lasting=False), tracing:
                 yield step
-                self._progress = step.finish(self._workers)
+                self._progress, self._step = step.finish(self._workers), None
+            self._note_callbacks(step, is_reported=False)
             try:
-                if self._validation_is_due():
-                    with step.timed("validate"):
-                        step.metrics |= self._validate(validate)
+                self._end(step, validate)
                 self._export_if_due()
             except StopRequested:
                 self._record(step.metrics, step.samples)
@@ -79,16 +94,41 @@ class Run:
             self._record(step.metrics, step.samples)
             self._require_finite(step.applied)
             self._saver.after_step(self._workers, self._progress)
+        if self._progress.stopped_by in self._method.callbacks:
+            console.say(f"{self._progress.stopped_by} has stopped the run after step {self._progress.step}")
+
+    def _end(self, step: Step, validate: Validate) -> None:
+        """A step's validation and its callbacks, as far as those are still to come."""
+        self._validate_if_due(step, validate)
+        if not self._progress.is_reported:
+            self._method.callbacks.on_step_end(step)
+            self._note_callbacks(step, is_reported=True)
+            self._validate_if_due(step, validate)  # it may have become the last
+
+    def _note_callbacks(self, step: Step, is_reported: bool) -> None:
+        states = self._method.callbacks.states()
+        self._progress = replace(
+            self._progress, states=states, stopped_by=step.stopped_by, is_reported=is_reported
+        )
 
     def _make_up_for_an_ending(self, validate: Validate) -> None:
         """A signal puts the checkpoint before a step's validation and export. Step 0 has a validation too."""
-        last = self._history[-1] if self._history else {}
-        if self._validation_is_due() and not any(name.startswith("val/") for name in last):
-            metrics = self._validate(validate)
-            self._folder.amend(self._progress.step, metrics)
-            self._show(metrics)
-        if self._progress.step and not self._saver.has_export(f"exports/step_{self._progress.step}"):
+        step, recorded = Step(self._progress), self._history[-1] if self._history else {}
+        step.number, step.stopped_by = self._progress.step, self._progress.stopped_by
+        step.metrics = {
+            name: value for name, value in recorded.items() if name != "step" and value is not None
+        }
+        self._end(step, validate)
+        if added := {name: x for name, x in step.metrics.items() if name not in (*recorded, "time/validate")}:
+            self._folder.amend(step.number, added)
+            self._show(added)
+        if step.number and not self._saver.has_export(f"exports/step_{step.number}"):
             self._export_if_due()
+
+    def _validate_if_due(self, step: Step, validate: Validate) -> None:
+        if self._validation_is_due() and not any(name.startswith("val/") for name in step.metrics):
+            with step.timed("validate"):
+                step.metrics |= self._validate(validate)
 
     def _validation_is_due(self) -> bool:
         step = self._progress.step

@@ -5,14 +5,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from rlhf.config.schemas import ActorSettings
 from rlhf.signals import stop_if_asked
 from workers.batch import Batch, Loss
 from workers.launch import Deployment
+from workers.spec import Update
 from workers.training.group import TrainerGroup
 
 
@@ -24,12 +24,16 @@ class Progress:
     cursor: int = 0  # rows drawn from the endless stream of epochs
     kl_scale: float = 1.0  # what an adaptive KL coefficient has made of `algorithm.kl_coef`
     carried: Callable[[], bytes] | None = None  # gives the samples that later steps will train on, as JSON
+    states: dict[str, str] = field(default_factory=dict)  # of the callbacks
+    stopped_by: str | None = None  # the callback that has made this step the last
+    is_reported: bool = True  # whether the callbacks have been told of the step's end
 
 
 class Step:
     def __init__(self, before: Progress) -> None:
         self.number, self.cursor, self.kl_scale = before.step + 1, before.cursor, before.kl_scale
         self.carried = before.carried
+        self.stopped_by: str | None = None
         self.metrics: dict[str, float] = {}
         self.samples: list[dict[str, Any]] = []
         self.tokens = 0  # of every sample, its prompt included
@@ -61,16 +65,9 @@ class Step:
         self.metrics[f"time/{phase}"] = self.metrics.get(f"time/{phase}", 0) + time.perf_counter() - start
 
     def train(
-        self,
-        trainers: TrainerGroup,
-        role: str,
-        batch: Batch,
-        loss: Loss,
-        settings: ActorSettings,
-        temperature: float = 1.0,
-    ) -> None:
-        """One update at this step's learning rate. Its metrics are averaged with the step's other updates."""
-        lr = settings.rate(self.number)
+        self, trainers: TrainerGroup, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0
+    ) -> Update:
+        """One update. Its metrics are averaged with the step's other updates."""
         with self.timed(f"train_{role}"):
             update = trainers.train(role, batch, loss, lr, temperature).result()
         finite = math.isfinite(update.grad_norm)
@@ -80,6 +77,7 @@ class Step:
         if finite:
             for name, value in (update.metrics | {f"{role}/grad_norm": update.grad_norm}).items():
                 self._of_updates[name].append(value)
+        return update
 
     def finish(self, workers: Deployment) -> Progress:
         self.metrics |= {name: fmean(values) for name, values in self._of_updates.items()}

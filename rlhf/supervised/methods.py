@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from models.automatic.support import has_plain_score_head
 from models.errors import UserError
+from rlhf import console
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
@@ -63,6 +64,7 @@ class SupervisedMethod(Method):
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
         spec = replace(spec, context=longest, update_samples=config.batch.prompts)
         super().__init__(config, policy, spec, self.train_examples, self.val_examples, config.batch.prompts)
+        self.callbacks.refuse_rollout_hooks("only rlhf train samples")
 
     def roles(self, policy: Policy) -> dict[str, Role]:
         return {"actor": policy.actor("language", self.config.actor)}
@@ -79,7 +81,9 @@ class SupervisedMethod(Method):
         rows = self.config.batch.prompts
         batch = batch_of(self.train_examples.take(step.advance(rows), rows, self.config.run.seed), self.unit)
         step.tokens = len(batch.response_ids) + int(batch.prompt_lengths[batch.group].sum())
-        step.train(trainers, "actor", *self.loss(trainers, batch), self.config.actor)
+        inputs = self.loss(trainers, batch)
+        with console.progress("Training", trainers.share_done):
+            step.train(trainers, "actor", *inputs, self.config.actor.rate(step.number))
 
     def validate(self, trainers: TrainerGroup) -> dict[str, float]:
         """The training metrics as if all rows were one batch, though only a step's worth is held at once."""

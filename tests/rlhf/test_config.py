@@ -1,18 +1,23 @@
 """Overrides are strict, and a mistake is named without a traceback."""
 
+import re
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 import rlhf
+from rlhf import console
 from rlhf.cli import main
-from rlhf.config.loading import BUNDLED, as_written, flatten, format_override
+from rlhf.config.loading import BUNDLED, SCHEMAS, as_written, flatten, format_override, keys_of
 from rlhf.config.schemas import ActorSettings
+from rlhf.config.trl_keys import TRL_KEYS
 from tests.cluster import ROOT
 from tests.rlhf.agents.scripts import CHATML
-from tests.tiny import write_jsonl
+from tests.tiny import MOE, write_jsonl
 
 REQUIRED = ["model.path=m", "data.train=d"]
 
@@ -23,6 +28,13 @@ REQUIRED = ["model.path=m", "data.train=d"]
         ([], "model.path is required"),
         ([*REQUIRED, "actor.lrr=1"], "actor.lrr is not a key. Did you mean actor.lr?"),
         ([*REQUIRED, "+run.stepz=1"], "Did you mean run.steps?"),
+        ([*REQUIRED, "rollout.banana=1"], "rollout.banana is not a key. rollout has max_response_tokens, "),
+        ([*REQUIRED, "patience=1"], "is not a key. The sections are model, "),
+        ([*REQUIRED, "top_k=1"], "Did you mean rollout.top_k?"),
+        ([*REQUIRED, "rolout.temperture=1"], "Did you mean rollout.temperature?"),
+        ([*REQUIRED, "num_generations=4"], "TRL's num_generations is batch.samples_per_prompt here"),
+        ([*REQUIRED, "actor.learning_rate=1"], "TRL's learning_rate is actor.lr here"),
+        ([*REQUIRED, "actor_rollout_ref.rollout.n=4"], "Here it is batch.samples_per_prompt"),
         ([*REQUIRED, "run.steps=many"], "run.steps: Input should be a valid integer"),
         ([*REQUIRED, "run.steps=true"], "run.steps: this key is not a switch"),
         ([*REQUIRED, "actor.lr=nan"], "actor.lr: Input should be a finite number"),
@@ -53,7 +65,9 @@ def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny,
     """Tiny stand-ins replace what it would download. A key without effect is refused only if it is typed."""
     written = flatten(yaml.safe_load(file.read_text()))
     typed = [format_override(key, value) for key, value in written.items() if key != "defaults"]
-    stand_ins = [f"model.path={tiny(max_position_embeddings=2048)}"]
+    experts = MOE["qwen3_moe"] | {"num_experts": 8, "moe_intermediate_size": 24}
+    model = tiny(max_position_embeddings=8192, **experts if "parallel.ep" in written else {})
+    stand_ins = [f"model.path={model}"]
     if "reward.model" in written:
         stand_ins += [f"reward.model={tiny('value')}"]
     else:
@@ -100,6 +114,21 @@ def test_a_mistyped_key_is_found_before_anything_heavy_is_imported():
         "print(main(['train', 'actor.lrr=1']), {'torch', 'transformers', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2 set()\n"
+
+
+def test_trls_names_lead_to_keys_that_exist():
+    keys = {key for schema in SCHEMAS.values() for key in keys_of(schema)}
+    named = {key for text in TRL_KEYS.values() for key in re.findall(r"\w+(?:\.\w+)+", text)}
+    assert named - keys == {"rollout.engine.gpu_memory_utilization"}
+
+
+def test_a_long_phase_shows_how_far_it_has_come(capsys, monkeypatch):
+    monkeypatch.setattr(console, "_PROGRESS_LINE_S", 0.01)
+    clock, shown = iter([100.0, *[130.0] * 10**4]), threading.Event()
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    with console.progress("Training", lambda: shown.set() or 0.25):
+        assert shown.wait(60)
+    assert "Training: 25% after 0:00:30, about 0:01:30 left" in capsys.readouterr().out
 
 
 def test_every_public_name_exists():

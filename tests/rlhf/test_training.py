@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 from itertools import islice
 from statistics import fmean
 
@@ -41,6 +40,7 @@ def test_the_reward_rises(preset, cluster, task, tmp_path):
 @pytest.mark.parametrize("preset", sorted(file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")))
 def test_a_preset_takes_a_step_of_several_updates(preset, cluster, task, tmp_path):
     given = [*without(task, "critic", "algorithm"), f"algorithm={preset}", "batch.prompts_per_update=2"]
+    given += [task[0].replace("model", "teacher", 1)] * (preset == "distill")
     cluster.run("train", *given, "batch.passes=2", "run.steps=1", f"run.dir={tmp_path}")
     (row,) = metrics(tmp_path)
     assert row["actor/grad_norm"] > 0.01
@@ -101,8 +101,12 @@ def test_a_reward_model_reads_text_under_its_own_tokenizer(family, cluster, task
 def test_the_example_of_a_users_own_loop_learns(cluster, task, tmp_path):
     given = [*without(task, "critic", "algorithm", "actor.warm", "batch.micro"), "batch.samples_per_prompt=8"]
     script = ROOT / "examples" / "own_loop.py"
-    output = cluster.run(*given, "actor.lr=3e-3", "run.steps=16", f"run.dir={tmp_path}", script=script)
-    rewards = [float(each) for each in re.findall(r"reward (\S+)", output)]
+    for steps in 3, 16:  # the second resumes
+        cluster.run(*given, "actor.lr=3e-3", f"run.steps={steps}", f"run.dir={tmp_path}", script=script)
+    assert [row["step"] for row in metrics(tmp_path)] == list(range(1, 17))
+    assert {"reward/spread", "actor/loss", "actor/grad_norm", "time/generate"} < metrics(tmp_path)[-1].keys()
+    assert len(read_jsonl(tmp_path / "samples/step_16.jsonl")) == 32
+    rewards = [row["reward/mean"] for row in metrics(tmp_path)]
     assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.25
     assert oracle.load(tmp_path / "model").config.vocab_size == VOCAB
 

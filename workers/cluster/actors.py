@@ -180,6 +180,10 @@ class Actors:
                 log.write(f"{time.ctime()}: {phase}: {fault}\n{self._listener and self._listener.stacks()}\n")
             raise WorkerLost(f"{phase}: {fault}. Every rank's stack is in {self._stacks_log}.")
 
+    def share_done(self) -> float:
+        """Of the trainers' present call, as of their last heartbeat."""
+        return self._listener.share_done() if self._listener else 0
+
     def _hears_head(self, listener: heartbeat.Listener) -> bool:
         try:
             listener.listen()

@@ -14,6 +14,8 @@ from typing import Any
 import psutil
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
+from workers import progress
+
 _NAMESPACE = b"rlhf"
 _LOOKS_PER_BEAT = 5
 _HEAD_TIMEOUT_S = 5
@@ -36,7 +38,12 @@ def start_beating(key: str, stall_s: float, on_gpu: bool) -> None:
             for _ in range(_LOOKS_PER_BEAT):
                 time.sleep(beat_s(stall_s) / _LOOKS_PER_BEAT)
                 activity.look()
-            report = {"time": time.time(), "idle_s": activity.idle_s, "stacks": _stacks()}
+            report = {
+                "time": time.time(),
+                "idle_s": activity.idle_s,
+                "stacks": _stacks(),
+                "done": progress.share,
+            }
             with suppress(Exception):  # the controller notices if Ray's head is gone
                 head.internal_kv_put(
                     key.encode(), json.dumps(report).encode(), True, _NAMESPACE, _HEAD_TIMEOUT_S
@@ -140,6 +147,10 @@ class Listener:
         if all(self._reports.get(rank, {}).get("idle_s", 0) > self._stall_s for rank in ranks):
             return f"ranks {ranks} did nothing for {limit}"
         return None
+
+    def share_done(self) -> float:
+        """Of their present call, by the slowest rank that has begun it."""
+        return min(filter(None, (each["done"] for each in list(self._reports.values()))), default=0)
 
     def stacks(self) -> str:
         return "".join(f"Rank {rank}\n{each['stacks']}\n" for rank, each in sorted(self._reports.items()))

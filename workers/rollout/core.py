@@ -19,6 +19,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.v1.engine import FinishReason
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.request import RequestStatus
 
 from models.errors import UserError
@@ -40,6 +41,7 @@ class Core:
         self.steps = 0  # passes through the model so far
         if llm.llm_engine.vllm_config.speculative_config is None:  # a draft needs room beyond its token
             _skip_needless_allocations(self._core.scheduler)
+        _clear_recurrent_states(self._core.scheduler)
 
     def add(self, request: Request, prefix: Tensor | None) -> None:
         """`prefix` is a soft prompt."""
@@ -177,6 +179,24 @@ def _skip_needless_allocations(scheduler: Any) -> None:
     cache.allocate_slots = allocate_slots
 
 
+def _clear_recurrent_states(scheduler: Any) -> None:
+    """vLLM takes a first pass of one token for decoding, and so goes on from another request's state."""
+    cache, groups = scheduler.kv_cache_manager, scheduler.kv_cache_config.kv_cache_groups
+    allocate, layers = cache.allocate_slots, scheduler.vllm_config.compilation_config.static_forward_context
+    recurrent = {at: x.layer_names for at, x in enumerate(groups) if isinstance(x.kv_cache_spec, MambaSpec)}
+
+    def allocate_slots(request: Any, tokens: int, **options: Any) -> Any:
+        blocks = allocate(request, tokens, **options)
+        if tokens == 1 and not request.num_computed_tokens and blocks is not None:
+            for at, names in recurrent.items():
+                for state in (state for name in names for state in layers[name].kv_cache):
+                    state[blocks.get_block_ids()[at]] = 0
+        return blocks
+
+    if recurrent:
+        cache.allocate_slots = allocate_slots
+
+
 def _inputs(prompt: list[int], prefix: torch.Tensor | None) -> dict[str, Any]:
     if prefix is None:
         return {"type": "token", "prompt_token_ids": prompt}
@@ -193,6 +213,7 @@ def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, asked: Reque
     parameters = SamplingParams(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
+        top_k=sampling.top_k or 0,
         max_tokens=sampling.max_tokens,
         seed=seed,
         logprobs=0,

@@ -53,8 +53,8 @@ class Engine:
         """
         known = [field.name for field in fields(EngineArgs)]
         for name in settings.engine.keys() - known:
-            nearest = get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise UserError(f"rollout.engine.{name} is no argument of vLLM's. Did you mean {nearest}?")
+            hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, 1, 0.75))
+            raise UserError(f"rollout.engine.{name} is no argument of vLLM's.{hint}")
         context += prefix
         if settings.speculate:
             # vLLM 0.26 drops a whole batch's drafts once a request nears the end, which changes samples.

@@ -75,6 +75,10 @@ class TrainerGroup:
         storage.write_files(folder, description)
         return self._on_all("export", role, folder)
 
+    def share_done(self) -> float:
+        """Of the present forward pass or update, a few seconds ago."""
+        return self._actors.share_done()
+
     def usage(self) -> dict[str, float]:
         """The most that any rank has used since this was last asked."""
         ranks = self._on_all("usage").result()

@@ -1,5 +1,6 @@
 """One role's model on this rank, run through Megatron's schedules."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
 from models.registry import stage_class
 from models.trees import runs_of
+from workers import progress
 from workers.balance import KV_COPY_COST, micro_batches
 from workers.batch import Batch, Columns, Loss
 from workers.offload import Offload
@@ -100,8 +102,11 @@ class MegatronModel:
         fillers = count + -count % round_size - len(parts)
         inputs += [(replace(packed, is_filler=True), filler, _weightless)] * fillers
 
+        begun = itertools.count()
+
         def step(remaining: Iterator[tuple[Pack, Batch, Loss]], model: nn.Module) -> tuple[Any, Callable]:
             packed, part, loss = next(remaining)
+            progress.share = next(begun) / (len(inputs) * len(self.chunks))
 
             def finish(outputs: Columns) -> tuple[Tensor, int, Columns]:
                 value, results = loss(outputs, part)
@@ -118,6 +123,7 @@ class MegatronModel:
             micro_batch_size=1,
             forward_only=forward_only,
         )
+        progress.share = 0
         if parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank():
             return []
         return list(zip(plan, parts, results, strict=False))  # fillers come last

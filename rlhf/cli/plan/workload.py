@@ -1,6 +1,5 @@
 """The workers' spec for a run that may have no weights, tokenizer or data yet."""
 
-from dataclasses import replace
 from typing import Any
 
 from models.errors import UserError
@@ -21,12 +20,7 @@ def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
     folder = locate(config.model.path, "model.path", weights=False)
     architecture = _read(config.model.path, config.model.config, "model.path")
     policy = Policy(config.model.path, folder, architecture, tokenizer=None, adapter=_adapter(config))
-    # A critic of its own is only compared with the policy by their tokenizers.
-    plain = config.model_copy(update={"critic": config.critic.model_copy(update={"path": None})})
-    roles = roles_for(plain, policy, weights=False, training=True)
-    if config.critic.path and "critic" in roles:
-        critic = _read(config.critic.path, {}, "critic.path")
-        roles["critic"] = replace(roles["critic"], key="critic.path", config=critic)
+    roles = roles_for(config, policy, weights=False, training=True)
 
     limit = config.rollout.max_response_tokens
     prompt, source = _prompt_tokens(config, room=policy.context - limit)

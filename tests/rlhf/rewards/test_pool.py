@@ -314,7 +314,8 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
         "from rlhf.plugins.pool import Pool\n"
         "from rlhf.rewards.sources import Question, source_of\n"
         "open('runs', 'a').write('x')\n"
-        "pool = Pool([source_of('plugin.py:f', 600, {})], 1, 1, None)\n"
+        "from rlhf.config.reward import RewardSettings\n"
+        "pool = Pool([source_of('plugin.py:f', RewardSettings(timeout_s=600))], 1, 1, None)\n"
         "pool.submit([(0, Question(1, {'solution_str': ''}))])[0].result()\n"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}

@@ -1,0 +1,187 @@
+"""Callbacks, a script's own objects, and the examples that use them."""
+
+import json
+import signal
+
+import datasets
+import pytest
+import torch
+
+import rlhf
+from rlhf.config.loading import as_written
+from rlhf.config.objects import with_objects
+from rlhf.data.prompts import Prompt
+from rlhf.rollout.environment import Environment
+from rlhf.rollout.trial import try_rewards
+from rlhf.runs.callbacks import Callbacks
+from rlhf.runs.step import Progress, Step
+from tests.cluster import ROOT
+from tests.runs import assert_same_steps, assert_same_weights, metrics
+from tests.tiny import read_jsonl
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize("name", ["curriculum", "high_entropy", "early_stopping"])
+def test_an_example_is_short(name):
+    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 40
+
+
+@pytest.mark.slow
+def test_a_curriculum_drops_solved_prompts_and_resumes_with_them(cluster, task, tmp_path):
+    keys = [*task, f"run.callbacks={EXAMPLES}/curriculum.py:DropSolved", "user.solved_at=0.3"]
+    keys += [
+        f"algorithm.loss={EXAMPLES}/high_entropy.py:loss",
+        "user.share=0.5",
+        "batch.prompts=2",
+        "rollout.lag=1",
+    ]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    output = cluster.run("train", *keys, f"run.dir={whole}", "run.steps=60")
+    rows = metrics(whole)
+    assert "leaves no prompt" in output and rows[-1]["curriculum/solved"] == 8 and 4 < len(rows) < 60
+    assert all(0.5 <= row["high_entropy/share"] < 0.7 for row in rows)
+    solved = set()
+    for row in rows:
+        samples = read_jsonl(whole / f"samples/step_{row['step']}.jsonl")
+        assert not solved & {each["prompt"] for each in samples}
+        groups = (samples[at : at + 3] for at in (0, 3))
+        solved |= {group[0]["prompt"] for group in groups if min(each["reward"] for each in group) >= 0.3}
+        assert len(solved) == row["curriculum/solved"]
+
+    for steps in 3, 60:
+        cluster.run("train", *keys, f"run.dir={broken}", f"run.steps={steps}")
+    assert_same_steps(broken, whole, len(rows), fresh=False)
+
+
+@pytest.mark.slow
+def test_a_script_stops_early_with_its_own_reward_and_rows(cluster, task, tmp_path):
+    """At a rate of 0 the validation never improves, so a patience of 2 ends the run at step 3."""
+    keys = [task[0], "actor.lr=0", "cluster.workers=1", "reward.processes=1", f"run.dir={tmp_path}"]
+    for _ in range(2):  # it stays stopped
+        output = cluster.run(*keys, script=EXAMPLES / "early_stopping.py")
+        assert "EarlyStopping has stopped the run after step 3" in output
+        assert [row["step"] for row in metrics(tmp_path)] == [0, 1, 2, 3]
+    samples = read_jsonl(tmp_path / "samples/step_1.jsonl")
+    assert [each["reward"] for each in samples] == pytest.approx([-len(x["response"]) / 100 for x in samples])
+    assert "python:brevity" in (tmp_path / "config.yaml").read_text() and (tmp_path / "model").is_dir()
+
+
+SIGNALLED = """
+import os, signal
+class Counting:
+    ends = []
+    def on_batch(self, step, prompts, batch):
+        return batch.with_per_response(reward=0 * batch["reward"] + 1) if step.number == 3 else None
+    def on_step_end(self, step):
+        self.ends.append([step.number, "val/reward" in step.metrics])
+        step.metrics["ends"] = len(self.ends)
+    def state_dict(self):
+        if not self.ends and hasattr(self, "loaded") and not os.path.exists(MARK):
+            os.mkdir(MARK)
+            os.kill(os.getpid(), signal.SIGTERM)  # between step 1's update and its validation
+        return self.ends
+    def load_state_dict(self, state):
+        self.ends, self.loaded = state, True
+"""
+
+
+@pytest.mark.slow
+def test_a_step_that_a_signal_cut_short_ends_after_the_resume(cluster, task, unbroken, tmp_path):
+    (tmp_path / "counting.py").write_text(f"MARK = '{tmp_path}/mark'\n{SIGNALLED}")
+    keys = [*task, task[1].replace("train", "val", 1), f"run.callbacks={tmp_path}/counting.py:Counting"]
+    keys += ["run.eval_every=1", "run.steps=3", "run.export_every=1", f"run.dir={tmp_path}/run"]
+    cluster.run("train", *keys, status=128 + signal.SIGTERM)
+    assert "ends" not in metrics(tmp_path / "run")[-1]
+    cluster.run("train", *keys)
+    assert [row.get("ends") for row in metrics(tmp_path / "run")] == [None, 1, 2, 3]
+    state = json.loads((tmp_path / "run/checkpoints/step_3/state.json").read_text())
+    assert json.loads(state["progress"]["states"]["Counting"]) == [[1, True], [2, True], [3, True]]
+    assert_same_weights(tmp_path / "run/exports/step_2", unbroken / "exports/step_2")
+    with pytest.raises(AssertionError):  # in step 3 the callback has replaced the rewards
+        assert_same_weights(tmp_path / "run/exports/step_3", unbroken / "exports/step_3")
+
+
+def callbacks_of(*objects, **settings):
+    config = rlhf.load_config({"model.path": "m", "data.train": "d", **settings})
+    return Callbacks(with_objects(config, callbacks=list(objects)))
+
+
+def test_a_callback_that_selects_responses_leaves_their_prompts():
+    class LastTwo:
+        def __init__(self, user):
+            self.rows = user["rows"]
+
+        def on_batch(self, step, prompts, batch):
+            step.metrics["kept"] = torch.tensor(2.0)
+            return batch.select(self.rows)
+
+    prompts, step = [Prompt([at], f"p{at}") for at in range(3)], Step(Progress())
+    batch = rlhf.Batch.of([[0], [1], [2]], [[5]] * 3, [0, 1, 2])
+    kept, batch = callbacks_of(LastTwo, user={"rows": [2, 1]}).on_batch(step, prompts, batch)
+    assert [kept[group].text for group in batch.group] == ["p2", "p1"]
+    assert step.metrics == {"kept": 2} and type(step.metrics["kept"]) is float
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({}, r"methods are keep_prompt\(prompt\)"),
+        ({"on_step_end": lambda self, step: 0, "on_log": lambda self: 0}, "has on_log"),
+        ({"on_step_end": lambda self, args, state: 0}, r"on_step_end must take \(step\)"),
+        ({"state_dict": lambda self: 0}, "needs both"),
+        ({"__init__": lambda self, patience: None}, "may take `user` and `config`"),
+        ({"state_dict": lambda self: {1: 2}, "load_state_dict": lambda self, state: 0}, "come back changed"),
+        ({"state_dict": lambda self: {1}, "load_state_dict": lambda self, state: 0}, "Mine.state_dict must"),
+    ],
+)
+def test_a_callback_that_cannot_work_is_refused_at_once(methods, message):
+    with pytest.raises(rlhf.UserError, match=message):
+        callbacks_of(type("Mine", (), methods))
+
+
+def test_a_closure_scores_a_datasets_rows_with_the_users_keys(tiny):
+    bonus = 10
+
+    def by_level(completions, level, user):
+        return [bonus + user["scale"] * each for each in level]
+
+    rows = datasets.Dataset.from_dict({"prompt": ["w7", "w8 w9"], "level": [1, 2]})
+    settings = {"model": {"path": tiny()}, "rollout.max_response_tokens": 4, "user.scale": 3, "val.shown": 1}
+    config = rlhf.load_config(settings | {"reward": {"weights": [1, 2], "processes": 1}})
+    config = with_objects(config, [by_level, lambda solution_str: 0.5], rows, rows)
+    environment = Environment(config)
+    with environment.running(None):
+        assert try_rewards(environment)[2].reward.tolist() == [14, 17]
+    assert as_written(config)["reward"]["fn"] == ["python:by_level", "python:lambda"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "objects", "message"),
+    [
+        ({}, {}, "data.train is required"),
+        ({"data.train": "d"}, {"data": ["w7"]}, "both a setting and an argument"),
+        ({}, {"data": iter(["w7"])}, "must be a list or a datasets.Dataset"),
+        ({"run.eval_every": 2}, {"data": ["w7"]}, "run.eval_every would have no effect"),
+        ({"reward.weights": [1, 2]}, {"data": ["w7"], "reward": len}, "has 2 entries and needs 1"),
+        ({"reward.fn": len}, {}, "Give functions, rows and callbacks to rlhf.train"),
+    ],
+)
+def test_a_scripts_mistake_is_named(settings, objects, message):
+    with pytest.raises(rlhf.UserError, match=message):
+        rlhf.train(rlhf.load_config({"model.path": "m"} | settings), **objects)
+
+
+def test_a_mapping_gives_the_settings_that_overrides_do():
+    text = 'Say: "a, b" = {prompt}\n[it\'s 1e-3]'
+    nested = {"algorithm": "grpo", "algorithm.kl_coef": 0, "actor": {"lr": 1e-06}, "model.path": "123"}
+    config = rlhf.load_config(nested | {"data": {"train": ["a b", "c"], "prompt_template": text}})
+    typed = rlhf.load_config(
+        ["algorithm=grpo", "algorithm.kl_coef=0", "model.path=m", "data.train=['a b',c]"]
+    )
+    assert (config.algorithm, config.actor, config.data.train) == (
+        typed.algorithm,
+        typed.actor,
+        typed.data.train,
+    )
+    assert (config.data.prompt_template, config.model.path) == (text, "123")

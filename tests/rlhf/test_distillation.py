@@ -1,0 +1,82 @@
+"""On-policy distillation, and sampling with top-k and top-p, against transformers."""
+
+import shutil
+
+import pytest
+import torch
+
+from rlhf import UserError, load_config
+from rlhf.rollout.environment import Environment
+from tests import oracle
+from tests.runs import metrics
+from tests.tiny import read_jsonl, tiny_tokenizer
+from workers.batch import Batch
+
+
+def distilling(task, teacher):
+    kept = [each for each in task if not each.startswith(("critic", "algorithm", "reward", "actor.warm"))]
+    return [*kept, "algorithm=distill", f"teacher.path={teacher}"]
+
+
+def batch_of(samples):
+    prompts, responses = ([each[name] for each in samples] for name in ("prompt_ids", "response_ids"))
+    return Batch.of(prompts, responses, range(len(samples)))
+
+
+def gradient_norm(model, loss):
+    return torch.nn.utils.get_total_norm(oracle.gradients(model, loss).values()).item()
+
+
+@pytest.mark.slow
+def test_a_teacher_alone_gives_the_reverse_kls_gradient_and_the_kl_falls(cluster, task, tiny, tmp_path):
+    teacher = tiny(seed=1, hidden_size=64, vocab_size=64, std=0.02)  # nearly uniform, so it is soon learnt
+    keys = [*distilling(task, teacher), task[1].replace("train", "val", 1), "algorithm.teacher_coef=0.5"]
+    keys += ["batch.samples_per_prompt=1", "batch.prompts=16", "actor.lr=3e-3", "val.temperature=0.8"]
+    cluster.run("train", *keys, "run.steps=10", f"run.dir={tmp_path}")
+    start, first, *_, last = metrics(tmp_path)
+    assert not [name for name in last if "reward" in name and not name.startswith("time/")]
+    assert last["actor/teacher_kl"] < 0.7 * first["actor/teacher_kl"]
+    assert last["val/teacher_kl"] < start["val/teacher_kl"]
+
+    samples, student = read_jsonl(tmp_path / "samples/step_1.jsonl"), oracle.load(task[0].partition("=")[2])
+    own, teachers = (
+        oracle.outputs(x, batch_of(samples), 0.8)["logprobs"] for x in (student, oracle.load(teacher))
+    )
+    advantages = 0.5 * (teachers - own).detach()
+    oracle.assert_close(torch.tensor([x for each in samples for x in each["advantages"]]), advantages)
+    assert first["actor/teacher_kl"] == pytest.approx(-2 * advantages.mean().item(), abs=1e-4)
+    assert first["actor/grad_norm"] == pytest.approx(
+        gradient_norm(student, -(advantages * own).mean()), rel=1e-4
+    )
+
+
+@pytest.mark.slow
+def test_a_cut_tail_is_weighted_by_the_mass_that_is_kept(cluster, task, tmp_path):
+    """The KL in the reward is the policy's own too, so in the first step it is 0."""
+    keys = [each for each in task if not each.startswith(("critic", "algorithm"))]
+    keys += ["algorithm=rloo", "algorithm.kl_coef=1", "rollout.top_k=5", "rollout.top_p=0.8"]
+    cluster.run("train", *keys, "run.steps=1", f"run.dir={tmp_path}")
+    samples, model = read_jsonl(tmp_path / "samples/step_1.jsonl"), oracle.load(task[0].partition("=")[2])
+    rewards, losses, masses = torch.tensor([each["reward"] for each in samples]).view(4, 3), [], []
+    for each, advantage in zip(samples, (1.5 * (rewards - rewards.mean(1, True))).flatten(), strict=True):
+        ids = torch.tensor(each["prompt_ids"] + each["response_ids"])
+        logprobs = (model(ids[None]).logits[0, len(each["prompt_ids"]) - 1 : -1] / 0.8).log_softmax(1)
+        for row, token in zip(logprobs, each["response_ids"], strict=True):
+            top = row.detach().exp().topk(5)
+            kept = top.values.cumsum(0) - top.values < 0.8 * top.values.sum()
+            assert token in top.indices[kept]
+            masses.append(top.values[kept].sum())
+            losses.append(-masses[-1] * advantage * row[token])
+    (row,) = metrics(tmp_path)
+    assert row["actor/grad_norm"] == pytest.approx(gradient_norm(model, torch.stack(losses).mean()), rel=1e-4)
+    assert row["rollout/truncation_gap"] == pytest.approx(-torch.stack(masses).log().mean().item(), abs=1e-4)
+
+
+def test_a_teacher_that_cannot_read_the_samples_is_refused(task, tiny, tmp_path):
+    other = shutil.copytree(tiny(), tmp_path / "other")
+    tiny_tokenizer([f"x{index}" for index in range(55)]).save_pretrained(other)
+    for teacher, message in (other, "has another tokenizer"), (tiny(max_position_embeddings=8), "context"):
+        with pytest.raises(UserError, match=f"teacher.path: .*{message}"):
+            Environment(load_config(distilling(task, teacher)))
+    with pytest.raises(UserError, match=r"teacher\.path is required"):
+        load_config(distilling(task, other)[:-1])
