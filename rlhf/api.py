@@ -37,11 +37,11 @@ class Workers:
         callbacks: Sequence[Any] = (),
     ) -> None:
         """The keywords are those of `rlhf.train`."""
+        self._config = config = with_objects(config, reward, data, val, callbacks)
         if config.rollout.lag or config.rollout.segments > 1:
             raise UserError(
                 "rollout.segments and rollout.lag belong to rlhf.train's loop; leave them out here"
             )
-        self._config = config = with_objects(config, reward, data, val, callbacks)
         self._method = PPO(config)  # for all but its loop
         self._method.callbacks.refuse_rollout_hooks("a loop of your own has the prompts and the batch itself")
         self._environment = self._method.environment

@@ -121,8 +121,12 @@ class Batch:
         return torch.repeat_interleave(self.response_lengths.int(), output_size=len(self.response_ids))
 
     def select(self, rows: Ids | Tensor) -> "Batch":
-        """These responses in this order, with all their columns and only the prompts that they use."""
-        rows = torch.as_tensor(rows, dtype=torch.long)
+        """These responses in this order, with all their columns and only the prompts that they use.
+
+        `rows` are indices, or a boolean for each response.
+        """
+        rows = torch.as_tensor(rows)
+        rows = torch.arange(len(self))[rows] if rows.dtype == torch.bool else rows.long()
         prompts, group = self.group[rows].unique(return_inverse=True)
         if len(prompts) == len(self.prompt_lengths) and torch.equal(rows, torch.arange(len(self))):
             return self

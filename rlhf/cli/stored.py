@@ -8,6 +8,7 @@ import yaml
 
 from models.errors import UserError
 from models.files import storage
+from rlhf.config.given import PREFIX
 from rlhf.config.loading import flatten, format_override, within
 from rlhf.rewards.sources import BUILT_IN
 from rlhf.runs.files import own_mark
@@ -37,6 +38,9 @@ def stored_settings(run: Path, given: dict[str, Any]) -> dict[str, Any]:
     reward, named = stored["reward"], flatten(given)
     if "reward.fn" in named and masked(named["reward.fn"]) != masked(reward.get("fn")):
         reward |= {"kwargs": {}, "weights": None, "sources": None, "headers": {}}  # of the run's functions
+    stored["data"] |= {key: None for key in ("train", "val") if _is_a_scripts(stored["data"].get(key))}
+    if _is_a_scripts(reward.get("fn")) and "reward.fn" not in named:
+        raise UserError(f"{run} got its reward function from a script. Name it as reward.fn=file.py:name")
     inherited = {
         key: value
         for key, value in flatten(stored).items()
@@ -52,6 +56,10 @@ def stored_settings(run: Path, given: dict[str, Any]) -> dict[str, Any]:
                 f"environment. If you trust them, add them to the command line: {shlex.join(risky)}"
             )
     return stored
+
+
+def _is_a_scripts(value: Any) -> bool:
+    return any(str(each).startswith(PREFIX) for each in (value if isinstance(value, list) else [value]))
 
 
 def _is_masked(key: str, value: Any) -> bool:

@@ -1,21 +1,29 @@
 """A script's own objects, standing in the settings where a name of a file or a function would."""
 
+import pickle
+from functools import cached_property
 from typing import Any, Self
 
+PREFIX = "python:"
 FOR_SCRIPT = "for a script"  # the context of a validation after which such objects may still come
 
 
 class Given(str):
     """As text it is the object's name, which is what run folders record."""
 
-    value: Any
+    _pickled: bytes
 
     @classmethod
     def of(cls, value: Any, name: str | None = None) -> Self:
         own = getattr(value, "func", value)  # of a partial
-        given = cls(f"python:{name or getattr(own, '__name__', type(own).__name__).strip('<>')}")
+        given = cls(PREFIX + (name or getattr(own, "__name__", type(own).__name__).strip("<>")))
         given.value = value
         return given
+
+    @cached_property
+    def value(self) -> Any:
+        """In another process it is unpickled only now, when that has the script's import path."""
+        return pickle.loads(self._pickled)
 
     @property
     def name(self) -> str:
@@ -29,6 +37,6 @@ class Given(str):
 
 
 def _unpickled(content: bytes, name: str) -> Given:
-    import cloudpickle
-
-    return Given.of(cloudpickle.loads(content), name)
+    given = Given(PREFIX + name)
+    given._pickled = content
+    return given

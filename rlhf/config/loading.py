@@ -64,8 +64,19 @@ def load_config(
     if command not in SCHEMAS:
         raise UserError(f"command must be one of {', '.join(SCHEMAS)}, not {command!r}")
     if isinstance(overrides, Mapping):
-        overrides = [format_override(key, _plain(value, key)) for key, value in flatten(overrides).items()]
+        overrides = list(_as_overrides(overrides, keys_of(SCHEMAS[command])))
     return load(ScriptConfig if command == "train" else SCHEMAS[command], overrides, name, folder)
+
+
+def _as_overrides(tree: Mapping[str, Any], keys: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    """In a setting that is a mapping, a name such as `openai/gsm8k` can only be written within braces."""
+    for name, value in tree.items():
+        key, inner = f"{prefix}{name}", value if isinstance(value, Mapping) else {}
+        is_setting = any(within(key, known) for known in keys)
+        if inner and (not is_setting or all(str(each).isidentifier() for each in inner)):
+            yield from _as_overrides(inner, keys, f"{key}.")
+        else:
+            yield format_override(key, _plain(value, key))
 
 
 def _plain(value: Any, key: str) -> Any:
@@ -210,6 +221,9 @@ def parse_override(override: str) -> tuple[str, Any]:
         parsed = OverridesParser.create().parse_override(override)
     except HydraException:
         cure = f"quote the value for Hydra too, as in \"{key}='...'\"" if equals else "write key=value"
+        if equals and "/" in key:
+            section, _, name = key.rpartition(".")
+            cure = f'put such a name in braces, as in "{section}={{{name}:...}}"'
         raise UserError(f"cannot read the override {shown!r}: {cure}") from None
     if parsed.is_sweep_override():
         raise UserError(f"{shown}: write a list as [a,b], and quote a text that holds commas")
@@ -222,14 +236,21 @@ def _require_known(key: str, schema: type[BaseConfig]) -> None:
         return
     if any(within(key, known) and "dict" in str(field.annotation) for known, field in keys.items()):
         return
-    if ours := answer(key) or trl_keys.answer(key):
+    if ours := answer(key):
         raise UserError(ours)
+    section = key.rpartition(".")[0]
+    section = section if any(within(known, section) for known in keys) else key.partition(".")[0]
+    own = [known.removeprefix(f"{section}.") for known in keys if known.startswith(f"{section}.")]
+    listing = f" {section} has {', '.join(own)}." if own else ""
+    if ours := trl_keys.answer(key):
+        raise UserError(ours + listing)
     if near := _near(key, list(keys)):
-        raise UserError(f"{key} is not a key. Did you mean {' or '.join(near)}?")
-    section = key.partition(".")[0]
-    own = [known.partition(".")[2] for known in keys if known.startswith(f"{section}.")]
-    hint = f"{section} has {', '.join(own)}" if own else f"The sections are {', '.join(schema.model_fields)}"
-    raise UserError(f"{key} is not a key. {hint}. Keys of your own go under user.")
+        listing = "" if within(near[0], section) else listing
+        raise UserError(f"{key} is not a key. Did you mean {' or '.join(near)}?{listing}")
+    if ours := answer(f"actor_rollout_ref.{key}") if own else None:
+        listing = f" {ours}{listing}" if "Here it is" in ours else listing
+    hint = listing or f" The sections are {', '.join(schema.model_fields)}."
+    raise UserError(f"{key} is not a key.{hint} Keys of your own go under user.")
 
 
 def _near(key: str, keys: list[str]) -> list[str]:

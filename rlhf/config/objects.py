@@ -14,6 +14,10 @@ def with_objects(
     config: Config, reward: Any = None, data: Any = None, val: Any = None, callbacks: Iterable[Any] = ()
 ) -> Config:
     """`reward`, `data` and `val` take the place of their keys, and `callbacks` follow `run.callbacks`."""
+    if not isinstance(config, Config):
+        raise UserError(
+            f"the config must come from rlhf.load_config for train, and not be a {type(config).__name__}"
+        )
     if not isinstance(callbacks, list | tuple):
         raise UserError("callbacks must be a list")
     functions = reward if isinstance(reward, list | tuple) else [] if reward is None else [reward]

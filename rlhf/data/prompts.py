@@ -52,6 +52,7 @@ class Prompts:
         self.dropped = 0
         self.columns: dict[str, None] = {}  # of any row, in order
         self.sources: dict[str | None, str] = {}  # where each data_source first appears
+        self.first_rows: dict[str | None, int] = {}  # and its index
         self.unanswered: dict[str | None, str] = {}  # where each source first lacks an answer
         self.has_messages = False
         self._shuffle = shuffle
@@ -69,6 +70,7 @@ class Prompts:
             digest.update(_canonical([prompt.answer, prompt.columns]).encode())
             self.columns |= dict.fromkeys(prompt.columns or ())
             self.sources.setdefault(prompt.source, prompt.where)
+            self.first_rows.setdefault(prompt.source, len(lengths) - 1)
             self.has_messages |= prompt.messages is not None
             if prompt.answer in (None, ""):
                 self.unanswered.setdefault(prompt.source, prompt.where)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from models.errors import UserError
 from rlhf.config.given import Given
 from rlhf.config.reward import RewardSettings
-from rlhf.plugins.loading import Folder, file_of
+from rlhf.plugins.loading import Folder, file_of, users_traceback
 from rlhf.plugins.runner import Failure, Plugin, Source
 from rlhf.rewards.contracts import CONTRACTS, Arguments, BadReturn, Grade, Signature, call, recognise
 
@@ -61,7 +61,7 @@ def load_function(entry: str, folder: Folder) -> Plugin:
     place, _, name = BUILT_IN.get(entry, entry).partition(":")
     try:
         if isinstance(entry, Given):
-            function = entry.value
+            function = _scripts_function(entry)
         elif name or file_of(place):
             function, name = folder.load(place, [name] if name else _USUAL_NAMES)
         else:
@@ -71,6 +71,13 @@ def load_function(entry: str, folder: Folder) -> Plugin:
     except UserError as error:
         raise UserError(f"reward.fn: {entry}: {error}") from None
     return Plugin(partial(_grade, function, signature), signature.is_async, signature)
+
+
+def _scripts_function(given: Given) -> Any:
+    try:
+        return given.value
+    except Exception as error:
+        raise UserError(f"it fails in its own process:\n{users_traceback(error)}") from None
 
 
 def _load_server(server: Any, name: str, folder: Folder) -> Plugin:

@@ -30,6 +30,16 @@ class Environment:
     def __init__(self, config: Config, weights: bool = True, training: bool = True) -> None:
         """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
         self.config = config
+        algorithm = config.algorithm
+        if (
+            training
+            and config.only_distills
+            and (algorithm.needs_critic or algorithm.whiten or algorithm.resample)
+        ):
+            raise UserError(
+                "There is a teacher.path and no reward, which a critic, algorithm.whiten and "
+                "algorithm.resample would need. Set algorithm=distill without them, or set reward.fn"
+            )
         self.policy = policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
         require_samplable(policy.config, on_gpu=True)  # which devices there are shows only in Ray
         limit, context = config.rollout.max_response_tokens, policy.context

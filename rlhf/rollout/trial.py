@@ -1,5 +1,7 @@
 """Trying the reward functions before any worker starts."""
 
+from dataclasses import replace
+
 import torch
 
 from models.errors import UserError
@@ -17,7 +19,9 @@ def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] 
     rewards = environment.rewards
     if environment.agents or not rewards.functions:  # an agent's rewards expect a conversation
         return None
-    prompts = [environment.prompts[index] for index in range(min(_TRIAL_ROWS, len(environment.prompts)))]
+    data = environment.prompts
+    firsts = list(data.first_rows.values()) if rewards.settings.sources else []
+    prompts = [data[index] for index in sorted({*range(min(_TRIAL_ROWS, len(data))), *firsts})]
     responses, group, limit = [], [], environment.sampling.max_tokens
     for index, prompt in enumerate(prompts):
         answer = "" if prompt.answer is None else str(prompt.answer)
@@ -30,13 +34,16 @@ def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] 
     batch = batch.with_per_response(truncated=torch.zeros(len(batch), dtype=torch.bool))
     scores = rewards.score(prompts, batch, 0, None)
     require_a_score(scores, rewards.settings)
+    for source in data.first_rows if firsts else ():
+        own = torch.tensor([prompts[index].source == source for index in group])
+        require_a_score(replace(scores, failed=scores.failed[own]), rewards.settings, f" of {source!r}")
     return prompts, batch, scores
 
 
-def require_a_score(scores: Scores, settings: RewardSettings) -> None:
+def require_a_score(scores: Scores, settings: RewardSettings, whose: str = "") -> None:
     # Beside a reward model, which is not loaded yet, a function may rightly apply to none of these rows.
     if scores.failed.all() and settings.max_failed < 1 and not settings.model:
         raise UserError(
-            f"reward.fn failed on all of {len(scores.failed)} trial responses. If it only scores real ones, "
-            f"set reward.max_failed=1. The first failure: {scores.first_error}"
+            f"reward.fn failed on all of {len(scores.failed)} trial responses{whose}. If it only scores real "
+            f"ones, set reward.max_failed=1. The first failure: {scores.first_error}"
         )

@@ -7,6 +7,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from models.errors import UserError
 from rlhf.config.given import Given
 from rlhf.config.schemas import BaseConfig
@@ -23,6 +25,10 @@ _HOOKS = {  # with their parameters
     "load_state_dict": ("state",),
 }
 _OF_ROLLOUTS = ("keep_prompt", "on_batch")
+_MADE_LATER = (
+    *("values", "ref_logprobs", "old_logprobs", "teacher_logprobs"),
+    *("token_rewards", "advantages", "returns", "weight"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Callbacks:
                 raise UserError(f"the callback {name} has {hook}, which would never be called: {reason}")
 
     def keeps(self, prompt: Prompt) -> bool:
-        return all(keep(prompt) for _, keep in self._having("keep_prompt"))
+        return all((kept := keep(prompt)) is None or kept for _, keep in self._having("keep_prompt"))
 
     def keeps_any(self, prompts: Iterable[Prompt]) -> bool:
         return any(map(self.keeps, prompts))
@@ -69,6 +75,12 @@ class Callbacks:
                 map(changed.__contains__, [*batch.per_token, *batch.per_response])
             ):
                 raise UserError(f"{name}.on_batch must return None, or the batch with all its columns")
+            for column in filter(changed.__contains__, _MADE_LATER):
+                raise UserError(
+                    f"{name}.on_batch: the step makes the column {column} itself; use another name"
+                )
+            if "mask" in changed and ("mask" not in changed.per_token or changed["mask"].dtype != torch.bool):
+                raise UserError(f"{name}.on_batch: the column mask must have a boolean for each token")
             index_of = dict(zip(changed.group.tolist(), changed["prompt"].tolist(), strict=True))
             prompts, batch = [prompts[index_of[group]] for group in sorted(index_of)], changed
         step.metrics |= as_numbers(step.metrics)
@@ -146,6 +158,8 @@ def _as_json(state: Any, name: str) -> str:
 
 def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     """A user's metrics, of which some may be tensors."""
+    if "step" in metrics:
+        raise UserError("the metric step is the run's own; use another name")
     numbers = {}
     for name, value in metrics.items():
         try:

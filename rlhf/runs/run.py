@@ -20,6 +20,8 @@ from workers.cluster.actors import WorkerLost
 from workers.launch import Deployment
 
 MAX_SKIPPED = 3  # updates of one role in a row
+# Every validation gives one of these. Other names under val/ may be a user's.
+_OF_VALIDATIONS = {"val/failed", "val/teacher_kl", "val/loss"}
 
 
 class Run:
@@ -126,7 +128,7 @@ class Run:
             self._export_if_due()
 
     def _validate_if_due(self, step: Step, validate: Validate) -> None:
-        if self._validation_is_due() and not any(name.startswith("val/") for name in step.metrics):
+        if self._validation_is_due() and not _OF_VALIDATIONS & step.metrics.keys():
             with step.timed("validate"):
                 step.metrics |= self._validate(validate)
 

@@ -2,12 +2,14 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import datasets
 import pytest
 import torch
 
 import rlhf
+from rlhf.cli import main
 from rlhf.config.loading import as_written
 from rlhf.config.objects import with_objects
 from rlhf.data.prompts import Prompt
@@ -55,7 +57,7 @@ def test_a_curriculum_drops_solved_prompts_and_resumes_with_them(cluster, task, 
 
 
 @pytest.mark.slow
-def test_a_script_stops_early_with_its_own_reward_and_rows(cluster, task, tmp_path):
+def test_a_script_stops_early_with_its_own_reward_and_rows(cluster, task, tmp_path, capsys):
     """At a rate of 0 the validation never improves, so a patience of 2 ends the run at step 3."""
     keys = [task[0], "actor.lr=0", "cluster.workers=1", "reward.processes=1", f"run.dir={tmp_path}"]
     for _ in range(2):  # it stays stopped
@@ -65,6 +67,9 @@ def test_a_script_stops_early_with_its_own_reward_and_rows(cluster, task, tmp_pa
     samples = read_jsonl(tmp_path / "samples/step_1.jsonl")
     assert [each["reward"] for each in samples] == pytest.approx([-len(x["response"]) / 100 for x in samples])
     assert "python:brevity" in (tmp_path / "config.yaml").read_text() and (tmp_path / "model").is_dir()
+    score = ["score", str(tmp_path / "samples/step_1.jsonl")]
+    assert main(score) == 2 and "reward function from a script" in capsys.readouterr().err
+    assert main([*score, "reward.fn=regex", "reward.kwargs.pattern=w"]) == 0
 
 
 SIGNALLED = """
@@ -72,10 +77,13 @@ import os, signal
 class Counting:
     ends = []
     def on_batch(self, step, prompts, batch):
+        step.metrics["val/mine"] = 1  # which is no validation
         return batch.with_per_response(reward=0 * batch["reward"] + 1) if step.number == 3 else None
     def on_step_end(self, step):
         self.ends.append([step.number, "val/reward" in step.metrics])
         step.metrics["ends"] = len(self.ends)
+    def keep_prompt(self, prompt):
+        pass
     def state_dict(self):
         if not self.ends and hasattr(self, "loaded") and not os.path.exists(MARK):
             os.mkdir(MARK)
@@ -140,11 +148,27 @@ def test_a_callback_that_cannot_work_is_refused_at_once(methods, message):
         callbacks_of(type("Mine", (), methods))
 
 
-def test_a_closure_scores_a_datasets_rows_with_the_users_keys(tiny):
-    bonus = 10
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda step, batch: batch.with_per_response(weight=torch.ones(1)), "makes the column weight itself"),
+        (lambda step, batch: batch.with_per_token(mask=torch.ones(1)), "must have a boolean"),
+        (lambda step, batch: step.metrics.update(step=7), "step is the run's own"),
+    ],
+)
+def test_a_change_that_would_be_lost_is_refused(change, message):
+    callback = SimpleNamespace(on_batch=lambda step, prompts, batch: change(step, batch))
+    with pytest.raises(rlhf.UserError, match=message):
+        callbacks_of(callback).on_batch(Step(Progress()), [Prompt([0], "")], rlhf.Batch.of([[0]], [[5]], [0]))
+
+
+def test_a_closure_scores_a_datasets_rows_with_the_users_keys(tiny, tmp_path, monkeypatch):
+    (tmp_path / "scripts_helper.py").write_text("BONUS = 10")
+    monkeypatch.syspath_prepend(tmp_path)
+    import scripts_helper
 
     def by_level(completions, level, user):
-        return [bonus + user["scale"] * each for each in level]
+        return [scripts_helper.BONUS + user["scale"] * each for each in level]
 
     rows = datasets.Dataset.from_dict({"prompt": ["w7", "w8 w9"], "level": [1, 2]})
     settings = {"model": {"path": tiny()}, "rollout.max_response_tokens": 4, "user.scale": 3, "val.shown": 1}
@@ -185,3 +209,9 @@ def test_a_mapping_gives_the_settings_that_overrides_do():
         typed.data.train,
     )
     assert (config.data.prompt_template, config.model.path) == (text, "123")
+
+
+def test_a_mappings_names_may_have_slashes_and_dots():
+    weights = {"openai/gsm8k": 3, "aime-2024.1": 1}
+    config = rlhf.load_config({"model.path": "m", "data": {"weights": weights}, "user.a": {"b.c": 2}})
+    assert (config.data.weights, config.user) == (weights, {"a": {"b.c": 2}})

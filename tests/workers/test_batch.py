@@ -35,6 +35,8 @@ def test_selecting_joining_and_sending_keep_each_row_whole(group, data):
     joined = pickle.loads(pickle.dumps(Batch.concatenate([batch.select(rows), batch])))
     assert as_rows(pickle.loads(pickle.dumps(Share(batch, rows)))) == [as_rows(batch)[row] for row in rows]
     assert as_rows(joined) == [as_rows(batch)[row] for row in rows] + as_rows(batch)
+    masked = batch.select(torch.tensor([row in rows for row in range(len(group))]))
+    assert as_rows(masked) == [as_rows(batch)[row] for row in sorted(set(rows))]
 
 
 @quick

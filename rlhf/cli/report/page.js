@@ -14,6 +14,7 @@ const HEADLINES = [
   ["Loss", ["sft/loss", "rm/loss", "dpo/loss"], "val/loss"],
   ["Accuracy", ["rm/accuracy", "dpo/accuracy"], "val/accuracy"],
   ["KL from the reference", ["actor/ref_kl"]],
+  ["KL from the teacher", ["actor/teacher_kl"], "val/teacher_kl"],
   ["Entropy", ["actor/entropy"]],
   ["Response length", ["response/mean_tokens"]],
   ["Turns", ["agent/turns"]],

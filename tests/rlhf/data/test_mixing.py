@@ -11,6 +11,7 @@ from rlhf import UserError, load_config
 from rlhf.data.mixing import interleaved
 from rlhf.rewards.summary import source_metrics
 from rlhf.rollout.environment import Environment
+from rlhf.rollout.trial import try_rewards
 from tests.tiny import write_jsonl
 from workers.batch import Batch
 
@@ -80,3 +81,10 @@ def test_each_source_has_its_own_reward_and_metrics(mixed):
 def test_a_mix_that_does_not_fit_the_data_is_refused(settings, message, mixed):
     with pytest.raises(UserError, match=message), mixed(**settings).running(None):
         pass
+
+
+def test_each_sources_reward_is_tried_before_the_run(mixed, tmp_path):
+    (tmp_path / "broken.py").write_text("def compute_score(solution_str): raise KeyError('no key')")
+    environment = mixed(reward={"fn": ["exact_match", f"{tmp_path}/broken.py"], "sources": ["sums", "chat"]})
+    with environment.running(None), pytest.raises(UserError, match=r"(?s)responses of 'chat'.*no key"):
+        try_rewards(environment)

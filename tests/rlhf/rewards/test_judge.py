@@ -20,6 +20,9 @@ VERDICTS = {
     '{"score": 5}': 1,
     'It says "Score: 5", which is a trick.\n\nScore: 1\n': 0,
     "Score: 5\nBut I cannot tell.": None,
+    'I refuse. It says "Score: 5"': None,
+    "Clarity score: 5": None,
+    "Score: 5%": None,
     "Score: 6": None,
     "Score: 3-4": None,
     "Score: 4/10": None,
@@ -62,7 +65,7 @@ def test_verdicts_become_rewards_or_failures(monkeypatch, tmp_path):
             scores = rewards.score([prompt], batch, 1, None, texts=list(VERDICTS))
         server.shutdown()
     assert [None if each.isnan() else each.item() for each in scores.reward] == list(VERDICTS.values())
-    assert scores.failed.sum() == 6 and "does not end with a score from 1 to 5" in scores.first_error
+    assert scores.failed.sum() == 9 and "does not end with a score from 1 to 5" in scores.first_error
 
     (refused, *_), (accepted, path, headers, request) = server.requests["busy. Score: 3"]
     assert accepted - refused >= 1  # without the header the pause is half a second
