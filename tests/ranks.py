@@ -13,6 +13,7 @@ import warnings
 import cloudpickle
 import torch
 
+from workers.cluster.environment import FIXED
 from workers.cluster.process import share_cores
 from workers.settings import ParallelSettings
 
@@ -61,8 +62,7 @@ def _rank(store, rank, size, device, job, answers):
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
         VLLM_HOST_IP="127.0.0.1",
-        VLLM_NO_USAGE_STATS="1",
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        **FIXED,
         RANK=str(rank),
         LOCAL_RANK="0",
         WORLD_SIZE=str(size),

@@ -47,7 +47,12 @@ CASES = {
     "resnet": ("ImageClassification", RESNET, IMAGES, 0),  # convolutions that narrow, and stored buffers
     "qwen3": ("CausalLM", {"model_type": "qwen3"}, TEXT, 2),  # its plan sums the gradients of two norms
     "ctrl": ("CausalLM", {"model_type": "ctrl", "dff": 80, **ENCODER}, TEXT, 0),  # it scales in place
-    "zamba2": ("CausalLM", ZAMBA, TEXT, 0),  # Mamba layers, and an adapter inside the feed-forward block
+    "zamba2": (
+        "CausalLM",
+        ZAMBA,
+        TEXT,
+        0.5,
+    ),  # attention in one layer, and an adapter in its feed-forward block
     "olmo2": ("CausalLM", {"model_type": "olmo2"}, TEXT, 1),  # its plan gathers the heads
 }
 
@@ -135,12 +140,16 @@ def test_a_sharded_model_equals_the_whole(name, tp, folders, launched, out):
         oracle.assert_close(record["halved"], model(**inputs).logits)
 
 
+# A Mamba mixer's code uses the weights of the last two directly.
+STAY_WHOLE = r"token_type|cls_token|vit.embeddings.position|mamba.conv1d|mamba.out_proj"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_matrix_is_divided_and_blocks_communicate_once(name, launched):
     ranks = [rank[name] for rank in launched(2)]
     for key, whole in ranks[0]["whole"].items():
-        if whole.ndim > 1 and not re.search("token_type|cls_token|vit.embeddings.position", key):
+        if whole.ndim > 1 and not re.search(STAY_WHOLE, key):
             assert sum(rank["shapes"][key].numel() for rank in ranks) == whole.numel(), key
     assert ranks[0]["paired"] == 2 * CASES[name][3]
 
@@ -215,7 +224,7 @@ def test_a_classifier_is_sharded_as_a_reward_model(name, as_roles):
         ("trocr", {"decoder_layers": 1}, "no decoder-only"),
         ("t5", {}, "no decoder-only"),
         ("mamba", {}, "states no num_attention_heads"),
-        ("qwen3_moe", {"num_hidden_layers": 1}, "experts.* cannot load shard by shard"),
+        ("olmoe", {"num_hidden_layers": 1}, "mixture of experts without a port"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
     ],
 )

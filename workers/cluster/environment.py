@@ -8,6 +8,8 @@ FIXED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",  # it needs to see its peers' GPUs
     "VLLM_NO_USAGE_STATS": "1",
+    # A quantisation library that vLLM imports would start compilers in the background, which outlive the run.
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 _FORWARDED = (
