@@ -261,7 +261,9 @@ def _near(key: str, keys: list[str]) -> list[str]:
     for candidates in [known for known in keys if known.rpartition(".")[0] in sections], keys:
         if best := get_close_matches(word, {words[known] for known in candidates}, 1, _NEAR):
             return [known for known in candidates if words[known] == best[0]][:3]
-    return get_close_matches(key, keys, 1, 0.9)
+    parts = set(word.split("_"))  # as in max_prompt_tokens for max_tokens
+    shorter = [x for x in keys if within(x, section) and "_" in words[x] and set(words[x].split("_")) < parts]
+    return shorter[:3] or get_close_matches(key, keys, 1, 0.9)
 
 
 def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> DictConfig:

@@ -250,7 +250,11 @@ class EvalConfig(Config):
             ("data.train", "data.shuffle", "data.weights"), "rlhf eval answers all of data.val"
         )
         sampling = (f"rollout.{name}" for name in ("temperature", "top_p", "top_k"))
-        return super().idle_keys() | idle | dict.fromkeys(sampling, "rlhf eval samples as val.* says")
+        return (
+            super().idle_keys()
+            | idle
+            | dict.fromkeys(sampling, "rlhf eval samples by val.temperature and val.top_p")
+        )
 
 
 class OptionalModelSettings(ModelSettings):

@@ -68,9 +68,10 @@ def test_inconsistent_settings(keys):
 
 
 def test_idle_keys():
-    assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer", "headers"}
+    assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer", "headers", "judge"}
     idle = RewardSettings(model="m", length_penalty=1).idle_keys()
-    assert set(idle) == {"kwargs", "include_prompt", "timeout_s", "processes", "concurrency", "headers"}
+    of_functions = {"kwargs", "include_prompt", "timeout_s", "processes", "concurrency"}
+    assert set(idle) == of_functions | {"headers", "judge"}
 
 
 def test_settings_import_nothing_heavy():

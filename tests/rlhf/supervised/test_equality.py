@@ -104,6 +104,9 @@ class OneReplica:
         self.worker, self.updates = TrainerRank(spec), []
         self.gradients = keep_gradients(self.worker, "actor")
 
+    def share_done(self):
+        return 0
+
     def train(self, *arguments):
         self.updates.append(self.worker.train(*arguments))
         return SimpleNamespace(result=lambda: self.updates[-1])

@@ -140,7 +140,7 @@ def test_masks_under_a_byte_level_tokenizer_and_chatml(tiny, tmp_path):
     file = write_jsonl(
         tmp_path / "rows.jsonl", [{"messages": turns}, {"prompt": "the ", "completion": "cat"}]
     )
-    config = load(SFTConfig, [f"model.path={tiny()}", f"data.train={file}"])
+    config = load(SFTConfig, [f"model.path={tiny(vocab_size=len(tokenizer))}", f"data.train={file}"])
     rows = load_examples(config.data, "train", replace(Policy.open(config.model), tokenizer=tokenizer), True)
 
     batch = batch_of([rows[0]])
