@@ -113,7 +113,7 @@ class Workers:
         self._is_used = True
         with self._step.timed("generate"):
             batch = self._rollouts.generate(prompts, step)
-        self._step.tokens += int(batch.prompt_lengths[batch.group].sum()) + len(batch.response_ids)
+        self._step.count_tokens(batch)
         return batch
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:

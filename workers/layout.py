@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import product
 from math import lcm
-from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.families import blueprint_of, experts_of, is_ported, uncovered
@@ -12,9 +11,6 @@ from models.sizes import sizes_of
 from workers.cluster.connection import address_of, local_gpus
 from workers.settings import ClusterSettings, ParallelSettings
 from workers.spec import WorkerSpec
-
-if TYPE_CHECKING:
-    pass
 
 
 def count_workers(spec: WorkerSpec, settings: ClusterSettings) -> int:

@@ -5,8 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from models.settings import Settings
-
-type Name = Annotated[str, Field(min_length=1)]
+from rlhf.config.data import Name
 
 
 class AgentSettings(Settings):

@@ -5,10 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from models.settings import Settings
-from rlhf.config.data import text_or_file
+from rlhf.config.data import Name, text_or_file
 from rlhf.config.given import FOR_SCRIPT
-
-type Name = Annotated[str, Field(min_length=1)]
 
 
 class JudgeSettings(Settings):

@@ -56,7 +56,6 @@ class Prompts:
         self.unanswered: dict[str | None, str] = {}  # where each source first lacks an answer
         self.has_messages = False
         self._shuffle = shuffle
-        self._mix: list[tuple[float, Sequence[int]]] = []  # each source's weight and rows
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets, lengths, digest = array("q", [0]), array("q"), hashlib.sha256()
@@ -78,6 +77,7 @@ class Prompts:
         self.lengths = np.asarray(lengths)
         self.longest = int(self.lengths.max(initial=0))
         self.fingerprint = digest.hexdigest()
+        self._mix: list[tuple[float, Sequence[int]]] = [(1, range(len(self)))]  # each weight and its rows
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -108,13 +108,12 @@ class Prompts:
     @property
     def period(self) -> int:
         """Any stretch of the stream that is so long holds every row."""
-        mix = self._mix or [(1, range(len(self)))]
-        total = sum(weight for weight, _ in mix)
-        return len(mix) + max(ceil(2 * (len(rows) + 1) * total / weight) for weight, rows in mix)
+        total = sum(weight for weight, _ in self._mix)
+        return len(self._mix) + max(ceil(2 * (len(rows) + 1) * total / weight) for weight, rows in self._mix)
 
     def take(self, cursor: int, count: int, seed: int) -> list[Prompt]:
         """Positions `cursor` to `cursor + count` of the endless stream of epochs."""
-        weights, rows = zip(*self._mix or [(1, range(len(self)))], strict=True)
+        weights, rows = zip(*self._mix, strict=True)
         prompts = []
         for source, position in islice(interleaved(weights, cursor), count):
             own = rows[source]

@@ -51,12 +51,11 @@ class Functions:
             self.names = _part_names(self.signatures)
             self._kwargs = _share_kwargs(settings, entries, self.signatures)
             columns = list({name: None for prompts in data for name in prompts.columns})
-            for signature, kwargs in zip(self.signatures, self._kwargs, strict=True):
-                if user and "user" in signature.parameters and "user" not in columns_for(signature, columns):
-                    kwargs.setdefault("user", user)
             self._columns = [columns_for(signature, columns) for signature in self.signatures]
             for at, (entry, signature) in enumerate(zip(entries, self.signatures, strict=True)):
-                kwargs = self._kwargs[at] | ({"environments": []} if self.live[at] else {})
+                if user and "user" in signature.parameters and "user" not in self._columns[at]:
+                    self._kwargs[at].setdefault("user", user)
+                kwargs: Arguments = self._kwargs[at] | ({"environments": []} if self.live[at] else {})
                 _check_arguments(entry, signature, kwargs, data, self._sources[at] if self._sources else None)
         except BaseException:
             self.pool.close()

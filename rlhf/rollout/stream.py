@@ -180,7 +180,7 @@ class RolloutStream:
         batch = batch.with_per_response(reward=scores.reward, unshaped_reward=scores.unshaped)
         for baseline in greedy:
             batch = batch.with_per_response(greedy_reward=baseline.scores.reward[batch.group])
-        step.tokens += int(batch.prompt_lengths[batch.group].sum()) + len(batch.response_ids)
+        step.count_tokens(batch)
         prompts = [group.prompt for group in taken[0]]
         if attempt == 0:  # a fair sample of the data, unlike what dynamic sampling keeps
             step.metrics |= self._metrics(prompts, batch, scores) | {"reward/failed": 0}

@@ -55,6 +55,9 @@ class Step:
         self.cursor += rows
         return self.cursor - rows
 
+    def count_tokens(self, batch: Batch) -> None:
+        self.tokens += int(batch.prompt_lengths[batch.group].sum()) + len(batch.response_ids)
+
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         """Until its first update, a step is given up when a signal has asked the run to stop."""

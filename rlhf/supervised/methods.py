@@ -80,7 +80,7 @@ class SupervisedMethod(Method):
     def step(self, trainers: TrainerGroup, step: Step) -> None:
         rows = self.config.batch.prompts
         batch = batch_of(self.train_examples.take(step.advance(rows), rows, self.config.run.seed), self.unit)
-        step.tokens = len(batch.response_ids) + int(batch.prompt_lengths[batch.group].sum())
+        step.count_tokens(batch)
         inputs = self.loss(trainers, batch)
         with console.progress("Training", trainers.share_done):
             step.train(trainers, "actor", *inputs, self.config.actor.rate(step.number))

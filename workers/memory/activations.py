@@ -27,7 +27,7 @@ class Shape:
     vocabulary: int
     language: bool
     family: Blueprint | None
-    ported: bool
+    ported: bool  # whether its layers are fused, which an engine's are even without a `family`
 
     @classmethod
     def of(cls, role: Role) -> Self:
