@@ -86,7 +86,7 @@ class RandomGrading:
 
     def finish(self, numbers: list[int], *_: Any) -> Scores:
         reward = torch.rand(len(numbers))
-        return Scores(reward, reward, [], {}, reward.isnan(), None)
+        return Scores(reward, reward, [], {}, [None] * len(reward))
 
 
 def seconds(method: PPO, workers: launch.Deployment) -> float:

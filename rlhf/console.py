@@ -120,8 +120,10 @@ def show_step(step: int, steps: int, metrics: Mapping[str, float]) -> None:
         if name.endswith(("/loss", "/accuracy"))
         and not name.startswith(("actor/", "critic/", "reward/", "val/reward"))
     ]
-    if unscored := metrics.get("reward/failed", 0) + metrics.get("val/failed", 0):
-        cells.append(f"failed {unscored:g}")
+    if failed := metrics.get("reward/failed", 0) + metrics.get("val/failed", 0):
+        cells.append(f"failed {failed:g}")
+    if outages := metrics.get("reward/outages", 0) + metrics.get("val/outages", 0):
+        cells[-1] += f" ({outages:g} by outages)"
     if seconds := metrics.get("time/step"):
         cells.append(f"{seconds:.1f} s")
         if step < steps:

@@ -1,6 +1,6 @@
 """The `reward.*` keys."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -53,10 +53,13 @@ class RewardSettings(Settings):
     """Processes that run the functions; by default one for each core, up to 8."""
     concurrency: int = Field(64, ge=1, le=4096)
     """The most calls of one function, or requests to one URL, under way at once."""
-    on_failure: float | None = None
-    """The reward of a sample whose scoring failed; by default it has none, and is not trained on."""
+    retry_s: float = Field(120, ge=0, le=86_400)
+    """How long a reward server, a judge or a tool server may answer nothing before samples are left out."""
+    on_failure: Literal["lowest"] | float | None = "lowest"
+    """The reward of a sample on which a reward function or an agent has failed twice: the `lowest` that its
+    source got in the step, a number, or null to leave it out. An outage always leaves it out."""
     max_failed: float = Field(0.5, ge=0, le=1)
-    """When a larger share of a step's samples fails, the run saves and stops."""
+    """When a larger share of a step's samples fails, outages included, the run saves and stops."""
     clip: tuple[float, float] | None = None
     """`[low, high]` for the weighted sum."""
     length_penalty: float = Field(0, ge=0)

@@ -21,7 +21,7 @@ from rlhf.plugins.process import PluginProcess, start_log
 from rlhf.plugins.runner import Call, Failure, Source
 
 IMPORT_LIMIT_S = 600
-GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this step
+GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this step, or outages in a row
 _GRACE_S = 1.0  # for an async function's own timeout to come first
 _MAX_CHUNK = 64  # calls of a plain function that are sent at once
 
@@ -78,6 +78,7 @@ class Pool:
         """Give every plugin a new chance, if it was given up."""
         with self._lock:
             self._timeouts: Counter[int] = Counter()
+            self._outages: Counter[int] = Counter()  # since each plugin's last answer
             self._answered: set[int] = set()
 
     def submit(self, calls: Sequence[tuple[int, Any]]) -> list[Future]:
@@ -227,20 +228,24 @@ class Pool:
 
     def _finish(self, job: _Job, outcome: Any) -> None:
         job.future.set_result(outcome)
+        plugin = job.call.plugin
         if isinstance(outcome, Failure) and outcome.timed_out:
-            self._timeouts[job.call.plugin] += 1
+            (self._outages if outcome.outage else self._timeouts)[plugin] += 1
         else:
-            self._answered.add(job.call.plugin)
+            self._answered.add(plugin)
+            self._outages[plugin] = 0
 
     def _give_up_on_the_silent(self) -> None:
         """Thousands of calls that each run out of time would take hours to stop the run."""
-        for plugin, timeouts in self._timeouts.items():
-            if timeouts < GIVE_UP_AFTER or plugin in self._answered:
+        for plugin in range(len(self._sources)):
+            hangs = self._timeouts[plugin] >= GIVE_UP_AFTER and plugin not in self._answered
+            if not hangs and self._outages[plugin] < GIVE_UP_AFTER:
                 continue
             jobs = self._queues[plugin]
             for slot in [slot for slot in self._slots if slot.jobs and slot.first.call.plugin == plugin]:
                 jobs += self._remove(slot)
-            failure = Failure(f"given up after {GIVE_UP_AFTER} calls without a result", divisible=False)
+            # These calls have not had their turn, so their inputs are not to blame.
+            failure = Failure(f"given up after {GIVE_UP_AFTER} calls without a result", outage=True)
             while jobs:
                 jobs.pop().future.set_result(failure)
 

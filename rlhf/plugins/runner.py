@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from models.errors import UserError
 from rlhf import packages
 from rlhf.plugins.loading import Folder, file_of, users_traceback
+from rlhf.plugins.outages import Outage, Unavailable
 from rlhf.plugins.reaper import fork_under_reaper
 from rlhf.signals import POLITE
 
@@ -28,8 +29,14 @@ class Failure:
     """The outcome of a call that gave no result."""
 
     text: str
-    divisible: bool = True  # a part of the call's input may be to blame, and the rest succeed without it
     timed_out: bool = False
+    outage: bool = False  # something outside has failed, and not the user's code on this input
+
+    @staticmethod
+    def of(error: BaseException) -> "Failure":
+        if isinstance(error, Outage):
+            return Failure(str(error), timed_out=isinstance(error, Unavailable), outage=True)
+        return Failure(users_traceback(error))
 
 
 @dataclass(frozen=True)
@@ -109,7 +116,7 @@ class Runner:
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, KeyboardInterrupt | BdbQuit) and not self._timed:
             raise error
-        return Failure(users_traceback(error))
+        return Failure.of(error)
 
 
 @contextmanager

@@ -49,11 +49,16 @@ class Calls:
         self._started |= self._start(works)
 
     def parts(self, rows: Sequence[int]) -> list[Part]:
-        """Wait for the calls of these whole groups, and forget them. Returns each function's results."""
+        """Wait for the calls of these whole groups, and forget them. Returns each function's results.
+
+        A call that has failed is made once more, since its samples are blamed only for what repeats.
+        """
         place_of = {row: place for place, row in enumerate(rows)}
         own = [work for work in self._started if work.rows[0] in place_of]
         outcomes = _awaited({work: self._started.pop(work) for work in own})
-        failed_groups = [work for work, each in outcomes.items() if _is_divisible(each) and work.rows[1:]]
+        again = self._run([work for work, each in outcomes.items() if _is_own_failure(each)])
+        outcomes |= {work: each for work, each in again.items() if not isinstance(each, Failure)}
+        failed_groups = [work for work, each in again.items() if _is_own_failure(each) and work.rows[1:]]
         for group, retried in self._without_the_culprits(failed_groups).items():
             del outcomes[group]
             outcomes |= retried
@@ -108,5 +113,5 @@ def _awaited(futures: dict[_Work, Future[Outcome]]) -> dict[_Work, Outcome]:
     return {work: future.result() for work, future in futures.items()}
 
 
-def _is_divisible(outcome: Outcome) -> bool:
-    return isinstance(outcome, Failure) and outcome.divisible
+def _is_own_failure(outcome: Outcome) -> bool:
+    return isinstance(outcome, Failure) and not outcome.outage

@@ -19,7 +19,7 @@ from rlhf.rewards.graders import grader_for
 from rlhf.rewards.samples import as_written
 from rlhf.rewards.sources import BUILT_IN, JUDGE, Question, source_of
 
-_RESERVED = ("mean", "failed", "model", "length_penalty")  # other names under reward/
+_RESERVED = ("mean", "failed", "outages", "model", "length_penalty")  # other names under reward/
 
 
 class Functions:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlhf.config.reward import RewardSettings
-from rlhf.plugins.loading import Folder, users_traceback
+from rlhf.plugins.loading import Folder
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import CONTRACTS, Context, Grade, Sample, columns_for
 from rlhf.rewards.sources import Question, load_function
@@ -26,9 +26,12 @@ class LiveRewards:
         for at, plugin in self._plugins.items():
             context = Context(columns_for(plugin.description, list(sample.prompt.columns or ())), state)
             arguments = CONTRACTS["trl"].arguments([sample], context) | {"environments": [environment]}
-            try:
-                outcome = await call(plugin.call, Question(1, arguments | self._kwargs[at]))
-            except Exception as error:
-                outcome = Failure(users_traceback(error))
+            for _ in range(2):  # the episode is blamed only for a failure that repeats
+                try:
+                    outcome = await call(plugin.call, Question(1, arguments | self._kwargs[at]))
+                except Exception as error:
+                    outcome = Failure.of(error)
+                if not isinstance(outcome, Failure) or outcome.outage:
+                    break
             grades[at] = outcome if isinstance(outcome, Failure) else outcome[0]
         return grades

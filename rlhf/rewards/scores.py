@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -26,21 +27,38 @@ class Part:
 
 @dataclass(frozen=True)
 class Scores:
-    reward: Tensor  # (responses,) NaN where unscored
+    reward: Tensor  # (responses,) NaN where the sample is left out
     unshaped: Tensor  # (responses,) before the length penalty and the score for truncation
     texts: list[str]  # without special tokens
     parts: dict[str, Tensor]  # each (responses,), unweighted; NaN where absent
-    failed: Tensor  # (responses,) bool
-    first_error: str | None
+    failures: list[Failure | None]  # for each response; the text names its row and the part
+
+    @property
+    def failed(self) -> Tensor:
+        return torch.tensor([each is not None for each in self.failures], dtype=torch.bool)
+
+    @property
+    def outages(self) -> Tensor:
+        """Those of the failed for which something outside is to blame."""
+        return torch.tensor([bool(each and each.outage) for each in self.failures], dtype=torch.bool)
+
+    @property
+    def first_error(self) -> str | None:
+        return next((each.text for each in self.failures if each), None)
+
+    def __getitem__(self, rows: slice) -> "Scores":
+        parts = {name: values[rows] for name, values in self.parts.items()}
+        return Scores(self.reward[rows], self.unshaped[rows], self.texts[rows], parts, self.failures[rows])
 
 
 def combine(
     parts: Sequence[Part], samples: Sequence[Sample], truncated: Tensor, settings: RewardSettings, limit: int
 ) -> Scores:
     """The weighted sum of the parts, clipped and shaped. `limit` is the longest that a response may be."""
-    totals, errors = _weighted_sums(parts, len(samples))
-    total = torch.tensor(totals, dtype=torch.float32)
-    failed, columns = total.isnan(), _columns(parts, len(samples))
+    sums = [_weighted_sum(parts, row, sample.prompt.where) for row, sample in enumerate(samples)]
+    failures = [each if isinstance(each, Failure) else None for each in sums]
+    total = torch.tensor([math.nan if isinstance(x, Failure) else x for x in sums], dtype=torch.float32)
+    columns = _columns(parts, len(samples))
 
     unshaped = reward = total.clamp(*settings.clip) if settings.clip else total
     if settings.length_penalty:
@@ -49,32 +67,48 @@ def combine(
         tokens_into_buffer = (lengths - limit + buffer).clamp(0, buffer)
         columns["length_penalty"] = 0 - settings.length_penalty * tokens_into_buffer / buffer  # not -0.0
         reward = reward + columns["length_penalty"]
-    if settings.on_failure is not None:
-        unshaped = unshaped.masked_fill(failed, settings.on_failure)
-        reward = reward.masked_fill(failed, settings.on_failure)
     if settings.truncated_score is not None:
         reward = reward.masked_fill(truncated.bool(), settings.truncated_score)
+    if settings.on_failure is not None:
+        blamed = torch.tensor([bool(each and not each.outage) for each in failures], dtype=torch.bool)
+        sources = [sample.prompt.source for sample in samples]
+        reward, unshaped = (_punished(x, blamed, sources, settings.on_failure) for x in (reward, unshaped))
+    return Scores(reward, unshaped, [sample.text for sample in samples], columns, failures)
 
-    first_error = next((f"{samples[row].prompt.where}: {text}" for row, text in errors.items()), None)
-    return Scores(reward, unshaped, [sample.text for sample in samples], columns, failed, first_error)
 
-
-def _weighted_sums(parts: Sequence[Part], count: int) -> tuple[list[float], dict[int, str]]:
-    """Each response's sum, and by row why some have none: a part failed, or none applies. Those are NaN."""
-    totals: dict[int, float] = defaultdict(float)
-    errors: dict[int, str] = {}
+def _weighted_sum(parts: Sequence[Part], row: int, where: str) -> float | Failure:
+    """A response's sum, or why it has none. An outage does not excuse a failure of the user's code."""
+    total, failures = None, []
     for part in parts:
-        for row, result in enumerate(part.results):
-            if isinstance(result, Failure):
-                errors.setdefault(row, f"{part.name}: {result.text}")
-            elif (score := result[0]) is not None:
-                totals[row] += part.weight * score
-                if not (_fits_float32(score) and _fits_float32(totals[row])):
-                    errors.setdefault(row, f"{part.name}: the score is {score}")
-    for row in range(count):
-        if row not in totals:
-            errors.setdefault(row, "no part of the reward applies: every function returned None")
-    return [math.nan if row in errors else totals[row] for row in range(count)], errors
+        if isinstance(result := part.results[row], Failure):
+            failures.append(replace(result, text=f"{where}: {part.name}: {result.text}"))
+        elif (score := result[0]) is not None:
+            total = (total or 0.0) + part.weight * score
+            if not (_fits_float32(score) and _fits_float32(total)):
+                failures.append(Failure(f"{where}: {part.name}: the score is {score}"))
+    if failures:
+        return min(failures, key=lambda failure: failure.outage)
+    if total is None:
+        return Failure(f"{where}: no part of the reward applies: every function returned None")
+    return total
+
+
+def _punished(
+    reward: Tensor, blamed: Tensor, sources: Sequence[str | None], on_failure: Literal["lowest"] | float
+) -> Tensor:
+    """The rewards, with `on_failure` for each blamed sample that has none.
+
+    `lowest` is that of the sample's source or, if none of that source's samples was scored, that of all.
+    """
+    scored = ~reward.isnan()
+    wanting = blamed & ~scored
+    if on_failure != "lowest":
+        return reward.masked_fill(wanting, on_failure)
+    punished = reward.clone()
+    for source in {sources[row] for row in wanting.nonzero()[:, 0].tolist()} if scored.any() else ():
+        own = torch.tensor([each == source for each in sources])
+        punished[own & wanting] = reward[own & scored if (own & scored).any() else scored].min()
+    return punished
 
 
 def _columns(parts: Sequence[Part], count: int) -> dict[str, Tensor]:

@@ -87,7 +87,7 @@ def _load_server(server: Any, name: str, folder: Folder) -> Plugin:
         try:
             return await _grade(server, signature, question)  # type: ignore[misc]
         except (ValueError, ConnectionError) as error:
-            return Failure(str(error), divisible=False, timed_out=isinstance(error, ConnectionError))
+            return Failure(str(error), timed_out=isinstance(error, ConnectionError), outage=True)
 
     return Plugin(grade, True, signature)
 
@@ -99,7 +99,7 @@ def _grade(function: Callable, signature: Signature, question: Question) -> Outc
         try:
             return CONTRACTS[signature.contract].grades(value, question.samples, logs)
         except BadReturn as error:
-            return Failure(str(error), divisible=False)
+            return Failure(str(error))
 
     async def read_later(value: Awaitable) -> Outcome:
         return read(await value)

@@ -1,7 +1,7 @@
 """Scores as metrics, and as lines on the console."""
 
 from collections.abc import Sequence
-from math import comb
+from math import comb, nan
 from statistics import fmean
 
 import torch
@@ -16,7 +16,11 @@ PASS_MARK = 1.0
 
 def reward_metrics(scores: Scores) -> dict[str, float]:
     columns = {f"reward/{name}": values for name, values in {"mean": scores.reward, **scores.parts}.items()}
-    return _means(columns) | {"reward/failed": int(scores.failed.sum())}
+    return _means(columns) | failure_metrics(scores)
+
+
+def failure_metrics(scores: Scores) -> dict[str, float]:
+    return {"reward/failed": int(scores.failed.sum()), "reward/outages": int(scores.outages.sum())}
 
 
 def source_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores) -> dict[str, float]:
@@ -39,11 +43,13 @@ def validation_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores)
     subsets = {"val": torch.ones(len(group), dtype=torch.bool)}
     subsets |= {f"val/{source}": rows for source, rows in _rows_by_source(prompts, group).items()}
     columns = {"reward": scores.reward} | {f"reward/{name}": each for name, each in scores.parts.items()}
+    failed, outages = scores.failed, scores.outages
+    passed = ((scores.unshaped >= PASS_MARK) & ~failed).float().masked_fill(scores.unshaped.isnan(), nan)
     metrics: dict[str, float] = {}
     for prefix, rows in subsets.items():
         own = _means({name: values[rows] for name, values in columns.items()})
-        own["failed"] = int(scores.failed[rows].sum())
-        own |= _pass_rates(group[rows], scores.unshaped[rows])
+        own |= {"failed": int(failed[rows].sum()), "outages": int(outages[rows].sum())}
+        own |= _pass_rates(group[rows], passed[rows])
         metrics |= {f"{prefix}/{name}": value for name, value in own.items()}
     return metrics
 
@@ -52,7 +58,8 @@ def show_scores(places: list[str], scores: Scores) -> None:
     """A line for each response: its place, its reward, the parts of that, and the end of its text."""
     for row, place in enumerate(places):
         parts = [f"{name} {each[row]:g}" for name, each in scores.parts.items() if not each[row].isnan()]
-        reward = "failed" if scores.failed[row] else f"reward {scores.reward[row]:g}"
+        failure = scores.failures[row]
+        reward = ("outage" if failure.outage else "failed") if failure else f"reward {scores.reward[row]:g}"
         text = scores.texts[row]
         shown = text if len(text) <= 80 else f"...{text[-77:]}"
         console.say(f"{place}: {'  '.join([reward, *parts])}  {shown!r}")
@@ -64,12 +71,10 @@ def _means(columns: dict[str, Tensor]) -> dict[str, float]:
     return {name: each.double().nanmean().item() for name, each in columns.items() if not each.isnan().all()}
 
 
-def _pass_rates(group: Tensor, reward: Tensor) -> dict[str, float]:
+def _pass_rates(group: Tensor, passed: Tensor) -> dict[str, float]:
     """The chance that k of a prompt's scored samples, drawn without replacement, hold one that passes."""
     drawn = int(group.bincount(minlength=1).max())
-    scored, wrong = (
-        group.bincount(each.double()).long().tolist() for each in (~reward.isnan(), reward < PASS_MARK)
-    )
+    scored, wrong = (group.bincount(each.double()).long().tolist() for each in (~passed.isnan(), passed == 0))
     counts = [(n, misses) for n, misses in zip(scored, wrong, strict=True) if n]
     if drawn < 2 or not counts:
         return {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from models.errors import UserError
 from rlhf import console
 from rlhf.algorithms.algorithm import informative
 from rlhf.data.prompts import Prompt
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 from rlhf.rewards.scores import Scores
 from rlhf.rewards.scoring import Grading
-from rlhf.rewards.summary import reward_metrics, source_metrics, validation_metrics
+from rlhf.rewards.summary import failure_metrics, reward_metrics, source_metrics, validation_metrics
 from rlhf.rollout.backlog import Backlog
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Episode, Group, batch_of
@@ -32,11 +33,6 @@ from workers.rollout.response import seed_of
 from workers.spec import Sampling
 
 
-class Scored(NamedTuple):
-    batch: Batch
-    scores: Scores
-
-
 class RolloutStream:
     def __init__(
         self, environment: Environment, workers: Deployment, callbacks: Callbacks | None = None
@@ -47,6 +43,7 @@ class RolloutStream:
         self._backlog, self._grading = Backlog(environment, callbacks.keeps), Grading(self._rewards)
         self._has_begun = False
         self._episodes: dict[int, Episode] = {}  # of the latest batch, by its column `episode`
+        self._failures: dict[int, Failure | None] = {}  # likewise
         if environment.agents:
             environment.agents.give_up()  # the episodes that were paused when earlier workers were lost
 
@@ -76,7 +73,7 @@ class RolloutStream:
         _expect(grading, groups)
         for ended in self._play_to_the_end(groups):
             grade(grading, ended)
-        batch, scores = self._scored(groups, grading)
+        (batch,), scores = self._scored([groups], grading)
         if scores.first_error:
             failed = int(scores.failed.sum())
             console.warn(f"{failed} validation samples failed. The first: {scores.first_error}")
@@ -102,7 +99,11 @@ class RolloutStream:
     def _without_absent_rewards(self, metrics: dict[str, float]) -> dict[str, float]:
         if not self._rewards.absent:
             return metrics
-        return {name: x for name, x in metrics.items() if not re.search(r"(^|/)(reward|pass@|failed$)", name)}
+        return {
+            name: x
+            for name, x in metrics.items()
+            if not re.search(r"(^|/)(reward|pass@|failed$|outages$)", name)
+        }
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """The samples that this step would draw for these prompts, unscored."""
@@ -119,12 +120,14 @@ class RolloutStream:
     def rows(self, prompts: Sequence[Prompt], batch: Batch, count: int) -> list[dict[str, Any]]:
         """The batch's first samples, as the run folder keeps them."""
         versions, tokenizer = [each.versions for each in self._of(batch)], self._environment.policy.tokenizer
-        return sample_rows(prompts, batch, tokenizer, count, versions, self.conversations(batch))
+        failures = [self._failures.get(number) for number in batch["episode"].tolist()]
+        return sample_rows(prompts, batch, tokenizer, count, versions, failures, self.conversations(batch))
 
     def report(self, step: Step, prompts: Sequence[Prompt], batch: Batch, scores: Scores) -> None:
         """Give a step of a user's own loop the metrics and the samples of a batch that it has scored."""
         batch = batch.with_per_response(unshaped_reward=scores.unshaped, raw_reward=scores.reward)
         if "episode" in batch and self._episodes.keys() >= set(batch["episode"].tolist()):
+            self._failures = dict(zip(batch["episode"].tolist(), scores.failures, strict=True))
             step.metrics |= self._without_absent_rewards(self._metrics(prompts, batch, scores))
             step.samples = self.rows(prompts, batch, self._config.run.logged_samples)
 
@@ -141,7 +144,7 @@ class RolloutStream:
     def _informative_groups(self, step: Step) -> tuple[list[Prompt], Batch]:
         """Under dynamic sampling, further groups replace those whose rewards are all equal."""
         wanted, retries = self._config.batch.prompts, self._config.algorithm.resample
-        self._episodes.clear()
+        self._episodes, self._failures = {}, {}
         kept: list[Prompt] = []
         batches = []
         for attempt in range(1 + retries):
@@ -172,19 +175,19 @@ class RolloutStream:
         taken, rows = self._backlog.take()
         step.advance(rows)
         with step.timed("reward"):  # a reward model runs only now, since it needs the trainers' devices
-            scored = [self._scored(groups, self._grading) for groups in taken]
-        for each in scored:
-            self._rewards.check(each.scores, step.number)
+            (batch, *greedy), of_all = self._scored(taken, self._grading)
+        self._rewards.check(of_all, step.number)
 
-        (batch, scores), *greedy = scored
+        scores = of_all[: len(batch)]
         batch = batch.with_per_response(reward=scores.reward, unshaped_reward=scores.unshaped)
-        for baseline in greedy:
-            batch = batch.with_per_response(greedy_reward=baseline.scores.reward[batch.group])
+        if greedy:
+            batch = batch.with_per_response(greedy_reward=of_all.reward[len(batch) :][batch.group])
         step.count_tokens(batch)
         prompts = [group.prompt for group in taken[0]]
+        failures = {name: step.metrics.get(name, 0) + n for name, n in failure_metrics(of_all).items()}
         if attempt == 0:  # a fair sample of the data, unlike what dynamic sampling keeps
-            step.metrics |= self._metrics(prompts, batch, scores) | {"reward/failed": 0}
-        step.metrics["reward/failed"] += sum(int(each.scores.failed.sum()) for each in scored)
+            step.metrics |= self._metrics(prompts, batch, scores)
+        step.metrics |= failures
         return prompts, batch
 
     def _fill(self, step: int, cursor: int) -> None:
@@ -234,13 +237,17 @@ class RolloutStream:
 
     def _play_to_the_end(self, groups: Sequence[Group]) -> Iterator[list[tuple[Group, int]]]:
         self._workers.weights.deliver()
-        self._episodes.clear()
+        self._episodes, self._failures = {}, {}
         tokens = self._config.rollout.max_response_tokens
         return play_round(self._environment, self._workers.engines, groups, tokens)
 
-    def _scored(self, groups: Sequence[Group], grading: Grading) -> Scored:
-        batch = self._numbered_batch(groups)
-        return Scored(batch, grading.finish(batch["episode"].tolist(), batch["truncated"], self.classify))
+    def _scored(self, kinds: Sequence[Sequence[Group]], grading: Grading) -> tuple[list[Batch], Scores]:
+        """A batch for each kind of group, and the scores of all their samples in that order."""
+        batches = [self._numbered_batch(groups) for groups in kinds]
+        numbers = [number for batch in batches for number in batch["episode"].tolist()]
+        scores = grading.finish(numbers, torch.cat([batch["truncated"] for batch in batches]), self.classify)
+        self._failures |= zip(numbers, scores.failures, strict=True)
+        return batches, scores
 
     def _numbered_batch(self, groups: Sequence[Group]) -> Batch:
         episodes = {

@@ -35,8 +35,8 @@ def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] 
     scores = rewards.score(prompts, batch, 0, None)
     require_a_score(scores, rewards.settings)
     for source in data.first_rows if firsts else ():
-        own = torch.tensor([prompts[index].source == source for index in group])
-        require_a_score(replace(scores, failed=scores.failed[own]), rewards.settings, f" of {source!r}")
+        own = [x for x, index in zip(scores.failures, group, strict=True) if prompts[index].source == source]
+        require_a_score(replace(scores, failures=own), rewards.settings, f" of {source!r}")
     return prompts, batch, scores
 
 

@@ -10,8 +10,10 @@ import numpy as np
 
 from rlhf.console import printable
 from rlhf.data.prompts import Prompt
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 from rlhf.runs.files import by_step, json_line
+from rlhf.secrets import redacted
 from workers.batch import Batch
 
 # the name in the file -> the batch's column
@@ -24,6 +26,7 @@ def sample_rows(
     tokenizer: Any,
     count: int,
     versions: Sequence[np.ndarray],
+    failures: Sequence[Failure | None],
     conversations: Mapping[int, Conversation] = {},
 ) -> list[dict[str, Any]]:
     """The batch's first responses. `raw_reward` is their reward before normalisation and any KL penalty.
@@ -52,6 +55,8 @@ def sample_rows(
                 "versions": versions[index].tolist(),
             }
         )
+        if failure := failures[index]:
+            rows[-1] |= {"failure": "outage" if failure.outage else "code", "error": redacted(failure.text)}
         if talk:
             rows[-1] |= {"messages": talk.messages, "prompt_messages": talk.prompt_messages}
             rows[-1] |= {"tool_rewards": talk.tool_rewards} if talk.tool_rewards else {}

@@ -41,7 +41,8 @@ def judge(tmp_path, monkeypatch):
             prompts = load_prompts(
                 DataSettings(train=write_jsonl("a.jsonl", rows).name), "train", tokenizer, 99
             )
-            settings, log = RewardSettings(**{"processes": 1} | keys), tmp_path / "rewards.log"
+            keys = {"processes": 1, "on_failure": None} | keys  # so that a failure shows as NaN
+            settings, log = RewardSettings(**keys), tmp_path / "rewards.log"
             rewards = Rewards(settings, [prompts], tokenizer, 10, log, steps=50, in_process=in_process)
             return Judge(stack.enter_context(rewards), prompts, tokenizer)
 

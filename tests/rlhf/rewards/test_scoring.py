@@ -14,6 +14,7 @@ from models.errors import UserError
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
 from rlhf.packages import ROOT
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.scores import Scores
 from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics, validation_metrics
@@ -38,6 +39,40 @@ def test_fixed_scores_for_failure_and_truncation(judge, listed):
     scores = judge(FIRST_WORD, on_failure=-1, truncated_score=-2)("w8 </s>", "w8", "w9 </s>", "w9")
     assert (listed(scores.reward), listed(scores.unshaped)) == ([3, -2, -1, -2], [3, 3, -1, -1])
     assert scores.failed.tolist() == [False, False, True, True]
+
+
+MOODY = """
+from rlhf.plugins.outages import Outage
+seen = set()
+def f(solution_str):
+    if solution_str == "w20": raise KeyError("mine")
+    if solution_str == "w21": raise Outage("theirs")
+    if solution_str == "w22" and not seen: seen.add(1); raise KeyError("once")
+    return int(solution_str[1:])
+def g(solution_str):
+    if solution_str == "w20": raise Outage("theirs")
+    return 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("on_failure", "punished"), [("lowest", [7, 30, 7]), (-1, [-1] * 3), (None, [None] * 3)]
+)
+def test_whose_failure_it_is_decides_the_reward(judge, listed, on_failure, punished):
+    rows = [{"prompt": "w6", "data_source": source} for source in "aabc"]
+    score = judge(MOODY, rows, fn=["plugin.py:g", "plugin.py:f"], on_failure=on_failure)
+    scores = score("w20", "w20", "w20", "w9", "w21", "w7", "w22", "w30", group=[0, 2, 3, 0, 0, 1, 1, 2])
+    assert listed(scores.reward) == listed(scores.unshaped) == [*punished, 9, None, 7, 22, 30]
+    assert scores.failed.nonzero()[:, 0].tolist() == [0, 1, 2, 4]
+    assert scores.outages.nonzero()[:, 0].tolist() == [4]
+
+
+def test_a_failure_is_no_way_round_the_length_penalty_or_to_a_pass(judge, listed):
+    score = judge(FIRST_WORD, on_failure="lowest", length_penalty=2, length_buffer=0.4)
+    scores = score("w8", "w8 " * 10, "w9", "w9")
+    assert (listed(scores.reward), listed(scores.unshaped)) == ([3, 1, 1, 1], [3] * 4)
+    metrics = validation_metrics(score.prompts, torch.zeros(4, dtype=torch.long), scores)
+    assert (metrics["val/reward"], metrics["val/pass@1"], metrics["val/failed"]) == (1.5, 0.5, 2)
 
 
 @pytest.mark.parametrize(
@@ -156,27 +191,25 @@ def test_unfit_reward_models_are_refused(judge, tmp_path):
 
 def scored(*reward, **parts):
     reward = torch.tensor(reward, dtype=torch.float32)
-    return Scores(
-        reward, reward, [], {name: torch.tensor(each) for name, each in parts.items()}, reward.isnan(), None
-    )
+    failures = [Failure("down", outage=True) if each.isnan() else None for each in reward]
+    return Scores(reward, reward, [], {name: torch.tensor(each) for name, each in parts.items()}, failures)
 
 
 def test_means_leave_out_what_is_absent():
     scores = scored(1, math.nan, 0, f=[math.nan, 4, 2], g=[math.nan] * 3)
-    assert reward_metrics(scores) == {"reward/mean": 0.5, "reward/f": 3, "reward/failed": 1}
-    assert reward_metrics(scored(math.nan)) == {"reward/failed": 1}
+    failures = {"reward/failed": 1, "reward/outages": 1}
+    assert reward_metrics(scores) == {"reward/mean": 0.5, "reward/f": 3, **failures}
+    assert reward_metrics(scored(math.nan)) == failures
 
 
 def test_validation_for_each_source():
     prompts = [Prompt([], "", source) for source in ("a", "a", "b", "b", None, "c")]
     assert validation_metrics(prompts, torch.tensor([0, 1, 2, 4, 3, 5]), scored(1, 1, 1, 1, 0, math.nan)) == {
         "val/reward": 0.8,
-        "val/failed": 1,
         "val/a/reward": 1,
-        "val/a/failed": 0,
         "val/b/reward": 0.5,
-        "val/b/failed": 0,
-        "val/c/failed": 1,
+        **{f"val/{name}": 1 for name in ("failed", "outages", "c/failed", "c/outages")},
+        **{f"val/{name}": 0 for name in ("a/failed", "a/outages", "b/failed", "b/outages")},
     }
 
 

@@ -1,0 +1,93 @@
+"""Failures of something outside the run, such as a judge or a tool server, and waiting them out."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache
+from random import Random
+
+from tenacity import AsyncRetrying, retry_if_exception_type
+
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 8.0
+
+
+class Outage(Exception):
+    """Something outside has failed. That is not the response's fault, so its sample is left out."""
+
+
+class Unavailable(Outage):
+    """An outage that may pass, so that the same request is worth sending again."""
+
+    def __init__(self, text: str, retry_after_s: float = 0.0) -> None:
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
+
+
+def outage_for(text: str, status: int, retry_after: str | None = None) -> Outage:
+    """The outage that an HTTP status of failure stands for. `retry_after` is the header of that name."""
+    if status >= 500 or status in (408, 429):
+        return Unavailable(text, _seconds(retry_after or ""))
+    return Outage(text)
+
+
+def _seconds(retry_after: str) -> float:
+    """The pause that a `Retry-After` asks for, in seconds or as a date; 0 if it is neither."""
+    with suppress(ValueError, OverflowError):
+        if retry_after[:1].isdigit():
+            return float(retry_after)
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0.0
+
+
+class Host:
+    """A server, with the one pause that all of this process's requests to it share."""
+
+    def __init__(self) -> None:
+        self._paused_until = self._answered_at = 0.0
+        self._next_pause_s = FIRST_PAUSE_S
+        self._random = Random()  # the global one may be seeded by the user's code
+
+    async def ask[Reply](self, request: Callable[[], Awaitable[Reply]], retry_s: float) -> Reply:
+        """The reply to `request()`, which is made again whenever it raises `Unavailable`.
+
+        That error is passed on once the host has answered no request at all for `retry_s`.
+        """
+        began = time.monotonic()
+
+        async def attempt() -> Reply:
+            while (left_s := min(self._paused_until, deadline()) - time.monotonic()) > 0:
+                await asyncio.sleep(left_s + self._random.uniform(0, FIRST_PAUSE_S))
+            try:
+                reply = await request()
+            except Unavailable as error:
+                self._pause(error, retry_s)
+                raise
+            self._answered_at, self._next_pause_s = time.monotonic(), FIRST_PAUSE_S
+            return reply
+
+        def deadline() -> float:
+            return max(began, self._answered_at) + retry_s
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(Unavailable),
+            stop=lambda _: time.monotonic() >= deadline(),
+            reraise=True,
+        )
+        return await retrying(attempt)
+
+    def _pause(self, error: Unavailable, longest_s: float) -> None:
+        now, pause_s = time.monotonic(), error.retry_after_s
+        if now >= self._paused_until:  # requests that fail together double the pause only once
+            pause_s = max(pause_s, self._next_pause_s)
+            self._next_pause_s = min(2 * self._next_pause_s, LONGEST_PAUSE_S)
+            print(f"Pausing for {min(pause_s, longest_s):.2f} s after {error}", file=sys.stderr)
+        self._paused_until = max(self._paused_until, now + min(pause_s, longest_s))
+
+
+@cache
+def host(name: str) -> Host:
+    """The same `Host` for the same name, such as a URL's `host:port`."""
+    return Host()
