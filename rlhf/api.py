@@ -105,8 +105,9 @@ class Workers:
 
     def prompts(self, step: int) -> list[Prompt]:
         """`batch.prompts` rows of `data.train`, in the seed's order. Steps count from 1."""
-        count = self._config.batch.prompts
-        return self._environment.prompts.take((step - 1) * count, count, self._config.run.seed)
+        count, start = self._config.batch.prompts, self._method.start
+        cursor = max(start.cursor + (step - 1 - start.step) * count, 0)
+        return self._environment.prompts.take(cursor, count, self._config.run.seed)
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""

@@ -94,6 +94,10 @@ class PPO(Method):
     def score_of(self, validation: dict[str, float]) -> float | None:
         return -validation["val/teacher_kl"] if self.config.only_distills else validation.get("val/reward")
 
+    def resume_at(self, progress: Progress) -> None:
+        super().resume_at(progress)
+        self.environment.rewards.steps = self.steps
+
     def is_finished(self, progress: Progress) -> bool:
         return super().is_finished(progress) or not self.callbacks.keeps_any(self.environment.prompts)
 

@@ -1,6 +1,7 @@
 """The small files of an export, written so that transformers 4, transformers 5 and vLLM read them alike."""
 
 import json
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 type Json = dict[str, Any]
 
 BASE = "_name_or_path"
+_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _ROPE_KEYS = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -29,6 +31,22 @@ def write_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
 def name_base(folder: Path, base: str) -> None:
     """Say where the weights are that `rlhf export` must add to a checkpoint's."""
     _rewrite(folder / "config.json", lambda config: config | {BASE: base})
+
+
+def copy_sentencepiece_files(source: Path, folder: Path) -> None:
+    """transformers 5 saves only `tokenizer.json`, but llama.cpp's converter, for one, reads these."""
+    for file in source.glob("*.model"):
+        shutil.copyfile(file, folder / file.name)
+
+
+def drop_prediction_layers(folder: Path) -> None:
+    """Layers for multi-token prediction are never loaded, so a text-only export must not count them.
+
+    A multimodal export copies them with the other weights, and counts them in its `text_config`.
+    """
+    _rewrite(
+        folder / "config.json", lambda config: config | dict.fromkeys(config.keys() & _PREDICTION_LAYERS, 0)
+    )
 
 
 def add_transformers_4_names(folder: Path) -> None:

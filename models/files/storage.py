@@ -46,8 +46,10 @@ def path_of(text: str | Path, key: str) -> Path:
         extra = _EXTRAS.get(protocol)
         cure = f"install the extra {extra}; in a clone, pip install '.[{extra}]'" if extra else error
         raise UserError(f"{key}: cannot open {protocol}:// URLs: {cure}") from None
+    # Some stores, such as R2, take a multipart upload only if its parts are equal.
+    options: dict[str, Any] = {"fixed_upload_size": True} if _EXTRAS.get(protocol) == "s3" else {}
     # Other processes write there too, so no listing may be remembered.
-    return cast(Path, UPath(str(text).rstrip("/"), use_listings_cache=False))
+    return cast(Path, UPath(str(text).rstrip("/"), use_listings_cache=False, **options))
 
 
 @contextmanager
@@ -162,11 +164,28 @@ def delete(folder: Path, first: str) -> None:
         path.unlink(missing_ok=True)
 
 
+def move(folder: Path, target: Path, mark: str) -> None:
+    """Move a remote folder, whose file `mark` says that it is whole.
+
+    s3fs 2026.9 can do that too, but takes the subfolders for objects, and fails on them.
+    """
+    for name, path in sorted(files_in(folder).items(), key=lambda each: each[0] == mark):
+        make_folder((target / name).parent)
+        folder.fs.cp_file(path.path, (target / name).path)  # type: ignore[attr-defined]
+    delete(folder, first=mark)
+
+
 @contextmanager
 def uploading(target: Path) -> Iterator[Path]:
     """A local folder for a model, which replaces the remote `target` once the block has ended well."""
     with tempfile.TemporaryDirectory(prefix="rlhf-upload") as folder:
         yield Path(folder)
-        delete(target, first=WHOLE_MODEL)
-        for name, path in sorted(files_in(Path(folder)).items(), key=lambda each: each[0] == WHOLE_MODEL):
-            copy_file(path, target / name)
+        upload(Path(folder), target)
+
+
+@client_errors_as_os_errors()
+def upload(model: Path, target: Path) -> None:
+    """Replace the remote `target` with a local model's folder."""
+    delete(target, first=WHOLE_MODEL)
+    for name, path in sorted(files_in(model).items(), key=lambda each: each[0] == WHOLE_MODEL):
+        copy_file(path, target / name)

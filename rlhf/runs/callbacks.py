@@ -3,19 +3,21 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from models.errors import UserError
+from models.errors import RunStopped, UserError
+from rlhf import console
 from rlhf.config.given import Given
 from rlhf.config.schemas import BaseConfig
 from rlhf.data.prompts import Prompt
-from rlhf.plugins.loading import load_here
+from rlhf.plugins.loading import load_here, users_traceback
 from rlhf.runs.step import Step
-from workers.batch import Batch
+from workers.batch import Batch, Columns
 
 _HOOKS = {  # with their parameters
     "keep_prompt": ("prompt",),
@@ -25,6 +27,7 @@ _HOOKS = {  # with their parameters
     "load_state_dict": ("state",),
 }
 _OF_ROLLOUTS = ("keep_prompt", "on_batch")
+_EARLIER_MASK = "earlier_mask"  # an agent's, or that of an earlier callback
 _MADE_LATER = (
     *("values", "ref_logprobs", "old_logprobs", "teacher_logprobs"),
     *("token_rewards", "advantages", "returns", "weight"),
@@ -47,8 +50,11 @@ class Callbacks:
             name = entry.rpartition(":")[2]
             while name in self._hooks:
                 name += "'"
-            self._hooks[name] = _hooks_of(entry, config)
-        self._first_states = self.states()
+            self._hooks[name] = {
+                method: _naming_errors(f"the callback {name}.{method}", RunStopped)(hook)
+                for method, hook in _hooks_of(entry, config).items()
+            }
+        self._first_states = dict(self.states())
 
     def __contains__(self, name: str | None) -> bool:
         return name in self._hooks
@@ -67,33 +73,30 @@ class Callbacks:
     def on_batch(self, step: Step, prompts: list[Prompt], batch: Batch) -> tuple[list[Prompt], Batch]:
         """The batch as the callbacks leave it, and the prompts that it still has."""
         for name, hook in self._having("on_batch"):
+            label, could_train = f"{name}.on_batch", _trains_anything(batch)
             batch = batch.with_per_response(prompt=batch.group)
-            changed = hook(_view(step, name), list(prompts), batch)
-            if changed is None:
-                continue
-            if not isinstance(changed, Batch) or not all(
-                map(changed.__contains__, [*batch.per_token, *batch.per_response])
-            ):
-                raise UserError(f"{name}.on_batch must return None, or the batch with all its columns")
-            for column in filter(changed.__contains__, _MADE_LATER):
-                raise UserError(
-                    f"{name}.on_batch: the step makes the column {column} itself; use another name"
+            if "mask" in batch:  # the copy follows the responses through any `select`
+                batch = batch.with_per_token(**{_EARLIER_MASK: batch["mask"].clone()})
+            with _viewing(step, name, label) as view:
+                changed = hook(view, list(prompts), batch)
+            batch = _checked(batch if changed is None else changed, batch, label)
+            index_of = dict(zip(batch.group.tolist(), batch["prompt"].tolist(), strict=True))
+            prompts = [prompts[index_of[group]] for group in sorted(index_of)]
+            if could_train and not _trains_anything(batch):
+                console.warn(
+                    f"step {step.number} trains nothing: after {label}, every reward is NaN or infinite, "
+                    "or no token is left"
                 )
-            if "mask" in changed and ("mask" not in changed.per_token or changed["mask"].dtype != torch.bool):
-                raise UserError(f"{name}.on_batch: the column mask must have a boolean for each token")
-            index_of = dict(zip(changed.group.tolist(), changed["prompt"].tolist(), strict=True))
-            prompts, batch = [prompts[index_of[group]] for group in sorted(index_of)], changed
-        step.metrics |= as_numbers(step.metrics)
         return prompts, batch
 
     def on_step_end(self, step: Step) -> None:
         for name, hook in self._having("on_step_end"):
-            hook(_view(step, name))
-        step.metrics |= as_numbers(step.metrics)
+            with _viewing(step, name, f"{name}.on_step_end") as view:
+                hook(view)
 
-    def states(self) -> dict[str, str]:
-        """Each callback's state, as JSON."""
-        return {name: _as_json(state_dict(), name) for name, state_dict in self._having("state_dict")}
+    def states(self) -> Iterator[tuple[str, str]]:
+        """Each callback's name, and its state as JSON."""
+        return ((name, _as_json(state_dict(), name)) for name, state_dict in self._having("state_dict"))
 
     def restore(self, states: dict[str, str]) -> None:
         """A callback that is not among these goes back to how it began."""
@@ -104,8 +107,65 @@ class Callbacks:
         return ((name, hooks[hook]) for name, hooks in self._hooks.items() if hook in hooks)
 
 
-def _view(step: Step, name: str) -> StepView:
-    return StepView(step.number, step.metrics, lambda: setattr(step, "stopped_by", name))
+@contextmanager
+def _viewing(step: Step, name: str, label: str) -> Iterator[StepView]:
+    """The step's metrics stay numbers, whatever the callback does."""
+    view = StepView(step.number, dict(step.metrics), lambda: setattr(step, "stopped_by", name))
+    yield view
+    try:
+        step.metrics = as_numbers(view.metrics)
+    except UserError as error:
+        raise UserError(f"{label}: {error}") from None
+
+
+@contextmanager
+def _naming_errors(label: str, kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{label}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise kind(f"{label} raised:\n{users_traceback(error)}") from error
+
+
+def _trains_anything(batch: Batch) -> bool:
+    scored = batch["reward"].isfinite() if "reward" in batch else torch.ones(len(batch), dtype=torch.bool)
+    return bool((batch.spread(scored) & batch["mask"]).any() if "mask" in batch else scored.any())
+
+
+def _checked(changed: Any, given: Batch, label: str) -> Batch:
+    """What a callback has made of a batch, with its mask narrowed to the one that it was given."""
+    if not isinstance(changed, Batch):
+        raise UserError(f"{label} must return None or a Batch, not a {type(changed).__name__}")
+    for column in filter(changed.__contains__, _MADE_LATER):
+        raise UserError(f"{label}: the step makes the column {column} itself; use another name")
+    for column in changed.per_token.keys() & changed.per_response.keys():
+        raise UserError(f"{label}: the column {column} is there both for each token and for each response")
+    masks = {"mask": torch.ones(0, dtype=torch.bool)} if "mask" in changed else {}
+    per_token = _like(changed.per_token, masks | given.per_token, len(changed.response_ids), "token", label)
+    if _EARLIER_MASK in per_token:
+        per_token["mask"] = per_token["mask"] & per_token.pop(_EARLIER_MASK)
+    per_response = _like(changed.per_response, given.per_response, len(changed), "response", label)
+    return replace(changed, per_token=per_token, per_response=per_response)
+
+
+def _like(columns: Columns, given: Columns, length: int, unit: str, label: str) -> Columns:
+    """The columns, of which those that were `given` must keep their shape, and get their dtype back."""
+    columns = dict(columns)
+    for name, before in given.items():
+        column, shape = columns.get(name), (length, *before.shape[1:])
+        if not isinstance(column, Tensor) or column.shape != shape:
+            found = (
+                f"the shape {tuple(column.shape)}" if isinstance(column, Tensor) else type(column).__name__
+            )
+            raise UserError(
+                f"{label}: the column {name} must be a tensor of the shape {shape}, with an entry for each "
+                f"{unit}, not {'missing' if column is None else found}"
+            )
+        if before.dtype == torch.bool and column.dtype != torch.bool:
+            raise UserError(f"{label}: the column {name} must have a boolean for each {unit}")
+        columns[name] = column.detach().to(before.device, before.dtype)
+    return columns
 
 
 def _hooks_of(entry: str, config: Any) -> dict[str, Callable[..., Any]]:
@@ -118,7 +178,7 @@ def _hooks_of(entry: str, config: Any) -> dict[str, Callable[..., Any]]:
             name: x for name, x in {"user": config.user, "config": config}.items() if name in parameters
         }
         _require_taking(callback, (), arguments, f"{label} may take `user` and `config`, and nothing else")
-        with importable():
+        with importable(), _naming_errors(label, UserError):
             callback = callback(**arguments)
     hooks = {name: getattr(callback, name) for name in _HOOKS if hasattr(callback, name)}
     unknown = [name for name in dir(callback) if name.startswith("on_") and name not in _HOOKS]
@@ -162,6 +222,8 @@ def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
         raise UserError("the metric step is the run's own; use another name")
     numbers = {}
     for name, value in metrics.items():
+        if not isinstance(name, str):
+            raise UserError(f"a metric's name must be a text, not {name!r:.80}")
         try:
             numbers[name] = value if type(value) is int else float(value)
         except (TypeError, ValueError, RuntimeError):

@@ -14,7 +14,7 @@ import torch
 
 from models.errors import UserError
 from models.files import adapters, storage
-from models.files.export import BASE, add_transformers_4_names
+from models.files.export import BASE, add_transformers_4_names, drop_prediction_layers
 from models.files.language_model import language_weights, write_model
 from models.files.source import locate
 from models.files.weights import stored_tensor
@@ -143,7 +143,8 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
         for name in source.checksums:
             if name.startswith(f"{DESCRIPTION}/"):
                 storage.copy_file(source.path / name, folder / name.removeprefix(f"{DESCRIPTION}/"))
-        add_transformers_4_names(folder)  # format 1 lacks them
+        add_transformers_4_names(folder)  # these two mend what earlier releases wrote
+        drop_prediction_layers(folder)
         config = json.loads((folder / "config.json").read_bytes())
         dtype, adapter = getattr(torch, config["dtype"]), adapters.read_description(folder)
         stored = open_state(source.path / "actor").weights(dtype)

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from models.errors import UserError
 from models.files import storage
 
+CHANGES = "changes.jsonl"  # what each resume has changed
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 
 
@@ -23,8 +24,12 @@ def json_line(row: Mapping[str, Any]) -> str:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Each step's metrics. A last line that is still being written, or never was finished, is left out."""
-    path = folder / "metrics.jsonl"
+    """Each step's metrics."""
+    return read_lines(folder / "metrics.jsonl")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A file of JSON lines. A last one that is still being written, or never was finished, is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     rows = []
     for number, line in enumerate(lines, 1):
@@ -97,12 +102,15 @@ def remove(folder: Path, mark: str) -> None:
         shutil.rmtree(folder.rename(_beside(folder, _PARTIAL)))
 
 
-def set_aside(folder: Path, name: str) -> None:
-    aside = folder.with_name(name)
+def move(folder: Path, target: Path, mark: str) -> None:
+    """Give a folder another path, and replace what is there. The file `mark` says that it is whole."""
+    if target.exists():
+        remove(target, mark)
     if storage.is_remote(folder):
-        folder.fs.mv(folder.path, aside.path, recursive=True)  # type: ignore[attr-defined]
+        storage.move(folder, target, mark)
     else:
-        folder.rename(aside)
+        target.parent.mkdir(exist_ok=True)
+        folder.rename(target)
 
 
 def recover(folder: Path) -> None:

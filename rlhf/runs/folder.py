@@ -1,8 +1,9 @@
 """The run folder."""
 
 import secrets
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -12,10 +13,13 @@ import yaml
 
 from models.errors import UserError
 from models.files import storage
+from rlhf import console
 from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
-from rlhf.runs import files, lock
+from rlhf.runs import files
+from rlhf.runs.identity import Change
+from rlhf.runs.lock import Lock
 from rlhf.runs.mirror import Mirror
 from rlhf.runs.samples import SampleFolder
 from rlhf.secrets import scrub
@@ -24,6 +28,7 @@ from workers.cluster.connection import is_temporary
 _LOCK = "run.lock"  # which also marks a folder as a run's
 _WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")
 _ONLY_AT_HOME = ("checkpoints/", "exports/", "model/", "best/", _LOCK, "report.html", "trace_step_")
+_RETENTION = ("keep", "samples_mb")  # the keys of `run` by which files are deleted
 _PACKAGES = ("rlhf", "torch", "megatron-core", "vllm", "ray", "transformers", "hydra-core")
 
 
@@ -35,10 +40,14 @@ class RunFolder:
         self.path = self.home = storage.path_of(settings.dir or fresh, "run.dir")
         self._mirror = None
         if storage.is_remote(self.home):
-            self.path = storage.cache_for("runs", self.home) / (self.home.name or "run")
-            self._mirror = Mirror(self.path, self.home, _ONLY_AT_HOME, self._scrub_logs)
+            # Each launch has a copy of its own, since the one that it replaces may still be running.
+            self.path = (
+                storage.cache_for("runs", self.home) / secrets.token_hex(4) / (self.home.name or "run")
+            )
+            self._mirror = Mirror(self.path, self.home, _ONLY_AT_HOME, self._before_push)
+        self.lock = Lock(self.home / _LOCK)
         self.logs, self.checkpoints = self.path / "logs", self.home / "checkpoints"
-        self._metrics, self._settings = self.path / "metrics.jsonl", settings
+        self._metrics, self.settings = self.path / "metrics.jsonl", settings
         self._scrubbed: dict[Path, int] = {}  # how far each log has been searched for secrets
         if not self._mirror and is_temporary(self.path):
             raise UserError(
@@ -66,8 +75,9 @@ class RunFolder:
         with ExitStack() as stack:
             with self._usable():
                 storage.make_folder(self.home)
-                stack.enter_context(lock.holding(self.home / _LOCK))
+                stack.enter_context(self.lock.held())
                 if self._mirror:
+                    shutil.rmtree(storage.cache_for("runs", self.home), ignore_errors=True)
                     stack.enter_context(self._mirror.kept())
                 self.logs.mkdir(exist_ok=True)
             stack.callback(self._scrub_logs)
@@ -78,6 +88,10 @@ class RunFolder:
         if self._mirror:
             self._mirror.push()
 
+    def _before_push(self) -> None:
+        self.lock.confirm()
+        self._scrub_logs()
+
     def _scrub_logs(self) -> None:
         """Plugins and libraries print what they like, their credentials too."""
         for log in self.logs.glob("*.log*"):
@@ -85,15 +99,39 @@ class RunFolder:
                 self._scrubbed[log] = scrub(log, self._scrubbed.get(log, 0))
 
     def write_config(self, config: BaseConfig) -> None:
-        versions = {name: _version(name) for name in _PACKAGES}
+        config = config.model_copy(update={"run": self._with_earlier_retention(config.run)})
+        self.settings, versions = config.run, {name: _version(name) for name in _PACKAGES}
         text = yaml.safe_dump(
             as_written(config) | {"versions": versions}, sort_keys=False, allow_unicode=True
         )
         files.write_atomically(self.path / "config.yaml", text)
         files.own_mark(self.home, text.encode()).touch()
 
-    def rewind(self, step: int) -> None:
-        """Forget what was written after this step, since it will be written again. 0 forgets all."""
+    def _with_earlier_retention(self, settings: RunSettings) -> RunSettings:
+        """A resume that leaves out `run.keep` must not delete what the run was told to keep."""
+        try:
+            earlier = yaml.safe_load((self.path / "config.yaml").read_bytes())["run"]
+            told = RunSettings(**{name: earlier[name] for name in _RETENTION})
+        except FileNotFoundError:
+            return settings
+        except (yaml.YAMLError, KeyError, TypeError, ValueError):
+            raise UserError(
+                f"{self.home / 'config.yaml'} holds no settings of a run; mend or delete it"
+            ) from None
+        left_out = (name for name in _RETENTION if name not in settings.model_fields_set)
+        kept = {
+            name: getattr(told, name) for name in left_out if getattr(told, name) != getattr(settings, name)
+        }
+        for name, value in kept.items():
+            console.say(f"run.{name} stays {value:g}, as the run had it")
+        return settings.model_copy(update=kept)
+
+    def rewind(self, step: int, changes: Iterable[Change] = ()) -> None:
+        """Forget what was written after this step, since it will be written again. 0 forgets all.
+
+        The next step is the first under the `changes`.
+        """
+        self._record_changes(step + 1, changes)
         for folder in (self.path, self.checkpoints, self.home / "exports"):
             files.recover(folder)
         kept = [row for row in files.read_metrics(self.path) if step and row["step"] <= step]
@@ -101,10 +139,23 @@ class RunFolder:
         for number, path in files.by_step(self.path / "samples", ".jsonl").items():
             if number > step:
                 path.unlink()
-        self._samples = SampleFolder(self.path / "samples", self._settings.samples_mb * 2**20)
+        self._samples = SampleFolder(self.path / "samples", self.settings.samples_mb * 2**20)
+
+    def _record_changes(self, step: int, changes: Iterable[Change]) -> None:
+        path = self.path / files.CHANGES
+        rows = [row for row in files.read_lines(path) if row["step"] < step]
+        for each in changes:
+            file = {"file": each.file} if each.file else {}
+            rows.append({"step": step, "key": each.key, **file, "before": each.before, "after": each.after})
+        if rows or path.exists():
+            files.write_atomically(path, "".join(map(files.json_line, rows)))
+
+    def record_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self.lock.raise_if_lost() if self._mirror else self.lock.confirm()  # the copy is this launch's own
+        self._samples.write(step, samples)
 
     def record(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
-        self._samples.write(step, samples)
+        self.record_samples(step, samples)
         with self._metrics.open("a") as file:
             file.write(files.json_line({"step": step, **dict(sorted(metrics.items()))}))
         files.flush(self._metrics)  # a checkpoint may follow, and its step must be on record

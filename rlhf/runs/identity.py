@@ -1,21 +1,51 @@
 """What makes a run the same run, so that a resume notices when it no longer is."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from models.errors import UserError
-from rlhf.config.loading import flatten, within
+from rlhf.config.loading import as_written, flatten, keys_of, within
 from rlhf.config.schemas import BaseConfig
+from rlhf.runs import user_code
 from rlhf.secrets import MASK, masked
 
 # Layout, memory, logging, length and patience: none changes a result.
 _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
     *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
-    "reward.judge.url",
+    *("reward.retry_s", "reward.judge.url"),
     *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
+# These keys are stored even at their default. A checkpoint that lacks one was written under the value here.
+_EARLIER_DEFAULTS: dict[str, Any] = {"reward.on_failure": None}
+_CODE, _PATHS = "code", "paths"  # stored beside the settings
+_DEFAULT = "the default"
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    after: Any
+    file: str | None = None  # of the key's code, if that is what was edited
+    is_new_default: bool = False
+
+    @property
+    def must_be_allowed(self) -> bool:
+        return not self.file and not self.is_new_default
+
+    def touches(self, sections: Iterable[str]) -> bool:
+        return any(within(self.key, section) for section in sections)
+
+    def __str__(self) -> str:
+        if self.file:
+            return f"{self.key}: {self.file} has been edited"
+        if "sha256:" in f"{self.before}{self.after}":
+            return f"{self.key} has other content"
+        before, after = (each if each == _DEFAULT else repr(each) for each in (self.before, self.after))
+        return f"{self.key} was {before}, and is now {after}{', its new default' * self.is_new_default}"
 
 
 class Identity:
@@ -30,6 +60,9 @@ class Identity:
             if value != {}
             and (key in ("run.seed", "run.callbacks") or not any(within(key, free) for free in _FREE))
         }
+        fields = keys_of(type(config))
+        self._new_defaults = {key: fields[key].default for key in _EARLIER_DEFAULTS.keys() & fields}
+        settings = self._new_defaults | settings
 
         def digested(values: dict[str, Any]) -> dict[str, Any]:
             """What came from the environment is stored as a digest."""
@@ -37,38 +70,55 @@ class Identity:
             digests = {key: hashlib.sha256(repr(values[key]).encode()).hexdigest() for key in hidden}
             return values | {key: f"sha256:{each}" for key, each in {**digests, **contents}.items()}
 
-        self.stored = digested(_without_credentials(settings))
+        self._settings = digested(_without_credentials(settings))
         self._in_format_1 = digested(settings)  # which kept credentials
+        written = flatten(as_written(config))
+        paths = {key: written[key] for key in contents if key in written}
+        self.stored: dict[str, Any] = self._settings | {_CODE: user_code.digests(config), _PATHS: paths}
 
-    def require_same(self, stored: Mapping[str, Any], allowed: list[str]) -> None:
-        unchanged = {key for key, value in self._in_format_1.items() if stored.get(key, MASK) == value}
+    def changes(self, stored: Mapping[str, Any]) -> list[Change]:
+        """How this launch differs from the one that has stored its identity."""
+        settings = {key: _EARLIER_DEFAULTS[key] for key in self._new_defaults}
+        settings |= {key: value for key, value in stored.items() if key not in (_CODE, _PATHS)}
+        unchanged = {key for key, value in self._in_format_1.items() if settings.get(key, MASK) == value}
         before, now = (
             _without_credentials({key: value for key, value in each.items() if key not in unchanged})
-            for each in (stored, self.stored)
+            for each in (settings, self._settings)
         )
-        _require_same(before, now, allowed)
+        changes = [
+            Change(
+                key,
+                _with_path(key, before, stored),
+                _with_path(key, now, self.stored),
+                is_new_default=key not in stored and (key, now.get(key)) in self._new_defaults.items(),
+            )
+            for key in sorted({*before, *now})
+            if before.get(key, _DEFAULT) != now.get(key, _DEFAULT)
+        ]
+        return changes + [
+            Change(key, digest, self.stored[_CODE][key][file], file)
+            for key, files in stored.get(_CODE, {}).items()
+            for file, digest in files.items()
+            if self.stored[_CODE].get(key, {}).get(file, digest) != digest
+        ]
+
+    def require_same(self, stored: Mapping[str, Any], allowed: list[str]) -> None:
+        if refused := [
+            each for each in self.changes(stored) if each.must_be_allowed and not each.touches(allowed)
+        ]:
+            keys = ",".join([*allowed, *(each.key for each in refused)])
+            raise UserError(
+                "\n  ".join(["run.dir holds a run with other settings:", *map(str, refused)])
+                + f"\nTo go on with the change, add 'run.allow_changes=[{keys}]'. "
+                "For a new run, choose another run.dir, if you like with run.fork_from."
+            )
 
 
 def _without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in masked(settings).items() if value != MASK}
 
 
-def _require_same(stored: Mapping[str, Any], current: Mapping[str, Any], allowed: list[str]) -> None:
-    def shown(identity: Mapping[str, Any], key: str) -> str:
-        return repr(identity[key]) if key in identity else "the default"
-
-    changed = {key: (shown(stored, key), shown(current, key)) for key in sorted({*stored, *current})}
-    changed = {key: pair for key, pair in changed.items() if pair[0] != pair[1]}
-    refused = [key for key in changed if not any(within(key, section) for section in allowed)]
-    if refused:
-        lines = [
-            f"  {key} has other content"
-            if "sha256:" in str(changed[key])
-            else "  {} was {}, and is now {}".format(key, *changed[key])
-            for key in refused
-        ]
-        raise UserError(
-            "\n".join(["run.dir holds a run with other settings:", *lines])
-            + f"\nTo go on with the change, add 'run.allow_changes=[{','.join([*allowed, *refused])}]'. "
-            "For a new run, choose another run.dir, if you like with run.fork_from."
-        )
+def _with_path(key: str, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Any:
+    """The key's value. A fingerprint comes with the path that it was taken of."""
+    path = identity.get(_PATHS, {}).get(key)
+    return f"{path} ({settings[key]})" if path and key in settings else settings.get(key, _DEFAULT)

@@ -2,9 +2,12 @@
 
 On one machine the kernel's lock decides, and it ends with its process. Between machines such locks may
 be absent or outlive a node, so there, and at a URL, the holder proves that it lives by rewriting the file.
+A holder that was only cut off can therefore be replaced. It learns of that from a second file, which is
+written once by whoever takes the lock, so that no late heartbeat can overwrite it.
 """
 
 import os
+import secrets
 import socket
 import threading
 import time
@@ -14,88 +17,124 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from models.errors import UserError
+from models.errors import RunError, UserError
 from models.files import storage
 
 BEAT_S = 3.0
 SILENT_BEATS = 5  # after which a holder on another machine counts as dead
 
 
-@contextmanager
-def holding(path: Path) -> Iterator[None]:
-    host = socket.gethostname()
-    holder = _read(path) if path.exists() else ""
-    if storage.is_remote(path):
-        if holder.strip():
-            _require_silence(path, holder)
-        with _beating(path):
+class LockLost(RunError):
+    """Another run has taken the folder over, so nothing more may be written there."""
+
+
+class Lock:
+    def __init__(self, path: Path) -> None:
+        self._path, self._owner_file = path, path.with_name(f"{path.name}.owner")
+        self._me = f"{socket.gethostname()} {os.getpid()} {secrets.token_hex(8)}"
+        self._successor = ""
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        holder = _read(self._path)
+        with ExitStack() as stack:
+            if not storage.is_remote(self._path):
+                stack.enter_context(self._of_the_kernel(holder))
+            elif holder:
+                self._require_silence(holder)
+            storage.write_files(self._path.parent, {self._owner_file.name: self._me.encode()})
+            self._write(f"{self._me} {time.time()}")
+            if storage.is_remote(self._path):
+                time.sleep(BEAT_S / 3)  # of two that start together, the later writer wins
+                if (owner := _read(self._owner_file)) != self._me:
+                    raise self._in_use(owner)
+            stack.enter_context(self._beating())
             yield
-        return
-    if holder.strip() and holder.split()[0] != host:
-        _require_silence(path, holder)
-        path.unlink()  # and with it any lock that the dead node left
-    with ExitStack() as stack:
+
+    def confirm(self) -> None:
+        """Call this before writing. Raises `LockLost`, or `OSError` if the storage does not answer."""
+        if not self._successor and (owner := _read(self._owner_file)) != self._me:
+            self._successor = owner
+        self.raise_if_lost()
+
+    def raise_if_lost(self) -> None:
+        """Like `confirm`, but by what the last heartbeat has seen, so it never waits for the storage."""
+        if self._successor:
+            raise LockLost(
+                f"run.dir: another run{_named(self._successor)} took {self._path.parent} over while this "
+                "one could not reach it, so this one has stopped"
+            )
+
+    @contextmanager
+    def _of_the_kernel(self, holder: str) -> Iterator[None]:
+        is_here = holder.split()[:1] == [socket.gethostname()]
+        if holder and not is_here:
+            self._require_silence(holder)
+            self._path.unlink()  # and with it any lock that the dead node left
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(self._path, blocking=False, preserve_lock_file=True))
+            except Timeout:
+                raise self._in_use(holder) from None
+            except OSError:  # a file system without locks, where only the process id is left to go by
+                if is_here and Path("/proc", holder.split()[1]).exists():
+                    raise self._in_use(holder) from None
+                self._path.touch()
+            yield
+
+    def _require_silence(self, holder: str) -> None:
+        deadline = time.monotonic() + BEAT_S * SILENT_BEATS
+        while time.monotonic() < deadline:
+            time.sleep(BEAT_S / 10)
+            if _read(self._path) != holder:
+                raise self._in_use(holder)
+
+    @contextmanager
+    def _beating(self) -> Iterator[None]:
+        released = threading.Event()
+
+        def write(text: str) -> None:
+            # A full disk, storage that is away or a lost lock is reported by whatever else writes there.
+            with suppress(OSError, LockLost):
+                self.confirm()
+                self._write(text)
+
+        def keep_beating() -> None:
+            while not released.wait(BEAT_S):
+                write(f"{self._me} {time.time()}")
+
+        (heart := threading.Thread(target=keep_beating, daemon=True)).start()
         try:
-            stack.enter_context(FileLock(path, blocking=False, preserve_lock_file=True))
-        except Timeout:
-            raise _in_use(path, holder) from None
-        except OSError:  # a file system without locks, where only the process id is left to go by
-            if holder.split()[:1] == [host] and Path("/proc", holder.split()[1]).exists():
-                raise _in_use(path, holder) from None
-            path.touch()
-        stack.enter_context(_beating(path))
-        yield
+            yield
+        finally:
+            released.set()
+            heart.join()
+            write("")
+
+    @storage.client_errors_as_os_errors()
+    def _write(self, text: str) -> None:
+        if storage.is_remote(self._path):
+            self._path.write_text(text)
+            return
+        with self._path.open("r+") as file:  # in place, so that no reader finds it empty
+            file.write(text.ljust(320))
+
+    def _in_use(self, holder: str) -> UserError:
+        return UserError(
+            f"run.dir: another run is using {self._path.parent}{_named(holder)}. "
+            "Stop it, or choose another folder."
+        )
 
 
+@storage.client_errors_as_os_errors()
 def _read(path: Path) -> str:
-    """The holder's line. At a URL it is fetched whole, since an opened file fails once it is rewritten."""
-    if storage.is_remote(path):
-        return path.fs.cat_file(path.path).decode()  # type: ignore[attr-defined]
-    return path.read_text()
-
-
-def _require_silence(path: Path, holder: str) -> None:
-    deadline = time.monotonic() + BEAT_S * SILENT_BEATS
-    while time.monotonic() < deadline:
-        time.sleep(BEAT_S / 10)
-        if _read(path) != holder:
-            raise _in_use(path, holder)
-
-
-@contextmanager
-def _beating(path: Path) -> Iterator[None]:
-    released = threading.Event()
-    me = f"{socket.gethostname()} {os.getpid()} "
-
-    def write(text: str) -> None:
-        # A full disk, or storage that is away, is reported by whatever else writes there.
-        with suppress(OSError), storage.client_errors_as_os_errors():
-            if storage.is_remote(path):
-                path.write_text(text)
-                return
-            with path.open("r+") as file:  # in place, so that no reader finds it empty
-                file.write(text.ljust(320))
-
-    def keep_beating() -> None:
-        while not released.wait(BEAT_S):
-            write(f"{me}{time.time()}")
-
-    if storage.is_remote(path):
-        storage.write_files(path.parent, {path.name: f"{me}{time.time()}".encode()})
-        time.sleep(BEAT_S / 3)  # of two that start together, the later writer wins
-        if not (holder := _read(path)).startswith(me):
-            raise _in_use(path, holder)
-    write(f"{me}{time.time()}")
-    heart = threading.Thread(target=keep_beating, daemon=True)
-    heart.start()
+    """The file's line. At a URL it is fetched whole, since an opened file fails once it is rewritten."""
     try:
-        yield
-    finally:
-        released.set()
-        heart.join()
-        write("")
+        content = path.fs.cat_file(path.path) if storage.is_remote(path) else path.read_bytes()  # type: ignore[attr-defined]
+    except FileNotFoundError:
+        return ""
+    return content.decode().strip()
 
 
-def _in_use(path: Path, holder: str) -> UserError:
-    who = " (process {1} on {0})".format(*holder.split()) if holder.strip() else ""
-    return UserError(f"run.dir: another run is using {path.parent}{who}. Stop it, or choose another folder.")
+def _named(holder: str) -> str:
+    return " (process {1} on {0})".format(*holder.split()) if holder else ""

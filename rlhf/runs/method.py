@@ -1,5 +1,6 @@
 """What a kind of training gives the loop, which brings layouts, checkpoints and the run folder."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,7 +39,8 @@ class Method(ABC):
     ) -> None:
         self.config, self.policy, self.spec, self.train_rows, self.val_rows = config, policy, spec, train, val
         self.callbacks, self.is_cut_short = Callbacks(config), False
-        self._rows_to_draw = config.run.rows_to_draw(len(train))
+        self._rows_to_draw, self._per_step = config.run.rows_to_draw(len(train)), per_step
+        self.start = Progress()  # where this launch began
         self.steps = config.run.length_in_steps(len(train), per_step)
 
     @abstractmethod
@@ -53,6 +55,15 @@ class Method(ABC):
     def running(self, logs: Path) -> Iterator[None]:
         """Holds whatever the method needs besides the workers. It is entered before they start."""
         yield
+
+    def resume_at(self, progress: Progress) -> None:
+        """New data starts at its beginning, so a length in epochs is counted from the rows that are left."""
+        self.start = progress
+        self.callbacks.restore(progress.states)
+        if not self.config.run.steps and progress.cursor < progress.step * self._per_step:
+            self.steps = progress.step + math.ceil(
+                max(self._rows_to_draw - progress.cursor, 0) / self._per_step
+            )
 
     def is_finished(self, progress: Progress) -> bool:
         if self.is_cut_short or progress.stopped_by in self.callbacks:

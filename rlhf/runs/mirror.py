@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from models.files import storage
+from rlhf.runs.lock import LockLost
 
 PUSH_EVERY_S = 30.0
 
@@ -23,7 +24,6 @@ class Mirror:
     @contextmanager
     def kept(self) -> Iterator[None]:
         """Download the folder, and upload its changes now and then. After a failure the copy stays."""
-        shutil.rmtree(self._local, ignore_errors=True)
         self._local.mkdir(parents=True)
         for name, path in storage.files_in(self._remote).items():
             if not name.startswith(self._left_out):
@@ -33,14 +33,14 @@ class Mirror:
 
         def keep_pushing() -> None:
             while not ended.wait(PUSH_EVERY_S):
-                with suppress(OSError):  # the next checkpoint pushes too, and reports the fault
+                with suppress(OSError, LockLost):  # the next checkpoint pushes too, and reports the fault
                     self.push()
 
         threading.Thread(target=keep_pushing, daemon=True).start()
         try:
             yield
         except BaseException:
-            with suppress(OSError):
+            with suppress(OSError, LockLost):
                 self.push()
             raise
         finally:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,14 @@ from models.errors import RunStopped
 from rlhf import console
 from rlhf.runs.files import read_metrics
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.lock import LockLost
 from rlhf.runs.method import Method, Validate
-from rlhf.runs.saving import Saver, every
+from rlhf.runs.saving import CannotSave, Saver, every
 from rlhf.runs.step import Step
 from rlhf.runs.symptoms import Symptoms
 from rlhf.runs.tracking import Tracking
 from rlhf.signals import StopRequested, on_signals, stop_if_asked
-from workers.cluster.actors import WorkerLost
+from workers.cluster.actors import WorkerError, WorkerLost
 from workers.launch import Deployment
 
 MAX_SKIPPED = 3  # updates of one role in a row
@@ -33,7 +34,7 @@ class Run:
         self._skipped: Counter[str] = Counter()
         self._progress = saver.restore(workers)
         workers.weights.publish(self._progress.step)
-        method.callbacks.restore(self._progress.states)
+        method.resume_at(self._progress)
         self._step: Step | None = None  # the one under way
         self._history = read_metrics(folder.path)
         self._symptoms = Symptoms(self._history, self._settings.silence)
@@ -54,26 +55,42 @@ class Run:
             except WorkerLost:
                 stop_if_asked()  # and do not restart
                 raise
-            except Exception:
-                with suppress(Exception):  # if the workers still live, they finish the last checkpoint
-                    self._saver.wait()
-                raise
             finally:
                 self._saver.give_up()
 
     @contextmanager
     def _saving_at_the_end(self) -> Iterator[None]:
+        """No error loses a finished step, as long as the workers live and the folder can be written."""
         try:
             yield
-        except (RunStopped, StopRequested):
-            if (
-                self._step and self._step.applied
-            ):  # in a user's own loop, the weights may be past the last step
-                self._saver.wait()
-            else:
-                self._saver.save(self._workers, self._progress)
+        except (WorkerError, CannotSave, LockLost):
+            raise
+        except StopRequested:
+            self._save_what_is_done()
+            raise
+        except (Exception, SystemExit):
+            try:
+                self._save_what_is_done()
+            except (WorkerError, OSError) as error:
+                console.warn(f"the steps after step {self._saver.saved_step} could not be saved: {error}")
             raise
         self._saver.save(self._workers, self._progress)
+
+    def _save_what_is_done(self) -> None:
+        """An update cannot be undone, so saving the finished steps may mean saving a part of the next."""
+        self._saver.wait()
+        step, is_unsaved = self._step, self._saver.saved_step < self._progress.step
+        if step and step.has_changed_weights and is_unsaved:
+            console.warn(
+                f"step {step.number} had begun to update, so it is saved as it stands, and not repeated"
+            )
+            self._progress = replace(step.finish(self._workers), carried=None)
+            self._record(step.metrics, step.samples)
+        elif step:
+            self._folder.record_samples(step.number, step.samples)  # they may show why it has failed
+        self._saver.save(self._workers, self._progress)
+        if is_unsaved:
+            console.say(f"Saved a checkpoint after step {self._progress.step}")
 
     def steps(self, validate: Validate) -> Iterator[Step]:
         """The steps that are left. Each is validated, logged and saved when the loop asks for the next."""
@@ -86,14 +103,12 @@ class Run:
             with console.working(f"Step {step.number} of {self._method.steps}", lasting=False), tracing:
                 yield step
                 self._progress, self._step = step.finish(self._workers), None
-            self._note_callbacks(step, is_reported=False)
             try:
+                self._note_callbacks(step, is_reported=False)
                 self._end(step, validate)
                 self._export_if_due()
-            except StopRequested:
+            finally:  # whatever ends the run here, this step is saved
                 self._record(step.metrics, step.samples)
-                raise
-            self._record(step.metrics, step.samples)
             self._require_finite(step.applied)
             self._saver.after_step(self._workers, self._progress)
         if self._progress.stopped_by in self._method.callbacks:
@@ -108,10 +123,13 @@ class Run:
             self._validate_if_due(step, validate)  # it may have become the last
 
     def _note_callbacks(self, step: Step, is_reported: bool) -> None:
-        states = self._method.callbacks.states()
-        self._progress = replace(
-            self._progress, states=states, stopped_by=step.stopped_by, is_reported=is_reported
-        )
+        states = dict(self._progress.states)
+        try:
+            states.update(self._method.callbacks.states())
+        finally:  # a callback whose state_dict fails keeps its last state
+            self._progress = replace(
+                self._progress, states=states, stopped_by=step.stopped_by, is_reported=is_reported
+            )
 
     def _make_up_for_an_ending(self, validate: Validate) -> None:
         """A signal puts the checkpoint before a step's validation and export. Step 0 has a validation too."""

@@ -1,10 +1,14 @@
 """When and how a run's state and weights go to its folder, and come back."""
 
 import json
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from models.errors import UserError
 from models.files import storage
@@ -14,12 +18,22 @@ from rlhf.roles.policy import Policy
 from rlhf.runs import checkpoints, files
 from rlhf.runs.checkpoints import STATE, Checkpoint, Checksums, Damaged
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.identity import Identity
+from rlhf.runs.identity import Change, Identity
 from rlhf.runs.step import Progress
 from rlhf.runs.unfinished import UnfinishedCheckpoint
 from workers.launch import Deployment
 
 _RETRY_S = 2
+_SCORED_BY = "scored_by.json"  # in `best/`: the run's identity when its score was taken
+# A change to one of these makes earlier validation scores incomparable.
+_OF_THE_SCORE = (
+    *("reward", "agent", "teacher", "dpo", "model", "user", "val", "data.val"),
+    *("rollout.max_response_tokens", "rollout.stop"),
+)
+
+
+class CannotSave(OSError):
+    """Writing a checkpoint has failed for good."""
 
 
 class Saver:
@@ -52,11 +66,11 @@ class Saver:
         self._description = self._policy.description(workers.trainers.dtype)
         checkpoint, damaged = self._newest_whole(lambda each: each.verify(workers.map))
         for path, reason in damaged.items():
-            files.set_aside(path, aside := f"{path.name}.damaged-{int(time.time())}")
+            files.move(path, path.with_name(aside := f"{path.name}.damaged-{int(time.time())}"), STATE)
             console.warn(f"{reason}. It is now {aside}, and an earlier checkpoint is used")
-        progress = checkpoint.progress if checkpoint else Progress()
+        progress, changes = Progress(), self._identity.changes(checkpoint.identity) if checkpoint else []
         if checkpoint:
-            console.say(f"Resuming after step {progress.step}")
+            progress = self._resumed(checkpoint, changes)
         elif checkpoint := self._fork:
             checkpoint.verify(workers.map)
             console.say(f"Starting from {checkpoint.path}")
@@ -65,8 +79,22 @@ class Saver:
                 workers.trainers.load(role, checkpoint.path / role).result()
             elif checkpoint:
                 console.warn(f"{checkpoint.path} has no {role}, so the {role} starts afresh")
-        self._folder.rewind(progress.step)
+        self._folder.rewind(progress.step, changes)
         self.saved_step, self._saved_at = progress.step, time.monotonic()
+        return progress
+
+    def _resumed(self, checkpoint: Checkpoint, changes: list[Change]) -> Progress:
+        progress = checkpoint.progress
+        console.say(f"Resuming after step {progress.step}")
+        for change in changes:
+            console.warn(f"from step {progress.step + 1} on, {change}")
+        if changes and progress.step == self._settings.steps:
+            console.warn(f"run.steps is {progress.step}, so no step is trained with these changes")
+        if self.has_export("best") and not (scored_by := self._folder.home / "best" / _SCORED_BY).exists():
+            files.write_atomically(scored_by, json.dumps(checkpoint.identity))  # release 0.1 wrote none
+        if any(change.key == "data.train" for change in changes):
+            console.say("The new data starts at its beginning")
+            return replace(progress, cursor=0, carried=None)
         return progress
 
     def _newest_whole(
@@ -124,18 +152,20 @@ class Saver:
         contents |= {checkpoints.CARRIED: progress.carried()} if progress.carried else {}
         try:
             with storage.client_errors_as_os_errors():
+                self._folder.lock.confirm()
                 self._unfinished = UnfinishedCheckpoint(workers, target, contents, seal, rotate)
         except OSError as error:
             self._failed(target, error)
 
     def _seal(self, progress: Progress, folder: Path, checksums: Checksums) -> None:
         self._folder.push()  # a checkpoint's step must be on record
+        self._folder.lock.confirm()
         checkpoints.seal(folder, progress, self._identity.stored, self._policy.started, checksums)
 
     def _rotate(self, step: int) -> None:
         """Older checkpoints go only once the new one is whole."""
         self.saved_step = step
-        kept = checkpoints.saved_in(self._folder.checkpoints)[-self._settings.keep :]
+        kept = checkpoints.saved_in(self._folder.checkpoints)[-self._folder.settings.keep :]
         for path in files.by_step(self._folder.checkpoints).values():
             if path not in kept:
                 files.remove(path, STATE)
@@ -154,25 +184,59 @@ class Saver:
         files.recover(target.parent)
         self._failing_since = self._failing_since or time.monotonic()
         if not storage.is_remote(target):
-            raise OSError(f"cannot save {target}: {error}") from error
+            raise CannotSave(f"cannot save {target}: {error}") from error
         if time.monotonic() - self._failing_since > self._stall_s:
-            raise OSError(
+            raise CannotSave(
                 f"cannot save {target}, after trying for cluster.stall_s={self._stall_s:g}: {error}"
             )
         console.warn(f"cannot save {target}, and will try again: {error}")
 
-    def export(self, workers: Deployment, name: str, **notes: float) -> None:
-        contents = self._description | ({"validation.json": json.dumps(notes).encode()} if notes else {})
-        with files.publishing(self._folder.home / name) as folder:
-            workers.trainers.export("actor", contents, folder).result()
+    def export(self, workers: Deployment, name: str, notes: Mapping[str, bytes] = {}) -> None:
+        """Write the actor, with the files in `notes`. The run waits for object storage that is away."""
+        target = self._folder.home / name
+
+        def write() -> None:
+            with files.publishing(target) as folder:
+                workers.trainers.export("actor", {**self._description, **notes}, folder).result()
+
+        self._until_stored(target, write)
+
+    def _until_stored[Result](self, target: Path, write: Callable[[], Result]) -> Result:
+        @storage.client_errors_as_os_errors()
+        def attempt() -> Result:
+            self._folder.lock.confirm()
+            return write()
+
+        retrying = Retrying(
+            retry=retry_if_exception_type(OSError),
+            stop=stop_after_delay(self._stall_s if storage.is_remote(target) else 0),
+            wait=wait_fixed(_RETRY_S),
+            before_sleep=lambda _: console.warn(f"cannot save {target}, and will try again"),
+            reraise=True,
+        )
+        return retrying(attempt)
 
     def has_export(self, name: str) -> bool:
         return (self._folder.home / name / storage.WHOLE_MODEL).exists()
 
     def export_if_best(self, workers: Deployment, step: int, score: float) -> None:
-        notes = self._folder.home / "best" / "validation.json"
-        if not self.has_export("best") or score > json.loads(notes.read_bytes())["score"]:
-            self.export(workers, "best", step=step, score=score)
+        notes = {"validation.json": {"step": step, "score": score}, _SCORED_BY: self._identity.stored}
+        if score > self._until_stored(self._folder.home / "best", self._score_to_beat):
+            self.export(workers, "best", {name: json.dumps(each).encode() for name, each in notes.items()})
+
+    def _score_to_beat(self) -> float:
+        """A best model that was scored otherwise than this launch scores is moved to `exports/`."""
+        best = self._folder.home / "best"
+        if not self.has_export("best"):
+            return -math.inf
+        result = json.loads((best / "validation.json").read_bytes())
+        scored_by = json.loads((best / _SCORED_BY).read_bytes()) if (best / _SCORED_BY).exists() else {}
+        if not any(change.touches(_OF_THE_SCORE) for change in self._identity.changes(scored_by)):
+            return result["score"]
+        name = f"exports/best_step_{result['step']}"
+        files.move(best, self._folder.home / name, storage.WHOLE_MODEL)
+        console.say(f"Validation scores otherwise now, so best/ starts again. Its model is kept as {name}")
+        return -math.inf
 
 
 def every(period: int, step: int) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from rlhf.runs.failing_loss import Guarded, LossFailure
 from rlhf.signals import stop_if_asked
 from workers.batch import Batch, Loss
 from workers.launch import Deployment
@@ -32,12 +33,13 @@ class Progress:
 class Step:
     def __init__(self, before: Progress) -> None:
         self.number, self.cursor, self.kl_scale = before.step + 1, before.cursor, before.kl_scale
-        self.carried = before.carried
+        self.carried, self._states = before.carried, before.states
         self.stopped_by: str | None = None
         self.metrics: dict[str, float] = {}
         self.samples: list[dict[str, Any]] = []
         self.tokens = 0  # of every sample, its prompt included
         self.applied: list[tuple[str, bool]] = []  # for each update: the role, and whether it was finite
+        self.has_changed_weights = False
         self._of_updates: dict[str, list[float]] = defaultdict(list)
         self._start = time.perf_counter()
 
@@ -72,8 +74,13 @@ class Step:
     ) -> Update:
         """One update. Its metrics are averaged with the step's other updates."""
         with self.timed(f"train_{role}"):
-            update = trainers.train(role, batch, loss, lr, temperature).result()
+            had_changed, self.has_changed_weights = self.has_changed_weights, True  # if this is interrupted
+            update = trainers.train(role, batch, Guarded(loss), lr, temperature).result()
         finite = math.isfinite(update.grad_norm)
+        self.has_changed_weights = had_changed or finite
+        for name in update.metrics:
+            if isinstance(name, LossFailure):
+                raise name.error(role)
         self.applied.append((role, finite))
         self.metrics[f"{role}/lr"] = lr
         self.metrics[f"{role}/skipped"] = self.applied.count((role, False))
@@ -88,4 +95,6 @@ class Step:
         self.metrics["time/step"] = seconds = self.seconds
         self.metrics["perf/tokens_per_s"] = self.tokens / seconds
         self.metrics["perf/tokens_per_s_per_gpu"] = self.tokens / seconds / workers.size
-        return Progress(self.number, self.cursor, self.kl_scale, self.carried)
+        return Progress(
+            self.number, self.cursor, self.kl_scale, self.carried, self._states, is_reported=False
+        )

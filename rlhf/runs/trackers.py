@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from itertools import batched, chain
 from pathlib import Path
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 # The clients' reports to their makers. They read these on import.
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
@@ -92,16 +93,34 @@ class MLflow:
 
         self._mlflow = mlflow
         mlflow.set_experiment(launch.project)
-        self.id = mlflow.start_run(id, run_name=Path(launch.folder).name).info.run_id
+        run = mlflow.start_run(id, run_name=Path(launch.folder).name)
+        self.id, self._files = run.info.run_id, set(run.data.metrics)
+        self._is_file_store = urlsplit(mlflow.get_tracking_uri()).scheme in ("", "file")
         if id is None:  # a parameter can never change
             for settings in batched(launch.settings.items(), 100):
                 mlflow.log_params({self._allowed(key): str(value)[:6000] for key, value in settings})
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        self._mlflow.log_metrics({self._allowed(name): value for name, value in metrics.items()}, step)
+        named = {self._allowed(name): value for name, value in sorted(metrics.items())}
+        if self._is_file_store:
+            named = {self._file_for(name): value for name, value in named.items()}
+        self._mlflow.log_metrics(named, step)
 
     def finish(self, succeeded: bool) -> None:
         self._mlflow.end_run("FINISHED" if succeeded else "FAILED")
+
+    def _file_for(self, name: str) -> str:
+        """In the file store a name is a path, so `val/reward/math` cannot lie beside `val/reward`.
+
+        The later of two such names gives way: it becomes `val/reward.math`, or `val/reward_`.
+        """
+        path, *parts = name.split("/")
+        for part in parts:
+            path += f"{'.' if path in self._files else '/'}{part}"
+        while path not in self._files and any(file.startswith(f"{path}/") for file in self._files):
+            path += "_"
+        self._files.add(path)
+        return path
 
     @staticmethod
     def _allowed(name: str) -> str:

@@ -110,6 +110,64 @@ def test_a_step_that_a_signal_cut_short_ends_after_the_resume(cluster, task, unb
         assert_same_weights(tmp_path / "run/exports/step_3", unbroken / "exports/step_3")
 
 
+FAULTY = """
+import os
+class Faulty:
+    def on_batch(self, step, prompts, batch):
+        if step.number == 2 and os.path.exists("shape"):
+            os.remove("shape")
+            return batch.with_per_response(reward=batch["reward"][:, None])
+    def on_step_end(self, step):
+        step.metrics["mine"] = step.number
+        if step.number == 3 and os.path.exists("raise"):
+            os.remove("raise")
+            step.metrics["half done"] = object()
+            raise SystemExit("at the last step")
+"""
+
+
+@pytest.mark.slow
+def test_a_callbacks_error_is_named_and_loses_no_step(cluster, task, unbroken, tmp_path):
+    for name in "faulty.py", "shape", "raise":
+        (tmp_path / name).write_text(FAULTY)
+    command, run = (
+        ["train", *task, "run.callbacks=faulty.py:Faulty", "run.dir=run", "run.steps=3"],
+        tmp_path / "run",
+    )
+    error = cluster.run(*command, cwd=tmp_path, status=2).splitlines()[-1]
+    assert "Faulty.on_batch" in error and "reward" in error and "(12, 1)" in error
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_1"]
+    error = cluster.run(*command, cwd=tmp_path, status=1).split("The run failed")[1]
+    assert "Faulty.on_step_end" in error and "at the last step" in error
+    assert "Resuming after step 3" in cluster.run(*command, cwd=tmp_path)
+    assert [row["mine"] for row in metrics(run)] == [1, 2, 3]
+    assert_same_steps(run, unbroken, 3)
+    assert_same_weights(run / "model", unbroken / "exports/step_3")
+
+
+@pytest.mark.slow
+def test_an_error_in_a_loss_loses_no_step(cluster, task, unbroken, tmp_path):
+    """In step 3 the critic has already been updated, so that step is saved, with the actor of step 2."""
+    (tmp_path / "late.py").write_text(
+        "import os\nfrom rlhf.algorithms.losses import ppo\n"
+        "def loss(logprobs, old_logprobs, batch, settings):\n"
+        f"    assert not os.path.exists('{tmp_path}/run/samples/step_2.jsonl'), 'too late'\n"
+        "    return ppo(logprobs, old_logprobs, batch, settings)"
+    )
+    command = [
+        "train",
+        *task,
+        "algorithm.loss=late.py:loss",
+        "run.dir=run",
+        "run.steps=6",
+        "cluster.workers=2",
+    ]
+    error = cluster.run(*command, "parallel.pp=2", cwd=tmp_path, status=1).split("The run failed")[1]
+    assert "late.py" in error and "too late" in error
+    rlhf.export(tmp_path / "run/checkpoints/step_3", tmp_path / "out")
+    assert_same_weights(tmp_path / "out", unbroken / "exports/step_2")
+
+
 def callbacks_of(*objects, **settings):
     config = rlhf.load_config({"model.path": "m", "data.train": "d", **settings})
     return Callbacks(with_objects(config, callbacks=list(objects)))
@@ -154,12 +212,56 @@ def test_a_callback_that_cannot_work_is_refused_at_once(methods, message):
         (lambda step, batch: batch.with_per_response(weight=torch.ones(1)), "makes the column weight itself"),
         (lambda step, batch: batch.with_per_token(mask=torch.ones(1)), "must have a boolean"),
         (lambda step, batch: step.metrics.update(step=7), "step is the run's own"),
+        (lambda step, batch: step.metrics.update({1: 2}), "name"),
+        (lambda step, batch: batch["reward"], "Batch"),
+        (lambda step, batch: batch.bare(), "reward"),
+        (lambda step, batch: batch.with_per_response(reward=[1.0]), "reward"),
+        (lambda step, batch: batch.with_per_token(reward=torch.ones(1)), "reward"),
+        (lambda step, batch: batch.with_per_response(mask=torch.ones(1).bool()), "mask"),
+        (lambda step, batch: batch.with_per_token(mask=torch.ones(1, 1).bool()), "mask"),
     ],
 )
 def test_a_change_that_would_be_lost_is_refused(change, message):
     callback = SimpleNamespace(on_batch=lambda step, prompts, batch: change(step, batch))
-    with pytest.raises(rlhf.UserError, match=message):
-        callbacks_of(callback).on_batch(Step(Progress()), [Prompt([0], "")], rlhf.Batch.of([[0]], [[5]], [0]))
+    batch = rlhf.Batch.of([[0]], [[5]], [0]).with_per_response(reward=torch.ones(1))
+    with pytest.raises(rlhf.UserError, match=f"SimpleNamespace.on_batch.*{message}"):
+        callbacks_of(callback).on_batch(Step(Progress()), [Prompt([0], "")], batch)
+
+
+def through(batch, *changes):
+    callbacks = (
+        SimpleNamespace(on_batch=lambda _, __, batch, change=each: change(batch)) for each in changes
+    )
+    return callbacks_of(*callbacks).on_batch(Step(Progress()), [Prompt([0], "")], batch)[1]
+
+
+def test_an_agents_mask_and_every_callbacks_all_apply():
+    def fill(batch):
+        batch["mask"][:] = True
+
+    batch = rlhf.Batch.of([[0]], [[5, 6, 7], [8, 9, 10]], [0, 0]).with_per_response(reward=torch.ones(2))
+    batch = through(
+        batch.with_per_token(mask=batch.response_ids != 6),
+        lambda batch: batch.select([1, 0]).with_per_token(mask=torch.arange(6) != 0),
+        lambda batch: batch.with_per_token(mask=batch.response_ids != 7),
+        fill,
+    )
+    assert batch.response_ids[batch["mask"]].tolist() == [9, 10, 5]
+    assert list(batch.per_token) == ["mask"]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_named"),
+    [
+        (lambda batch: batch.with_per_response(reward=batch["reward"] * torch.nan), True),
+        (lambda batch: batch.with_per_token(mask=torch.zeros(2).bool()), True),
+        (lambda batch: batch.select([]), True),
+        (lambda batch: batch.with_per_response(reward=torch.tensor([torch.nan, 1])), False),
+    ],
+)
+def test_a_callback_that_leaves_nothing_to_train_on_is_named(change, is_named, capsys):
+    through(rlhf.Batch.of([[0]], [[5], [6]], [0, 0]).with_per_response(reward=torch.ones(2)), change)
+    assert ("SimpleNamespace.on_batch" in capsys.readouterr().out) == is_named
 
 
 def test_a_closure_scores_a_datasets_rows_with_the_users_keys(tiny, tmp_path, monkeypatch):

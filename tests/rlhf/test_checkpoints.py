@@ -122,12 +122,12 @@ def test_the_run_folder(unbroken):
 def test_a_lock_from_another_node_blocks_only_while_it_beats(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
     path = tmp_path / "run.lock"
-    with lock.holding(path):
+    with lock.Lock(path).held():
         monkeypatch.setattr(lock.socket, "gethostname", lambda: "another-node")
-        with pytest.raises(rlhf.UserError, match="another run is using"), lock.holding(path):
+        with pytest.raises(rlhf.UserError, match="another run is using"), lock.Lock(path).held():
             pass
     path.write_text("a-dead-node 1 0.0")
-    with lock.holding(path):
+    with lock.Lock(path).held():
         assert path.read_text().startswith("another-node ")
 
 

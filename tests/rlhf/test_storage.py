@@ -2,6 +2,7 @@
 
 import json
 import logging
+import pickle
 import re
 import secrets
 import shutil
@@ -14,9 +15,12 @@ from moto.server import ThreadedMotoServer
 import rlhf
 from models.files import storage
 from rlhf.cli import main
+from rlhf.config.run import RunSettings
 from rlhf.data.rows import read_rows
 from rlhf.runs import checkpoints, lock
+from rlhf.runs.folder import RunFolder
 from tests.cluster import finish, wait_until
+from tests.rlhf.test_resuming import OF_THE_RELEASE, released_task
 from tests.runs import assert_same_steps, assert_same_weights
 from tests.tiny import write_jsonl
 
@@ -108,11 +112,64 @@ def test_a_wrong_url_is_named_and_makes_no_local_folder(bucket, task, tmp_path, 
 def test_a_second_controller_is_refused_and_a_dead_one_is_replaced(s3, bucket, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
     path = storage.path_of(f"{bucket}/run.lock", "run.dir")
-    with lock.holding(path), pytest.raises(rlhf.UserError, match="another run is using"), lock.holding(path):
+    with lock.Lock(path).held(), pytest.raises(rlhf.UserError, match=r"run\.dir"), lock.Lock(path).held():
         pass
     s3.pipe(str(path), b"a-dead-node 1 0.0")
-    with lock.holding(path):
+    with lock.Lock(path).held():
         assert not s3.cat(str(path)).startswith(b"a-dead-node")
+
+
+def test_a_controller_that_was_cut_off_and_replaced_writes_nothing_more(s3, bucket, monkeypatch):
+    first, second = (RunFolder(RunSettings(dir=f"{bucket}/run")) for _ in range(2))
+    monkeypatch.setattr(lock, "BEAT_S", 0.2)
+    with pytest.raises(rlhf.RunError, match=r"run\.dir"), first.locked():
+        with monkeypatch.context() as cut_off:
+            cut_off.setattr(first.lock, "_write", lambda text: None)
+            first.rewind(0)
+            first.record(1, {"by": 1}, [])
+            with second.locked():
+                second.rewind(0)
+                second.record(1, {"by": 2}, [])
+                s3.pipe(f"{bucket}/run/run.lock", f"{first.lock._me} 0".encode())  # a heartbeat arrives late
+                second.push()
+                with pytest.raises(rlhf.RunError):
+                    first.push()
+        first.record(2, {"by": 1}, [])
+    assert json.loads(s3.cat(f"{bucket}/run/metrics.jsonl")) == {"step": 1, "by": 2}
+
+
+def test_the_parts_of_an_upload_are_equal_but_for_the_last(bucket, monkeypatch):
+    path, sizes, mib = pickle.loads(pickle.dumps(storage.path_of(f"{bucket}/big", "run.dir"))), [], 2**20
+    call = path.fs.call_s3
+
+    def noting(method, *arguments, **options):
+        sizes.extend([len(options["Body"]) // mib] * (method == "upload_part") if "Body" in options else [])
+        return call(method, *arguments, **options)
+
+    monkeypatch.setattr(path.fs, "call_s3", noting)
+    with path.open("wb", block_size=5 * mib) as file:
+        for size in 7, 1, 9:
+            file.write(bytes(size * mib))
+    assert sizes == [5, 5, 5, 2]
+
+
+@pytest.mark.slow
+def test_a_run_of_the_release_resumes_from_its_last_whole_checkpoint_under_the_new_defaults(
+    cluster, server, s3, bucket, tmp_path, monkeypatch
+):
+    task, run = released_task(tmp_path / "task"), f"{bucket}/run"
+    s3.put(str(task / "run"), run, recursive=True)
+    s3.rm(f"{run}/checkpoints/step_2/actor/rank_0.bin")
+    for name, value in server.environment.items():
+        monkeypatch.setitem(cluster.environment, name, value)
+    output = cluster.run("train", *OF_THE_RELEASE, f"run.dir={run}", "run.steps=2", cwd=task)
+    assert (
+        "actor/rank_0.bin" in output and "Resuming after step 1" in output and "reward.on_failure" in output
+    )
+    changes = map(json.loads, s3.cat(f"{run}/changes.jsonl").splitlines())
+    assert {"step": 2, "key": "reward.on_failure", "before": None, "after": "lowest"} in changes
+    assert s3.glob(f"{run}/checkpoints/step_2.damaged-*/state.json") and s3.glob(f"{run}/exports/best_step_*")
+    rlhf.export(f"{run}/checkpoints/step_2", tmp_path / "out")
 
 
 def test_format_1_exports_from_one_url_to_another(s3, bucket, tmp_path):

@@ -71,7 +71,7 @@ class TrainerGroup:
     def export(self, role: str, description: dict[str, bytes], folder: Path) -> Pending[Any]:
         """Write a Hugging Face model: the description's files, and the weights as safetensors."""
         if storage.is_remote(folder):
-            return self._on_all("upload", role, description, folder)
+            return self._on_all("upload", role, description, folder).then(_all_saved)
         storage.write_files(folder, description)
         return self._on_all("export", role, folder)
 

@@ -76,12 +76,13 @@ def test_the_real_clients_get_every_step_of_a_resumed_run_and_no_secret(run, mon
     overrides = ["run.trackers=[tensorboard,wandb,mlflow]", "run.project=lab", "actor.lr=0.5"]
     overrides += ["reward.kwargs.judge=${oc.env:JUDGE}", "reward.kwargs.api_key=sesame-2"]
     overrides += ["reward.fn=['http://me:sesame-3@127.0.0.1:1/score']"]
+    nested = {"val/reward/math": 2, "val/reward": 1}  # in MLflow's file store, a name is a path
     with pytest.raises(ZeroDivisionError), tracked(run, *overrides) as trackers:
-        record(run, trackers, 1, **{"val/pass@2": 0.5, "actor/loss": float("nan")})
+        record(run, trackers, 1, **{"val/pass@2": 0.5, "actor/loss": float("nan"), **nested})
         raise ZeroDivisionError
     record(run, None, 2)  # which the trackers miss
     with tracked(run, *overrides, "run.steps=3") as trackers:
-        record(run, trackers, 3)
+        record(run, trackers, 3, reward=3, **nested)
     assert capsys.readouterr().out == ""
 
     expected = [(1, 0.25), (2, 0.5), (3, 0.75)]
@@ -93,7 +94,13 @@ def test_the_real_clients_get_every_step_of_a_resumed_run_and_no_secret(run, mon
     name, status, settings, curves = json.loads(answer.splitlines()[-1])
     assert (name, status) == ("first try", "FINISHED")
     assert (settings["actor.lr"], settings["reward.kwargs.judge"]) == ("0.5", "${oc.env:JUDGE}")
-    assert curves == {"reward/mean": list(map(list, expected)), "val/pass_at_2": [[1, 0.5]]}
+    assert curves == {
+        "reward/mean": list(map(list, expected)),
+        "reward_": [[3, 3]],
+        "val/pass_at_2": [[1, 0.5]],
+        "val/reward": [[1, 1], [3, 1]],
+        "val/reward.math": [[1, 2], [3, 2]],
+    }
 
     records = [each for file in sorted(run.glob("wandb/offline-*/*.wandb")) for each in wandb_records(file)]
     launches = [each.run for each in records if each.HasField("run")]
