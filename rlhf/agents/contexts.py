@@ -1,18 +1,14 @@
 """From messages to a model call's token ids. The chat template decides the text, as it does in deployment."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
-
-from tokenizers import Tokenizer, pre_tokenizers
 
 from models.errors import UserError
 from rlhf.agents.messages import with_all_spellings
 from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.messages import Message, Messages
+from rlhf.data.control_tokens import ControlTokens
+from rlhf.data.messages import Messages
 
-# A noncharacter. Within a control token's text it keeps the tokenizer from matching that token.
-_BREAK = "\ufdd0"
 _DECODING_CONTEXT = 8  # tokens
 
 
@@ -28,36 +24,13 @@ class Contexts:
         self.template, tokenizer = template, template.tokenizer
         if not tokenizer.is_fast:
             raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
-        # Not all control tokens are special ones: Qwen's </think> is not.
-        controls = {
-            index: token.content
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if len(token.content.strip()) > 1 and (token.special or token.content in template.source)
-        }
-        self._control_start = re.compile(
-            f"(?={'|'.join(map(re.escape, controls.values())) or '(?!)'})(.)", re.S
-        )
-        self._anchor = next(iter(controls.values()), "")
-        self._core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._core.no_truncation()
-        self._core.no_padding()
-        steps = [pre_tokenizers.Split(_BREAK, "removed"), self._core.pre_tokenizer]
-        self._core.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+        self._controls = ControlTokens(template)
+        self._core, self._anchor = self._controls.core, next(iter(self._controls.texts), "")
 
     def render(self, messages: Messages, variables: Variables, trusted: Sequence[str]) -> str:
         """Control tokens stay text in what tools and users say, except in the `trusted` texts of the data."""
-
-        def guarded(message: Message) -> Message:
-            if message["role"] in ("assistant", "system"):
-                return with_all_spellings(message)
-            content = message["content"]
-            starts = (each for each in trusted if message["role"] != "tool" and content.startswith(each))
-            start = max(starts, key=len, default="")
-            return message | {
-                "content": start + self._control_start.sub(rf"\1{_BREAK}", content[len(start) :])
-            }
-
-        return self.template.prompt(list(map(guarded, messages)), variables)
+        spelt = [with_all_spellings(each) if each["role"] == "assistant" else each for each in messages]
+        return self.template.prompt(self._controls.guarded(spelt, trusted), variables)
 
     def encode(self, text: str, known: Iterable[Spelling] = ()) -> list[int]:
         """The text's ids. If it begins with a known text, they begin with that one's."""

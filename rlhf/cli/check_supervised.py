@@ -10,6 +10,7 @@ from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedCon
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
+from rlhf.supervised.examples import sequences_by_response
 from rlhf.supervised.methods import DPO, RM, SFT, SupervisedMethod
 from workers.layout import check_layout, count_workers
 
@@ -60,16 +61,20 @@ def _counts(examples: Prompts) -> str:
 
 
 def _show_example(example: Prompt, is_pair: bool, tokenizer: Any) -> None:
-    responses, masks = example.answer
+    sequences, masks = example.answer.ids, example.answer.masks
     marked = "Trained tokens are" if masks else "The score is read at the token"
     console.say(f"\n{example.where}, as the model reads it. {marked} between ⟦ and ⟧.", "bold")
-    for index, response in enumerate(responses):
+    # A demonstration's sequences are responses of their own in a batch, but one response to a reader.
+    responses = sequences_by_response(example.answer) if is_pair else [range(len(sequences))]
+    for name, own in zip(("chosen", "rejected"), responses, strict=False):
         if is_pair:
-            console.say(("chosen:", "rejected:")[index], "bold")
-        elif len(responses) > 1:
-            console.say(f"sequence {index + 1} of {len(responses)}, as the template rewrites turns:", "bold")
-        mask = masks[index] if masks else [False] * (len(response) - 1) + [True]
-        console.say(_bracketed(example.ids + response, [False] * len(example.ids) + mask, tokenizer))
+            console.say(f"{name}:", "bold")
+        for number, index in enumerate(own, 1):
+            if len(own) > 1:
+                console.say(f"sequence {number} of {len(own)}, as the template rewrites turns:", "bold")
+            ids = sequences[index]
+            mask = masks[index] if masks else [False] * (len(ids) - 1) + [True]
+            console.say(_bracketed(example.ids + ids, [False] * len(example.ids) + mask, tokenizer))
 
 
 def _bracketed(ids: list[int], mask: list[bool], tokenizer: Any) -> str:

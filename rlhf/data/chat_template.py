@@ -23,6 +23,7 @@ class ChatTemplate:
         named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
         self.source = str(named.get(str(template), template) or "")
         self._warned: set[str] = set()
+        self._left_out = {"user": False, "assistant": False}  # by role
         for name in variables.keys() - {"chat_template"}:
             if name not in self.source:
                 raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
@@ -59,19 +60,43 @@ class ChatTemplate:
             )
         if any("tool_calls" in message for message in messages):
             messages = [self._with_readable_arguments(message) for message in messages]
+        messages = self._in_known_roles(messages)
         try:
-            text = self._apply(messages, {**variables, **options})
+            return self._apply(messages, {**variables, **options})
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"the chat template refuses this conversation: {error}") from None
+
+    def _in_known_roles(self, messages: Messages) -> Messages:
+        """The messages in roles that the template writes, so that none is lost.
+
+        `developer` becomes `system` unless the template names it. If the template would leave a system
+        message or a tool's result out, its text begins the user's turn that follows, or is one.
+        """
+        known: Messages = []
+        follows_lost = False
         for message in messages:
             role = message["role"]
-            if role in ("user", "assistant") or role in self.source or message["content"].strip() in text:
-                continue
-            loss = f"the chat template leaves out a message with the role {role!r}"
-            if role not in ("system", "tool"):
-                raise UserError(f"{loss}; rename the role")
-            self.warn_once(loss)
-        return text
+            if role == "developer" and role not in self.source:
+                role = "system"
+            if is_lost := self._leaves_out(role):
+                if role not in ("system", "tool"):
+                    raise UserError(
+                        f"the chat template leaves out a message with the role {role!r}; rename the role"
+                    )
+                role = "user"
+            if follows_lost and role == "user":
+                message = message | {"content": f"{known.pop()['content']}\n\n{message['content']}"}
+            known.append(message | {"role": role})
+            follows_lost = is_lost
+        return known
+
+    def _leaves_out(self, role: str) -> bool:
+        if role not in self._left_out:
+            probe = [{"role": role, "content": "probe"}, {"role": "user", "content": "?"}]
+            # A template that raises here will refuse the real conversation too, with its own reason.
+            text = "probe" if role in self.source else self._tried(probe) or "probe"
+            self._left_out[role] = "probe" not in text
+        return self._left_out[role]
 
     def _apply(self, messages: Messages, variables: Variables) -> str:
         return self.tokenizer.apply_chat_template(
@@ -111,7 +136,10 @@ class ChatTemplate:
         """The text of a conversation with one tool call, or none if the template raises."""
         call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
         reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return self._tried([{"role": "user", "content": "?"}, reply])
+
+    def _tried(self, messages: Messages) -> str:
         try:
-            return self._apply([{"role": "user", "content": "?"}, reply], {})
+            return self._apply(messages, {})
         except Exception:
             return ""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from models.errors import UserError
@@ -55,6 +56,16 @@ def from_json(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def nested_deeper(value: Any, levels: int) -> bool:
+    """Whether lists and mappings lie within each other more than so many levels deep."""
+    level = [[value]]
+    for _ in range(levels + 1):
+        inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for each in inner if isinstance(each, dict | list)]):
+            return False
+    return True
 
 
 def is_blank(value: Any) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from models.errors import UserError
-from rlhf.data.columns import ArrowRow, Row, Rows, without_repeats
+from rlhf.data.columns import ArrowRow, Rows, nested_deeper, without_repeats
 from rlhf.data.compression import opened, without_compression
 from rlhf.data.tables import read_table
 from rlhf.data.text import MAX_ROW_CHARACTERS, TOO_LONG, decoded, lines_of, valid
@@ -103,18 +103,10 @@ def _json_rows(stream: TextIO, column: str) -> Rows:
             raise UserError(f'line {line}: a row must be an object, such as {{"{column}": "..."}}')
         if end - at > MAX_ROW_CHARACTERS:
             raise UserError(f"line {line}: {TOO_LONG}")
-        if text.count("[", at, end) + text.count("{", at, end) > MAX_DEPTH and _too_deep(row):
+        if text.count("[", at, end) + text.count("{", at, end) > MAX_DEPTH and nested_deeper(row, MAX_DEPTH):
             raise UserError(f"line {line}: {_TOO_DEEP}")
         yield f"line {line}", row
         line, at = line + text.count("\n", at, end), end
-
-
-def _too_deep(row: Row) -> bool:
-    level: list[Any] = [row]
-    for _ in range(MAX_DEPTH):
-        inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for each in inner if isinstance(each, dict | list)]
-    return bool(level)
 
 
 READERS: dict[str, Callable[[Path, Sequence[str]], Rows]] = {

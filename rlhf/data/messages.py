@@ -12,6 +12,7 @@ type Message = dict[str, Any]
 type Messages = list[Message]
 type Content = str | Messages
 
+SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 _SHAREGPT_ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),
@@ -37,14 +38,7 @@ def content_of(row: Row, column: str, key: str) -> Content:
     given = [value] if _is_message(value) else value
     if not isinstance(given, list) or not given:
         raise UserError(f"the column {column!r} must hold text or a list of messages, not {value!r:.80}")
-    given = [from_json(each) for each in given]
-    messages = [_message(each, column) for each in given]
-    # ShareGPT keeps the system message in a column of its own.
-    if "role" not in given[0] and find(given[0], "from", None) and messages[0]["role"] == "user":
-        system = find(row, "system", None)
-        if isinstance(system, str) and system.strip():
-            return [{"role": "system", "content": system}, *messages]
-    return messages
+    return [_message(from_json(each), column) for each in given]
 
 
 def tools_of(row: Row) -> list[dict[str, Any]]:

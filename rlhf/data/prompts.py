@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import lru_cache, partial
 from itertools import islice
 from math import ceil
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.columns import Row, find, folded, is_blank, listed, require
 from rlhf.data.messages import Content, Messages
 from rlhf.data.mixing import interleaved, source_names
-from rlhf.data.rendering import prompt_content, template_variables, tokenisable
+from rlhf.data.rendering import prompt_content, template_variables, tokenisable, with_system_turn
 from rlhf.data.rows import read_rows
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
@@ -222,10 +222,8 @@ def _read(
     for where, row in read_rows(entries, key, settings.template_columns()[0], quiet=quiet):
         try:
             if optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None)):
-                system = (
-                    [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
-                )
-                content, variables, text = cast(Content, system), template.variables_of(row), ""
+                content: Content = with_system_turn([], row, settings)
+                variables, text = template.variables_of(row), ""
             else:
                 content = prompt_content(row, settings)
                 variables = dict(template_variables(row, content, settings, template))

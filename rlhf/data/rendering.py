@@ -5,8 +5,8 @@ import re
 from models.errors import UserError
 from rlhf.config.data import PLACEHOLDER, DataSettings
 from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.columns import Row, find, require
-from rlhf.data.messages import Content, content_of
+from rlhf.data.columns import Row, find, folded, require
+from rlhf.data.messages import SYSTEM_ROLES, Content, Messages, content_of
 
 MAX_PROMPT_CHARACTERS = 4_000_000
 
@@ -31,10 +31,23 @@ def prompt_content(row: Row, settings: DataSettings, content: Content | None = N
         if last is None:
             raise UserError("data.prompt_template wraps the last user message, and this prompt has none")
         last["content"] = _filled(template, last["content"], row)
+    return with_system_turn(content, row, settings)
+
+
+def with_system_turn(messages: Messages, row: Row, settings: DataSettings) -> Messages:
+    """The messages, begun by `data.system_prompt`, or else by the row's column `system`."""
+    own = [message["content"] for message in messages[:1] if message["role"] in SYSTEM_ROLES]
     if settings.system_prompt:
-        content = content[1:] if content[0]["role"] == "system" else content
-        content = [{"role": "system", "content": settings.system_prompt}, *content]
-    return content
+        return [{"role": "system", "content": settings.system_prompt}, *messages[len(own) :]]
+    column = find(row, "system", None)
+    is_shown = "system" in map(folded, settings.template_columns())
+    if is_shown or not isinstance(column, str) or not column.strip():
+        return messages
+    if own and own[0].strip() not in ("", column.strip()):
+        raise UserError("the column 'system' differs from the prompt's own system message; remove one")
+    if own and own[0].strip():
+        return messages
+    return [{"role": "system", "content": column}, *messages[len(own) :]]
 
 
 def template_variables(

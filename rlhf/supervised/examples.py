@@ -1,7 +1,7 @@
 """The data set of SFT, a reward model or DPO, and its batches.
 
 An example is a `Prompt` whose `ids` are the start that the row's sequences share, and whose `answer` is
-their `Responses`.
+their `Responses` or a `BranchedPair`.
 """
 
 import tempfile
@@ -18,11 +18,11 @@ from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.data.rendering import template_variables
 from rlhf.data.rows import read_rows
+from rlhf.data.turn_ends import TurnEnds
 from rlhf.rewards.model import without_padding
 from rlhf.roles.policy import Policy
 from rlhf.supervised.rows import expected_columns, split_row
 from rlhf.supervised.tokens import Tokens, scored_tokens, trained_tokens
-from rlhf.supervised.turn_ends import TurnEnds
 from workers.batch import Batch, common_length
 
 
@@ -31,6 +31,21 @@ class Responses(NamedTuple):
 
     ids: list[list[int]]
     masks: list[list[bool]]  # empty for a reward model
+
+
+class BranchedPair(NamedTuple):
+    """A pair of which a response needs several sequences, as the chat template rewrites its earlier turns."""
+
+    ids: list[list[int]]
+    masks: list[list[bool]]
+    chosen: int  # how many of the sequences are the chosen response's
+
+
+def sequences_by_response(answer: Responses | BranchedPair) -> list[range]:
+    """For each response in a batch, the indices of its sequences."""
+    if isinstance(answer, BranchedPair):
+        return [range(answer.chosen), range(answer.chosen, len(answer.ids))]
+    return [range(index, index + 1) for index in range(len(answer.ids))]
 
 
 class Examples(Prompts):
@@ -83,20 +98,16 @@ class _RowReader:
     def example(self, row: Row, where: str) -> Prompt | None:
         """The row as an example, or `None` if it is too long and is dropped."""
         prompt, responses = split_row(row, self._settings)
-        is_pair = len(responses) == 2
         variables = template_variables(row, prompt, self._settings, self._template)
-        sequences: list[Tokens] = []
-        for response in responses:
-            if self._masked:
-                sequences += trained_tokens(prompt, response, variables, self._template, self.ends)
-            else:
-                sequences.append(scored_tokens(prompt, response, variables, self._template))
-        if is_pair and len(sequences) > 2:
-            raise UserError(
-                "a response has several assistant turns, and the chat template rewrites the earlier ones, so "
-                "it is not one sequence. Let chosen and rejected differ in their last turn only"
-            )
-        sequences = self._within_limit(sequences, is_pair)
+        by_response = self._within_limit(
+            [
+                trained_tokens(prompt, response, variables, self._template, self.ends)
+                if self._masked
+                else [scored_tokens(prompt, response, variables, self._template)]
+                for response in responses
+            ]
+        )
+        sequences = [each for own in by_response for each in own]
         if not sequences:
             return None
         for each in sequences:
@@ -107,19 +118,22 @@ class _RowReader:
 
         shared, rest = _split_off_shared_start(sequences)
         if not isinstance(prompt, str):
-            return Prompt(shared, "", answer=rest, messages=prompt, where=where)
+            is_branched = len(by_response) == 2 < len(sequences)
+            answer = BranchedPair(*rest, chosen=len(by_response[0])) if is_branched else rest
+            return Prompt(shared, "", answer=answer, messages=prompt, where=where)
         # A response may change how the prompt's last word is tokenised, so all that differs is trained.
         masks = [[True] * len(mask) for mask in rest.masks]
         return Prompt(shared, "", answer=Responses(rest.ids, masks), where=where)
 
-    def _within_limit(self, sequences: list[Tokens], is_pair: bool) -> list[Tokens]:
-        """The sequences as `data.overlong` leaves them: whole, truncated, or none for a dropped row."""
-        length = max(len(each.ids) for each in sequences)
+    def _within_limit(self, responses: list[list[Tokens]]) -> list[list[Tokens]]:
+        """Each response's sequences as `data.overlong` leaves them: whole, truncated, or none at all."""
+        length = max(len(each.ids) for own in responses for each in own)
         if length <= self.limit:
-            return sequences
-        truncated = [each.cut(self.limit) for each in sequences]
-        useful = [each for each in truncated if each.mask is None or any(each.mask)]
-        teaches = len(useful) == 2 and useful[0].ids != useful[1].ids if is_pair else bool(useful)
+            return responses
+        truncated = ([each.cut(self.limit) for each in own] for own in responses)
+        useful = [[each for each in own if each.mask is None or any(each.mask)] for own in truncated]
+        ids = [[each.ids for each in own] for own in useful]
+        teaches = all(ids) and (len(ids) == 1 or ids[0] != ids[1])
         if teaches and self._settings.overlong == "truncate":
             return useful
         if self._may_drop:
@@ -142,9 +156,24 @@ def _split_off_shared_start(sequences: list[Tokens]) -> tuple[list[int], Respons
 
 
 def batch_of(examples: Sequence[Prompt], unit: int = 1) -> Batch:
-    """The examples' responses in order, with `mask` if they have one. `unit` is 2 for pairs."""
-    responses = [ids for example in examples for ids in example.answer.ids]
-    group = [index for index, example in enumerate(examples) for _ in example.answer.ids]
+    """The examples' responses in order, with `mask` if they have one. `unit` is 2 for pairs.
+
+    A response of several sequences is a tree, with a branch from the prompt's end for each.
+    """
+    responses: list[list[int]] = []
+    group, after = [], []
+    for index, example in enumerate(examples):
+        last_of_prompt = len(example.ids) - 1
+        for own in sequences_by_response(example.answer):
+            response: list[int] = []
+            for ids in map(example.answer.ids.__getitem__, own):
+                start = len(example.ids) + len(response)
+                after += [last_of_prompt, *range(start, start + len(ids) - 1)]
+                response += ids
+            responses.append(response)
+            group.append(index)
     batch = Batch.of([example.ids for example in examples], responses, group, unit)
+    if any(isinstance(example.answer, BranchedPair) for example in examples):
+        batch = batch.with_per_token(after=torch.tensor(after, dtype=torch.int32))
     mask = [trained for example in examples for mask in example.answer.masks for trained in mask]
     return batch.with_per_token(mask=torch.tensor(mask)) if mask else batch

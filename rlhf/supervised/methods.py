@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import batched, chain
 from pathlib import Path
@@ -60,7 +61,8 @@ class SupervisedMethod(Method):
         self.val_examples = load_examples(config.data, "val", policy, masked) if config.data.val else None
         policy = replace(policy, turn_end_ids=frozenset(self.train_examples.turn_end_ids))
         rows = chain(self.train_examples, self.val_examples or ())
-        longest = max(len(row.ids) + sum(sorted(map(len, row.answer.ids))[-self.unit :]) for row in rows)
+        together: Callable[[Iterable[int]], int] = max if self.unit == 1 else sum
+        longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in rows)
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
         spec = replace(spec, context=longest, update_samples=config.batch.prompts)
         super().__init__(config, policy, spec, self.train_examples, self.val_examples, config.batch.prompts)

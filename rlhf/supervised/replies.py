@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from models.errors import UserError
 from rlhf.data.messages import Message
+from rlhf.data.turn_ends import PLACEHOLDER
 from workers.batch import common_length
 
 type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
 
-PLACEHOLDER = "\u2063placeholder\u2063"  # stands for a text, to see where a template puts it
 OPEN, CLOSE = "<think>", "</think>"
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
@@ -21,7 +21,10 @@ def reply_text(message: Message, context: str, render: Render) -> str:
     """The text that follows `context`, with the message's reasoning and the template's ending."""
     reasoning, answer = _reasoning_and_answer(message)
     if reasoning is None:
-        return _without_reasoning(message, context, render)
+        reply = _without_reasoning(message, context, render)
+        if context.rstrip().endswith(OPEN) and CLOSE not in reply:  # or the answer would pass for reasoning
+            return "\n" * context.endswith("\n") + f"{CLOSE}\n\n{reply}"
+        return reply
     if context.rstrip().endswith(CLOSE):
         if not reasoning.strip():
             return _without_reasoning(answer, context, render)

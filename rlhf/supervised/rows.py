@@ -4,7 +4,7 @@ from models.errors import UserError
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings, SupervisedDataSettings
 from rlhf.data.columns import Row, find, is_blank, require
 from rlhf.data.messages import Content, Messages, content_of
-from rlhf.data.rendering import prompt_content
+from rlhf.data.rendering import prompt_content, with_system_turn
 from workers.batch import common_length
 
 _TEXT = "text"
@@ -47,7 +47,7 @@ def split_row(row: Row, settings: SupervisedDataSettings) -> tuple[Content, list
             shared = texts[0][: common_length(texts)].rstrip()  # a space goes with the next word
     prompt = prompt_content(row, settings, shared or None)
     if isinstance(prompt, str) and conversations:
-        prompt = [{"role": "user", "content": prompt}]
+        prompt = with_system_turn([{"role": "user", "content": prompt}], row, settings)
     return prompt, [each[len(shared) :] for each in responses]
 
 

@@ -10,7 +10,7 @@ from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.messages import Content
 from rlhf.data.prompts import encode
 from rlhf.data.rendering import tokenisable
-from rlhf.supervised.turn_ends import TurnEnds
+from rlhf.data.turn_ends import TurnEnds
 from rlhf.supervised.turns import Transcript, joined, transcripts_of
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from models.errors import UserError
 from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.messages import Content, Message, Messages
-from rlhf.supervised.replies import CLOSE, OPEN, reply_text
-from rlhf.supervised.turn_ends import TurnEnds
+from rlhf.data.turn_ends import TurnEnds
+from rlhf.supervised.replies import reply_text
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def transcripts_of(
 
         context = template.render(messages[:index], variables, add_generation_prompt=True)
         reply = reply_text(messages[index], context, render)
-        _check_reply(messages[index], context, reply, template)
+        _require_calls(messages[index], reply)
         return context, reply
 
     transcripts: list[Transcript] = []
@@ -92,15 +92,10 @@ def _trained_within(transcript: Transcript, context: str, ends: TurnEnds) -> lis
     return []
 
 
-def _check_reply(message: Message, context: str, reply: str, template: ChatTemplate) -> None:
+def _require_calls(message: Message, reply: str) -> None:
     for call in message.get("tool_calls", ()):
         if str((call.get("function") or call).get("name", "")) not in reply:
             raise UserError(
                 "the chat template leaves its tool_calls out. Give one that writes them as "
                 "data.chat_template_kwargs.chat_template"
             )
-    if context.rstrip().endswith(OPEN) and CLOSE not in reply:
-        template.warn_once(
-            f"the chat template's generation prompt opens {OPEN}, and some replies never close it. They are "
-            f"trained as they are; begin them with {CLOSE} to teach the model to skip its reasoning"
-        )

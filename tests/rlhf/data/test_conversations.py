@@ -137,11 +137,20 @@ def test_a_role_is_tidied_and_one_that_the_template_skips_is_refused(tmp_path):
         texts(write_jsonl(tmp_path / "a.jsonl", rows), template)
 
 
-def test_nothing_of_a_conversation_is_lost_without_a_word(tmp_path, capsys):
-    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    messages = [{"role": "system", "content": "w7"}, {"role": "user", "content": "w6"}]
-    assert texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}]), template) == ["w6"]
-    assert "leaves out a message with the role 'system'" in capsys.readouterr().out
+def test_a_developer_turn_keeps_its_role_only_where_the_template_names_it(tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": [{"role": "developer", "content": "w7"}]}])
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}"
+    assert texts(file, template) == ["system w7"]
+    assert texts(file, template + "{# developer #}") == ["developer w7"]
+
+
+def test_nothing_of_a_conversation_is_lost(tmp_path):
+    template = "{% for m in messages if m.role in ('user', 'assistant') %}<{{ m.content }}>{% endfor %}"
+    roles = "system", "user", "assistant", "tool", "tool"
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcde", strict=True)]
+    assert texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}]), template) == [
+        "<a\n\nb><c><d\n\ne>"
+    ]
     messages[1]["content"] = [{"type": "thinking", "text": "w8"}, {"type": "text", "text": "w6"}]
     with pytest.raises(UserError, match="needs a role and text"):
         texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}]), template)

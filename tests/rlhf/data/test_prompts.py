@@ -39,6 +39,9 @@ def load(tmp_path, tokenizer):
     return load
 
 
+WITH_SYSTEM = [SYSTEM, 9, EOS, USER, 7, EOS, ASSISTANT]
+
+
 @pytest.mark.parametrize(
     ("row", "keys", "ids"),
     [
@@ -56,6 +59,20 @@ def load(tmp_path, tokenizer):
             {"prompt": [said("w6", "system"), said("w7")]},
             {"system_prompt": "w9"},
             [SYSTEM, 9, EOS, USER, 7, EOS, ASSISTANT],
+        ),
+        ({"prompt": [said("w7")], "system": "w9"}, {}, WITH_SYSTEM),
+        ({"prompt": "w7", "system": "w9"}, {"as_chat": True}, WITH_SYSTEM),
+        ({"prompt": [said("w9", "system"), said("w7")], "system": "w9"}, {}, WITH_SYSTEM),
+        ({"prompt": [said("w9", "developer"), said("w7")], "system": ""}, {}, WITH_SYSTEM),
+        (
+            {"prompt": [said("w6", "developer"), said("w7")], "system": "w8"},
+            {"system_prompt": "w9"},
+            WITH_SYSTEM,
+        ),
+        (
+            {"prompt": "w7", "system": "w9"},
+            {"as_chat": True, "prompt_template": "{system} {prompt}"},
+            [USER, 9, 7, EOS, ASSISTANT],
         ),
         ({"q": "w7", "n": 9}, {"prompt_key": "q", "prompt_template": "{prompt} w{n}"}, [BOS, 7, 9]),
         ({"a": "w7", "b": "w8"}, {"prompt_template": "{b} {a}"}, [BOS, 8, 7]),
@@ -119,6 +136,7 @@ def test_answers_and_sources(load):
         ({"prompt": " "}, {}, "line 1: .*is empty"),
         ({"prompt": 7}, {}, "line 1: .*text or a list of messages"),
         ({"prompt": [{"speaker": "human", "text": "w7"}]}, {}, "line 1: .*needs a role"),
+        ({"prompt": [said("w6", "system"), said("w7")], "system": "w9"}, {}, "line 1: the column 'system'"),
         ({"prompt": [{"from": "alice", "value": "w7"}]}, {}, "line 1: .*is from 'alice'; it can be system"),
         ({"prompt": str([{"from": "human", "value": "w7"}])}, {}, "line 1: .*not JSON"),
         ({"prompt": [said([{"type": "image"}])]}, {}, "line 1: .*text as its content"),

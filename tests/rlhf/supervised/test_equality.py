@@ -59,10 +59,18 @@ PAIRS = [
         "w30 w31 [w53] [w34] [</s>]",
     ),
 ]
+# Under FORGETFUL each of these responses is two sequences.
+BRANCHED = (
+    {"chosen": chat("w40", "w59 w41", "w42", "w43"), "rejected": chat("w40", "w44 w59", "w45", "w46 w47")},
+    "<user> w40 </s> <assistant> [w59] [w41] [</s>] | "
+    "<user> w40 </s> <assistant> w41 </s> <user> w42 </s> <assistant> [w43] [</s>]",
+    "<user> w40 </s> <assistant> [w44] [w59] [</s>] | "
+    "<user> w40 </s> <assistant> w44 </s> <user> w45 </s> <assistant> [w46] [w47] [</s>]",
+)
 COMMANDS = {
     "sft": (methods.SFT, settings.SFTConfig, DEMONSTRATIONS),
     "rm": (methods.RM, settings.RMConfig, PAIRS),
-    "dpo": (methods.DPO, settings.DPOConfig, PAIRS),
+    "dpo": (methods.DPO, settings.DPOConfig, [*PAIRS[:2], BRANCHED]),
 }
 
 
@@ -73,8 +81,8 @@ def ids_and_labels(text):
 
 
 def log_probability(model, text):
-    ids, labels = ids_and_labels(text)
-    return -model(ids, labels=labels).loss * text.count("[")
+    sequences = map(ids_and_labels, text.split(" | "))
+    return sum(-model(ids, labels=labels).loss * (labels >= 0).sum() for ids, labels in sequences)
 
 
 def expected(command, model, reference):
@@ -89,7 +97,8 @@ def expected(command, model, reference):
             return model(ids_and_labels(text)[0]).logits[0, 0]
         return BETA * (log_probability(model, text) - log_probability(reference, text).detach())
 
-    chosen, rejected = (torch.stack([reward(pair[side]) for pair in PAIRS]) for side in (1, 2))
+    pairs = COMMANDS[command][2]
+    chosen, rejected = (torch.stack([reward(pair[side]) for pair in pairs]) for side in (1, 2))
     margin = chosen - rejected
     measures = {"loss": -logsigmoid(margin), "accuracy": margin > 0, "margin": margin, "chosen": chosen}
     return measures["loss"].mean(), {f"val/{name}": x.float().mean().item() for name, x in measures.items()}
@@ -154,7 +163,8 @@ def test_sft_rm_and_dpo_equal_transformers(tp, tiny, tmp_path):
             tmp_path / f"{command}-again.jsonl", [row for row, *_ in sorted(rows * 2, key=str)]
         )
         overrides[command] += [f"data.val={again}", "batch.prompts=3", "batch.micro_tokens=20"]
-    overrides["sft"].append(f'data.chat_template_kwargs.chat_template="{FORGETFUL}"')
+    for command in "sft", "dpo":
+        overrides[command].append(f'data.chat_template_kwargs.chat_template="{FORGETFUL}"')
     overrides["dpo"].append(f"dpo.beta={BETA}")
     ranks = on_ranks(tp, {"tp": tp}, second_step, overrides, tmp_path)
 

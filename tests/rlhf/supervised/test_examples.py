@@ -96,6 +96,13 @@ FORMS = [
     ("sft", {"prompt": "", "completion": "", "messages": chat("w6", "w7")}, [], ANSWER),
     ("sft", {"conversations": [HUMAN, GPT]}, [], ANSWER),
     ("sft", {"conversations": [HUMAN, GPT], "system": "w9"}, [], [f"<system> w9 </s> {ANSWER[0]}"]),
+    ("sft", {"messages": chat("w6", "w7"), "system": "w9"}, [], [f"<system> w9 </s> {ANSWER[0]}"]),
+    (
+        "dpo",
+        {"prompt": "w6", "system": "w9", **{name: turns[1:] for name, turns in WHOLE.items()}},
+        [],
+        [f"<system> w9 </s> {each}" for each in PAIR],
+    ),
     ("sft", {"text": "w6 w7 w8"}, [], ["w6 | [w7] [w8] [</s>]"]),
     ("sft", {"text": "<s> w6 </s>"}, [], ["<s> | [w6] [</s>]"]),
     (
@@ -214,7 +221,6 @@ REFUSED = [
     ("sft", [{"messages": chat("w6")}], [], "line 1: the column 'messages' has no message with the role"),
     ("sft", [TEXT | {"completion": 7}], [], "line 1: the column 'completion' must hold text or a list"),
     ("sft", [{"prompt": "w", "completion": "6"}], [], "line 1: the prompt has no token of its own"),
-    ("dpo", [WHOLE | {"chosen": chat("w6", "w7", "w8", "w9")}], [FORGETFUL], "it is not one sequence"),
     ("sft", [TEXT], [template(TEMPLATE)], "data.chat_template_kwargs has no effect"),
     ("sft", [TEXT], ["data.chat_template_kwargs.think=true"], "think: the chat template has no such"),
     ("sft", LONG, ["data.max_tokens=3", "data.overlong=error"], "line 2: the row has 5 tokens"),

@@ -101,6 +101,12 @@ CASES = {
         ],
         "<end>",
     ),
+    "opens reasoning that the reply lacks": (
+        OPENS_REASONING,
+        TWO_TURNS[:2],
+        ["<user>a<assistant><think>\n⟦\n</think>\n\nb<end>⟧"],
+        "<end>",
+    ),
     "adds a block": (ADDS_A_BLOCK, THOUGHT[:2], ["<user>a<assistant><think>⟦x</think>b<end>⟧"], "<end>"),
     "always prompts": (
         ALWAYS_PROMPTS,
@@ -200,11 +206,9 @@ def test_a_template_that_leaves_the_reply_out_is_refused(overrides):
         SFT(load_config(overrides(template("<end>"), {"messages": TWO_TURNS}), command="sft"))
 
 
-def test_reasoning_that_contradicts_the_generation_prompt_is_reported(overrides, capsys):
+def test_reasoning_that_contradicts_the_generation_prompt_is_refused(overrides):
     with pytest.raises(UserError, match=r"line 1: message 2: .*switches reasoning off"):
         SFT(load_config(overrides(SKIPS_REASONING, {"messages": THOUGHT}), command="sft"))
-    SFT(load_config(overrides(OPENS_REASONING, {"messages": TWO_TURNS}), command="sft"))
-    assert capsys.readouterr().out.count("never close it") == 1
 
 
 PAIR = {"chosen": chat("a", "b"), "rejected": chat("a", "cd")}
@@ -228,3 +232,13 @@ def test_check_shows_the_trained_tokens_without_weights(
     assert [line for line in output if line in lines] == lines
     assert f"data.train: read 1 row from {tmp_path}/rows.jsonl" in output
     assert main(["check", command, *given, "reward.fn=math"]) == 2
+
+
+def test_check_shows_each_sequence_of_a_pair_and_truncation_keeps_those_that_fit(overrides, capsys):
+    given = overrides(LAST_TURN_DIFFERS, {"chosen": TWO_TURNS, "rejected": chat("a", "e")})
+    first, second = CASES["the last turn differs"][2]
+    lines = ["chosen:", first, second, "rejected:", "<user>a<assistant>⟦e<return>⟧"]
+    for cut in [], ["data.max_tokens=6", "data.overlong=truncate"]:
+        assert main(["check", "dpo", *given, *cut]) == 0
+        shown = [line for line in capsys.readouterr().out.splitlines() if line in lines]
+        assert shown == [line for line in lines if not (cut and line == second)]

@@ -6,8 +6,8 @@ from functools import cached_property
 from models.errors import UserError
 from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.messages import Messages
-from rlhf.supervised.replies import PLACEHOLDER
 
+PLACEHOLDER = "\u2063placeholder\u2063"  # stands for a text, to see where a template puts it
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
@@ -36,6 +36,11 @@ class TurnEnds:
         own_end = self.closing.removesuffix(self._eos).rstrip()
         rest = text.removesuffix(self._eos).rstrip()
         return rest if self._last_marker(own_end) is not None and rest.endswith(own_end) else text
+
+    def closing_ids(self) -> frozenset[int]:
+        """The marker with which the template itself ends a last reply, if it writes one."""
+        end = self._last_marker(self.without_extra_eos(self.closing))
+        return frozenset() if end is None else frozenset({end})
 
     @cached_property
     def closing(self) -> str:
