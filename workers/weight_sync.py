@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.distributed import PrefixStore, Store
 from transformers import AutoModelForCausalLM
 
 from models.automatic.meta_model import meta_model, open_for
@@ -46,6 +47,14 @@ class WeightSync:
             arguments = [(spec.roles["actor"], spec.parallel.bucket_bytes, self.version)] * actors.size
             self.sent_bytes = actors.start(_send_or_receive, arguments, "sync").result()[0]
             self._delivered = self.version
+
+
+def join_links(store: Store, spec: WorkerSpec, rank: int, size: int, timeout_s: float) -> None:
+    """Every worker calls this once, after it has built its trainer or engine."""
+    trainers = size - spec.engine_workers
+    if spec.engine_workers and (rank == 0 or rank >= trainers):
+        own = max(0, 1 + rank - trainers) if rank else 0
+        process.held["link"] = WeightLink(PrefixStore("link", store), own, 1 + spec.engine_workers, timeout_s)
 
 
 def load_engine(trainer: "TrainerRank", engine: "Engine", version: int) -> None:

@@ -30,7 +30,8 @@ class _Stream:
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
-        return factory(*args, device="cpu" if str(device).startswith("cuda") else device, **kwargs)
+        own = torch.device("cpu") if str(device).startswith("cuda") else device
+        return factory(*args, device=own, **kwargs)
 
     return create
 
