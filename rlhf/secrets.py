@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -31,6 +32,8 @@ _BEARER = re.compile(r"(?<=\bBearer )[\w.~+/=-]{8,}")
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _URL = re.compile(r"[a-zA-Z][\w+]*://[^\s'\"]+")
 _LOGIN, _QUERY_VALUE = re.compile(r"(?<=://)[^/\s]*(?=@)"), re.compile(r"(?<=[?&])([^=&#\s]+)=([^&#\s]+)")
+_WEB_PATH = re.compile(r"(https?://[^/?#]*)([^?#]*)(.*)", re.IGNORECASE)
+_PART_OF_A_NAME = re.compile(r".{0,8}|[A-Z]?[a-z]{1,14}([A-Z][a-z]{2,14})*[A-Z]{0,4}\d{0,2}")
 _known: set[str] = set()
 
 
@@ -83,7 +86,22 @@ def _without_login(url: str) -> str:
         is_secret |= len(value) >= 16 and not _ORDINARY.fullmatch(value)
         return f"{name}={_hidden(value) if is_secret and not value.startswith('${') else value}"
 
-    return _QUERY_VALUE.sub(query_value, _LOGIN.sub(lambda login: _hidden(login[0]), url))
+    url = _LOGIN.sub(lambda login: _hidden(login[0]), url)
+    if match := _WEB_PATH.fullmatch(url):
+        start, path, rest = match.groups()
+        segments = [_hidden(x) if _is_token(x, before) else x for before, x in pairwise(path.split("/"))]
+        url = "/".join([start, *segments]) + rest
+    return _QUERY_VALUE.sub(query_value, url)
+
+
+def _is_token(segment: str, before: str) -> bool:
+    """Whether this segment of a URL's path follows a word such as `token`, or is long and no plain name."""
+    if "${" in segment or before in ("resolve", "raw", "blob"):  # a commit comes after these
+        return False
+    if len(segment) >= _SHORTEST and (before == "key" or _CREDENTIAL.search(before.lower())):
+        return True
+    is_name = all(map(_PART_OF_A_NAME.fullmatch, re.split(r"[-_.]", segment)))
+    return len(segment) >= 12 and (not is_name or bool(re.search("secret|passw", segment, re.IGNORECASE)))
 
 
 def _hidden(secret: str) -> str:

@@ -1,6 +1,7 @@
 """The `reward.*` keys."""
 
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -9,10 +10,14 @@ from rlhf.config.data import Name, text_or_file
 from rlhf.config.given import FOR_SCRIPT
 
 
+def is_url(entry: str) -> bool:
+    return entry.startswith(("http://", "https://"))
+
+
 class JudgeSettings(Settings):
     url: str | None = Field(None, pattern="^https?://")
     """For `reward.fn=judge`, the base URL of an OpenAI-compatible endpoint, such as `http://localhost:8000/v1`.
-    Its key is `JUDGE_API_KEY` in the environment, or else `OPENAI_API_KEY`."""
+    Its key is `JUDGE_API_KEY` in the environment. For OpenAI's own URL, `OPENAI_API_KEY` will also do."""
     model: Name | None = None
     """The endpoint's name for the judging model."""
     rubric: Name | None = None
@@ -36,8 +41,9 @@ class RewardSettings(Settings):
     sources: list[Name | list[Name] | None] | None = None
     """For each of `reward.fn`, the source or the list of sources whose rows it scores; null for all rows."""
     judge: JudgeSettings = JudgeSettings()
-    headers: dict[str, str] = {}
-    """HTTP headers for a URL in `reward.fn` and for the judge, such as `Authorization`."""
+    headers: dict[str, str] | list[dict[str, str]] = {}
+    """HTTP headers, such as `Authorization`, for the reward server, or for the judge if there is no server.
+    For several hosts, a list with one mapping for each of `reward.fn`."""
     include_prompt: bool = False
     """Give verl functions the prompt and the response as `solution_str`, with special tokens, as early verl
     and its forks did. The built-in graders still read the response alone."""
@@ -79,6 +85,13 @@ class RewardSettings(Settings):
     def is_set(self) -> bool:
         return bool(self.fn or self.model)
 
+    def headers_for(self, function: int) -> dict[str, str]:
+        """The headers for this one of `functions`. A server's never go to the judge."""
+        if isinstance(self.headers, list):
+            return self.headers[function]
+        servers = [at for at, entry in enumerate(self.functions) if is_url(entry)]
+        return self.headers if function in servers or not servers else {}
+
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
         if self.fn or info.context != FOR_SCRIPT:
@@ -99,11 +112,19 @@ class RewardSettings(Settings):
                 f"reward.weights has {len(self.weights)} entries and needs {parts}: "
                 "one for each of reward.fn, then one for reward.model"
             )
-        for name, value in ("kwargs", self.kwargs), ("sources", self.sources):
+        for name, value in ("kwargs", self.kwargs), ("sources", self.sources), ("headers", self.headers):
             if isinstance(value, list) and len(value) != len(self.functions):
                 raise ValueError(
                     f"reward.{name} as a list needs {len(self.functions)} entries, like reward.fn"
                 )
+        if isinstance(self.headers, list):
+            for at, entry in enumerate(self.functions):
+                if self.headers[at] and entry != "judge" and not is_url(entry):
+                    raise ValueError(f"reward.headers: entry {at + 1} is for {entry}, which is no URL")
+        elif self.headers and len({urlsplit(x).netloc for x in self.functions if is_url(x)}) > 1:
+            raise ValueError(
+                "reward.headers would go to several hosts. Give a list with one mapping for each of reward.fn"
+            )
 
     def idle_keys(self) -> dict[str, str]:
         idle = {}
@@ -115,7 +136,7 @@ class RewardSettings(Settings):
             )
         if "judge" not in self.functions:
             idle["judge"] = "reward.fn has no judge"
-        if not any(entry == "judge" or entry.startswith(("http://", "https://")) for entry in self.functions):
+        if not any(entry == "judge" or is_url(entry) for entry in self.functions):
             idle["headers"] = "reward.fn has no URL"
         if not self.length_penalty:
             idle["length_buffer"] = "reward.length_penalty is 0"

@@ -38,6 +38,7 @@ class _Slot:
     process: PluginProcess
     deadline: float  # for its next message, while it has jobs
     ready: bool = False  # it has imported the plugins
+    retired: bool = False  # it gets no more calls, and is ended after its last
     jobs: dict[int, _Job] = field(default_factory=dict)  # unanswered, in order, and all of one plugin
 
     @property
@@ -153,10 +154,12 @@ class Pool:
             self._lose(slot, message)
             return
         if slot.ready:
-            number, outcome = message
-            self._finish(slot.jobs.pop(number), outcome)
+            self._finish(slot.jobs.pop(message.number), message.outcome)
+            slot.retired = message.retired
         slot.ready = True
         self._restart_clock(slot)
+        if slot.retired and not slot.jobs:
+            self._remove(slot)
 
     def _restart_clock(self, slot: _Slot) -> None:
         if slot.ready and slot.jobs:
@@ -176,7 +179,9 @@ class Pool:
         working = [slot for slot in self._slots if slot.jobs and slot.first.call.plugin == plugin]
         room = self._concurrency - sum(len(slot.jobs) if is_async else 1 for slot in working)
         # An async plugin's calls share one event loop.
-        joinable = [slot for slot in working if is_async and not (slot.first.alone or queue[0].alone)]
+        joinable = [
+            slot for slot in working if is_async and not (slot.retired or slot.first.alone or queue[0].alone)
+        ]
         share = math.ceil(min(self._concurrency, len(queue) + self._concurrency - room) / self._size)
         if self._sources[plugin].spread:
             joinable = [slot for slot in joinable if len(slot.jobs) < share]
@@ -196,7 +201,8 @@ class Pool:
 
     def _idle_slot(self) -> _Slot | None:
         idle = [slot for slot in self._slots if not slot.jobs]
-        return idle[0] if idle else self._new_slot() if len(self._slots) < self._size else None
+        has_room = sum(not slot.retired for slot in self._slots) < self._size
+        return idle[0] if idle else self._new_slot() if has_room else None
 
     def _new_slot(self) -> _Slot:
         process = PluginProcess(self._sources, self._output)

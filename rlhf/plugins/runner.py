@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -22,6 +23,13 @@ from rlhf.plugins.loading import Folder, file_of, users_traceback
 from rlhf.plugins.outages import Outage, Unavailable
 from rlhf.plugins.reaper import fork_under_reaper
 from rlhf.signals import POLITE
+
+_retired = threading.Event()
+
+
+def retire() -> None:
+    """Have this process of the pool replaced once its calls have ended, as when a thread of it hangs."""
+    _retired.set()
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,12 @@ class Call(NamedTuple):
     number: int  # comes back with the outcome
     plugin: int
     argument: bytes  # pickled for each call, so that one which changes its argument affects no other
+
+
+class Answer(NamedTuple):
+    number: int  # the call's
+    outcome: Any
+    retired: bool  # the process wants no more calls
 
 
 class Runner:
@@ -111,7 +125,10 @@ class Runner:
                 with _ending_forks():
                     return await self.plugins[call.plugin].call(pickle.loads(call.argument))
         except BaseException as error:
-            return source.timeout() if limit.expired() else self._failure(error)
+            if not limit.expired():
+                return self._failure(error)
+            retire()  # what it was waiting for may be a thread, which cannot be cancelled
+            return source.timeout()
 
     def _failure(self, error: BaseException) -> Failure:
         if isinstance(error, KeyboardInterrupt | BdbQuit) and not self._timed:
@@ -135,7 +152,7 @@ def _ending_forks() -> Iterator[None]:
 
 
 def serve(descriptor: int) -> None:
-    """The life of a process of the pool. It answers each call with its number and its outcome."""
+    """The life of a process of the pool. It sends an `Answer` for each call."""
     # Schedulers signal every process of a job, and the controller wants to finish its step. A handler and not
     # SIG_IGN, which a plugin's own children would inherit: it must be able to terminate them.
     for number in POLITE:
@@ -161,7 +178,16 @@ def serve(descriptor: int) -> None:
         for call in calls:
             outcome = runner.call(call)
             signal.alarm(0)  # one that a call left behind would ring in the next
-            controller.send((call.number, outcome))
+            _send(controller, call, outcome)
+
+
+def _send(controller: Connection, call: Call, outcome: Any) -> None:
+    try:
+        message = pickle.dumps(Answer(call.number, outcome, _retired.is_set()))
+    except Exception as error:  # it holds an object of the user's, such as a generator
+        failure = Failure(f"its result cannot be sent to the controller: {error!r}")
+        message = pickle.dumps(Answer(call.number, failure, _retired.is_set()))
+    controller.send_bytes(message)
 
 
 async def _serve_async(runner: Runner, calls: list[Call], controller: Connection) -> None:
@@ -172,7 +198,7 @@ async def _serve_async(runner: Runner, calls: list[Call], controller: Connection
     async def answer(call: Call) -> None:
         outcome = await runner.call_async(call)
         del running[call.number]
-        controller.send((call.number, outcome))
+        _send(controller, call, outcome)
         if not running:  # the next message may be for a plain function
             runner.loop.remove_reader(controller)
             idle.set()

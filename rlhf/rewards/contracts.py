@@ -166,7 +166,8 @@ def _each(values: Any, count: int) -> Sequence[Any]:
 
 
 def _numbers(values: dict[Any, Any]) -> dict[str, float]:
-    return {str(name): number for name, value in values.items() if (number := _number(value)) is not None}
+    named = {str(name).encode(errors="replace").decode(): _number(value) for name, value in values.items()}
+    return {name: number for name, number in named.items() if number is not None}
 
 
 def verl_grade(value: Any) -> Grade:

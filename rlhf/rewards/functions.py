@@ -37,7 +37,7 @@ class Functions:
         weights = settings.weights or [1.0] * len(entries)
         self.weights = weights if settings.fn else weights[:1] * len(entries)
         self._entries, self._sources = entries, _sources_of_each(settings, data)
-        sources = [source_of(entry, settings) for entry in entries]
+        sources = [source_of(entry, settings, settings.headers_for(at)) for at, entry in enumerate(entries)]
         size = settings.processes or min(len(os.sched_getaffinity(0)), 8)
         try:
             self.pool = InProcess(sources) if in_process else Pool(sources, size, settings.concurrency, log)
@@ -79,11 +79,19 @@ class Functions:
                 as_written(each, each.conversation.last_reply) if each.conversation else each
                 for each in samples
             ]
+        if entry == "math":
+            samples = [_with_opening_tag(each) for each in samples]
         context = Context(self._columns[function], state, signature in self._with_prompt)
         offered = CONTRACTS[signature.contract].arguments(samples, context)
         offered |= {"prompt": _before_the_answer(samples[0])} if entry == JUDGE else {}
         taken = {name: value for name, value in offered.items() if signature.accepts(name)}
         return Question(len(samples), taken | self._kwargs[function])
+
+
+def _with_opening_tag(sample: Sample) -> Sample:
+    """Some templates write `<think>` for the model. A response that never closes it is all reasoning."""
+    is_open = not sample.conversation and sample.prompt.text.rstrip().endswith("<think>")
+    return as_written(sample, f"<think>{sample.text}") if is_open else sample
 
 
 def _before_the_answer(sample: Sample) -> Any:

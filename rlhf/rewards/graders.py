@@ -5,10 +5,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_NUMBER = r"[-\u2212]?\\?\$?(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+from rlhf.rewards.numerals import readings
+
+_NUMBER = r"-?\\?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
 _ANY = re.compile(rf"(?<![\d.]){_NUMBER}")
 # Words and decoration may come first, but no other digits or line. What goes on as a sum is no answer.
-_LEADING = re.compile(rf"\s*+[^\d\n]{{0,80}}?((?>{_NUMBER}))(?![,.e]?\d| ?[-+*/^] ?\d|[+*/^]\w)")
+_LEADING = re.compile(
+    rf"\s*+[^\d\n]{{0,80}}?((?>{_NUMBER}))(?![,.e]?\d| ?([-+*/^]|\\times) ?\d|[+*/^][\w{{])"
+)
 
 _SOURCES = {
     "gsm8k": r"(.*/)?gsm8k",
@@ -25,14 +29,15 @@ def gsm8k(solution_str: str, ground_truth: Any, marker: str = "####") -> float:
     """1 if the last number that follows a `marker` is the answer. An empty marker takes the last of all."""
     expected = []
     for answer in references(ground_truth):
-        numbers = _ANY.findall(answer.rpartition(marker or "####")[2])
+        numbers = _ANY.findall(readings(answer.rpartition(marker or "####")[2])[0])
         if len(numbers) != 1 or (value := _value(numbers[0])) is None:
             raise ValueError(f"the reference answer {answer!r:.200} is not one number")
         expected.append(value)
     if marker:
-        given = [match[1] for tail in solution_str.split(marker)[1:] if (match := _LEADING.match(tail))]
+        tails = (readings(tail)[0] for tail in solution_str.split(marker)[1:])
+        given = [match[1] for tail in tails if (match := _LEADING.match(tail))]
     else:
-        given = _ANY.findall(solution_str)
+        given = _ANY.findall(readings(solution_str)[0])
     return float(bool(given) and _value(given[-1]) in expected)
 
 
@@ -55,7 +60,7 @@ def references(ground_truth: Any) -> list[str]:
 
 
 def _value(number: str) -> Fraction | None:
-    above, _, below = re.sub(r"[\\$,{}]", "", number).replace("\u2212", "-").partition("/")
+    above, _, below = re.sub(r"[\\$,]", "", number).partition("/")
     try:
         return Fraction(above) / int(below or 1)
     except (ValueError, ZeroDivisionError):  # thousands of digits, or x/0: a wrong answer like any other

@@ -5,6 +5,7 @@ phrase such as "final answer" wherever that stands, so the final answer is picke
 """
 
 import re
+from fractions import Fraction
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 
 from rlhf.rewards.graders import references
+from rlhf.rewards.numerals import readings
 
 _BOX = re.compile(r"\\(boxed|fbox)\b")
 _ANNOUNCEMENT = re.compile(
@@ -35,33 +37,37 @@ _PROSE = re.compile(  # what is not mathematics
     re.DOTALL | re.VERBOSE,
 )
 _JOINING = ("and", "or")
-# Arithmetic in words, and its symbols. Cut off at the word, `2 million` would pass for 2.
+# Arithmetic in words, and its symbols. Cut off at the word, `3 over 4` would pass for 3.
 _IN_WORDS = {
     r"(?<=\d) (times|multiplied by) (?=\d)": "*",
     r"(?<=\d) (over|divided by) (?=\d)": "/",
     r"(?<=\d) (plus|more than) (?=\d)": "+",
     r"\b(minus|negative) (?=\d)": "-",
     r"(?<![\d.])([\d.]+) (less|fewer) than (?=\d)": r"-\1+",
-    r"(?<=\d) thousand\b": "*10^3",
-    r"(?<=\d) million\b": "*10^6",
-    r"(?<=\d) billion\b": "*10^9",
 }
 _QUANTITY = re.compile(  # a number with a currency, a unit or a flourish that LaTeX would misread
-    r"""(\\?\$|[€£¥₹])? (?P<number> -? (\d{1,3} ([,\ ]\d{3})+ | \d+) (\.\d+)? ) (\s|\\[,;\ ])*
+    r"""(\\?\$|[€£¥₹])? (?P<number> -? (\d{1,3} ([,\ ]\d{3})+ | \d+) (\.\d+ | /\d+)? ) (\s|\\[,;\ ])*
     ( (?P<percent> \\?% ) | °[CF]?
     | (?<=\s) [a-z]{1,3} (/(h|hr|s|sec|min|k?g|[ck]?m|[lL]) [²³]? | (?<=m)[²³]) )?
     [^\w\\^+*/=<>()\[\]{}√∞]*""",
     re.VERBOSE,
 )
+_TINY = re.compile(r"(?<![\d.])0\.0{5}\d{1,130}(?!\d)")
 _LONGEST_ANSWER = 400  # characters. More is babble, which should score 0 and not time the parser out
 _ANNOUNCEMENTS_TRIED = 8  # a response that repeats itself may have thousands
 
 
 def math(solution_str: str, ground_truth: Any) -> float:
     """1 if the response's final answer is mathematically equal to the reference."""
-    expected = [form for answer in references(ground_truth) for form in _reference(answer)]
+    expected = [form for x in references(ground_truth) for text in _readings(x) for form in _reference(text)]
+    given = [form for text in _readings(solution_str) for form in _final_answer(text)]
     # By default math-verify passes its own errors and timeouts off as wrong answers.
-    return float(verify(expected, _final_answer(solution_str), raise_on_error=True))
+    return float(verify(expected, given, raise_on_error=True))
+
+
+def _readings(text: str) -> list[str]:
+    """math-verify rounds decimals to six places, so smaller ones become fractions."""
+    return [_TINY.sub(lambda number: str(Fraction(number[0])), each) for each in readings(text)]
 
 
 @lru_cache(maxsize=4096)
@@ -155,7 +161,7 @@ def _parsed_latex(bare: str) -> list[Any]:
         return forms + (_parsed(f"\\boxed{{{bare}}}") if re.fullmatch(r"\d{1,3}!", bare) else [])
     bare = re.sub(r"^\$(?=[\d.])", "", bare)  # an amount of money
     bare = re.sub(r"(?:√|(?<![\\A-Za-z])sqrt)\s*(?:\(([^()]*)\)|(\d+|\w))", r"\\sqrt{\1\2}", bare)
-    bare = re.sub(r"π|(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi ", bare).replace("\u2212", "-")
+    bare = re.sub(r"π|(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi ", bare)
     return _parsed(f"\\boxed{{{bare}}}")
 
 
@@ -164,6 +170,8 @@ def _quantity(text: str) -> list[Any]:
     if not (match := _QUANTITY.fullmatch(text.strip())):
         return []
     number = re.sub("[, ]", "", match["number"])
+    if match["percent"] and "/" in number:
+        return _quantity(number) + _parsed(f"\\boxed{{{number}/100}}")
     return parse(f"{number}%" if match["percent"] else f"\\boxed{{{number}}}", raise_on_error=True)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,9 @@ from models.errors import UserError
 from models.families import unsupported
 from models.files.source import beyond_embedding, load_tokenizer, locate, read_config
 from rlhf.data.chat_template import ChatTemplate
+from rlhf.data.controls import breaker, control_tokens, drop_breaks
+from rlhf.data.messages import Message
+from rlhf.data.nested import each_text
 from rlhf.data.prompts import encode
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Grade, Sample
@@ -24,6 +28,10 @@ class RewardModel:
         config = read_config(folder, {}, "reward.model", whole=True)
         self._tokenizer = load_tokenizer(folder, "reward.model")
         self._template = ChatTemplate(self._tokenizer, {})
+        self._as_input = breaker(control_tokens(self._template))
+        self._as_reply = breaker(_turn_markers(self._template))
+        if self._tokenizer.is_fast:
+            drop_breaks(self._tokenizer.backend_tokenizer)
         self._pad = None if unsupported(config) else config.pad_token_id
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
@@ -47,7 +55,7 @@ class RewardModel:
                 (sample.conversation or sample.prompt.messages) and self._tokenizer.chat_template
             )
             try:
-                texts[row] = self._text(sample, templated)
+                texts[row] = self._text(sample, templated).encode(errors="replace").decode()  # surrogates
                 plain.append(not templated)
             except UserError as error:
                 results[row] = Failure(str(error))
@@ -71,20 +79,38 @@ class RewardModel:
         return [results[row] for row in range(len(samples))]
 
     def _text(self, sample: Sample, templated: bool) -> str:
+        """Only the data can begin or end a turn. What the policy, a tool or an agent wrote is plain text."""
         if sample.conversation:
-            messages = sample.conversation.messages
+            of_data = sample.prompt.messages or []
+            messages = [x if x in of_data else self._guarded(x) for x in sample.conversation.messages]
         elif not sample.prompt.messages:
-            return sample.prompt.text + sample.continuation(False)
+            return sample.prompt.text + self._as_reply(sample.continuation(False))
         elif (last := sample.prompt.messages[-1])["role"] == "assistant":  # the prompt began the reply
             messages = [
                 *sample.prompt.messages[:-1],
-                last | {"content": last["content"] + sample.continuation(False)},
+                last | {"content": last["content"] + self._as_reply(sample.continuation(False))},
             ]
         else:
-            messages = [*sample.prompt.messages, {"role": "assistant", "content": sample.text}]
+            messages = [
+                *sample.prompt.messages,
+                {"role": "assistant", "content": self._as_reply(sample.text)},
+            ]
         if templated:
             return self._template.render(messages, sample.prompt.variables or {})
         return "\n\n".join(message["content"] for message in messages)
+
+    def _guarded(self, message: Message) -> Message:
+        is_own = message["role"] in ("assistant", "system")  # which may use tags such as `</think>`
+        return each_text(message, self._as_reply if is_own else self._as_input)
+
+
+def _turn_markers(template: ChatTemplate) -> list[str]:
+    """The special tokens, and any other control tokens that stand between plain turns, as DeepSeek's do."""
+    dialogue = ""
+    with suppress(UserError):  # it has no template, or one that wants other turns
+        dialogue = template.render([{"role": x, "content": "?"} for x in ("user", "assistant", "user")], {})
+    special = {each.content for each in template.tokenizer.added_tokens_decoder.values() if each.special}
+    return [token for token in control_tokens(template) if token in special or token in dialogue]
 
 
 def without_padding(ids: list[int], pad: int | None) -> list[int]:

@@ -1,84 +1,80 @@
 """A server that grades over HTTP. Called, it is OpenRLHF's HTTP contract as OpenRLHF's Python contract."""
 
 import asyncio
+import base64
 import json
-import socket
+import re
 import ssl
-import time
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import httpx
 
 from models.errors import UserError
+from rlhf.config.reward import RewardSettings
+from rlhf.plugins.outages import Outage, Unavailable, host, outage_for
+from rlhf.secrets import learn, redacted
 
-BACK_OFF_S = (0.5, 1.0, 2.0)
-MAX_RETRY_AFTER_S = 120  # a server that asks for a longer pause gets this one
 MAX_REPLY_BYTES = 16 << 20
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
+_HEADER = re.compile(r"[!-9;-~]+:[ -~]*")
 
 
 class Server:
-    """Follows no redirect and no proxy, so only the named host is contacted."""
+    """Uses the environment's proxies, except for loopback. Follows no redirect, which would take the keys."""
 
-    def __init__(self, url: str, timeout_s: float, headers: dict[str, str]) -> None:
-        self._timeout_s, self._headers = timeout_s, {"Content-Type": "application/json"} | headers
-        self.longest_call_s = (1 + len(BACK_OFF_S)) * (timeout_s + MAX_RETRY_AFTER_S)
+    def __init__(self, url: str, settings: RewardSettings, headers: dict[str, str]) -> None:
+        self._timeout_s, self._retry_s = settings.timeout_s, settings.retry_s
+        self._headers = {name: value.strip() for name, value in headers.items()}
         try:
             self._url = httpx.URL(url)
         except httpx.InvalidURL:  # its text may quote a password
             self._url = httpx.URL()
         if not self._url.host:
             raise UserError("reward.fn: a URL is malformed; write it as http://HOST:PORT/PATH")
+        learn({"headers": self._credentials()})
+        for name, value in self._headers.items():
+            if not _HEADER.fullmatch(f"{name}:{value}"):
+                raise UserError(f"reward.headers: {name} for {self} must be one line of ASCII")
 
     def __str__(self) -> str:
-        """Without the password and the query, which may be secrets."""
-        return f"{self._url.scheme}://{self._url.netloc.decode()}{self._url.path}"
+        """Without the password, the path and the query, which may be secrets."""
+        return f"{self._url.scheme}://{self._url.netloc.decode()}"
 
     def check(self) -> None:
-        port = self._url.port or {"http": 80, "https": 443}[self._url.scheme]
+        """Any reply will do, and so will none, once there is a connection."""
         try:
-            socket.create_connection((self._url.host, port), self._timeout_s).close()
-        except (OSError, UnicodeError, OverflowError) as error:
+            with httpx.Client(timeout=httpx.Timeout(self._timeout_s, read=1), **self._options()) as client:
+                client.head(str(self))
+        except (httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError):
+            pass
+        except (httpx.HTTPError, ImportError, ValueError, OverflowError) as error:  # also of a proxy's URL
             raise UserError(f"reward.fn: cannot connect to {self}: {error}. Start the server first") from None
 
     async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any]) -> Any:
         return await self.ask({"query": queries, "prompts": prompts, "labels": labels})
 
     async def ask(self, request: dict[str, Any]) -> Any:
-        """The reply to a request, both as JSON. What may pass is tried again, after any `Retry-After`."""
+        """The reply to a request, both as JSON. Raises `Outage` if there is none within `reward.retry_s`."""
         body = json.dumps(request, default=str).encode()
-        for pause_s in *BACK_OFF_S, None:
-            asked_s = 0.0
-            try:
-                async with asyncio.timeout(self._timeout_s):
-                    response, reply = await self._post(body)
-            except TimeoutError:
-                fault = f"no reply within reward.timeout_s={self._timeout_s:g}"
-            except httpx.HTTPError as error:
-                fault = repr(error)
-            else:
-                if response.is_success:
-                    return _parsed(reply)
-                fault = f"status {response.status_code}: {reply[:300].decode(errors='replace')}"
-                if response.status_code < 500 and response.status_code not in (408, 429):
-                    raise ValueError(f"{self}: {fault}")  # the same request would get the same answer
-                asked_s = retry_after_s(response.headers.get("Retry-After", ""))
-            if pause_s is not None:
-                await asyncio.sleep(max(pause_s, asked_s))
-        raise ConnectionError(f"{self}, at the last of {len(BACK_OFF_S) + 1} attempts: {fault}")
+        reply = await host(str(self)).ask(partial(self._attempt, body), self._retry_s)
+        try:
+            return json.loads(reply)
+        except (ValueError, RecursionError):
+            raise Outage(f"{self}: the reply is not JSON: {_start_of(reply)}") from None
 
-    @cached_property
-    def _client(self) -> httpx.AsyncClient:
-        """Made on first use, in the process and the event loop that use it."""
-        return httpx.AsyncClient(
-            headers=self._headers,
-            verify=ssl.create_default_context(),  # the system's certificates
-            trust_env=False,
-            timeout=None,
-            limits=httpx.Limits(max_connections=None),
-        )
+    async def _attempt(self, body: bytes) -> bytes:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                response, reply = await self._post(body)
+        except TimeoutError:
+            raise Unavailable(f"{self}: no reply within reward.timeout_s={self._timeout_s:g}") from None
+        except httpx.HTTPError as error:
+            raise Unavailable(f"{self}: {error!r}") from None
+        if not response.is_success:
+            text = f"{self}: status {response.status_code}: {_start_of(reply)}"
+            raise outage_for(text, response.status_code, response.headers.get("Retry-After"))
+        return reply
 
     async def _post(self, body: bytes) -> tuple[httpx.Response, bytes]:
         reply = bytearray()
@@ -86,22 +82,26 @@ class Server:
             async for part in response.aiter_bytes():
                 reply += part
                 if len(reply) > MAX_REPLY_BYTES:
-                    raise ValueError(f"the server's reply has more than {MAX_REPLY_BYTES:,} bytes")
+                    raise Outage(f"{self}: the reply has more than {MAX_REPLY_BYTES:,} bytes")
         return response, bytes(reply)
 
+    @cached_property
+    def _client(self) -> httpx.AsyncClient:
+        """Made on first use, in the process and the event loop that use it."""
+        learn({"url": str(self._url), "headers": self._credentials()})
+        headers = {"Content-Type": "application/json"} | self._headers
+        limits = httpx.Limits(max_connections=None)
+        return httpx.AsyncClient(headers=headers, timeout=None, limits=limits, **self._options())
 
-def retry_after_s(header: str) -> float:
-    """The pause that a `Retry-After` asks for, in seconds or as a date; 0 if it is neither."""
-    with suppress(ValueError):
-        seconds = (
-            float(header) if header[:1].isdigit() else parsedate_to_datetime(header).timestamp() - time.time()
-        )
-        return min(seconds, MAX_RETRY_AFTER_S)
-    return 0.0
+    def _credentials(self) -> list[str]:
+        """The headers' values and the URL's login as they are sent, which an error's reply may quote."""
+        login = f"{self._url.username}:{self._url.password}".encode()
+        return [*self._headers.values(), base64.b64encode(login).decode()]
+
+    def _options(self) -> dict[str, Any]:
+        certificates = ssl.create_default_context()  # the system's
+        return {"verify": certificates, "trust_env": not _LOOPBACK.fullmatch(self._url.host)}
 
 
-def _parsed(reply: bytes) -> Any:
-    try:
-        return json.loads(reply)
-    except (ValueError, RecursionError):
-        raise ValueError(f"the server's reply is not JSON: {reply[:300]!r}") from None
+def _start_of(reply: bytes) -> str:
+    return redacted(reply.decode(errors="replace"))[:300]

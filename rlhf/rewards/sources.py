@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from models.errors import UserError
 from rlhf.config.given import Given
-from rlhf.config.reward import RewardSettings
+from rlhf.config.reward import RewardSettings, is_url
 from rlhf.plugins.loading import Folder, file_of, users_traceback
+from rlhf.plugins.outages import Outage
 from rlhf.plugins.runner import Failure, Plugin, Source
 from rlhf.rewards.contracts import CONTRACTS, Arguments, BadReturn, Grade, Signature, call, recognise
 
@@ -20,6 +21,7 @@ BUILT_IN = {
     "regex": "rlhf.rewards.graders:regex",
 }
 JUDGE = "judge"
+_SERVER_LIMIT_S = 3 * 86_400  # a server keeps `reward.timeout_s` and `reward.retry_s` itself
 _USUAL_NAMES = ("compute_score", "reward_func")  # verl's and OpenRLHF's
 
 type Outcome = list[Grade] | Failure
@@ -32,29 +34,18 @@ class Question(NamedTuple):
     arguments: Arguments
 
 
-def is_url(entry: str) -> bool:
-    return entry.startswith(("http://", "https://"))
-
-
-def source_of(entry: str, settings: RewardSettings) -> Source:
-    timeout_s, limit_name = settings.timeout_s, f"reward.timeout_s={settings.timeout_s:g}"
+def source_of(entry: str, settings: RewardSettings, headers: dict[str, str]) -> Source:
     if entry != JUDGE and not is_url(entry):
         place = "" if isinstance(entry, Given) else BUILT_IN.get(entry, entry).partition(":")[0]
-        return Source(place, partial(load_function, entry), timeout_s, limit_name)
+        limit_name = f"reward.timeout_s={settings.timeout_s:g}"
+        return Source(place, partial(load_function, entry), settings.timeout_s, limit_name)
     from rlhf.rewards.judge import Judge
     from rlhf.rewards.remote import Server
 
-    if entry == JUDGE:
-        server: Server = Judge(settings.judge, timeout_s, settings.headers)
-    else:
-        server = Server(entry, timeout_s, settings.headers)
+    server = Judge(settings, headers) if entry == JUDGE else Server(entry, settings, headers)
     server.check()
-    return Source(
-        "",
-        partial(_load_server, server, "url" if is_url(entry) else entry),
-        server.longest_call_s,
-        limit_name,
-    )
+    load = partial(_load_server, server, "url" if is_url(entry) else entry)
+    return Source("", load, _SERVER_LIMIT_S, "three days")
 
 
 def load_function(entry: str, folder: Folder) -> Plugin:
@@ -84,10 +75,10 @@ def _load_server(server: Any, name: str, folder: Folder) -> Plugin:
     signature = recognise(server, name)
 
     async def grade(question: Question) -> Outcome:
-        try:
-            return await _grade(server, signature, question)  # type: ignore[misc]
-        except (ValueError, ConnectionError) as error:
-            return Failure(str(error), timed_out=isinstance(error, ConnectionError), outage=True)
+        outcome = await _grade(server, signature, question)  # type: ignore[misc]
+        if isinstance(outcome, Failure):  # a reply of the wrong form
+            raise Outage(f"{server}: {outcome.text}")
+        return outcome
 
     return Plugin(grade, True, signature)
 

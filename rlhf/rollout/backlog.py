@@ -11,7 +11,7 @@ from models.errors import UserError
 from rlhf import console
 from rlhf.data.prompts import Prompt
 from rlhf.rollout.environment import Environment
-from rlhf.rollout.episode import Group
+from rlhf.rollout.episode import Episode, Group
 from rlhf.rollout.stored import episode_from, stored_episode
 from rlhf.secrets import masked
 from workers.rollout.response import seed_of
@@ -109,11 +109,21 @@ class Backlog:
             return
         stored_groups = (group for each in state["prompts"] for group in each["groups"])
         for group, stored in zip(self.groups, stored_groups, strict=True):
-            group.rounds = stored["rounds"]
-            for at, episode in enumerate(map(episode_from, stored["episodes"])):
-                # An outage that has stopped the run must not stop its resume too.
-                if not (episode.played and episode.played.has_failed):
-                    group.episodes[at] = episode
+            group.rounds, group.episodes = stored["rounds"], list(map(episode_from, stored["episodes"]))
+        self._forget_failures()
+
+    def _forget_failures(self) -> None:
+        """What has stopped the run must not stop its resume too, so such episodes are played again.
+
+        A few that the agent itself has failed stay, since an unbroken run trains on them.
+        """
+        ended = [each for group in self.groups for each in group.episodes if each.has_ended]
+        too_many = sum(bool(each.failures) for each in ended) > self._config.reward.max_failed * len(ended)
+        for group in self.groups:
+            group.episodes = [
+                Episode() if any(too_many or failure.outage for failure in each.failures) else each
+                for each in group.episodes
+            ]
 
     def _new(self, position: int, seed: int, step: int, rows: int) -> Admitted:
         (prompt,) = self._prompts.take(position, 1, self._config.run.seed)

@@ -10,12 +10,13 @@ import torch
 from rlhf.agents.episodes import Played
 from rlhf.agents.tree import Tree
 from rlhf.data.prompts import Prompt
+from rlhf.plugins.runner import Failure
 from workers.batch import Batch, common_length
 from workers.rollout.group import sample_numbers
 from workers.rollout.response import Response
 from workers.spec import Sampling
 
-# In the batch, an episode that has failed has one token, which is not trained on.
+# In the batch, an episode whose tokens are lost has one, which is not trained on.
 _NO_TREE = Tree(
     np.zeros(1, np.int32), np.zeros(1, bool), np.full(1, -1, np.int32), np.zeros(1, np.float32), 0
 )
@@ -26,6 +27,13 @@ class Episode(Response):
     """A response as far as it has come, or an agent's conversation once that has ended."""
 
     played: Played | None = None  # an agent's, whose tree is trained on in place of `ids`
+
+    @property
+    def failures(self) -> list[Failure]:
+        """Those of the agent, and of the reward functions that ran beside it."""
+        talk = self.played and self.played.conversation
+        grades = (talk.grade, *talk.live_grades.values()) if talk else ()
+        return [each for each in grades if isinstance(each, Failure)]
 
     @staticmethod
     def of_agent(played: Played) -> "Episode":

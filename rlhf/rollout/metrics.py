@@ -47,10 +47,11 @@ def agent_metrics(episodes: Sequence[Episode], batch: Batch) -> dict[str, float]
         sums.update(each.counts)
     apart, computed = sums.pop("tokens_apart", 0), len(batch.prompt_ids) + len(batch.response_ids)
     finished = sum(each.tree is not None for each in played)
+    failed = sum(bool(each.failures) for each in episodes)
     means = {
         name: total
         / (sums[name.removesuffix("seconds") + "calls"] if name.endswith("/seconds") else max(finished, 1))
         for name, total in sums.items()
     }
-    means |= {"failed": len(played) - finished, "tokens_saved": max(1 - computed / max(apart, 1), 0)}
+    means |= {"failed": failed, "tokens_saved": max(1 - computed / max(apart, 1), 0)}
     return {f"agent/{name}": value for name, value in means.items()}

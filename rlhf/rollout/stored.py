@@ -9,6 +9,8 @@ from pydantic import TypeAdapter
 
 from rlhf.agents.episodes import Played
 from rlhf.agents.tree import Tree
+from rlhf.console import printable
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 from rlhf.rollout.episode import Episode
 
@@ -18,11 +20,13 @@ _CONVERSATION = TypeAdapter(Conversation)
 
 def stored_episode(value: Any) -> Any:
     """`default` for `json.dumps`."""
-    if isinstance(value, Conversation):
-        return asdict(value)
-    if not isinstance(value, Episode | Played | Tree):  # such as a date in a message
+    if isinstance(value, Failure):
+        return asdict(value) | {"text": printable(value.text)}  # a traceback may quote a secret
+    if not isinstance(value, Episode | Played | Tree | Conversation):  # such as a date in a message
         return str(value)
     members = {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, Conversation):
+        return members
     arrays = {name: members[name].astype(_ARRAYS[name]) for name in _ARRAYS.keys() & members}
     if (routes := members.get("routes")) is not None:
         members["routes"] = [routes.dtype.str, routes.shape, b64encode(routes.tobytes()).decode()]

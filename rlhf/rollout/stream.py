@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from models.errors import UserError
+from models.errors import RunStopped, UserError
 from rlhf import console
 from rlhf.algorithms.algorithm import informative
 from rlhf.data.prompts import Prompt
@@ -86,15 +87,27 @@ class RolloutStream:
         return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
 
     def validate(self, step: int) -> dict[str, float]:
-        batch, _, metrics = self.evaluate(list(self._environment.val_prompts or ()), step)
+        prompts, metrics = list(self._environment.val_prompts or ()), {}
+        if not self._rewards.absent or self._config.val.shown or self._environment.agents:
+            *_, metrics = self.evaluate(prompts, step)
         if self._config.teacher.path:
-            forward = partial(
-                self._workers.trainers.forward, batch=batch, temperature=self._config.rollout.temperature
-            )
-            own, teachers = (forward(role).result()["logprobs"] for role in ("actor", "teacher"))
-            sampled = batch.per_token.get("mask", ...)
-            metrics["val/teacher_kl"] = float((own - teachers)[sampled].mean())
+            metrics["val/teacher_kl"] = self._teacher_kl(prompts, step)
         return self._without_absent_rewards(metrics)
+
+    def _teacher_kl(self, prompts: Sequence[Prompt], step: int) -> float:
+        """A mean log-ratio is a KL only over the policy's own samples, so these are never greedy or cut.
+
+        Every validation has the same seeds, so that two steps differ by their weights rather than by luck.
+        """
+        temperature = self._config.rollout.temperature
+        sampling = replace(self._environment.val_sampling, temperature=temperature, top_p=1.0)
+        groups = self._groups(prompts, sampling, step, ("teacher",))
+        for _ in self._play_to_the_end(groups):
+            pass
+        batch = batch_of(groups)
+        forward = partial(self._workers.trainers.forward, batch=batch, temperature=temperature)
+        own, teachers = (forward(role).result()["logprobs"] for role in ("actor", "teacher"))
+        return float((own - teachers)[batch.per_token.get("mask", ...)].mean())
 
     def _without_absent_rewards(self, metrics: dict[str, float]) -> dict[str, float]:
         if not self._rewards.absent:
@@ -176,14 +189,18 @@ class RolloutStream:
         step.advance(rows)
         with step.timed("reward"):  # a reward model runs only now, since it needs the trainers' devices
             (batch, *greedy), of_all = self._scored(taken, self._grading)
-        self._rewards.check(of_all, step.number)
+        scores, prompts = of_all[: len(batch)], [group.prompt for group in taken[0]]
+        try:
+            self._rewards.check(of_all, step.number)
+        except RunStopped:  # these samples show why
+            batch = batch.with_per_response(raw_reward=scores.reward)
+            step.samples = self.rows(prompts, batch, self._config.run.logged_samples)
+            raise
 
-        scores = of_all[: len(batch)]
         batch = batch.with_per_response(reward=scores.reward, unshaped_reward=scores.unshaped)
         if greedy:
             batch = batch.with_per_response(greedy_reward=of_all.reward[len(batch) :][batch.group])
         step.count_tokens(batch)
-        prompts = [group.prompt for group in taken[0]]
         failures = {name: step.metrics.get(name, 0) + n for name, n in failure_metrics(of_all).items()}
         if attempt == 0:  # a fair sample of the data, unlike what dynamic sampling keeps
             step.metrics |= self._metrics(prompts, batch, scores)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.console import printable
+from rlhf.data.nested import each_text
 from rlhf.data.prompts import Prompt
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
@@ -56,15 +57,22 @@ def sample_rows(
             }
         )
         if failure := failures[index]:
-            rows[-1] |= {"failure": "outage" if failure.outage else "code", "error": redacted(failure.text)}
+            rows[-1] |= {"failure": "outage" if failure.outage else "code", "error": _writable(failure.text)}
         if talk:
-            rows[-1] |= {"messages": talk.messages, "prompt_messages": talk.prompt_messages}
+            rows[-1]["response"] = redacted(rows[-1]["response"])  # it has the tools' results
+            rows[-1]["messages"] = each_text(talk.messages, _writable)
+            rows[-1]["prompt_messages"] = talk.prompt_messages
             rows[-1] |= {"tool_rewards": talk.tool_rewards} if talk.tool_rewards else {}
             mask, in_tree = batch["sampled"][start:stop].numpy(), np.zeros(len(ids), int)
             in_tree[mask] = versions[index]
             rows[-1] |= {"mask": mask.astype(int).tolist(), "after": batch["after"][start:stop].tolist()}
             rows[-1]["versions"] = in_tree.tolist()
     return rows
+
+
+def _writable(text: str) -> str:
+    """Without secrets, and with half a character, which UTF-8 cannot hold, as its escape."""
+    return redacted(text).encode(errors="backslashreplace").decode()
 
 
 class SampleFolder:

@@ -203,10 +203,18 @@ def test_an_agents_episode_comes_back_from_a_checkpoint_as_it_was():
     np.testing.assert_equal(asdict(after), asdict(before))
 
 
-def test_a_resume_plays_an_episode_again_that_had_failed(environment):
+@pytest.mark.parametrize(
+    ("grade", "others", "again"),
+    [
+        (Failure("down", outage=True), (1.0, {}), [0]),
+        (Failure("raised"), (1.0, {}), []),
+        (Failure("raised"), Failure("raised"), [0, 1]),  # more than reward.max_failed
+    ],
+)
+def test_a_resume_plays_those_episodes_again_that_would_stop_it(environment, grade, others, again):
     backlog = Backlog(environment)
     group = backlog.admit(1, 0)[0]
-    talks = [Conversation([], 0, [], grade=grade) for grade in (Failure("outage"), (1.0, {}))]
+    talks = [Conversation([], 0, [], grade=each) for each in (grade, others)]
     group.episodes = [Episode.of_agent(Played(None, talk)) for talk in talks]
     (resumed := Backlog(environment)).restore(backlog.snapshot()())
-    assert resumed.groups[0].unfinished == [0]
+    assert resumed.groups[0].unfinished == again

@@ -9,7 +9,7 @@ from rlhf import UserError, load_config
 from rlhf.rollout.environment import Environment
 from tests import oracle
 from tests.runs import metrics
-from tests.tiny import read_jsonl, tiny_tokenizer
+from tests.tiny import EOS, read_jsonl, tiny_tokenizer, write_jsonl
 from workers.batch import Batch
 
 
@@ -27,18 +27,35 @@ def gradient_norm(model, loss):
     return torch.nn.utils.get_total_norm(oracle.gradients(model, loss).values()).item()
 
 
+@torch.no_grad()
+def exact_kl(student, teacher):
+    """The KL over the whole vocabulary, as a mean over the positions of the student's answers to `w6 w7`."""
+    ids, generator, kls = torch.tensor([[6, 7]] * 256), torch.Generator().manual_seed(0), []
+    for _ in range(6):
+        own, teachers = ((x(ids).logits[:, -1] / 0.8).log_softmax(1) for x in (student, teacher))
+        teachers = teachers[:, : own.shape[1]]  # its vocabulary is padded
+        kls.append((own.exp() * (own - teachers)).sum(1))
+        ids = torch.cat([ids, own.exp().multinomial(1, generator=generator)], 1)
+        ids = ids[ids[:, -1] != EOS]
+    return torch.cat(kls).mean().item()
+
+
 @pytest.mark.slow
 def test_a_teacher_alone_gives_the_reverse_kls_gradient_and_the_kl_falls(cluster, task, tiny, tmp_path):
     teacher = tiny(seed=1, hidden_size=64, vocab_size=64, std=0.02)  # nearly uniform, so it is soon learnt
-    keys = [*distilling(task, teacher), task[1].replace("train", "val", 1), "algorithm.teacher_coef=0.5"]
-    keys += ["batch.samples_per_prompt=1", "batch.prompts=16", "actor.lr=3e-3", "val.temperature=0.8"]
-    cluster.run("train", *keys, "run.steps=10", f"run.dir={tmp_path}")
-    start, first, *_, last = metrics(tmp_path)
+    held_out = write_jsonl(tmp_path / "val.jsonl", [{"prompt": "w6 w7"}] * 128)
+    keys = [*distilling(task, teacher), f"data.val={held_out}", "algorithm.teacher_coef=0.5"]
+    keys += ["batch.samples_per_prompt=1", "batch.prompts=16", "actor.lr=3e-3"]
+    cluster.run("train", *keys, "run.steps=10", f"run.dir={tmp_path}/run")
+    start, first, *_, last = metrics(tmp_path / "run")
     assert not [name for name in last if "reward" in name and not name.startswith("time/")]
     assert last["actor/teacher_kl"] < 0.7 * first["actor/teacher_kl"]
     assert last["val/teacher_kl"] < start["val/teacher_kl"]
 
-    samples, student = read_jsonl(tmp_path / "samples/step_1.jsonl"), oracle.load(task[0].partition("=")[2])
+    student = oracle.load(task[0].partition("=")[2])
+    assert start["val/teacher_kl"] == pytest.approx(exact_kl(student, oracle.load(teacher)), abs=0.15)
+
+    samples = read_jsonl(tmp_path / "run/samples/step_1.jsonl")
     own, teachers = (
         oracle.outputs(x, batch_of(samples), 0.8)["logprobs"] for x in (student, oracle.load(teacher))
     )

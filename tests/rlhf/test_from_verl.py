@@ -96,6 +96,7 @@ def test_the_quickstart_keeps_its_kl_optimizer_length_and_validation(translate, 
         "run": {"steps": 29 * 15, "save_every": 10, "eval_every": 10, "trackers": []},
     }
     assert_settings(arguments, flatten(expected))
+    assert load(SCHEMAS["train"], arguments).run.keep > 29 * 15  # verl keeps every checkpoint
     assert "algorithm.kl_ctrl.kl_coef" in listed(output, "Not needed here")
     assert "actor.weight_decay=0.01" in listed(output, "From verl's defaults")
     keys = [each.partition("=")[0] for each in spelled(f"{QUICKSTART} data.train_files")]
@@ -392,3 +393,13 @@ def test_train_answers_a_verl_key_with_ours(override, words):
 def test_every_answer_is_a_key_of_ours():
     ours = {*keys_of(Config), "algorithm"}
     assert [key for key, _ in KNOWN.values() if key not in ours and key.rpartition(".")[0] not in ours] == []
+
+
+@pytest.mark.parametrize(("source", "penalty"), [("math_dapo", 0.5), ("openai/gsm8k", 1)])
+def test_the_overlong_penalty_keeps_its_weight_against_the_graders_range(
+    translate, tmp_path, source, penalty
+):
+    rows = write_jsonl(tmp_path / "train.jsonl", [{"prompt": "?", "data_source": source}] * 1024)
+    penalised = f"{DAPO} +{OVERLONG}.len=64 +reward.reward_kwargs.max_resp_len=512"
+    arguments, _ = translate(f"A.model.path=m data.train_files={rows} {penalised}")
+    assert_settings(arguments, {"reward.length_penalty": penalty})

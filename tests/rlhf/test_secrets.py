@@ -42,6 +42,9 @@ WAYS = [
     "reward.kwargs.api_key='${oc.env:UNSET_VARIABLE,@}'",
     "reward.fn='http://me:@@127.0.0.1:1/'",
     "reward.fn='http://127.0.0.1:1/?token=@'",
+    "reward.fn='http://127.0.0.1:1/hooks/@/reward'",
+    "reward.kwargs.judge='https://127.0.0.1/v1/@'",
+    "reward.headers=[{Authorization:@}]",
     "reward.headers.Authorization='Bearer @'",
 ]
 
@@ -72,6 +75,8 @@ def test_a_credential_is_not_stored_or_shown_and_may_change(way):
         "reward.kwargs.target_token=excellent",
         "reward.kwargs.auth_mode=anonymous",
         "reward.kwargs.judge='http://127.0.0.1/v1?metric=exact_match_normalised'",
+        "reward.kwargs.judge=http://127.0.0.1/deployments/Qwen2.5-72B-Instruct/get_reward_batch",
+        "reward.kwargs.table=http://h/OpenMathInstruct-2/resolve/0f1e2d3c4b5a6978/train-00001-of-32.csv",
         "reward.kwargs.eos_token='</s>'",
         "reward.kwargs.max_tokens=100000",
         "reward.kwargs.pass=0.5",

@@ -1,10 +1,14 @@
 """From verl's settings to ours, one subject at a time."""
 
 from fnmatch import fnmatchcase
+from itertools import islice
 from math import gcd, prod
+
+from pydantic import ValidationError
 
 from models.errors import UserError
 from rlhf.cli.from_verl.translation import Translation
+from rlhf.config.data import DataSettings
 from rlhf.config.loading import keys_of
 from rlhf.config.supervised import SFTConfig
 from rlhf.config.verl_keys import (
@@ -21,6 +25,7 @@ from rlhf.config.verl_keys import (
     ours_for,
     why_not_needed,
 )
+from rlhf.data.columns import find
 
 _PRESETS = {
     **{"gae": "ppo", "grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"},
@@ -32,6 +37,7 @@ _TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml"}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _REWARD_MANAGERS = ("naive", "batch", "prime", "dapo", "gdpo")  # they call the function as we do
 _SEGMENTS = 4  # verl interrupts a response whenever the clock says so
+_EVERY_CHECKPOINT = 1_000_000  # verl deletes none unless it is told to
 _MOST_ROUNDS = 10  # of dynamic sampling, where verl has no limit
 
 
@@ -95,13 +101,30 @@ def overlong_penalty(verl: Translation) -> None:
     limit = verl.ours["rollout.max_response_tokens"]
     if (buffer := limit - (verl[end] - verl[length])) > 0:
         penalty = verl[factor] * buffer / verl[length]
+        if not verl.ours.keys() & {"reward.fn", "reward.model"}:
+            penalty /= _reward_spread(verl)
         verl.put("reward.length_penalty", penalty, manager, enabled, factor)
         verl.put("reward.length_buffer", buffer / limit, length, end)
-        if not verl.ours.keys() & {"reward.fn", "reward.model"}:
-            verl.notes.append(
-                "On math_dapo and aime rows, right and wrong are 2 apart in verl and 1 here. There, "
-                f"reward.length_penalty={penalty / 2:g} keeps verl's balance of reward and penalty."
-            )
+
+
+def _reward_spread(verl: Translation) -> int:
+    """How far apart right and wrong are under verl's grader for the first rows. Ours are always 1 apart."""
+    from rlhf.data.rows import read_rows
+
+    try:
+        files = DataSettings(train=verl.ours.get("data.train")).train
+        rows = islice(read_rows(files, "data.train_files", "data_source", quiet=True), 1000)
+        sources = {str(find(row, "data_source", "")) for _, row in rows}
+    except (UserError, ValidationError):
+        sources = set()
+    if sources and all(source.startswith(("math_dapo", "aime")) for source in sources):
+        verl.notes.append("Right and wrong are 2 apart in verl and 1 here, so the length penalty is halved.")
+        return 2
+    verl.notes.append(
+        "On math_dapo and aime rows, right and wrong are 2 apart in verl and 1 here. If the data has those, "
+        "halve reward.length_penalty."
+    )
+    return 1
 
 
 def agent(verl: Translation) -> None:
@@ -385,7 +408,7 @@ def records(verl: Translation) -> None:
         else:
             verl.unsupported(f"an epoch's length is unknown; set {ours}", key)
     if "run.keep" not in verl.ours and verl.ours.get("run.save_every"):
-        verl.notes.append("verl keeps every checkpoint. Here the newest two stay, unless you set run.keep.")
+        verl.put("run.keep", _EVERY_CHECKPOINT, "trainer.max_actor_ckpt_to_keep")
     loggers = verl["trainer.logger"] if isinstance(verl["trainer.logger"], list) else [verl["trainer.logger"]]
     verl.put("run.trackers", [each for each in loggers if each in _TRACKERS], "trainer.logger")
     verl.put("run.project", verl[project], project)

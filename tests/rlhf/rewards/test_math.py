@@ -2,6 +2,7 @@
 
 import pytest
 
+from rlhf.rewards.graders import gsm8k
 from rlhf.rewards.math_grader import math
 
 # A right answer, and a wrong one that a careless reading would confuse with it.
@@ -86,3 +87,51 @@ def test_the_final_answer_decides(wording):
 )
 def test_other_wordings(response, answer, score):
     assert math(response, answer) == score
+
+
+# A spelling, its value, and what a careless reading makes of it.
+NUMERALS = [
+    ("3 1/2", "3.5", "3"),
+    ("-3 1/2", "-3.5", "-2.5"),
+    ("3 and 1/2", "3.5", "3"),
+    ("3½", "3.5", "3"),
+    ("½", "0.5", "1"),
+    ("1\u20442", "0.5", "1"),
+    ("1.5e3", "1500", "1.5"),
+    ("1.5E-3", "0.0015", "1.5"),
+    ("1e-7", "0.0000001", "0.0000002"),
+    ("\uff11\uff12", "12", "1"),
+    ("\u20135", "-5", "5"),
+    (r"1\,000", "1000", "0"),
+    ("1\u202f000", "1000", "1"),
+    ("2 million", "2000000", "2"),
+    (r"0.1\overline{6}", "1/6", "0.1"),
+    ("6÷4", "1.5", "6"),
+]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "value", "misreading"),
+    [*NUMERALS, ("1.5\u00d710³", "1500", "15"), ("2¹⁰", "1024", "2"), ("∛8", "2", "8")],
+)
+def test_a_number_counts_however_it_is_spelled(spelling, value, misreading):
+    for wording in "Answer: N", r"\boxed{N}", "So we need N.":
+        response = wording.replace("N", spelling)
+        assert (math(response, value), math(response, misreading)) == (1, 0), response
+    assert math(f"Answer: {value}", spelling) == 1
+
+
+@pytest.mark.parametrize(("spelling", "value", "misreading"), NUMERALS)
+def test_gsm8k_reads_the_same_spellings(spelling, value, misreading):
+    assert (gsm8k(f"#### {spelling}", value), gsm8k(f"#### {spelling}", misreading)) == (1, 0)
+
+
+def test_an_ambiguous_spelling_has_both_its_meanings():
+    assert [math(r"\boxed{2e-1}", answer) for answer in ("0.2", "2e - 1", "2")] == [1, 1, 0]
+    assert [math("The answers are 3 and 1/2.", answer) for answer in (r"3, \frac12", "3")] == [1, 0]
+
+
+def test_a_guess_does_not_count_in_reasoning_that_the_template_has_opened(judge):
+    words = ["<think>", "</think>", r"\boxed{5}"]
+    score = judge(None, [{"prompt": "<think>", "answer": "5"}], words, fn="math", in_process=True)
+    assert score(r"\boxed{5}", r"</think> \boxed{5}").reward.tolist() == [0, 1]

@@ -315,7 +315,7 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
         "from rlhf.rewards.sources import Question, source_of\n"
         "open('runs', 'a').write('x')\n"
         "from rlhf.config.reward import RewardSettings\n"
-        "pool = Pool([source_of('plugin.py:f', RewardSettings(timeout_s=600))], 1, 1, None)\n"
+        "pool = Pool([source_of('plugin.py:f', RewardSettings(timeout_s=600), {})], 1, 1, None)\n"
         "pool.submit([(0, Question(1, {'solution_str': ''}))])[0].result()\n"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -326,3 +326,18 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
             script.kill()
     assert eventually(lambda: is_gone(plugin) and is_gone(child))
     assert (tmp_path / "runs").read_text() == "x"
+
+
+def test_a_process_that_is_left_with_a_spinning_thread_is_replaced(judge, listed):
+    source = """
+    import asyncio, os
+    def spin():
+        while True: pass
+    async def f(solution_str):
+        if solution_str == "w8": await asyncio.to_thread(spin)
+        return os.getpid()
+    """
+    score = judge(source, timeout_s=0.3)
+    first, failed = listed(score("w7", "w8").reward)
+    assert failed is None and eventually(lambda: is_gone(int(first)))
+    assert score("w7").reward.item() == score("w7").reward.item() != first

@@ -3,28 +3,19 @@
 import json
 import runpy
 import socket
-import threading
+import time
 from collections import Counter
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler
 
 import pytest
+from pydantic import ValidationError
 
 from models.errors import UserError
 from rlhf.packages import ROOT
-
-
-@contextmanager
-def serving(handler):
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.seen, server.over = [], threading.Event()
-        server.host = f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.over.set()
-            server.shutdown()
+from rlhf.plugins import pool
+from rlhf.plugins.outages import outage_for
+from tests.rlhf.rewards.servers import answering, serving
 
 
 class Moody(BaseHTTPRequestHandler):
@@ -58,26 +49,59 @@ def test_the_request_and_the_reply(judge, listed):
     }
 
 
-def test_passing_faults_are_retried_and_lasting_ones_counted(judge, listed):
-    requests = {
-        "503 429 200": 3,
-        "stall 200": 2,
-        "hang-up cut 200": 3,
-        "500": 4,
-        "stall": 4,
-        "404": 1,
-        "307": 1,
-        "html": 1,
-    }
+def test_passing_faults_are_retried_and_lasting_ones_are_outages(judge, listed):
+    requests = {"503 429 200": 3, "stall 200": 2, "hang-up cut 200": 3, "404": 1, "307": 1, "html": 1}
     with serving(Moody) as server:
         rows = [{"prompt": "w6", "answer": moods} for moods in requests]
-        score = judge(
-            None, rows, fn=f"http://me:secret@{server.host}/?key=secret", timeout_s=0.5, concurrency=4
-        )
-        scores = score(*["w7"] * len(rows), group=list(range(len(rows))))
-    assert listed(scores.reward) == [5, 5, 5, None, None, None, None, None]
+        url = f"http://me:secret@{server.host}/secret?key=secret"
+        scores = judge(None, rows, fn=url, timeout_s=0.5, on_failure="lowest")(*["w7"] * 6, group=[*range(6)])
+    assert listed(scores.reward) == [5, 5, 5, None, None, None]
+    assert scores.outages.tolist() == [False] * 3 + [True] * 3
     assert Counter(request["labels"][0] for *_, request in server.seen) == requests
     assert server.host in scores.first_error and "secret" not in scores.first_error
+
+
+def test_a_server_that_stays_down_is_given_up_and_tried_again_in_the_next_step(judge, monkeypatch):
+    monkeypatch.setattr(pool, "GIVE_UP_AFTER", 2)
+    is_up = iter([True])
+    with answering(lambda _: {"rewards": [3]} if next(is_up, False) else (503, {})) as server:
+        score = judge(None, [{"prompt": "w6"}] * 50, fn=f"http://{server.host}", retry_s=0.3, concurrency=1)
+        scores = score(*["w7"] * 50, group=[*range(50)])
+        assert scores.outages.tolist() == [False] + [True] * 49 and len(server.seen) < 20
+        is_up = iter([True])
+        assert score("w7").reward.tolist() == [3]
+
+
+def test_all_requests_wait_as_long_as_one_was_asked_to(judge):
+    def answer(request):
+        if request is server.seen[0]:
+            return 429, {}, {"Retry-After": "1"}
+        time.sleep(0.3)  # so that the refusal comes first
+        return {"rewards": [3]}
+
+    with answering(answer) as server:
+        score = judge(None, [{"prompt": "w6"}] * 3, fn=f"http://{server.host}", concurrency=2)
+        assert score(*["w7"] * 3, group=[0, 1, 2]).reward.tolist() == [3] * 3
+    refused, _, *later = (request.time for request in server.seen)
+    assert len(later) == 2 and min(later) - refused >= 1
+
+
+def test_retry_after_may_be_a_date():
+    headers = [formatdate(time.time() + 60, usegmt=True), "7", "soon", None]
+    assert [outage_for("", 429, each).retry_after_s for each in headers] == pytest.approx(
+        [60, 7, 0, 0], abs=2
+    )
+
+
+def test_each_server_gets_its_own_headers(judge):
+    with answering(lambda _: {"rewards": [1]}) as first, answering(lambda _: {"rewards": [1]}) as second:
+        urls = [f"http://{first.host}", f"http://{second.host}"]
+        judge(fn=urls, headers=[{"X-Key": "one"}, {}])("w7")
+        with pytest.raises(ValidationError, match=r"reward\.headers"):
+            judge(fn=urls, headers={"X-Key": "whose"})
+        with pytest.raises(UserError, match=r"reward\.headers: X-Key"):
+            judge(fn=urls[0], headers={"X-Key": "two\nlines"})
+    assert [request.headers.get("X-Key") for request in first.seen + second.seen] == ["one", None]
 
 
 def test_an_absent_server_is_refused_on_entering(judge):
