@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from models.files import hub
 from models.files.adapters import Adapter
 from models.files.source import locate
 from models.files.storage import is_url
@@ -31,9 +32,15 @@ class Role:
     base_of: str | None = None  # this role has no weights: it is that role with its adapter off
 
     def local_folder(self) -> Path:
-        """Another node has its own copy of the working directory and its own hub cache."""
-        is_whole = self.folder.is_dir() and not is_url(self.path)  # a neighbour may be downloading it
-        return self.folder if is_whole else locate(self.path, self.key)
+        """Another node has its own copy of the working directory and its own hub cache.
+
+        `workers.model_files` has made that copy whole before any model is built.
+        """
+        if self.folder.is_dir() and not is_url(self.path):
+            return self.folder
+        if hub.is_snapshot(self.folder, self.path):
+            return hub.snapshot(self.path, commit=self.folder.name)
+        return locate(self.path, self.key)
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,9 @@ class WorkerSpec:
     micro_tokens: int | None = None
     rollout: RolloutSettings | None = None  # no engine without it
     context: int = 0  # the most tokens of a prompt with its response
-    step_samples: int = 1  # these two only guide the memory settings
+    step_samples: int = 1  # these three only guide the memory settings
     update_samples: int = 1
+    step_updates: int = 1  # of each trained role
 
     @property
     def engine_workers(self) -> int:

@@ -69,10 +69,11 @@ def peft_config(adapter: Adapter, transposed: bool) -> dict[str, Any]:
     return {"peft_type": "LORA", "r": adapter.rank, "lora_alpha": adapter.alpha, "fan_in_fan_out": transposed}
 
 
-def describe(folder: Path, adapter: Adapter, base: str, transposed: bool) -> None:
+def describe(folder: Path, adapter: Adapter, base: str, transposed: bool, commit: str | None = None) -> None:
     """Begin PEFT's config in an export. `write_adapter` adds what the tensors tell."""
     config: dict[str, Any] = {
         "base_model_name_or_path": base,
+        "revision": commit,  # of a base on the hub
         "task_type": "CAUSAL_LM",
         "inference_mode": True,
     }

@@ -1,34 +1,36 @@
 """A model's folder, config, tokenizer and stop tokens."""
 
 import copy
+import glob
 import json
-import re
 import shlex
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
-from models.files import storage
+from models.files import hub, storage
 from models.files.language_model import language_config
+from models.files.weights import SINGLE_FILE, WEIGHT_FILES, indexed_files, weight_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "additional_chat_templates/*.jinja")
 
 
 def locate(path: str, key: str, weights: bool = True) -> Path:
     """The folder of a local model, or of one on the hub or at a URL after downloading it."""
     folder = Path(path.removeprefix("file://")).expanduser()
-    patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
     if storage.is_url(path):
-        folder = storage.fetch(path, key, patterns)
+        folder = storage.fetch(path, key, _SMALL_FILES)
+        if weights:
+            listed = map(glob.escape, indexed_files(folder))
+            folder = storage.fetch(path, key, [*_SMALL_FILES, WEIGHT_FILES, *listed])
     elif not folder.is_dir():
-        if not _is_hub_id(path):
+        if not hub.is_hub_id(path):
             raise UserError(f"{key}: there is no folder {path}")
-        folder = _download(path, key, patterns)
+        folder = _download(path, key, weights)
     if not (folder / "config.json").is_file():
         raise UserError(f"{key}: {path} has no config.json; it must hold a model in Hugging Face format")
     if weights and not any(folder.glob("*.safetensors")):
@@ -47,27 +49,28 @@ def _conversion(path: str, folder: Path) -> str:
         "getattr(t, kinds[0]).from_pretrained(path).save_pretrained('converted'); "
         "t.AutoTokenizer.from_pretrained(path).save_pretrained('converted')"
     )
-    return f'python -c "{script}" {shlex.quote(path if _is_hub_id(path) else str(folder))}'
+    source = hub.repository(path) if hub.is_hub_id(path) else str(folder)
+    return f'python -c "{script}" {shlex.quote(source)}'
 
 
-def _is_hub_id(path: str) -> bool:
-    """`runs/mistyped` has the shape of a hub id, but is none where `runs` exists."""
-    return bool(_HUB_ID.fullmatch(path)) and not Path(Path(path).parts[0]).exists()
+def _download(name: str, key: str, weights: bool) -> Path:
+    files = hub.list_files(name, key)
+    folder = hub.snapshot(name, hub.COMMITS[name])
+    hub.complete(folder, name, key, _matching(files, *_SMALL_FILES))
+    if weights:
+        listed = [] if SINGLE_FILE in files else indexed_files(folder)
+        hub.complete(folder, name, key, {*_matching(files, WEIGHT_FILES), *listed})
+    return folder
 
 
-def _download(name: str, key: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def used_files(folder: Path) -> list[str]:
+    """The names of those files in a model's folder that are ever read."""
+    weights = [str(file.relative_to(folder)) for file in weight_files(folder)]
+    return _matching(storage.files_in(folder), *_SMALL_FILES) + weights
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:
-        reason = " ".join(str(error).split())[:1000]  # the first line has only the status
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
-            reason += (
-                " If the model is gated or private, ask for access on its page, and set HF_TOKEN to a "
-                "token of that account."
-            )
-        raise UserError(f"{key}: {name} is no folder, and the hub did not supply it: {reason}") from error
+
+def _matching(files: Iterable[str], *patterns: str) -> list[str]:
+    return [file for file in files if any(PurePath("/", file).match(f"/{each}") for each in patterns)]
 
 
 def read_config(folder: Path, overrides: dict[str, Any], key: str, whole: bool = False) -> "PreTrainedConfig":

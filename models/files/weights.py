@@ -1,6 +1,8 @@
 """Weight files in Hugging Face's safetensors layout, single or sharded."""
 
+import hashlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,11 +15,13 @@ from torch import Tensor
 
 from models.errors import UserError
 from models.files import gptq
+from models.files.storage import is_inside
 
 VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
 ROUTER_BIAS = "e_score_correction_bias"
+SINGLE_FILE, WEIGHT_FILES = "model.safetensors", "model*.safetensors"
 _EXPERT = re.compile(r"\.experts\.\d")
-_SINGLE = "model.safetensors"
+_PROBES, _PROBE_BYTES = 256, 4096
 _INDEX = "model.safetensors.index.json"
 
 
@@ -30,19 +34,45 @@ def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if name.endswith(ROUTER_BIAS) else dtype
 
 
+def indexed_files(folder: Path) -> list[str]:
+    """The names of the files that the folder's index lists, if it has one."""
+    if not (path := folder / _INDEX).exists():
+        return []
+    try:
+        files = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        if outside := [file for file in files if not is_inside(file)]:
+            raise ValueError(f"{outside[0]} is outside the folder")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"cannot read the weights in {path}: {error}") from error
+    return files
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that are there. The hub's index comes with the config, where only that is downloaded."""
+    listed = [] if (folder / SINGLE_FILE).exists() else indexed_files(folder)
+    return sorted({*folder.glob(WEIGHT_FILES), *filter(Path.exists, map(folder.joinpath, listed))})
+
+
 def has_weights(folder: Path) -> bool:
-    """The hub's index comes with the config, where only that is downloaded, so it does not count."""
-    return any(folder.glob("model*.safetensors"))
+    return bool(weight_files(folder))
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart wherever they lie, from their config and evenly spaced pieces of their weights."""
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in weight_files(folder):
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
+                digest.update(os.pread(file.fileno(), _PROBE_BYTES, offset))
+    return digest.hexdigest()
 
 
 def open_weights(folder: Path) -> dict[str, Any]:
     """Every tensor by name, as a lazy slice: indexing one reads only that part from the disk."""
-    path = folder / _SINGLE
+    path = folder / SINGLE_FILE
+    files = [SINGLE_FILE] if path.exists() else indexed_files(folder) or [SINGLE_FILE]
     try:
-        files = [_SINGLE]
-        if not path.exists():
-            path = folder / _INDEX
-            files = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
         tensors: dict[str, Any] = {}
         for file in files:
             opened = safe_open(path := folder / file, framework="pt")
@@ -92,7 +122,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], file_byte
 
     weight_map: dict[str, str] = {}
     for index, names in enumerate(written):
-        file = _SINGLE if len(written) == 1 else f"model-{index + 1:05}-of-{len(written):05}.safetensors"
+        file = SINGLE_FILE if len(written) == 1 else f"model-{index + 1:05}-of-{len(written):05}.safetensors"
         (folder / f"part{index}").rename(folder / file)
         weight_map |= dict.fromkeys(names, file)
     if len(written) > 1:

@@ -1,7 +1,5 @@
 """The model being trained, as the controller knows it: config and tokenizer, but no weights."""
 
-import hashlib
-import os
 import random
 import shutil
 import tempfile
@@ -13,9 +11,15 @@ from typing import Any, Literal, Self
 from models.errors import UserError
 from models.families import is_quantised, is_transposed, require_supported
 from models.families.weights import has_head_of_its_own
-from models.files import adapters, storage
+from models.files import adapters, hub, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
-from models.files.export import add_transformers_4_names, name_base, write_stop_ids
+from models.files.export import (
+    add_transformers_4_names,
+    copy_sentencepiece_files,
+    drop_prediction_layers,
+    name_base,
+    write_stop_ids,
+)
 from models.files.language_model import is_multimodal, processor_files
 from models.files.source import (
     beyond_embedding,
@@ -25,13 +29,12 @@ from models.files.source import (
     stop_ids,
     without_quantization,
 )
+from models.files.weights import fingerprint  # noqa: F401
 from models.settings import ModelSettings
 from rlhf import console
 from rlhf.secrets import masked
 from workers.settings import AdamSettings
 from workers.spec import Role
-
-_PROBES, _PROBE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,9 @@ class Policy:
         """Write all of a Hugging Face model but its weights."""
         config = without_quantization(self.config)
         config.dtype = dtype
-        base = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path)
+        base, commit = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path), None
+        if hub.is_snapshot(self.folder, self.path):
+            base, commit = hub.repository(self.path), self.folder.name
         # A reward model is the language model alone.
         if is_multimodal(self.folder) and not config.architectures[0].endswith("Classification"):
             whole = without_quantization(read_config(self.folder, {}, "model.path", whole=True))
@@ -105,18 +110,20 @@ class Policy:
                 {"text_config": config, "dtype": dtype, "tie_word_embeddings": config.tie_word_embeddings}
             )
             whole.save_pretrained(folder)
-            name_base(folder, base)
+            name_base(folder, f"{base}@{commit}" if commit else base)
             for file in processor_files(self.folder):
                 shutil.copyfile(file, folder / file.name)
         else:
             config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        copy_sentencepiece_files(self.folder, folder)
         if (generation := self.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
         write_stop_ids(folder, self.stop_ids)
         add_transformers_4_names(folder)
+        drop_prediction_layers(folder)
         if self.adapter:
-            adapters.describe(folder, self.adapter, base, is_transposed(config))
+            adapters.describe(folder, self.adapter, base, is_transposed(config), commit)
 
 
 def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) -> Adapter | None:
@@ -140,14 +147,3 @@ def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) ->
             f"model.soft_prompt.text has {len(ids)} tokens; it needs 1 to model.soft_prompt.tokens ({count})"
         )
     return SoftPrompt(tuple((ids * count)[:count]))
-
-
-def fingerprint(folder: Path) -> str:
-    """Tells models apart wherever they lie, from their config and evenly spaced pieces of their weights."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in sorted(folder.glob("model*.safetensors")):
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            for offset in range(0, size, max(_PROBE_BYTES, size // _PROBES)):
-                digest.update(os.pread(file.fileno(), _PROBE_BYTES, offset))
-    return digest.hexdigest()

@@ -43,6 +43,7 @@ def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerS
         context,
         step_samples=sizes.prompts * sizes.samples_per_prompt,
         update_samples=sizes.mini_batch_prompts * sizes.samples_per_prompt,
+        step_updates=sizes.passes * -(-sizes.prompts // sizes.mini_batch_prompts),
     )
 
 
