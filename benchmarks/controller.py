@@ -119,6 +119,7 @@ def main() -> None:
     met = True
     with (
         tempfile.TemporaryDirectory() as place,
+        patch.object(launch, "_import_libraries", lambda *_: None),
         patch.object(launch, "_start", start_without_models),
         patch.object(weight_sync, "_load_own_engine", no_sync),
     ):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rlhf.api import Workers
     from rlhf.cli.evaluate import evaluate
     from rlhf.config.loading import load_config
+    from rlhf.plugins.outages import Outage
     from rlhf.ppo import train
     from rlhf.runs.checkpoints import export
     from rlhf.supervised.methods import dpo, rm, sft
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "Outage",
     "RunError",
     "UserError",
     "Workers",
@@ -40,6 +42,7 @@ _HOMES = {
     "rlhf.api": ("Workers",),
     "rlhf.config.loading": ("load_config",),
     "rlhf.cli.evaluate": ("evaluate",),
+    "rlhf.plugins.outages": ("Outage",),
     "rlhf.ppo": ("train",),
     "rlhf.runs.checkpoints": ("export",),
     "rlhf.supervised.methods": ("dpo", "rm", "sft"),

@@ -74,6 +74,10 @@ class Session:
             with self._working(f"Loading the models on {self._size} {device} worker(s)"):
                 shared = not storage.is_remote(self.folder.home)
                 workers = Deployment(self._spec, cluster, self.folder.logs, "rlhf", shared)
+            if workers.splits_tp:
+                console.warn(
+                    "the nodes are too small for parallel.tp or rollout.tp, so it crosses the network"
+                )
             yield stack.enter_context(workers)
 
     def _working(self, text: str) -> AbstractContextManager:

@@ -2,10 +2,11 @@
 
 import gc
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from math import lcm
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,11 +16,14 @@ from torch.distributed import PrefixStore
 from models.families.engines import require_cpu_kernels, require_samplable
 from models.files.adapters import prefix_length
 from models.files.source import load_tokenizer
+from models.files.storage import private_cache
 from workers.cluster import process
 from workers.cluster.actors import Actors
 from workers.cluster.connection import Cluster
+from workers.cluster.placement import blocks_for, spans_hosts
 from workers.machine import require_usable_gpu
 from workers.memory.resolve import MemorySettings, gpu_bytes, resolve_memory
+from workers.model_files import provide_models
 from workers.rollout.group import EngineGroup
 from workers.spec import WorkerSpec
 from workers.training.group import TrainerGroup
@@ -42,7 +46,7 @@ class Deployment:
         first_import: str = "workers",
         shared: bool = True,
     ) -> None:
-        """`shared` says that every node must see `logs`. Otherwise each keeps its own under that path."""
+        """`shared` says that every node must see `logs`. Otherwise it lies in each node's own cache."""
         if spec.rollout:
             require_samplable(spec.roles["actor"].config, cluster.on_gpus)
             if not cluster.on_gpus:
@@ -51,22 +55,24 @@ class Deployment:
                 )
         self.size = size = cluster.workers
         trainers, engine_tp = size - spec.engine_workers, spec.rollout.tp if spec.rollout else 1
-        together = spec.parallel.tp if spec.engine_workers else lcm(spec.parallel.tp, engine_tp)
-        bundles = [together] * (trainers // together) + [engine_tp] * (spec.engine_workers // engine_tp)
-        self._actors = actors = Actors(cluster, bundles, first_import, logs)
-        with tempfile.NamedTemporaryFile(dir=logs) as marker:
-            actors.run(process.open_log, [(Path(marker.name), rank, shared) for rank in range(size)])
+        blocks = blocks_for(spec.parallel, size, spec.engine_workers, engine_tp)
+        self._actors = actors = Actors(cluster, blocks, first_import, logs)
+        self.seats = actors.seats
+        self.splits_tp = spans_hosts(actors.seats, blocks)  # whether a tensor-parallel group spans hosts
+        _open_logs(actors, logs, shared)
         if cluster.on_gpus:
             actors.run(require_usable_gpu, [(spec.rollout is not None,)] * size)
 
-        # Every rank works the settings out, so that all import Megatron at the same time.
+        provide_models(actors, spec.roles.values())
+        has_engine = [bool(spec.rollout) and (rank >= trainers or trainers == size) for rank in range(size)]
+        actors.run(_import_libraries, [(rank < trainers, has_engine[rank]) for rank in range(size)])
+
         smallest_gpu = min(actors.run(gpu_bytes, [()] * size))
-        self.memory: MemorySettings = actors.run(
-            _resolve_memory, [(spec, size, smallest_gpu, cluster.settings.gpu_bytes)] * size
-        )[0]
+        (memory,) = actors.run(resolve_memory, [(spec, size, smallest_gpu, cluster.settings.gpu_bytes)])
+        self.memory: MemorySettings = memory
         spec = self.memory.spec
 
-        nodes = actors.run(process.node, [()] * size)
+        nodes = [seat.node for seat in actors.seats]
         (address,) = actors.run(process.listen, [()])
         timeout_s = cluster.settings.timeout_s
         replicas = actors.run(
@@ -119,9 +125,26 @@ def _build_engine(spec: WorkerSpec) -> "Engine":
     )
 
 
-def _resolve_memory(spec: WorkerSpec, size: int, actual: int, named: int) -> MemorySettings:
-    gc.disable()  # the imports make a million objects that live for the whole run; `_start` ends this
-    return resolve_memory(spec, size, actual, named)
+def _open_logs(actors: Actors, logs: Path, shared: bool) -> None:
+    ranks = range(actors.size)
+    if not shared:
+        actors.run(process.open_local_log, [(logs.relative_to(private_cache()), rank) for rank in ranks])
+        return
+    with tempfile.NamedTemporaryFile(dir=logs) as marker:
+        actors.run(process.open_log, [(Path(marker.name), rank) for rank in ranks])
+
+
+def _import_libraries(is_trainer: bool, has_engine: bool) -> None:
+    if is_trainer:
+        # Megatron takes seconds to import these where they are installed, for features that we do not use.
+        hidden = [name for name in ("flashinfer", "wandb") if name not in sys.modules]
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+        import_module("workers.training.rank")
+        for name in hidden:
+            del sys.modules[name]
+    if has_engine:
+        import_module("workers.rollout.engine")
+    gc.freeze()  # or each of the full collections in vLLM's start would go through all that
 
 
 def _start(
@@ -136,9 +159,11 @@ def _start(
     process.share_cores(neighbours)
     store = process.meet(address, rank, size, timeout_s)
     if is_trainer:
+        from workers.training.communicators import connect_groups
         from workers.training.rank import join_groups
 
         join_groups(PrefixStore("trainers", store), own_rank, own_size, spec.parallel, timeout_s)
+        connect_groups()
         held["trainer"], held["engine"] = build_rank(spec)
     else:
         process.join_world(PrefixStore("engines", store), own_rank, own_size, timeout_s)

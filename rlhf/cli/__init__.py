@@ -1,6 +1,7 @@
 """The `rlhf` command. It imports a command's libraries only once that command's settings are right."""
 
 import argparse
+import gc
 import os
 import sys
 import traceback
@@ -70,7 +71,17 @@ def _run(name: str, argv: Sequence[str]) -> None:
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ.update(quiet | dict(os.environ))
-    resolve_name(function)(*arguments)
+    _import(function)(*arguments)
+
+
+def _import(function: str) -> Callable:
+    """The libraries make objects that live on, which Python would search for garbage again and again."""
+    gc.disable()
+    try:
+        return resolve_name(function)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _settings_of_its_run(file: str) -> Callable | None:

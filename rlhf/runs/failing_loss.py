@@ -11,7 +11,7 @@ from torch import Tensor
 from models.errors import RunStopped, UserError
 from rlhf.plugins.loading import users_traceback
 from workers.batch import Batch, Loss
-from workers.cluster.actors import _out_of_memory
+from workers.cluster.actors import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Guarded:
             value, metrics = self.loss(outputs, batch)
             return value.reshape(()), {name: torch.as_tensor(x).reshape(()) for name, x in metrics.items()}
         except (Exception, SystemExit) as error:
-            if _out_of_memory(repr(error)):  # on this rank alone, which may be one that reports no metrics
+            if is_out_of_memory(repr(error)):  # on this rank alone, which may be one that reports no metrics
                 raise
             is_a_mistake = isinstance(error, UserError)
             failure = LossFailure(str(error) if is_a_mistake else users_traceback(error), is_a_mistake)

@@ -60,8 +60,8 @@ def test_storage_that_a_node_cannot_see_is_named(tmp_path, monkeypatch):
     from workers.cluster import process
 
     monkeypatch.setattr(process, "_STORAGE_WAIT_S", 0.1)
-    monkeypatch.setattr(process.ray.util, "get_node_ip_address", lambda: "127.0.0.1")
-    with pytest.raises(UserError, match=rf"run.dir: the node .* cannot see {tmp_path}"):
+    monkeypatch.setattr(process.Seat, "here", lambda: process.Seat("id", (), "far", "127.0.0.2"))
+    with pytest.raises(UserError, match=rf"run.dir: .*far \(127.0.0.2\).*{tmp_path}"):
         process.open_log(tmp_path / "marker", 0)
 
 

@@ -68,13 +68,14 @@ from pathlib import Path
 from models.errors import UserError
 from workers.cluster.actors import Actors
 from workers.cluster.connection import connect
+from workers.cluster.placement import Block
 from workers.launch import Deployment
 from workers.settings import ClusterSettings, ParallelSettings
 from workers.spec import WorkerSpec
 
 torch.cuda.device_count = lambda: 2  # as NVML would
 with connect(ClusterSettings(), 2) as cluster:
-    actors = Actors(cluster, [1] * cluster.workers, "workers", Path(sys.argv[1]))
+    actors = Actors(cluster, [Block(cluster.workers)], "workers", Path(sys.argv[1]))
     seen = actors.run(os.getenv, [("CUDA_VISIBLE_DEVICES",)] * 2)
     actors.close()
     try:
@@ -95,7 +96,7 @@ def test_ranks_get_a_gpu_each_and_refuse_one_that_only_ray_counts(tmp_path):
         text=True,
     )
     seen, refusal = output_as_json(output)
-    assert sorted(seen) == ["70", "71"]
+    assert seen == ["70", "71"]
     assert "cannot train on its GPU" in refusal and "driver 580" in refusal
 
 
@@ -104,6 +105,7 @@ import json, os, sys
 from pathlib import Path
 from workers.cluster.actors import Actors
 from workers.cluster.connection import connect
+from workers.cluster.placement import Block
 from workers.settings import ClusterSettings
 
 def look():
@@ -111,7 +113,7 @@ def look():
     return dict(os.environ), [vllm.envs.VLLM_CACHE_ROOT, triton.knobs.cache.dir]
 
 with connect(ClusterSettings(), 1) as cluster:
-    actors = Actors(cluster, [1] * cluster.workers, "workers", Path(sys.argv[1]))
+    actors = Actors(cluster, [Block(cluster.workers)], "workers", Path(sys.argv[1]))
     variables, caches = actors.run(look, [()])[0]
     actors.close()
 print(json.dumps([{name: variables.get(name) for name in [*sys.argv[2:], "HOME"]}, caches]))

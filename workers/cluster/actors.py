@@ -1,4 +1,4 @@
-"""Ray actors, one for each device: their placement, calls to all of them, and their failures."""
+"""Ray actors, one for each device: their start, calls to all of them, and their failures."""
 
 import re
 import secrets
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from models.errors import RunError, UserError
-from workers.cluster import environment, heartbeat
+from workers.cluster import environment, heartbeat, placement
 from workers.cluster.connection import Cluster
 
 _MEMORY_ADVICE = (
@@ -51,15 +52,18 @@ class Pending[Result]:
         return Pending(self.ranks, self.phase, lambda: convert(self.result()))
 
 
-def _host() -> Any:
+def _worker_class() -> Any:
     # A local class travels by value. One that Ray had to import could come from a user's own `workers`.
-    class Host:
+    class Worker:
         def __init__(self, variables: dict[str, str], first_import: str) -> None:
+            import gc
             import importlib
             import os
 
+            gc.disable()  # the imports make a million objects that live on; building the models ends this
             os.environ.update(variables)
             os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+            os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # its buffers come with the communicator
             os.environ.setdefault("VLLM_HOST_IP", ray.util.get_node_ip_address())
             if gpus := ray.get_gpu_ids():  # Ray does this too, unless a RAY_EXPERIMENTAL_NOSET_* is set
                 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
@@ -69,46 +73,41 @@ def _host() -> Any:
             return function(*arguments)
 
     # Ray's head would otherwise remember every call, and grow for thousands of steps.
-    return ray.remote(enable_task_events=False)(Host)
+    return ray.remote(enable_task_events=False)(Worker)
 
 
 class Actors:
     """Two threads may call different ranks at once."""
 
-    def __init__(self, cluster: Cluster, bundles: Sequence[int], first_import: str, logs: Path) -> None:
-        """The ranks of each bundle share a node. `first_import` makes these packages importable."""
+    def __init__(
+        self, cluster: Cluster, blocks: Sequence[placement.Block], first_import: str, logs: Path
+    ) -> None:
+        """`first_import` makes these packages importable."""
         self.size, self._timeout_s = cluster.workers, cluster.settings.timeout_s
         self._cluster, self._stacks_log = cluster, logs / "stacks.log"
-        self._actors: list[Any] = []
+        self.seats: list[placement.Seat] = []
         self._listener: heartbeat.Listener | None = None
         self._head_heard = time.monotonic()
         self._failure: Exception | None = None  # the first, of either thread
         self._lock = threading.Lock()
-        each, together = {"CPU": 1, "GPU": 1} if cluster.on_gpus else {"CPU": 1}, max(bundles)
-        resources = [dict.fromkeys(each, ranks) for ranks in bundles]
-        self._placement: Any = ray.util.placement_group(resources, strategy="PACK")
-        # Even free resources take a moment to be granted.
-        if not self._placement.wait(max(cluster.settings.wait_s, 5)):
-            self.close()
-            raise UserError(_shortage(cluster, list(each), together))
-        nodes = ray.util.placement_group_table(self._placement)["bundles_to_node_id"]
+        self._placement, bundles = placement.reserve(cluster, blocks)
         variables = environment.FIXED | cluster.environment
-        if together > 1:  # the overlap of tensor parallelism needs kernels to start in order
+        if any(block.tp > 1 for block in blocks):  # its overlap needs kernels to start in order
             variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if not cluster.on_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = "-1"  # vLLM takes "" to mean that a GPU comes later
-        host = _host().options
-        by_node = sorted(nodes, key=nodes.get)  # so that neighbouring ranks share a node
-        for ranks in bundles:
-            by_node.remove(bundle := next(index for index in by_node if bundles[index] == ranks))
-            where = PlacementGroupSchedulingStrategy(self._placement, bundle)
-            placed = host(num_cpus=1, num_gpus=each.get("GPU", 0), scheduling_strategy=where)
-            self._actors += [placed.remote(variables, first_import) for _ in range(ranks)]
+        worker = partial(_worker_class().options, num_cpus=1, num_gpus=int(cluster.on_gpus))
+        places = [PlacementGroupSchedulingStrategy(self._placement, bundle) for bundle in bundles]
+        self._actors = [worker(scheduling_strategy=each).remote(variables, first_import) for each in places]
+        seats = self.run(placement.Seat.here, [()] * self.size)
+        order = placement.in_order(seats, blocks)
+        self._actors, self.seats = [self._actors[at] for at in order], [seats[at] for at in order]
         self.run(environment.use_local_caches, [()] * self.size)
+        self.run(environment.use_interface_of, [(seat.address,) for seat in self.seats])
         group, stall_s = secrets.token_hex(8), cluster.settings.stall_s
         keys = [f"{group}/{rank}" for rank in range(self.size)]
         self.run(heartbeat.start_beating, [(key, stall_s, cluster.on_gpus) for key in keys])
-        self._listener = heartbeat.Listener(keys, stall_s)
+        self._listener = heartbeat.Listener(keys)
 
     def start(
         self,
@@ -172,13 +171,31 @@ class Actors:
     def _require_progress(self, ranks: list[int], phase: str, started: float) -> None:
         waited_s, fault = time.monotonic() - started, None
         if self._listener and self._hears_head(self._listener) and waited_s > self._cluster.settings.stall_s:
-            fault = self._listener.hang(ranks)
+            fault = self._hang(self._listener, ranks)
         if waited_s > self._timeout_s:
-            fault = f"ranks {ranks} did not answer in cluster.timeout_s={self._timeout_s:g}"
+            fault = f"{self._named(ranks)} did not answer in cluster.timeout_s={self._timeout_s:g}"
         if fault:
             with suppress(OSError), self._stacks_log.open("a") as log:
                 log.write(f"{time.ctime()}: {phase}: {fault}\n{self._listener and self._listener.stacks()}\n")
             raise WorkerLost(f"{phase}: {fault}. Every rank's stack is in {self._stacks_log}.")
+
+    def _hang(self, listener: heartbeat.Listener, ranks: list[int]) -> str | None:
+        """In words, which ranks hang: those that have stopped beating, or these if none of them works."""
+        limit = f"cluster.stall_s={(stall_s := self._cluster.settings.stall_s):g}"
+        if frozen := listener.silent_for(stall_s):
+            return f"{self._named(frozen)} gave no sign of life for {limit}"
+        if listener.are_idle_for(stall_s, ranks):
+            return f"{self._named(ranks)} did nothing for {limit}"
+        return None
+
+    def _named(self, ranks: Iterable[int]) -> str:
+        """Such as `rank 1 on a (10.0.0.1) and ranks 2, 3 on b (10.0.0.2)`."""
+        by_host: dict[str, list[str]] = {}
+        for rank in sorted(set(ranks)):
+            by_host.setdefault(f" on {self.seats[rank]}" if self.seats else "", []).append(str(rank))
+        return " and ".join(
+            f"rank{'s' * (len(own) > 1)} {', '.join(own)}{host}" for host, own in by_host.items()
+        )
 
     def share_done(self) -> float:
         """Of the trainers' present call, as of their last heartbeat."""
@@ -196,7 +213,7 @@ class Actors:
 
     def _diagnose(self, rank: int, error: RayError) -> Exception:
         if not isinstance(error, RayTaskError):
-            return _lost(rank, error)
+            return _lost(self._named([rank]), error)
         if isinstance(error.cause, UserError):
             return UserError(str(error.cause))
         # A death shows on the others as a broken connection, sometimes before Ray reports it.
@@ -206,14 +223,15 @@ class Actors:
             try:
                 ray.get(probe)
             except RayError as death:
-                return _lost(probes.index(probe), death)
+                return _lost(self._named([probes.index(probe)]), death)
         summary = f"{type(error.cause).__name__}: {error.cause}"
-        advice = f"\n{_MEMORY_ADVICE}" if _out_of_memory(summary) else ""
+        advice = f"\n{_MEMORY_ADVICE}" if is_out_of_memory(summary) else ""
         # Ray takes longer to notice a node that has vanished than its peers' sockets do.
         broken = any(
             sign in summary for sign in ("Connection closed by peer", "Connection reset", "ncclRemote")
         )
-        return (WorkerLost if broken else WorkerError)(f"rank {rank}: {summary}{advice}\n\n{_plain(error)}")
+        kind = WorkerLost if broken else WorkerError
+        return kind(f"{self._named([rank])}: {summary}{advice}\n\n{_plain(error)}")
 
     def close(self, ray_is_gone: bool = False) -> None:
         placed, actors, self._actors = self._placement, self._actors, []
@@ -228,10 +246,10 @@ class Actors:
             ray.util.remove_placement_group(placed)
 
 
-def _lost(rank: int, error: RayError) -> WorkerError:
+def _lost(rank: str, error: RayError) -> WorkerError:
     if isinstance(error, ray.exceptions.OutOfMemoryError):
-        return WorkerError(f"rank {rank} was killed because its node ran out of memory.\n{_MEMORY_ADVICE}")
-    return WorkerLost(f"rank {rank} died.\n\n{error}")
+        return WorkerError(f"{rank} was killed because its node ran out of memory.\n{_MEMORY_ADVICE}")
+    return WorkerLost(f"{rank} died.\n\n{error}")
 
 
 def _plain(error: RayError) -> str:
@@ -239,22 +257,7 @@ def _plain(error: RayError) -> str:
     return re.sub(r"\x1b\[\d+m", "", str(error))
 
 
-def _out_of_memory(text: str) -> bool:
+def is_out_of_memory(text: str) -> bool:
     return any(
         sign in text.lower() for sign in ("out of memory", "allocate memory", "memoryerror", "memory utiliz")
-    )
-
-
-def _shortage(cluster: Cluster, kinds: list[str], together: int) -> str:
-    free, total = ray.available_resources(), ray.cluster_resources()
-    amounts = "; ".join(
-        f"{kind}s: {cluster.workers} needed, {free.get(kind, 0):g} free of {total.get(kind, 0):g}"
-        for kind in kinds
-    )
-    grouping = (
-        f" They are needed {together} to a node, for parallel.tp and rollout.tp." if together > 1 else ""
-    )
-    return (
-        f"The cluster cannot place {cluster.workers} workers ({amounts}).{grouping}\n"
-        f"Lower cluster.workers, or raise cluster.wait_s (now {cluster.settings.wait_s:g}) to wait for more."
     )

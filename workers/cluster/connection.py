@@ -17,9 +17,11 @@ from unittest.mock import patch
 import ray
 import torch
 from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.state import state
 
 from models.errors import UserError
-from workers.cluster.environment import forwarded
+from workers.cluster.environment import forwarded, is_submitted_job
 from workers.settings import ClusterSettings
 
 _PRIVATE = {
@@ -30,6 +32,8 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# The dashboard's server, the autoscaler and the relay of logs. They take seconds, and have no switch.
+_NEEDLESS = ("start_api_server", "start_monitor", "start_log_monitor")
 _VITAL = ("gcs_server", "raylet")
 # A terminal or a scheduler sends these to every process, but Ray must outlive the run's last save.
 _HELD_BACK = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -68,6 +72,10 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
     own: dict[str, subprocess.Popen] = {}
     with ExitStack() as stack:
+        # Under `uv run`, Ray 2.61 would upload the working directory, and have uv build each worker's
+        # environment from it. A submitted job has uploaded its own, and may rely on that.
+        if not is_submitted_job():
+            stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         if address := address_of(settings):
             environment = forwarded()
             stack.callback(ray.shutdown)
@@ -83,7 +91,11 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             stack.callback(ray.shutdown)
             # Otherwise Ray 2.61 silently ends a driver whose raylet dies after its parent has (nohup).
             outlive_raylet = {"RAY_RAYLET_PID": str(os.getpid())}
-            with patch.dict(os.environ, private_environment(folder) | outlive_raylet), _signals_held_back():
+            with (
+                patch.dict(os.environ, private_environment(folder) | outlive_raylet),
+                patch.multiple(Node, **dict.fromkeys(_NEEDLESS, lambda *_, **__: None)),
+                _signals_held_back(),
+            ):
                 ray.init(
                     "local",
                     num_cpus=workers,  # only a count: workers may share cores
@@ -97,7 +109,8 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
             stack.enter_context(_guardian(folder, [process.pid for process in own.values()]))
             # Ahead of the guardian. The shutdown above is for a failed start.
             stack.callback(_leave_private_ray, own)
-        has_gpus = ray.cluster_resources().get("GPU", 0) > 0
+        at_most = state.get_max_resources_from_cluster_config() or {}  # that an autoscaler may add
+        has_gpus = ray.cluster_resources().get("GPU", 0) > 0 or at_most.get("GPU", 0) > 0
         on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
         yield Cluster(settings, workers, on_gpus, environment, own)
 

@@ -2,6 +2,8 @@
 
 import os
 
+import psutil
+
 from models.files.storage import private_cache
 
 FIXED = {
@@ -18,14 +20,28 @@ _FORWARDED = (
 )
 
 
+def is_submitted_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def forwarded() -> dict[str, str]:
     """The controller's settings of the network, the hub and storage, for workers on an existing cluster.
 
     A submitted job forwards none: its environment is the head node's, and Ray passes its `env_vars` on.
     """
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+    if is_submitted_job():
         return {}
     return {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+
+
+def use_interface_of(address: str) -> None:
+    """Have Gloo use the network that Ray does, unless the user names one.
+
+    Left to itself Gloo listens where the host's name resolves to, which on Debian and Ubuntu is loopback.
+    """
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def use_local_caches() -> None:

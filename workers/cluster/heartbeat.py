@@ -127,8 +127,8 @@ def _stacks() -> str:
 class Listener:
     """The controller's side. It compares no clocks of two machines."""
 
-    def __init__(self, keys: list[str], stall_s: float) -> None:
-        self._keys, self._stall_s = [key.encode() for key in keys], stall_s
+    def __init__(self, keys: list[str]) -> None:
+        self._keys = [key.encode() for key in keys]
         self._reports: dict[int, dict[str, Any]] = {}
         self._heard = dict.fromkeys(range(len(keys)), time.monotonic())  # when each last said something new
 
@@ -139,14 +139,12 @@ class Listener:
             if key in found and (report := json.loads(found[key])) != self._reports.get(rank):
                 self._reports[rank], self._heard[rank] = report, time.monotonic()
 
-    def hang(self, awaited: Iterable[int]) -> str | None:
-        """In words, which of these ranks hang: those that have stopped beating, or all if none works."""
-        ranks, limit = sorted(set(awaited)), f"cluster.stall_s={self._stall_s:g}"
-        if frozen := [rank for rank in ranks if time.monotonic() - self._heard[rank] > self._stall_s]:
-            return f"ranks {frozen} gave no sign of life for {limit}"
-        if all(self._reports.get(rank, {}).get("idle_s", 0) > self._stall_s for rank in ranks):
-            return f"ranks {ranks} did nothing for {limit}"
-        return None
+    def silent_for(self, seconds: float) -> list[int]:
+        """The ranks that have sent no heartbeat for so long."""
+        return [rank for rank, heard in self._heard.items() if time.monotonic() - heard > seconds]
+
+    def are_idle_for(self, seconds: float, ranks: Iterable[int]) -> bool:
+        return all(self._reports.get(rank, {}).get("idle_s", 0) > seconds for rank in ranks)
 
     def share_done(self) -> float:
         """Of their present call, by the slowest rank that has begun it."""

@@ -14,29 +14,34 @@ import ray
 import torch
 
 from models.errors import UserError
-from models.files.storage import copy_file
+from models.files.storage import copy_file, private_cache
+from workers.cluster.placement import Seat
 
 _STORAGE_WAIT_S = 10  # network file systems show new files late
 held: dict[str, Any] = {}  # what lasts from one call to the next, such as the `trainer` and the `engine`
 
 
-def node() -> str:
-    return ray.get_runtime_context().get_node_id()
-
-
-def open_log(marker: Path, rank: int, shared: bool = True) -> None:
+def open_log(marker: Path, rank: int) -> None:
     """Send all output to a file beside `marker`, which the controller has just made."""
     deadline = time.monotonic() + _STORAGE_WAIT_S
-    if not shared:
-        marker.parent.mkdir(parents=True, exist_ok=True)
-    while shared and not marker.exists():
+    while not marker.exists():
         if time.monotonic() > deadline:
             raise UserError(
-                f"run.dir: the node {socket.gethostname()} ({ray.util.get_node_ip_address()}) cannot see "
-                f"{marker.parent}. Choose storage that every node has under the same path, or a URL."
+                f"run.dir: the node {Seat.here()} cannot see {marker.parent}. Choose storage that every "
+                "node has under the same path, or a URL."
             )
         time.sleep(0.2)
-    with (marker.parent / f"worker_{rank}.log").open("ab") as log:
+    _write_output_to(marker.parent, rank)
+
+
+def open_local_log(in_cache: Path, rank: int) -> None:
+    """Send all output to a folder in this node's own cache."""
+    (folder := private_cache() / in_cache).mkdir(parents=True, exist_ok=True)
+    _write_output_to(folder, rank)
+
+
+def _write_output_to(folder: Path, rank: int) -> None:
+    with (folder / f"worker_{rank}.log").open("ab") as log:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
 
