@@ -5,6 +5,7 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -48,10 +49,10 @@ class Cluster:
         print(file=self._nodes.stdin, flush=True)
         assert self._nodes.stdout.readline()
 
-    def start(self, *arguments, script=MAIN, cwd=None):
+    def start(self, *arguments, script=MAIN, cwd=None, variables=None):
         return subprocess.Popen(
             [sys.executable, FORKS, self._socket, script, *map(str, arguments)],
-            env=self.environment | {"RAY_ADDRESS": self.address},
+            env=self.environment | {"RAY_ADDRESS": self.address} | (variables or {}),
             cwd=cwd or self._folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -62,6 +63,15 @@ class Cluster:
     def run(self, *arguments, status=0, **options):
         """The output of `rlhf ARGUMENTS`."""
         return finish(self.start(*arguments, **options), status)
+
+    def run_as_nccl_would(self, *arguments):
+        """The same, and it fails if the workers' collectives are not such as NCCL would take."""
+        from tests import collectives
+
+        with tempfile.TemporaryDirectory() as records:
+            output = self.run(*arguments, variables={collectives.VARIABLE: records})
+            collectives.check(records)
+        return output
 
     def for_scripts(self):
         """An environment in which a shell script's `rlhf` is the one that `start` runs."""

@@ -47,6 +47,7 @@ def serve(path):
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    importlib.import_module("tests.collectives").record_where_asked()
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

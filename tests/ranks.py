@@ -9,10 +9,12 @@ import tempfile
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import cloudpickle
 import torch
 
+from tests import collectives
 from workers.cluster.environment import FIXED
 from workers.cluster.process import share_cores
 from workers.settings import ParallelSettings
@@ -23,16 +25,18 @@ _context.set_forkserver_preload([*PRELOADED, "transformers.models.qwen3_5.modeli
 
 
 def on_ranks(size, layout, function, *arguments, device="cpu"):
-    """Each rank's result of `function(*arguments)`, under Megatron's groups for the layout."""
+    """Each rank's result of `function(*arguments)`, under Megatron's groups for the layout.
+
+    It fails if the ranks' collectives are not such as NCCL would take.
+    """
     context = _context if device == "cpu" else multiprocessing.get_context("spawn")  # CUDA cannot fork
     answers = context.Queue()
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     job = cloudpickle.dumps((ParallelSettings(**layout), function, arguments))
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "collectives").mkdir()
         processes = [
-            context.Process(
-                target=_rank, args=(f"{folder}/store", rank, size, device, job, answers), daemon=True
-            )
+            context.Process(target=_rank, args=(folder, rank, size, device, job, answers), daemon=True)
             for rank in range(size)
         ]
         try:
@@ -48,6 +52,8 @@ def on_ranks(size, layout, function, *arguments, device="cpu"):
                     continue
                 assert failure is None, f"rank {rank} failed:\n{failure}"
                 results[rank] = cloudpickle.loads(result)
+            if size > 1 and device == "cpu":
+                collectives.check(Path(folder, "collectives"))
             return [results[rank] for rank in range(size)]
         finally:
             for process in processes:
@@ -56,7 +62,7 @@ def on_ranks(size, layout, function, *arguments, device="cpu"):
                     process.join()
 
 
-def _rank(store, rank, size, device, job, answers):
+def _rank(folder, rank, size, device, job, answers):
     os.environ.update(
         CUDA_VISIBLE_DEVICES="-1" if device == "cpu" else str(rank),
         GLOO_SOCKET_IFNAME="lo",
@@ -71,10 +77,14 @@ def _rank(store, rank, size, device, job, answers):
     warnings.simplefilter("ignore")
     share_cores(max(size, os.cpu_count()))
     try:
+        from workers.training.communicators import connect_groups
         from workers.training.rank import join_groups
 
         layout, function, arguments = cloudpickle.loads(job)
-        join_groups(torch.distributed.FileStore(store, size), rank, size, layout, timeout_s=60)
+        if size > 1 and device == "cpu":
+            collectives.Recorder(Path(folder, "collectives", str(rank)))
+        join_groups(torch.distributed.FileStore(f"{folder}/store", size), rank, size, layout, timeout_s=60)
+        connect_groups()
         result = cloudpickle.dumps(function(*arguments))
         torch.distributed.barrier()
         answers.put((rank, None, result))

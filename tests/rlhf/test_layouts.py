@@ -28,7 +28,9 @@ def three_steps(cluster, task, tmp_path_factory):
     def run(layout):
         if layout not in runs:
             folder = tmp_path_factory.mktemp(layout)
-            cluster.run("train", *task, *LAYOUTS[layout].split(), f"run.dir={folder}", "run.steps=3")
+            cluster.run_as_nccl_would(
+                "train", *task, *LAYOUTS[layout].split(), f"run.dir={folder}", "run.steps=3"
+            )
             runs[layout] = folder
         return runs[layout]
 
@@ -51,7 +53,9 @@ def test_a_layout_gives_one_workers_run(layout, three_steps, unbroken):
 )
 def test_a_run_resumes_under_another_layout(first, then, three_steps, cluster, task, unbroken, tmp_path):
     run = shutil.copytree(three_steps(first), tmp_path / "moved")
-    output = cluster.run("train", *task, *LAYOUTS[then].split(), f"run.dir={run}", "run.steps=6")
+    output = cluster.run_as_nccl_would(
+        "train", *task, *LAYOUTS[then].split(), f"run.dir={run}", "run.steps=6"
+    )
     assert "Resuming after step 3" in output
     assert_same_steps(run, unbroken, 6)
     assert_same_weights(run / "model", unbroken / "model")
