@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo demo-agent test test-quick test-gpu sweep gpu-report lint docs pins
+.PHONY: env demo demo-agent test test-quick test-gpu test-hosts sweep gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -34,6 +34,9 @@ test-quick: env
 
 test-gpu: env
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-hosts: env
+	$(BIN)/python -m tests.hosts $(ARGS)
 
 sweep: env
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m tests.sweep $(ARGS)
