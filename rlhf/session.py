@@ -67,17 +67,13 @@ class Session:
         """New workers, on a new connection to Ray. A private Ray lives as long as they do."""
         with ExitStack() as stack:
             with self._working("Starting Ray"):
-                cluster = stack.enter_context(connect(self._config.cluster, self._size))
+                cluster = stack.enter_context(connect(self._config.cluster, self._size, console.warn))
             if self._command:
                 stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
             device = "GPU" if cluster.on_gpus else "CPU"
             with self._working(f"Loading the models on {self._size} {device} worker(s)"):
                 shared = not storage.is_remote(self.folder.home)
                 workers = Deployment(self._spec, cluster, self.folder.logs, "rlhf", shared)
-            if workers.splits_tp:
-                console.warn(
-                    "the nodes are too small for parallel.tp or rollout.tp, so it crosses the network"
-                )
             yield stack.enter_context(workers)
 
     def _working(self, text: str) -> AbstractContextManager:

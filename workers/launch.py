@@ -27,8 +27,7 @@ from workers.model_files import provide_models
 from workers.rollout.group import EngineGroup
 from workers.spec import WorkerSpec
 from workers.training.group import TrainerGroup
-from workers.weight_link import WeightLink
-from workers.weight_sync import WeightSync
+from workers.weight_sync import WeightSync, join_links
 
 if TYPE_CHECKING:
     from workers.rollout.engine import Engine
@@ -58,7 +57,8 @@ class Deployment:
         blocks = blocks_for(spec.parallel, size, spec.engine_workers, engine_tp)
         self._actors = actors = Actors(cluster, blocks, first_import, logs)
         self.seats = actors.seats
-        self.splits_tp = spans_hosts(actors.seats, blocks)  # whether a tensor-parallel group spans hosts
+        if spans_hosts(actors.seats, blocks):
+            cluster.warn("the nodes are too small for parallel.tp or rollout.tp, which now spans several")
         _open_logs(actors, logs, shared)
         if cluster.on_gpus:
             actors.run(require_usable_gpu, [(spec.rollout is not None,)] * size)
@@ -168,9 +168,7 @@ def _start(
     else:
         process.join_world(PrefixStore("engines", store), own_rank, own_size, timeout_s)
         held["engine"] = _build_engine(spec)
-    if spec.engine_workers and (rank == 0 or not is_trainer):
-        link_rank = 0 if is_trainer else 1 + own_rank
-        held["link"] = WeightLink(PrefixStore("link", store), link_rank, 1 + spec.engine_workers, timeout_s)
+    join_links(store, spec, rank, size, timeout_s)
     gc.freeze()
     gc.enable()
     return held["trainer"].replica() if is_trainer else 0

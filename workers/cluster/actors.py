@@ -25,6 +25,7 @@ _MEMORY_ADVICE = (
     "rollout.engine.gpu_memory_utilization or raise rollout.tp."
 )
 _HEAD_SILENT_S = 25  # after a minute without its head, Ray ends the controller without a word
+_SILENT_S = 30
 _SETTLE_S = 2  # how long a death may take to be reported after its peers have failed
 
 
@@ -87,6 +88,7 @@ class Actors:
         self._cluster, self._stacks_log = cluster, logs / "stacks.log"
         self.seats: list[placement.Seat] = []
         self._listener: heartbeat.Listener | None = None
+        self._silent: set[int] = set()  # the ranks whose silence has been reported
         self._head_heard = time.monotonic()
         self._failure: Exception | None = None  # the first, of either thread
         self._lock = threading.Lock()
@@ -170,14 +172,22 @@ class Actors:
 
     def _require_progress(self, ranks: list[int], phase: str, started: float) -> None:
         waited_s, fault = time.monotonic() - started, None
-        if self._listener and self._hears_head(self._listener) and waited_s > self._cluster.settings.stall_s:
-            fault = self._hang(self._listener, ranks)
+        if self._listener and self._hears_head(self._listener):
+            self._report_silence(set(self._listener.silent_for(_SILENT_S)))
+            if waited_s > self._cluster.settings.stall_s:
+                fault = self._hang(self._listener, ranks)
         if waited_s > self._timeout_s:
             fault = f"{self._named(ranks)} did not answer in cluster.timeout_s={self._timeout_s:g}"
         if fault:
             with suppress(OSError), self._stacks_log.open("a") as log:
                 log.write(f"{time.ctime()}: {phase}: {fault}\n{self._listener and self._listener.stacks()}\n")
             raise WorkerLost(f"{phase}: {fault}. Every rank's stack is in {self._stacks_log}.")
+
+    def _report_silence(self, ranks: set[int]) -> None:
+        """Ray takes about a minute to give up a node, which may also come back before that."""
+        if new := ranks - self._silent:
+            self._cluster.warn(f"no word from {self._named(new)} for {_SILENT_S} s. The run is waiting.")
+        self._silent = ranks
 
     def _hang(self, listener: heartbeat.Listener, ranks: list[int]) -> str | None:
         """In words, which ranks hang: those that have stopped beating, or these if none of them works."""
@@ -230,8 +240,17 @@ class Actors:
         broken = any(
             sign in summary for sign in ("Connection closed by peer", "Connection reset", "ncclRemote")
         )
+        if broken and (silent := self._fallen_silent()):
+            return _lost(self._named(silent), error)
         kind = WorkerLost if broken else WorkerError
         return kind(f"{self._named([rank])}: {summary}{advice}\n\n{_plain(error)}")
+
+    def _fallen_silent(self) -> list[int]:
+        """Waits for two heartbeats, and returns the ranks that send neither."""
+        if not self._listener or not self._hears_head(self._listener):
+            return []
+        time.sleep(seconds := 2 * heartbeat.beat_s(self._cluster.settings.stall_s))
+        return self._listener.silent_for(seconds) if self._hears_head(self._listener) else []
 
     def close(self, ray_is_gone: bool = False) -> None:
         placed, actors, self._actors = self._placement, self._actors, []

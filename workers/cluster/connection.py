@@ -8,7 +8,7 @@ import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +46,7 @@ class Cluster:
     on_gpus: bool
     environment: dict[str, str]  # for the workers' processes
     own_processes: dict[str, subprocess.Popen]  # of a private Ray, by name
+    warn: Callable[[str], None]  # tells the user
 
     def dead_parts(self) -> list[str]:
         """Those of a private Ray's processes without which it cannot work, and which have ended."""
@@ -68,7 +69,9 @@ def is_temporary(path: Path) -> bool:
 
 
 @contextmanager
-def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
+def connect(
+    settings: ClusterSettings, workers: int, warn: Callable[[str], None] = logging.warning
+) -> Iterator[Cluster]:
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
     own: dict[str, subprocess.Popen] = {}
     with ExitStack() as stack:
@@ -112,7 +115,7 @@ def connect(settings: ClusterSettings, workers: int) -> Iterator[Cluster]:
         at_most = state.get_max_resources_from_cluster_config() or {}  # that an autoscaler may add
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0 or at_most.get("GPU", 0) > 0
         on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
-        yield Cluster(settings, workers, on_gpus, environment, own)
+        yield Cluster(settings, workers, on_gpus, environment, own, warn)
 
 
 def private_environment(home: Path) -> dict[str, str]:

@@ -18,13 +18,13 @@ def connect_groups() -> None:
         groups.get_data_parallel_group(),
         groups.get_data_parallel_group(with_context_parallel=True),
         groups.get_expert_data_parallel_group(),
-        groups.get_expert_tensor_model_pipeline_parallel_group(),
         groups.get_embedding_group(check_initialized=False),  # only the first and the last stage have it
     ]
     sending = [
         groups.get_pipeline_model_parallel_group(),
         groups.get_context_parallel_group(),
         groups.get_expert_model_parallel_group(),
+        groups.get_expert_tensor_model_pipeline_parallel_group(),
     ]
     for group in filter(None, [*reducing, *sending]):
         if group.size() > 1:
