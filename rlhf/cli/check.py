@@ -14,6 +14,7 @@ from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
+from rlhf.plugins.runner import Failure
 from rlhf.rewards.summary import show_scores
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import batch_of_trees
@@ -62,10 +63,9 @@ def _show_an_episode(environment: Environment) -> None:
     assert environment.agents
     prompt, tokenizer = environment.prompts[0], environment.policy.tokenizer
     played = environment.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
-    if played.tree is None:
-        raise UserError(
-            f"the agent fails on {prompt.where}: {getattr(played.conversation.grade, 'text', '')}"
-        )
+    if isinstance(grade := played.conversation.grade, Failure):
+        raise UserError(f"the agent fails on {prompt.where}: {grade.text}")
+    assert played.tree
     console.say(
         "\nAn episode with a script as the model, which calls the first tool and gives the row's answer.",
         "bold",

@@ -251,7 +251,8 @@ class Pool:
             for slot in [slot for slot in self._slots if slot.jobs and slot.first.call.plugin == plugin]:
                 jobs += self._remove(slot)
             # These calls have not had their turn, so their inputs are not to blame.
-            failure = Failure(f"given up after {GIVE_UP_AFTER} calls without a result", outage=True)
+            text = f"given up after {GIVE_UP_AFTER} calls without a result"
+            failure = Failure(text, timed_out=True, outage=True)
             while jobs:
                 jobs.pop().future.set_result(failure)
 

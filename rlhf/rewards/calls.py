@@ -1,10 +1,12 @@
 """The calls of the reward functions started as the samples come in."""
 
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from rlhf.plugins.outages import FIRST_PAUSE_S, LONGEST_PAUSE_S
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import CONTRACTS, Grade, Sample
 from rlhf.rewards.functions import Functions
@@ -55,7 +57,7 @@ class Calls:
         """
         place_of = {row: place for place, row in enumerate(rows)}
         own = [work for work in self._started if work.rows[0] in place_of]
-        outcomes = _awaited({work: self._started.pop(work) for work in own})
+        outcomes = self._patiently({work: self._started.pop(work) for work in own})
         again = self._run([work for work, each in outcomes.items() if _is_own_failure(each)])
         outcomes |= {work: each for work, each in again.items() if not isinstance(each, Failure)}
         failed_groups = [work for work, each in again.items() if _is_own_failure(each) and work.rows[1:]]
@@ -97,7 +99,26 @@ class Calls:
         return retried
 
     def _run(self, works: list[_Work]) -> dict[_Work, Outcome]:
-        return _awaited(self._start(works))
+        return self._patiently(self._start(works))
+
+    def _patiently(self, futures: dict[_Work, Future[Outcome]]) -> dict[_Work, Outcome]:
+        """The outcomes. Calls in which a function raises `Outage` are made again, within `reward.retry_s`."""
+        outcomes = _awaited(futures)
+
+        pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + self._functions.retry_s
+        while waiting := [work for work, each in outcomes.items() if self._may_pass(work, each)]:
+            if (left_s := deadline - time.monotonic()) <= 0:
+                break
+            time.sleep(min(pause_s, left_s))
+            stop_if_asked()
+            outcomes |= _awaited(self._start(waiting))
+            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+        return outcomes
+
+    def _may_pass(self, work: _Work, outcome: Outcome) -> bool:
+        """Whether this is an outage that nobody has waited for yet. A server's client does that itself."""
+        is_fresh = isinstance(outcome, Failure) and outcome.outage and not outcome.timed_out
+        return is_fresh and not self._functions.is_server[work.function]
 
     def _start(self, works: list[_Work]) -> dict[_Work, Future[Outcome]]:
         calls = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.config.reward import RewardSettings
+from rlhf.config.reward import RewardSettings, is_url
 from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompts
 from rlhf.plugins.pool import Pool
@@ -37,6 +37,8 @@ class Functions:
         weights = settings.weights or [1.0] * len(entries)
         self.weights = weights if settings.fn else weights[:1] * len(entries)
         self._entries, self._sources = entries, _sources_of_each(settings, data)
+        self.is_server = [entry == JUDGE or is_url(entry) for entry in entries]
+        self.retry_s = settings.retry_s
         sources = [source_of(entry, settings, settings.headers_for(at)) for at, entry in enumerate(entries)]
         size = settings.processes or min(len(os.sched_getaffinity(0)), 8)
         try:

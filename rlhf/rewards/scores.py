@@ -70,7 +70,11 @@ def combine(
     if settings.truncated_score is not None:
         reward = reward.masked_fill(truncated.bool(), settings.truncated_score)
     if settings.on_failure is not None:
-        blamed = torch.tensor([bool(each and not each.outage) for each in failures], dtype=torch.bool)
+        # An episode that has failed before its first token has done nothing to be blamed for.
+        blamed = torch.tensor(
+            [bool(x and not x.outage and sample.ids) for x, sample in zip(failures, samples, strict=True)],
+            dtype=torch.bool,
+        )
         sources = [sample.prompt.source for sample in samples]
         reward, unshaped = (_punished(x, blamed, sources, settings.on_failure) for x in (reward, unshaped))
     return Scores(reward, unshaped, [sample.text for sample in samples], columns, failures)

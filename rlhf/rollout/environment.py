@@ -1,7 +1,8 @@
 """The policy, the prompts and the rewards of an RL run, and its agent if it has one."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
 from rlhf.config.schemas import Config
+from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.prompts import load_prompts
+from rlhf.data.turn_ends import TurnEnds
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
@@ -58,6 +61,10 @@ class Environment:
         self.prompts = read("train" if training else "val")
         self.val_prompts = read("val") if training and config.data.val else None
         data_sets = [each for each in (self.prompts, self.val_prompts) if each]
+        if any(each.has_messages for each in data_sets):  # a base model's EOS may not be what ends a turn
+            ends = TurnEnds(ChatTemplate(policy.tokenizer, config.data.chat_template_kwargs, policy.started))
+            with suppress(UserError):  # it may refuse every conversation that ends with a reply
+                self.policy = policy = replace(policy, turn_end_ids=ends.closing_ids())
 
         batch, val, rollout = config.batch, config.val, config.rollout
         sampling = partial(Sampling, max_tokens=limit, stop_ids=policy.stop_ids, stop=tuple(rollout.stop))

@@ -45,11 +45,11 @@ def test_fixed_scores_for_failure_and_truncation(judge, listed):
 
 MOODY = """
 from rlhf.plugins.outages import Outage
-seen = set()
+passing = {"w22": KeyError("once"), "w23": Outage("once")}
 def f(solution_str):
     if solution_str == "w20": raise KeyError("mine")
     if solution_str == "w21": raise Outage("theirs")
-    if solution_str == "w22" and not seen: seen.add(1); raise KeyError("once")
+    if solution_str in passing: raise passing.pop(solution_str)
     return int(solution_str[1:])
 def g(solution_str):
     if solution_str == "w20": raise Outage("theirs")
@@ -62,9 +62,11 @@ def g(solution_str):
 )
 def test_whose_failure_it_is_decides_the_reward(judge, listed, on_failure, punished):
     rows = [{"prompt": "w6", "data_source": source} for source in "aabc"]
-    score = judge(MOODY, rows, fn=["plugin.py:g", "plugin.py:f"], on_failure=on_failure)
-    scores = score("w20", "w20", "w20", "w9", "w21", "w7", "w22", "w30", group=[0, 2, 3, 0, 0, 1, 1, 2])
-    assert listed(scores.reward) == listed(scores.unshaped) == [*punished, 9, None, 7, 22, 30]
+    score = judge(MOODY, rows, fn=["plugin.py:g", "plugin.py:f"], on_failure=on_failure, retry_s=0.1)
+    scores = score(
+        "w20", "w20", "w20", "w9", "w21", "w7", "w22", "w30", "w23", group=[0, 2, 3, 0, 0, 1, 1, 2, 1]
+    )
+    assert listed(scores.reward) == listed(scores.unshaped) == [*punished, 9, None, 7, 22, 30, 23]
     assert scores.failed.nonzero()[:, 0].tolist() == [0, 1, 2, 4]
     assert scores.outages.nonzero()[:, 0].tolist() == [4]
 
