@@ -87,9 +87,12 @@ class RolloutStream:
         return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
 
     def validate(self, step: int) -> dict[str, float]:
-        prompts, metrics = list(self._environment.val_prompts or ()), {}
+        prompts = list(self._environment.val_prompts or ())
+        metrics: dict[str, float] = {}
         if not self._rewards.absent or self._config.val.shown or self._environment.agents:
-            *_, metrics = self.evaluate(prompts, step)
+            _, scores, metrics = self.evaluate(prompts, step)
+            if scores.outages.float().mean() > self._config.reward.max_failed:
+                metrics.pop("val/reward", None)  # or `run.keep_best` would go by a few rows
         if self._config.teacher.path:
             metrics["val/teacher_kl"] = self._teacher_kl(prompts, step)
         return self._without_absent_rewards(metrics)

@@ -1,4 +1,4 @@
-"""A judge with a rate limit and a reward server that goes down, in a whole run that has secrets."""
+"""Whole runs whose judge has a rate limit, whose servers go down, and whose settings hold secrets."""
 
 import base64
 import threading
@@ -11,6 +11,7 @@ import pytest
 from rlhf.cli import main
 from tests.rlhf.rewards.servers import RateLimit, answering, completion, response_in
 from tests.runs import assert_same_steps, assert_same_weights, metrics
+from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -96,3 +97,38 @@ def test_each_secret_reaches_its_own_host_and_nothing_else(troubled):
     assert b"too many requests to" in written["rewards.log"] and b"cannot serve" in written["rewards.log"]
     written["the console"] = troubled.output.encode()
     assert [name for name, text in written.items() if MARKER.encode() in text or login.encode() in text] == []
+
+
+FATED = """
+import rlhf
+
+def reward_func(completions, fate, trainer_state):
+    now = fate[0][trainer_state.global_step]
+    if now == "o":
+        raise rlhf.Outage("down")
+    return [int(now)] * len(completions)
+"""
+
+
+def test_validation_and_max_failed_count_both_kinds(cluster, task, tmp_path):
+    """A fate has a letter for each of three steps: a reward, `o` for an outage, or `x`, which raises."""
+    (tmp_path / "fated.py").write_text(FATED)
+    for name, fates in {"train": ["124", "12x", "x2x", "12o"], "val": ["3o", "5o", "xo", "o1"]}.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": "w6", "fate": fate} for fate in fates])
+    keys = [each for each in task if not each.startswith(("critic", "algorithm"))]
+    keys += ["algorithm=remax", "reward.fn=fated.py", "reward.retry_s=0", "data.train=train.jsonl"]
+    keys += ["data.val=val.jsonl", "run.steps=3", "run.eval_every=2", "run.dir=run"]
+    assert "reward.max_failed" in cluster.run("train", *keys, cwd=tmp_path, status=1)
+
+    start, first, second = metrics(tmp_path / "run")
+    assert start["val/reward"] == pytest.approx((3 + 5 + 3) / 3)
+    assert (start["val/failed"], start["val/outages"]) == (2, 1)
+    assert (first["reward/failed"], first["reward/outages"]) == (3 + 1, 0)  # with the greedy response
+    assert second["val/outages"] == 3 and "val/reward" not in second
+    samples = read_jsonl(tmp_path / "run/samples/step_3.jsonl")
+    assert {(row.get("failure"), row["reward"]) for row in samples} == {
+        (None, 4),
+        ("code", 4),
+        ("outage", None),
+    }
+    assert (tmp_path / "run/checkpoints/step_2").is_dir()
