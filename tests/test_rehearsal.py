@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 pytestmark = pytest.mark.slow
 
 GIB = 2**30
+STUCK = "torch keeps unused memory from the engine"
 
 
 def with_config(workload, **changes):
@@ -24,6 +25,7 @@ def planted_faults():
     """What each must be reported as, and the patch that plants it."""
     from models.llama import mlp, rotary
     from models.parallel import attention, compiled, embedding
+    from workers.colocation import Colocation
 
     def on_the_host(self, positions):
         angles = positions.float()[:, None, None] * self._frequencies.new_ones(4, device="cpu")
@@ -33,8 +35,13 @@ def planted_faults():
         column.max().item()
         return column[:, None]
 
+    def without_returning_memory(*arguments, add=Colocation.add):
+        with patch("workers.colocation.return_freed_memory"):
+            add(*arguments)
+
     activate = mlp.activate.__wrapped__
     return {
+        STUCK: patch.object(Colocation, "add", without_returning_memory),
         "mixed devices in mul": patch.object(rotary.Rotary, "__call__", on_the_host),
         "a read-back to the host": patch.object(embedding.Embedding, "_own", reading_back),
         "FlashAttention refuses torch.bfloat16 with heads of 12": patch.object(
@@ -64,6 +71,10 @@ def play_all():
         "235b-moe": Scene(
             WORKLOADS["235b-moe"], Layout(tp=8, pp=8, ep=16), engine_tp=8, workers=256, fullest=9
         ),
+        "1b-replicas": Scene(WORKLOADS["yardstick"], workers=8, fullest=1),
+        "1b-kept": Scene(
+            WORKLOADS["yardstick"], Layout(offload="optimizer", recompute=5), updates=2, fullest=1
+        ),
         "odd-heads": Scene(odd),
         "wide-heads": Scene(with_config(tiny, head_dim=288)),
         "float32": Scene(tiny, dtype="float32"),
@@ -77,6 +88,8 @@ def play_all():
         scene = scenes["odd-heads" if "12" in finding else "float32" if "float32" in finding else "tiny"]
         if "compiled" in finding:
             scene = Scene(replace(tiny, prompts=3, prompt_tokens=(4000, 5000)))
+        if finding == STUCK:
+            scene = scenes["1b-replicas"]
         with planted:
             outcomes[finding] = rehearsal.play(scene)
     return outcomes
@@ -91,7 +104,7 @@ def outcomes(tmp_path_factory):
     return pickle.loads(file.read_bytes())
 
 
-FULL_SIZE = ["1b", "3b-offloaded", "70b-first", "70b-last", "30b-moe", "235b-moe"]
+FULL_SIZE = ["1b", "1b-replicas", "1b-kept", "3b-offloaded", "70b-first", "70b-last", "30b-moe", "235b-moe"]
 
 
 @pytest.mark.parametrize("scene", [*FULL_SIZE, "odd-heads", "wide-heads", "float32", "fillers"])
@@ -101,15 +114,16 @@ def test_a_gpu_would_refuse_nothing(scene, outcomes):
     for phase in "sync", "forward reference", "train actor", "update actor":
         assert costs[phase].moved.total() > 0
     # Offloaded state has gone to the host before it is saved.
-    assert (
-        costs["save actor" if outcomes[scene].settings.parallel.offload == "none" else "update actor"].to_host
-        > 0
-    )
+    layout = outcomes[scene].settings.parallel
+    assert costs[
+        "update actor" if layout.offloads_optimizer and not layout.keep_optimizer else "save actor"
+    ].to_host
 
 
 @pytest.mark.parametrize(
     "fault",
     [
+        STUCK,
         "mixed devices in mul",
         "a read-back to the host",
         "FlashAttention refuses torch.bfloat16 with heads of 12",
@@ -123,7 +137,9 @@ def test_a_planted_fault_is_found(fault, outcomes):
 
 
 @pytest.mark.parametrize(
-    "scenes", [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"], ["30b-moe"], ["235b-moe"]], ids=str
+    "scenes",
+    [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"], ["30b-moe"], ["235b-moe"]],
+    ids=str,
 )
 def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
     planned = {phase: size for phase, size in outcomes[scenes[0]].planned.items() if phase != "generate"}
@@ -143,6 +159,16 @@ def test_gradients_are_released_outside_training(outcomes):
 def test_a_checkpoint_copies_the_state_once_and_pins_nothing(outcomes):
     assert outcomes["1b"].costs["save actor"].to_host == 12 * 1_235_814_400
     assert outcomes["1b"].pinned == 0
+
+
+def test_a_kept_optimizer_goes_to_the_host_once_for_two_updates(outcomes):
+    step = [cost.to_host for phase, cost in outcomes["1b-kept"].costs.items() if phase != "start"]
+    assert sum(step) == pytest.approx(12 * 1_235_814_400, rel=0.001)
+
+
+def test_training_with_a_kept_optimizer_and_some_recomputed_layers_takes_what_is_planned(outcomes):
+    outcome = outcomes["1b-kept"]
+    assert outcome.planned["train actor"] == pytest.approx(outcome.costs["train actor"].peak, rel=0.05)
 
 
 def test_only_the_embeddings_gradient_is_added_in_a_pass_of_its_own(outcomes):

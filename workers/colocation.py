@@ -9,7 +9,7 @@ from typing import Protocol
 
 import torch
 
-from workers.offload import Offload
+from workers.offload import Offload, return_freed_memory
 
 
 class Sleeper(Protocol):
@@ -22,20 +22,30 @@ class Colocation:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self._offload_idle, self._engine = offload_idle, engine
         self._weights: dict[str, Offload] = {}
+        self._optimizers: list[Offload] = []
         self._peak_gpu_bytes, self._sleep_s = 0, 0.0
 
-    def add(self, role: str, weights: Offload) -> None:
+    def add(self, role: str, weights: Offload, optimizer: Offload | None = None) -> None:
+        """A role that has just been built. The `optimizer` state, if given, is offloaded outside training."""
         self._weights[role] = weights
+        self._optimizers += [optimizer] if optimizer else []
+        self.offload_optimizers()
         self._offload_all_but(None)
+        return_freed_memory()
 
     @contextmanager
-    def held_by(self, role: str) -> Iterator[None]:
-        """Put the engine to sleep, and bring the role's weights to the device."""
+    def held_by(self, role: str, training: bool = False) -> Iterator[None]:
+        """Put the engine to sleep, and bring the role's weights to the device.
+
+        Optimizer state that an update has left on the device stays only for further `training`.
+        """
         self._note_gpu_memory()
         if self._engine:
             start = time.perf_counter()
             self._engine.sleep()
             self._sleep_s += time.perf_counter() - start
+        if not training:
+            self.offload_optimizers()
         self._offload_all_but(role)
         self._weights[role].to_device()
         yield
@@ -43,9 +53,13 @@ class Colocation:
 
     def make_room_for_engine(self, keep: str | None = None) -> None:
         """Offload all roles but one, and empty torch's cache, since vLLM takes memory from the driver."""
+        self.offload_optimizers()
         self._offload_all_but(keep)
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
+        return_freed_memory()
+
+    def offload_optimizers(self) -> None:
+        for state in self._optimizers:
+            state.to_host()
 
     def usage(self) -> dict[str, float]:
         """The peak memory and the time spent putting the engine to sleep, since this was last asked."""

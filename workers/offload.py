@@ -1,6 +1,6 @@
 """Parking tensors in host memory."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,15 +12,15 @@ class Offload:
     def __init__(self, tensors: Iterable[Tensor], frozen: bool = False) -> None:
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
         self._storages = list(storages.values())
-        self._copies: list[list[Tensor]] = []  # for each storage, its consecutive parts
+        self._copies: dict[UntypedStorage, list[Tensor]] = {}  # each storage's consecutive parts
         self._away, self._frozen = False, frozen
 
     def to_host(self) -> None:
         if self._away:
             return
         current = self._frozen and bool(self._copies)
-        self._copies = self._copies or [_host_parts(storage) for storage in self._storages]
-        for storage, copies in zip(self._storages, self._copies, strict=True):
+        self._copies = self._copies or {storage: _host_parts(storage) for storage in self._storages}
+        for storage, copies in self._copies.items():
             if not current:
                 for part, copy in _paired(storage, copies):
                     copy.copy_(part)
@@ -29,21 +29,39 @@ class Offload:
 
     def host_copy(self, view: Tensor) -> Tensor:
         """A contiguous copy of any view, read from wherever its storage's content is at present."""
-        parked = zip(self._storages, self._copies, strict=True) if self._away else ()
-        for storage, copies in parked:
-            if storage is view.untyped_storage():
-                whole = torch.cat(copies).view(view.dtype)
-                return whole.as_strided(view.shape, view.stride(), view.storage_offset()).contiguous()
-        return view.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if not (self._away and (copies := self._copies.get(view.untyped_storage()))):
+            return view.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        start = int(view.storage_offset()) * view.itemsize
+        spanned = torch.cat(list(_between(copies, start, start + (last + 1) * view.itemsize)))
+        return spanned.view(view.dtype).as_strided(view.shape, view.stride()).contiguous()
 
     def to_device(self) -> None:
         if not self._away:
             return
-        for storage, copies in zip(self._storages, self._copies, strict=True):
+        return_freed_memory()
+        for storage, copies in self._copies.items():
             storage.resize_(sum(map(len, copies)))
             for part, copy in _paired(storage, copies):
                 part.copy_(copy, non_blocking=True)
         self._away = False
+
+
+def return_freed_memory() -> None:
+    """Empty torch's cache. This must come before anything that stays on the GPU is put there.
+
+    Torch would cut it out of a larger freed segment, such as the gradients'. The rest of that segment could
+    then go neither to vLLM, nor to the next gradients.
+    """
+    torch.cuda.empty_cache()
+
+
+def _between(parts: list[Tensor], start: int, stop: int) -> Iterator[Tensor]:
+    """What each of these consecutive parts has of a range of their whole."""
+    for part in parts:
+        if start < len(part) and stop > 0:
+            yield part[max(start, 0) : stop]
+        start, stop = start - len(part), stop - len(part)
 
 
 def _host_parts(storage: UntypedStorage) -> list[Tensor]:

@@ -114,12 +114,15 @@ class ParallelSettings(Settings):
     takes no further workers, and the experts need not divide by it."""
     sequence: bool = True
     """Under tensor parallelism, also divide the norms and residuals by token."""
-    recompute: bool | None = None
-    """Keep only each layer's input, and compute the layer again for the backward pass. By default chosen
-    to fit the GPU."""
+    recompute: bool | NonNegativeInt | None = None
+    """Keep only a layer's input, and compute the layer again for the backward pass: for all layers, for
+    none, or for so many of each pipeline chunk's. By default as few as fit the GPU."""
     offload: Literal["none", "optimizer", "all"] | None = None
     """What waits in host memory while unused: nothing, optimizer state, or that and idle models. By
     default chosen to fit the GPU."""
+    keep_optimizer: bool | None = None
+    """Offloaded optimizer state stays on the GPU from a step's first update to its last, and does not
+    leave after each. By default where that fits."""
     bucket_mb: PositiveFloat = 256
     """MiB of weights or gradients that are sent between workers at a time."""
 
@@ -130,6 +133,17 @@ class ParallelSettings(Settings):
     @property
     def bucket_bytes(self) -> int:
         return int(self.bucket_mb * 2**20)
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.offload in ("optimizer", "all")
+
+    def recomputed(self, layers: int) -> int:
+        """How many of a pipeline chunk's `layers` are computed again."""
+        return layers if self.recompute is True else min(layers, self.recompute or 0)
+
+    def idle_keys(self) -> dict[str, str]:
+        return {"keep_optimizer": "parallel.offload is none"} if self.offload == "none" else {}
 
 
 class ClusterSettings(Settings):

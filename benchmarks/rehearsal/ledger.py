@@ -17,11 +17,14 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.rehearsal.allocator import Allocator, Block
+
 FLOPS_PER_S, BYTES_PER_S = 798e12, 3.0e12  # what an H100 reaches in a large matmul, and in a copy
 GPU = torch.device("meta")
 OURS = ("megatron.", "models.", "workers.", "rlhf.")
 _READ_BACKS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"}
 _GATHERS = {"embedding", "index_select", "index", "gather"}  # these read only what they return
+_MOST_STUCK = 2**29  # bytes; the ends of a model's segments add up to less
 _MATMULS = {"mm", "bmm", "addmm", "addmm_"}
 
 
@@ -31,6 +34,7 @@ class Cost:
     moved: Counter[str] = field(default_factory=Counter)  # bytes read and written, by operator
     seconds: float = 0  # each kernel's FLOPs or bytes at the rates above, whichever takes longer
     peak: int = 0  # bytes of live tensors
+    reserved: int = 0  # the most bytes of the allocator's segments
     to_host: int = 0  # bytes
 
 
@@ -48,6 +52,9 @@ class Ledger(TorchDispatchMode):
         self.costs: dict[str, Cost] = defaultdict(Cost)
         self.findings: Counter[str] = Counter()
         self._live: dict[int, int] = {}  # bytes, by storage
+        self.allocator = Allocator(0)
+        self._blocks: dict[int, Block] = {}  # by storage
+        self._dead: list[int] = []  # storages: the garbage collector may report one within the allocator
         self._host_originals: dict[int, Tensor] = {}  # by the storage of their copies, which have no values
         self._variants: set[tuple] = set()
 
@@ -56,12 +63,13 @@ class Ledger(TorchDispatchMode):
         """Otherwise Dynamo would skip every function."""
         return True
 
-    def begin(self) -> None:
-        """Forget the counts so far. Compiled graphs stay."""
+    def begin(self, capacity: int) -> None:
+        """Forget the counts so far, and start on an empty GPU of so many bytes. Compiled graphs stay."""
         gc.collect()
         self.costs.clear()
         self.findings.clear()
         self._live, self.held, self.pinned = dict.fromkeys(self._live, 0), 0, 0
+        self.allocator, self._blocks = Allocator(capacity), {}
 
     @contextmanager
     def during(self, **state: Any) -> Iterator[None]:
@@ -156,15 +164,39 @@ class Ledger(TorchDispatchMode):
             return
         if (key := storage._cdata) not in self._live:
             weakref.finalize(storage, self._forget, key)
-        self.held += storage.nbytes() - self._live.get(key, 0)
-        self._live[key] = storage.nbytes()
+        if (size := storage.nbytes()) != self._live.get(key, 0):
+            self._dead.append(key)
+            self._free_the_dead()
+            if size:
+                self._blocks[key] = self.allocator.allocate(size)
+            if self.allocator.reserved > self.allocator.capacity:
+                self.flag("out of memory")
+        self.held += size - self._live.get(key, 0)
+        self._live[key] = size
         self._note_peak()
 
+    def empty_cache(self) -> None:
+        self._free_the_dead()
+        self.allocator.empty_cache()
+
+    def check_room_for_engine(self) -> None:
+        """vLLM takes its memory from the driver, so it gets none that torch has kept."""
+        self._free_the_dead()
+        if (stuck := self.allocator.reserved - self.allocator.allocated) > _MOST_STUCK:
+            self.flag(f"torch keeps unused memory from the engine ({stuck / 2**30:.1f} GiB)")
+
+    def _free_the_dead(self) -> None:
+        while self._dead:
+            if block := self._blocks.pop(self._dead.pop(), None):
+                self.allocator.free(block)
+
     def _note_peak(self) -> None:
-        self.costs[self.phase].peak = max(self.costs[self.phase].peak, self.held)
+        cost = self.costs[self.phase]
+        cost.peak, cost.reserved = max(cost.peak, self.held), max(cost.reserved, self.allocator.reserved)
 
     def _forget(self, key: int) -> None:
         self.held -= self._live.pop(key)
+        self._dead.append(key)
         self._host_originals.pop(key, None)
 
     def compile(self, function: Callable, dynamic: bool | None = None, options: Any = None) -> Callable:

@@ -18,7 +18,7 @@ from benchmarks.rehearsal.ledger import GPU, OURS, Ledger
 CAPACITY = 79 * 2**30
 _ASK_FOR_CUDA = (
     *("megatron.core", "workers.training", "workers.colocation", "workers.offload", "workers.cpu"),
-    *("models.parallel.stage", "models.parallel.layers"),
+    *("models.parallel.stage", "models.parallel.layers", "models.parallel.grouped"),
 )
 
 
@@ -64,7 +64,9 @@ def pretend_gpu(ledger: Ledger) -> None:
         stream=nullcontext,
         is_current_stream_capturing=lambda: False,
         mem_get_info=lambda: (CAPACITY - ledger.held, CAPACITY),
-        **dict.fromkeys(("synchronize", "empty_cache", "current_stream", "Stream"), MagicMock()),
+        empty_cache=ledger.empty_cache,
+        get_device_capability=lambda *_: (9, 0),
+        **dict.fromkeys(("synchronize", "current_stream", "Stream"), MagicMock()),
     )
     factories = {name: factory(getattr(torch, name)) for name in ("empty", "zeros", "tensor")}
     stand_in = _overlay(torch, cuda=cuda, compile=ledger.compile, cat=_cat, **factories)
@@ -116,7 +118,6 @@ class OtherRanks:
         from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
         from models.parallel import dispatch, gather
-        from models.parallel.spans import split
         from workers.training import model, optimizer
 
         self._ledger = ledger
@@ -132,7 +133,7 @@ class OtherRanks:
         wrap(dist, "all_gather_object", self._gather_alike)
         wrap(gather, "_whole_shapes", self._whole_shapes)
         # With expert parallelism the host must read the messages' sizes. Here all ranks' loads are even.
-        wrap(dispatch, "_rows_by_rank", lambda _, loads, rows: [[*map(len, split(rows, len(loads)))]] * 2)
+        wrap(dispatch, "_message_sizes", self._even_messages)
         wrap(optimizer.Optimizer, "step", self._update)
 
     def _pack(self, pack: Callable, *args: Any) -> Any:
@@ -160,6 +161,11 @@ class OtherRanks:
         """Megatron reads these back from the GPU, which variable lengths cannot avoid."""
         return self._arriving.pop(0) if before else None, self._returning.pop(0) if after else None
 
+    def _even_messages(self, _: Callable, goes: Tensor, ranks: Tensor) -> tuple[list[int], list[int], int]:
+        (size, tokens), chosen = goes.shape, ranks.shape[1]
+        sizes = [max(1, round(tokens * (1 - (1 - 1 / size) ** chosen)))] * size
+        return sizes, sizes, ranks.numel()
+
     def _gather_alike(self, _: Callable, gathered: list[Any], own: Any, group: Any = None) -> None:
         gathered[:] = [own] * len(gathered)
 
@@ -181,9 +187,12 @@ class Engine:
         self.version: int | None = None
 
     def sleep(self) -> None:
-        self._weights = self.version = None
+        if self._weights is not None:
+            self._weights = self.version = None
+            self._ledger.empty_cache()  # as vLLM does
 
     def load(self, buckets: Iterable[dict[str, Tensor]]) -> None:
+        self._ledger.check_room_for_engine()
         self._weights = torch.empty(self._weight_bytes, dtype=torch.uint8, device=GPU)
         given = {}
         for bucket in buckets:
@@ -195,4 +204,5 @@ class Engine:
             self._ledger.flag("the engine is given other tensors than transformers' model has")
 
     def wake(self, version: int) -> None:
+        self._ledger.check_room_for_engine()
         self.version = version

@@ -1,4 +1,4 @@
-"""One rank's step: sync, forward passes, training and a checkpoint, for every role."""
+"""One rank's step: forward passes, training and a checkpoint for every role, and then the sync."""
 
 import tempfile
 import warnings
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM
 
@@ -33,6 +34,7 @@ class Scene:
     engine_tp: int | None = None  # by default the trainer's
     workers: int | None = None  # by default, as few as the layout needs
     fullest: int | None = None  # play only so many micro-batches, those with the most tokens
+    updates: int = 1  # of each trained role, all on the same batch
 
     @property
     def size(self) -> int:
@@ -57,6 +59,7 @@ class Rehearsal:
         self.ledger = Ledger()
         pretend_gpu(self.ledger)
         self._others = OtherRanks(self.ledger)
+        _count_grouped_kernels(self.ledger)
 
     def play(self, scene: Scene) -> Outcome:
         from megatron.core import parallel_state
@@ -76,7 +79,7 @@ class Rehearsal:
             ledger, shapes, counter.whole(spec.roles["actor"], scene.engine_tp or scene.parallel.tp).weights
         )
 
-        ledger.begin()
+        ledger.begin(CAPACITY - choice.estimate.phases["start"].runtime)
         join_groups(FakeStore(), scene.rank, size, choice.spec.parallel, 60)
         try:
             with ledger:
@@ -102,21 +105,35 @@ class Rehearsal:
         batch, losses = _batch(workload)
         if scene.fullest:
             batch = _fullest(batch, spec.micro_tokens_on(gpu=True), scene.fullest)
-        with ledger.during(phase="sync"):
-            load_engine(trainer, engine, version=0)
-        engine.sleep()
         for name in spec.roles:
             with ledger.during(phase=f"forward {name}"):
                 if name != "actor":  # with one update, training gives the actor's log-probs
                     trainer.forward(name, batch.bare(), 1.0)
         trained = [name for name, role in spec.roles.items() if role.optimizer]
-        for name in trained:
+        for name in trained * scene.updates:
             with ledger.during(phase=f"train {name}"):
                 trainer.train(name, batch, losses[name], workload.lr, 1.0)
         for name in trained:
             with ledger.during(phase=f"save {name}"), tempfile.TemporaryDirectory() as folder:
                 trainer.begin_save(name, Path(folder))
                 trainer.saves_are_done(patient=True)
+        with ledger.during(phase="sync"):  # last, so that it meets whatever the step has left on the device
+            load_engine(trainer, engine, version=0)
+
+
+def _count_grouped_kernels(ledger: Ledger) -> None:
+    """Triton cannot launch on the meta device."""
+    from models.parallel import grouped_kernels
+
+    def multiply(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        products = rows.new_empty(len(rows), matrices.shape[2])
+        ledger.charge("triton", [rows, matrices, products], 2 * rows.numel() * matrices.shape[2])
+        return products
+
+    def add_outer_products(sums: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+        ledger.charge("triton", [sums, sums, left, right], 2 * left.numel() * right.shape[1])
+
+    vars(grouped_kernels).update(multiply=multiply, add_outer_products=add_outer_products)
 
 
 def _stored_shapes(model: torch.nn.Module) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -144,7 +161,9 @@ def _spec(scene: Scene) -> WorkerSpec:
         workload.prompt_tokens[1] + workload.response_tokens,
     )
     rollout = RolloutSettings(tp=scene.engine_tp or scene.parallel.tp)
-    return WorkerSpec(roles, scene.parallel, scene.dtype, None, rollout, context, samples, samples)
+    return WorkerSpec(
+        roles, scene.parallel, scene.dtype, None, rollout, context, samples, samples, scene.updates
+    )
 
 
 def _fullest(batch: Batch, budget: int, count: int) -> Batch:

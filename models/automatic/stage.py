@@ -34,7 +34,7 @@ class AutomaticModel(Stage):
                     delattr(model, name)
         shard(model, self.config)
         model.eval()
-        for layer in self.decoder_layers() if self.recompute else ():
+        for layer in [layer for place, layer in enumerate(self.decoder_layers()) if self.recomputes(place)]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
     def open(self, folder: Path) -> dict[str, Any]:

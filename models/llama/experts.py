@@ -6,10 +6,9 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from models.families.blueprint import Blueprint
-from models.llama.mlp import ParallelLlamaMLP, activate
+from models.llama.mlp import ParallelLlamaMLP, activate_and_weigh
 from models.llama.router import Router
-from models.parallel.compiled import fused
-from models.parallel.dispatch import own_experts, through_experts
+from models.parallel.dispatch import dispatch, own_experts
 from models.parallel.grouped import GroupedLinear
 from models.parallel.layers import new_parameter, replicated
 from models.parallel.packing import Pack
@@ -43,20 +42,17 @@ class ParallelExperts(nn.Module):
         tokens = (tensor_parallel.scatter_to_sequence_parallel_region(hidden) if self.scatters else hidden)[
             :, 0
         ]
-        chosen, weights = self.router(tokens, pack)
-        output = _weighted_sum(through_experts(tokens, chosen, self.count, self._compute), weights)
+        routed = dispatch(tokens, *self.router(tokens, pack), self.count, self._compute)
+        shared = None if self.shared is None else self.shared(hidden)  # while the tokens travel
+        output = routed()[:, None]
         if self.scatters:
             output = tensor_parallel.gather_from_sequence_parallel_region(output, False)
-        if self.shared is None:
+        if shared is None:
             return output
         if self.shared_gate is None:
-            return output + self.shared(hidden)
-        return output + self.shared(hidden) * F.linear(hidden, self.shared_gate).sigmoid()
+            return output + shared
+        return output + shared * F.linear(hidden, self.shared_gate).sigmoid()
 
-    def _compute(self, rows: Tensor, ends: Tensor) -> Tensor:
-        return self.down(activate(self.up(rows, ends), self.activation, True), ends)
-
-
-@fused
-def _weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
-    return (outputs * weights[:, :, None]).sum(1, keepdim=True).to(outputs.dtype)
+    def _compute(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """The weights come before the last projection, so that the backward pass does not need its output."""
+        return self.down(activate_and_weigh(self.up(rows, ends), weights, self.activation), ends)

@@ -39,6 +39,16 @@ class ParallelLlamaMLP(nn.Module):
 
 @fused
 def activate(hidden: Tensor, activation: str, gated: bool) -> Tensor:
+    return _activated(hidden, activation, gated)
+
+
+@fused
+def activate_and_weigh(hidden: Tensor, weights: Tensor, activation: str) -> Tensor:
+    """With a gate, and a float32 weight for each row."""
+    return (_activated(hidden, activation, True) * weights[:, None]).to(hidden.dtype)
+
+
+def _activated(hidden: Tensor, activation: str, gated: bool) -> Tensor:
     if not gated:
         return _ACTIVATIONS[activation](hidden)
     gate, up = hidden.chunk(2, -1)

@@ -121,11 +121,11 @@ class ParallelLlamaModel(Stage):
         if self.pre_process:
             hidden = self.embedding(pack.ids, pack.positions, prefix=self.prefix if self.adapted else None)
         else:
-            hidden = self._received if self.idle is None else self._received + 0 * self.idle
+            hidden = self.take_input() if self.idle is None else self.take_input() + 0 * self.idle
         rotations: dict[Any, Rotation] = {kind: each(pack.positions) for kind, each in self.rotaries.items()}
-        for layer in self.layers:
+        for place, layer in enumerate(self.layers):
             rotation = rotations.get(layer.rotated_as)
-            if self.recompute and torch.is_grad_enabled():
+            if self.recomputes(place) and torch.is_grad_enabled():
                 hidden = checkpoint(
                     layer, hidden, pack, rotation, use_reentrant=False, preserve_rng_state=False
                 )

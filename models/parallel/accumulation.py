@@ -7,17 +7,13 @@ import torch
 from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
-from models.parallel.shards import pieces_of
-
 
 def accumulating(weight: Tensor) -> Tensor | None:
     """A view of the weight, whose user adds the gradient to its `main_grad` and returns none to autograd.
 
-    There is none outside Megatron's DDP, nor for a copied weight, whose gradient is first summed over ranks.
+    There is none outside Megatron's DDP.
     """
     if not (hasattr(weight, "main_grad") and torch.is_grad_enabled()):
-        return None
-    if any(piece.span.partial for piece in pieces_of(weight)):
         return None
     view = _AlreadyAccumulated.apply(weight)
     view.main_grad = vars(weight)["main_grad"]

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from models.parallel.accumulation import accumulating
 from models.parallel.layers import stacked_parameter
 from models.parallel.spans import Span
 
-_ALIGNMENT = 16  # bytes, of each row that the kernel reads or writes
+_ALIGNMENT = 16  # bytes, of each row that torch's kernel reads or writes
 
 
 class GroupedLinear(nn.Module):
@@ -30,7 +32,10 @@ class GroupedLinear(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         """`rows` are sorted by expert, and `ends` says where each expert's end."""
-        output = grouped_linear(rows, self.weight.unflatten(0, (len(ends), -1)), ends)
+        weight, main_grad = self.weight, None
+        if _needs_triton(rows) and (view := accumulating(weight)) is not None:
+            weight, main_grad = view, vars(view)["main_grad"]
+        output = grouped_linear(rows, weight.unflatten(0, (len(ends), -1)), ends, main_grad)
         return output if self.lora is None else self.lora(rows, output, ends)
 
 
@@ -40,11 +45,25 @@ def of_experts(parameter: nn.Parameter) -> nn.Parameter:
     return parameter
 
 
-def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """`weights` is (experts, outputs, inputs)."""
+def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, main_grad: Tensor | None = None) -> Tensor:
+    """`weights` is (experts, outputs, inputs). Triton's kernel can add their gradient to a `main_grad`."""
+    if _needs_triton(rows):
+        from models.parallel.grouped_kernels import GroupedMatmul  # a CPU's torch comes without Triton
+
+        return GroupedMatmul.apply(rows, weights, ends, main_grad)
     outputs, inputs = weights.shape[1:]
     more_outputs, more_inputs = (-size % (_ALIGNMENT // rows.element_size()) for size in (outputs, inputs))
     if not more_outputs and not more_inputs:
         return F.grouped_mm(rows, weights.mT, offs=ends)
     rows, weights = F.pad(rows, (0, more_inputs)), F.pad(weights, (0, more_inputs, 0, more_outputs))
     return F.grouped_mm(rows, weights.mT, offs=ends)[:, :outputs]
+
+
+def _needs_triton(rows: Tensor) -> bool:
+    """Torch 2.11 has a grouped kernel only for bfloat16 on Hopper and on Blackwell's data-centre cards.
+
+    On other GPUs it waits for the host and loops over the experts. quack-kernels 0.6 has none before Hopper.
+    """
+    return rows.is_cuda and not (
+        rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+    )

@@ -77,7 +77,7 @@ class RowLinear(AccumulatingLinear, tensor_parallel.RowParallelLinear):
         )
         self.lora: nn.Module | None = None
         describe(self.weight, 1, [(f"{name}.weight", inputs)], transposed)
-        if bias:  # Megatron's own would carry its sequence-parallel flag; see shards._sum_over_copies
+        if bias:  # Megatron's own would carry its sequence-parallel flag; ours is summed as a `partial` span
             self.bias = new_parameter(
                 parallel, f"{name}.bias", replicated(outputs, parallel.sequence_parallel)
             )

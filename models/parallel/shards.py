@@ -46,7 +46,14 @@ def describe(parameter: Tensor, dim: int, spans: Spans, transposed: bool = False
         offset += len(span)
     vars(parameter)["pieces"] = pieces
     if shared := [piece for piece in pieces if piece.span.partial]:
-        parameter.register_hook(partial(_sum_over_copies, shared))
+        vars(parameter)["summing"] = parameter.register_hook(partial(_sum_over_copies, shared))
+
+
+def leave_unsummed(parameter: Tensor) -> list[Piece]:
+    """From now on the caller sums the gradients of the parameter's copied pieces, which are returned."""
+    if hook := vars(parameter).pop("summing", None):
+        hook.remove()
+    return [piece for piece in pieces_of(parameter) if piece.span.partial]
 
 
 def pieces_of(parameter: Tensor) -> list[Piece]:
@@ -62,8 +69,7 @@ def all_pieces(stages: Iterable[nn.Module]) -> Iterator[tuple[Piece, Tensor]]:
 
 
 def _sum_over_copies(pieces: list[Piece], gradient: Tensor) -> Tensor:
-    # megatron-core 0.21 sums such gradients only after the distributed optimizer has scattered them,
-    # which is wrong when ranks hold shards of different sizes. This runs before they are accumulated.
+    """For a model that is used by itself: every backward pass gives each copy its whole gradient."""
     gradient = gradient.clone()
     for piece in pieces:
         whole = gradient.new_zeros(piece.shape, dtype=torch.float32)

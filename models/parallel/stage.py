@@ -65,7 +65,7 @@ class Stage(nn.Module):
         parallel: TransformerConfig,
         head: Head,
         vp_stage: int | None = None,
-        recompute: bool = False,
+        recompute: bool | int = False,  # all layers, none, or the first so many
     ) -> None:
         super().__init__()
         self.architecture, self.head, self.recompute = architecture, head, recompute
@@ -97,7 +97,15 @@ class Stage(nn.Module):
         raise NotImplementedError
 
     def set_input_tensor(self, received: list[Tensor]) -> None:
-        self._received = received[0]
+        self._received = received[:1]
+
+    def take_input(self) -> Tensor:
+        """The stage before's hidden states. If the stage kept them, they would hold memory between passes."""
+        return self._received.pop()
+
+    def recomputes(self, place: int) -> bool:
+        """Whether the layer at this place in the stage is computed again for the backward pass."""
+        return self.recompute is True or place < self.recompute
 
     def open(self, folder: Path) -> dict[str, Any]:
         return language_weights(folder)

@@ -131,9 +131,11 @@ def test_the_prompts_are_measured_where_there_is_data(task):
     [
         ("", (8192, False, "none")),
         # One sequence's activations: 33,000 tokens x 16 layers x 38,000 numbers x 2 bytes, or 37 GiB.
-        ("rollout.max_response_tokens=32000 cluster.gpu=44", (8192, True, "none")),
-        # With Adam's 13.8 GiB on the GPU, 5.5 would be left for the KV cache: five of the 512 sequences.
-        ("rollout.max_response_tokens=32000 cluster.gpu=36", (8192, True, "optimizer")),
+        ("rollout.max_response_tokens=32000 cluster.gpu=44", (8192, 6, "optimizer")),
+        # A recomputed layer saves 2.2 GiB. Adam takes 13.8, and eight GiB less leave 7.2 less to use.
+        ("rollout.max_response_tokens=32000 cluster.gpu=44 parallel.offload=none", (8192, 13, None)),
+        ("rollout.max_response_tokens=32000 cluster.gpu=36", (8192, 10, "optimizer")),
+        ("rollout.max_response_tokens=32000 cluster.gpu=44 parallel.recompute=true", (8192, None, "none")),
         ("batch.micro_tokens=777 parallel.recompute=true", (None, None, "none")),
     ],
 )
@@ -146,6 +148,21 @@ def test_on_a_gpu_train_chooses_only_what_is_open(overrides, chosen, llama):
     # The share is of the real GPU. It holds one copy of the weights, and leaves room for two more.
     share = resolved.spec.rollout.engine["gpu_memory_utilization"] * 80
     assert 2.3 < share < resolved.capacity / GIB - 2 * 2.3
+
+
+def test_one_recomputed_layer_fewer_than_the_plans_does_not_fit(plan):
+    given = "cluster.gpu=44 algorithm=grpo rollout.max_response_tokens=32000 parallel.offload=optimizer"
+    layers = int(re.search(r"parallel.recompute=(\d+)", plan("1B", given))[1])
+    plan("1B", f"{given} parallel.recompute={layers}")
+    plan("1B", f"{given} parallel.recompute={layers - 1}", status=2)
+
+
+def test_offloaded_optimizers_stay_between_updates_where_they_fit(plan):
+    given = "cluster.gpu=h100 parallel.offload=optimizer batch.passes=2"
+    small, large = plan("1B", given), plan("3B", given)
+    assert "keep_optimizer=true" in small and "keep_optimizer=false" in large
+    assert phase(small, "train actor")[2] == gib(2 * 12 * 1_235_814_400)
+    assert phase(small, "generate")[2] == phase(large, "train actor")[2] == 0
 
 
 @pytest.mark.slow

@@ -33,8 +33,12 @@ LAYOUTS = {
     "cp2": (2, {"cp": 2}, ODD),
     "uneven-tp2-dp2": (4, {"tp": 2, **SMALL_BUCKETS}, ODD),
     "tp4-two-kv-heads": (4, {"tp": 4}, {}),
-    "tp4-three-kv-heads": (4, {"tp": 4, "sequence": False, "offload": "optimizer"}, ODD),
-    "tp2-cp2-recompute": (4, {"tp": 2, "cp": 2, "recompute": True}, {}),
+    "tp4-three-kv-heads": (
+        4,
+        {"tp": 4, "sequence": False, "offload": "optimizer", "keep_optimizer": True},
+        ODD,
+    ),
+    "tp2-cp2-recompute": (4, {"tp": 2, "cp": 2, "recompute": 1}, {}),
     "tp2-pp2-dp2": (8, {"tp": 2, "pp": 2, **SMALL_BUCKETS}, {}),
 }
 # The second has no shared prompt; the third leaves data-parallel ranks without work.

@@ -61,21 +61,21 @@ class Pass:
 
     def training(self) -> int:
         """At the start of a backward pass, with as many micro-batches under way as the schedule has."""
-        kept = self._residual() if self.layout.recompute else self.layer()
+        layout = self.layout
+        layers = len(range(self.pp_rank, self.shape.layers, layout.pp * layout.vpp))  # of its first chunk
+        recomputed = layout.recomputed(layers)
+        kept = recomputed * self._residual() + (layers - recomputed) * self.layer()
         # A layer's gradients are about as large as what it saved, which it may first have to compute again.
-        working = self.layer() * (2 if self.layout.recompute else 1)
-        return kept * self._layers_under_way() + max(working, self._head(training=True))
+        working = self.layer() * (2 if recomputed == layers else 1)
+        return kept * self._chunks_under_way() + max(working, self._head(training=True))
 
     def _residual(self) -> int:
         scattered = self.layout.sequence and self.shape.ported
         return self._bytes(self.shape.hidden / (self.layout.tp if scattered else 1))
 
-    def _layers_under_way(self) -> int:
+    def _chunks_under_way(self) -> int:
         pp, vpp, later = self.layout.pp, self.layout.vpp, self.layout.pp - self.pp_rank - 1
-        chunks = 1 + (later if vpp == 1 else 2 * later + (vpp - 1) * pp)  # Megatron's warm-up, and one more
-        return chunks * len(
-            range(self.pp_rank, self.shape.layers, pp * vpp)
-        )  # as many as its first chunk has
+        return 1 + (later if vpp == 1 else 2 * later + (vpp - 1) * pp)  # Megatron's warm-up, and one more
 
     def _head(self, training: bool) -> int:
         shape = self.shape
@@ -113,6 +113,6 @@ def _inner_width(shape: Shape, tp: int, cp: int) -> int:
         )
     if not (experts := family.experts):
         return attention + (1 + len(family.names.mlp_in)) * ceil(sizes.mlp_width / tp)
-    # With even loads: each chosen expert's input, inner values and output, and the router's float32 copies.
-    routed = experts.chosen * (2 * shape.hidden + 3 * experts.width) + 2 * (shape.hidden + experts.count)
+    # With even loads: each chosen expert's input and inner values, and the router's float32 copies.
+    routed = experts.chosen * (shape.hidden + 3 * experts.width) + 2 * (shape.hidden + experts.count)
     return attention + ceil((routed + 3 * experts.shared_width) / tp)

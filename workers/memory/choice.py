@@ -1,16 +1,20 @@
 """Choosing the memory settings that the user has left open. None of them changes a result."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from math import floor, log2
+from math import ceil, floor, log2
+from typing import Any
 
 from workers.memory.phases import Estimate, estimate
 from workers.memory.state import ByteCounter
 from workers.spec import WorkerSpec
 
 # Rules of thumb for what a step's time is multiplied by.
-_RECOMPUTING, _CRAMPED = 1.3, 1.25
+_CRAMPED = 1.25
+_RECOMPUTING = 1.3  # of all layers
+_EACH_UPDATE = 1.05  # offloading between the updates of one step
 _OFFLOADING = {"none": 1.0, "optimizer": 1.05, "all": 1.1}
 _DOUBLING = 1.05  # of tensor, context or expert parallelism, in the trainer or the engine
 _OVERHEAD_TOKENS = 256  # what starting a micro-batch costs
@@ -26,30 +30,55 @@ class Choice:
 
 def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) -> Choice:
     """The cheapest settings that fit, or else those that need the least memory."""
+    depths = [counter.shape(role).layers for role in spec.roles.values() if role.optimizer]
+    layers = ceil(max(depths, default=0) / (spec.parallel.pp * spec.parallel.vpp))  # of a pipeline chunk
+    amounts = _recomputing(spec.parallel.recompute, layers)
 
-    def tried(option: WorkerSpec) -> Choice:
+    def cost(option: WorkerSpec, recompute: bool | int) -> float:
+        share = _with(option, recompute=recompute).parallel.recomputed(layers) / max(layers, 1)
+        return _cost(option, workers) * (1 + (_RECOMPUTING - 1) * share)
+
+    def tried(option: WorkerSpec, recompute: bool | int) -> Choice:
+        option = _with(option, recompute=recompute)
         memory = estimate(option, workers, capacity, counter)
-        return Choice(option, memory, memory.fits(capacity), cost(option, workers) * _CRAMPED**memory.cramped)
+        return Choice(
+            option, memory, memory.fits(capacity), cost(option, recompute) * _CRAMPED**memory.cramped
+        )
+
+    def least_recomputing(option: WorkerSpec) -> Choice:
+        if (least := tried(option, amounts[0])).fits or len(amounts) == 1:
+            return least
+        if not (most := tried(option, amounts[-1])).fits:
+            return most
+        return tried(
+            option, amounts[bisect_left(amounts, True, 1, key=lambda each: tried(option, each).fits)]
+        )
 
     options = list(_options(spec))
-    best = tried(options[-1])
-    for option in sorted(options, key=lambda each: cost(each, workers)) if best.fits else ():
-        if cost(option, workers) >= best.cost:
+    if not (smallest := tried(options[-1], amounts[-1])).fits:
+        return smallest
+    fitting: list[Choice] = []
+    for option in sorted(options, key=lambda each: _cost(each, workers)):
+        if any(each.cost <= cost(option, amounts[0]) for each in fitting):
             break
-        if (choice := tried(option)).fits and choice.cost < best.cost:
-            best = choice
-    return best
+        if (choice := least_recomputing(option)).fits:
+            fitting.append(choice)
+    return min(fitting, key=lambda each: each.cost)
 
 
-def cost(spec: WorkerSpec, workers: int) -> float:
-    """A step's time relative to plain data parallelism with memory to spare. docs/planning.md states it."""
+def _cost(spec: WorkerSpec, workers: int) -> float:
+    """A step's time without recomputation, relative to plain data parallelism with memory to spare.
+
+    docs/planning.md states it.
+    """
     layout, budget = spec.parallel, spec.micro_tokens_on(gpu=True)
     samples = spec.update_samples * layout.replica_size / (workers - spec.engine_workers)  # for each replica
     micro_batches = max(1, min(samples, max(layout.pp, samples * spec.context / 2 / budget)))
     doublings = log2(layout.tp * layout.cp * layout.ep * (spec.rollout.tp if spec.rollout else 1))
+    between_updates = spec.step_updates > 1 and layout.offloads_optimizer and not layout.keep_optimizer
     return (
-        (_RECOMPUTING if layout.recompute else 1)
-        * _OFFLOADING[layout.offload or "none"]
+        _OFFLOADING[layout.offload or "none"]
+        * (_EACH_UPDATE if between_updates else 1)
         * _DOUBLING**doublings
         * (1 + _OVERHEAD_TOKENS * layout.cp / budget)
         * (1 + (layout.pp - 1) / (micro_batches * layout.vpp))  # the pipeline fills and drains
@@ -67,18 +96,27 @@ def with_engine_share(choice: Choice, total: int) -> WorkerSpec:
     return replace(choice.spec, rollout=rollout.model_copy(update={"engine": engine}))
 
 
+def _recomputing(given: bool | int | None, layers: int) -> list[bool | int]:
+    """The values to try for `parallel.recompute`, from the fastest to the smallest."""
+    if given is not None:
+        return [given]
+    return [False, *range(1, layers), True] if layers else [False]
+
+
 def _options(spec: WorkerSpec) -> Iterator[WorkerSpec]:
-    """The last needs the least memory."""
+    """All but `parallel.recompute`. The last needs the least memory."""
     layout = spec.parallel
-    recomputing = (False, True) if layout.recompute is None else (layout.recompute,)
-    if not any(role.optimizer for role in spec.roles.values()):
-        recomputing = recomputing[:1]
+    may_keep = layout.keep_optimizer is None and spec.step_updates > 1
     offloading = (layout.offload,) if layout.offload else tuple(_OFFLOADING)
     # Below the longest sequence a smaller budget saves nothing, since that sequence runs whole.
     budgets = [
         tokens * layout.cp for tokens in (8192, 4096, 2048, 1024) if 2 * tokens * layout.cp > spec.context
     ]
     budgets = [spec.micro_tokens] if spec.micro_tokens else budgets or [8192 * layout.cp]
-    for recompute, offload, budget in product(recomputing, offloading, budgets):
-        parallel = layout.model_copy(update={"recompute": recompute, "offload": offload})
-        yield replace(spec, parallel=parallel, micro_tokens=budget)
+    for offload, budget in product(offloading, budgets):
+        for keep in (True, False) if may_keep and offload != "none" else (layout.keep_optimizer,):
+            yield replace(_with(spec, offload=offload, keep_optimizer=keep), micro_tokens=budget)
+
+
+def _with(spec: WorkerSpec, **layout: Any) -> WorkerSpec:
+    return replace(spec, parallel=spec.parallel.model_copy(update=layout))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil
+from pathlib import Path
 from typing import NamedTuple
 
 from models.families.blueprint import Blueprint
@@ -11,7 +12,7 @@ from models.files.adapters import prefix_length
 from models.parallel.spans import split_heads
 from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place, State
-from workers.settings import ENGINE_LIMITS, ParallelSettings
+from workers.settings import ENGINE_LIMITS, ParallelSettings, RolloutSettings
 from workers.spec import WorkerSpec
 
 GIB = 2**30
@@ -71,7 +72,7 @@ def _with_engine(
 ) -> Estimate:
     assert spec.rollout
     actor, arguments, tp = spec.roles["actor"], ENGINE_LIMITS | spec.rollout.engine, spec.rollout.tp
-    shape, weights = counter.shape(actor), counter.whole(actor, tp).weights
+    shape, weights = counter.shape(actor), counter.whole(actor, tp).weights + _draft_bytes(spec.rollout)
     most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
     prefill = Pass(
         replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, counter.itemsize
@@ -81,7 +82,8 @@ def _with_engine(
 
     per_token = cache_bytes_per_token(spec, counter)
     one = per_token * (spec.context + prefix_length(actor.adapter) + 32)  # blocks are rounded up
-    one += _recurrent_bytes(shape, tp)
+    # A state for each drafted token, or else one more for the prefix cache.
+    one += _recurrent_bytes(shape, tp) * (1 + spec.rollout.draft_tokens if spec.rollout.speculate else 2)
     in_flight = spec.step_samples * min(spec.rollout.segments, 2)  # most carried samples have ended
     wanted = one * min(most_sequences, ceil(in_flight * tp / (spec.engine_workers or workers)))
     if arguments.get("kv_cache_memory_bytes"):
@@ -91,6 +93,8 @@ def _with_engine(
     else:  # never so little that a low guess at the workspace would leave vLLM none
         cache = max(one + GIB, min(wanted, int(USABLE * capacity) - sum(awake)))
     sync = phases["sync"] if spec.engine_workers else phases["sync"].plus(weights=weights)
+    if spec.engine_workers and actor.adapter:  # such an engine keeps its part of the base model on the host
+        host = max(host, _PROCESS + weights)
     return Estimate(
         phases | {"sync": sync, "generate": awake.plus(kv_cache=cache)},
         host,
@@ -110,6 +114,14 @@ def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:
         return shape.layers * (family.latent.keys + family.latent.rotated) * itemsize
     layers = shape.layers - family.layer_types.count("linear_attention")
     return 2 * layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
+
+
+def _draft_bytes(rollout: RolloutSettings) -> int:
+    """A draft head's files, as if no part of it were divided among the engine's ranks."""
+    if rollout.speculate is None or rollout.speculate == "ngram":
+        return 0
+    files = Path(rollout.speculate).expanduser().glob("*")
+    return sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".bin", ".pt"))
 
 
 def _recurrent_bytes(shape: Shape, tp: int) -> int:
@@ -141,7 +153,7 @@ class _Rank:
     def __init__(self, spec: WorkerSpec, workers: int, place: Place, counter: ByteCounter) -> None:
         self._spec, self._place, self._counter = spec, place, counter
         self._runtime, self._offload = _RUNTIME + (_NCCL if workers > 1 else 0), spec.parallel.offload
-        self._parks = self._offload in ("optimizer", "all")  # the optimizer
+        self._parks = spec.parallel.offloads_optimizer
         self._states: dict[str, State] = {
             name: counter.state(role, spec.parallel, workers, place)
             for name, role in spec.roles.items()
@@ -190,7 +202,7 @@ class _Rank:
 
     def _holding(self, used: str | None, gradients: bool = False, optimizer: bool = False) -> Parts:
         """The state on the device while one role works, and needs its gradients or optimizer or not."""
-        resident = not self._parks
+        resident = not self._parks or (gradients and self._spec.parallel.keep_optimizer)
         states = self._states.items()
         return Parts(
             weights=sum(state.weights for name, state in states if self._offload != "all" or name == used),

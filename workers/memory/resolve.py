@@ -27,9 +27,10 @@ def resolve_memory(spec: WorkerSpec, workers: int, actual: int, named: int) -> M
     capacity = min(filter(None, (actual, named)), default=0)
     if not capacity:
         given = spec.parallel
-        parallel = given.model_copy(
-            update={"recompute": bool(given.recompute), "offload": given.offload or "none"}
-        )
+        filled: dict[str, Any] = {"recompute": given.recompute or False, "offload": given.offload or "none"}
+        if given.offloads_optimizer and given.keep_optimizer is None:
+            filled["keep_optimizer"] = True
+        parallel = given.model_copy(update=filled)
         definite = replace(spec, parallel=parallel, micro_tokens=spec.micro_tokens_on(gpu=False))
         return MemorySettings(definite, chosen_keys(spec, definite))
 
@@ -47,6 +48,7 @@ def chosen_keys(given: WorkerSpec, definite: WorkerSpec) -> dict[str, Any]:
             "batch.micro_tokens": spec.micro_tokens,
             "parallel.recompute": spec.parallel.recompute,
             "parallel.offload": spec.parallel.offload,
+            "parallel.keep_optimizer": spec.parallel.keep_optimizer,
             "rollout.engine.gpu_memory_utilization": spec.rollout
             and spec.rollout.engine.get("gpu_memory_utilization"),
         }

@@ -34,7 +34,7 @@ class MegatronModel:
         self.layout, self.micro_tokens, self.experts = layout, micro_tokens, experts_of(role.config)
         self.config = parallel_config(role.config, dtype, layout.sequence)
         self.stages = [
-            stage_class(role.config)(role.config, self.config, role.head, chunk, bool(layout.recompute))
+            stage_class(role.config)(role.config, self.config, role.head, chunk, layout.recompute or False)
             for chunk in (range(layout.vpp) if layout.vpp > 1 else [None])
         ]
         for stage in self.stages:
@@ -124,6 +124,8 @@ class MegatronModel:
             forward_only=forward_only,
         )
         progress.share = 0
+        # megatron-core 0.21 would keep this workspace, and with it the whole segment that it is cut from.
+        parallel_state.get_global_memory_buffer().buffer.clear()
         if parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank():
             return []
         return list(zip(plan, parts, results, strict=False))  # fillers come last

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from models.parallel.shards import Piece, pieces_of
 from workers.offload import Offload
-from workers.settings import AdamSettings
+from workers.settings import AdamSettings, ParallelSettings
+from workers.training.copied_gradients import CopiedGradients
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -29,8 +30,8 @@ class _Run(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, chunks: list[Any], settings: AdamSettings, offload: bool) -> None:
-        self._chunks, self._settings, self._offload = chunks, settings, offload
+    def __init__(self, chunks: list[Any], settings: AdamSettings, layout: ParallelSettings) -> None:
+        self._chunks, self._settings, self._layout = chunks, settings, layout
         self._device = next(chunks[0].parameters()).device
         dtype = chunks[0].config.params_dtype
         config = OptimizerConfig(
@@ -53,8 +54,9 @@ class Optimizer:
                 self._runs[parameter] = _Run(start, master, adam.state[master])
                 # In float32 the master is a view of the weights themselves.
                 state += moments.values() if parameter.dtype == torch.float32 else [master, *moments.values()]
-        self._state = Offload(state)
-        self.host_copy = self._state.host_copy
+        self.state = Offload(state)
+        self.host_copy = self.state.host_copy
+        self._copied = CopiedGradients(chunks, layout.bucket_bytes)
         # What a checkpoint holds, each block under the kind of state and its tensor's name.
         self.state_blocks = [
             (f"{kind}.{block.piece.name}", block)
@@ -91,6 +93,7 @@ class Optimizer:
         with self.resident():
             for sharded in self._sharded:
                 sharded.prepare_grads()
+            self._copied.sum(self.blocks("gradient"))
             norm = self._gradient_norm()
             if not isfinite(norm):
                 return norm
@@ -145,7 +148,7 @@ class Optimizer:
     def resident(self) -> Iterator[None]:
         """The state is on the device, and may be changed."""
         self.before_change()
-        self._state.to_device()
+        self.state.to_device()
         try:
             yield
         finally:
@@ -153,11 +156,12 @@ class Optimizer:
 
     def _rest(self) -> None:
         """Free the gradients, which no update passes on to the next, and park the state if asked to."""
-        if self._offload or torch.cuda.is_available():  # on a CPU, getting the pages back would cost time
+        offloads = self._layout.offloads_optimizer
+        if offloads or torch.cuda.is_available():  # on a CPU, getting the pages back would cost time
             for chunk in self._chunks:
                 chunk.offload_grad_buffers(empty_cache=False)
-        if self._offload:
-            self._state.to_host()
+        if offloads and not self._layout.keep_optimizer:
+            self.state.to_host()
 
 
 def _rectangles(flat: Tensor, start: int, shape: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Tensor]]:

@@ -1,5 +1,6 @@
 """One trainer rank: its share of every role's model."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -50,14 +51,15 @@ class TrainerRank:
 
     def __init__(self, spec: WorkerSpec, engine: Sleeper | None = None) -> None:
         """`engine` shares the device, and is put to sleep whenever a role needs it."""
-        self._spec = spec
+        self._spec, self.bucket_bytes = spec, spec.parallel.bucket_bytes
         self.colocation = Colocation(spec.parallel.offload == "all", engine)
         self._writers: list[checkpoint.Writer] = []
         self.models: dict[str, Any] = {}
         for name, role in spec.roles.items():
             if role.base_of is None:
-                self.models[name] = self._build(role)
-                self.colocation.add(name, self.models[name].weights)
+                self.models[name] = model = self._build(role)
+                state = model.optimizer.state if isinstance(model, Trainer) else None
+                self.colocation.add(name, model.weights, state if spec.parallel.offloads_optimizer else None)
 
     def _build(self, role: Role) -> MegatronModel | Classifier:
         on_gpu = torch.cuda.is_available()
@@ -81,7 +83,7 @@ class TrainerRank:
             return model.forward(batch, temperature)
 
     def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
-        with self._using(role) as model:
+        with self._using(role, training=True) as model:
             with measuring_experts(model) as of_experts:
                 update = model.train(batch, loss, lr, temperature)
             return replace(update, metrics=update.metrics | {f"{role}/{x}": y for x, y in of_experts.items()})
@@ -90,6 +92,7 @@ class TrainerRank:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
         model = self.models[role]
         frozen = self.frozen_names(role) if self._spec.roles[role].adapter else None
+        self.colocation.offload_optimizers()  # now, and not while the writer reads them
         # A float32 parameter is its own master weight, and offloading moves it at any time.
         moving = self._spec.parallel.offload == "all" and model.optimizer.in_weights
         with self.colocation.held_by(role) if moving else nullcontext():
@@ -124,14 +127,19 @@ class TrainerRank:
                 base = self._spec.roles[role].local_folder
                 _write(partial(write_model, base=base), folder, self.whole_tensors(role))
 
-    def upload(self, role: str, description: dict[str, bytes], target: Path) -> None:
-        """Export to object storage, by way of the first rank's own disk."""
+    def upload(self, role: str, description: dict[str, bytes], target: Path) -> bool | OSError:
+        """Export to object storage, by way of the first rank's own disk. An outage must not end the ranks."""
         if torch.distributed.get_rank():
             self.export(role, target)
-            return
-        with storage.client_errors_as_os_errors(), storage.uploading(target) as folder:
-            storage.write_files(folder, description)
-            self.export(role, folder)
+            return True
+        with tempfile.TemporaryDirectory(prefix="rlhf-upload") as folder:
+            storage.write_files(Path(folder), description)
+            self.export(role, Path(folder))
+            try:
+                storage.upload(Path(folder), target)
+            except OSError as error:
+                return error
+        return True
 
     def usage(self) -> dict[str, float]:
         return self.colocation.usage()
@@ -147,8 +155,8 @@ class TrainerRank:
         return whole_tensors(self.models[role].stages, self._spec.parallel.bucket_bytes, keep)
 
     @contextmanager
-    def _using(self, role: str) -> Iterator[Any]:
-        with self.colocation.held_by(role):
+    def _using(self, role: str, training: bool = False) -> Iterator[Any]:
+        with self.colocation.held_by(role, training):
             yield self.models[role]
 
 

@@ -12,6 +12,7 @@ from megatron.core.distributed import (
 from torch import nn
 
 from workers.batch import Batch, Loss
+from workers.offload import return_freed_memory
 from workers.spec import Role, Update
 from workers.training.model import MegatronModel
 from workers.training.optimizer import Optimizer
@@ -28,9 +29,8 @@ class Trainer(MegatronModel):
         )
         chunks = [DistributedDataParallel(self.config, reduction, stage) for stage in self.stages]
         self.config.finalize_model_grads_func = _finish_without_averaging
-        self.optimizer = Optimizer(
-            chunks, role.optimizer, offload=self.layout.offload in ("optimizer", "all")
-        )
+        return_freed_memory()  # the loaded weights, which DDP has copied into its buffer
+        self.optimizer = Optimizer(chunks, role.optimizer, self.layout)
         return chunks
 
     def train(self, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:

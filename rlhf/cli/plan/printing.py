@@ -73,7 +73,7 @@ def _row(choice: Choice, workers: int) -> list[str]:
     cells = (
         (workers - choice.spec.engine_workers) // layout.replica_size,
         choice.spec.micro_tokens,
-        "yes" if layout.recompute else "no",
+        "all" if layout.recompute is True else layout.recompute or "no",
     )
     figures = (f"{choice.estimate.peak / GIB:.1f}", f"{choice.cost:.2f}")
     return [_overrides(choice.spec), *map(str, cells), str(layout.offload), *figures]

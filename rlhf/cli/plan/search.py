@@ -99,7 +99,7 @@ def _lighter(spec: WorkerSpec) -> dict[str, WorkerSpec]:
     opened = replace(
         spec,
         micro_tokens=None,
-        parallel=spec.parallel.model_copy(update={"recompute": None, "offload": None}),
+        parallel=spec.parallel.model_copy(update=dict.fromkeys(("recompute", "offload", "keep_optimizer"))),
         rollout=spec.rollout.model_copy(update={"engine": engine}),
     )
     lighter = {
