@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -26,7 +27,7 @@ from rlhf.rewards.scores import Scores
 from rlhf.rollout import stream
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
-from workers import launch, weight_sync
+from workers import launch, processes, weight_sync
 from workers.balance import micro_batches
 from workers.batch import Batch
 from workers.cluster.connection import connect
@@ -119,7 +120,7 @@ def main() -> None:
     met = True
     with (
         tempfile.TemporaryDirectory() as place,
-        patch.object(launch, "_import_libraries", lambda *_: None),
+        patch.object(processes, "_import_libraries", lambda *_: None),
         patch.object(launch, "_start", start_without_models),
         patch.object(weight_sync, "_load_own_engine", no_sync),
     ):
@@ -134,8 +135,9 @@ def main() -> None:
         first = PPO(rlhf.load_config(given))
         with (
             connect(first.config.cluster, WORKERS) as cluster,
-            launch.Deployment(first.spec, cluster, folder) as workers,
+            closing(processes.Processes(first.spec.parallel, first.spec.rollout).start(cluster)) as actors,
         ):
+            workers = launch.Deployment(first.spec, actors, folder)
             for algorithm in "grpo", "ppo":
                 for samples in 2048, 4096, 8192:
                     method = PPO(

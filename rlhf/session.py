@@ -12,6 +12,7 @@ from models.files import storage
 from rlhf import console
 from rlhf.config.loading import format_override
 from rlhf.config.schemas import BaseConfig
+from rlhf.head_start import worker_processes
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import Identity
 from rlhf.runs.method import Method
@@ -21,7 +22,7 @@ from rlhf.runs.tracking import require_clients
 from rlhf.secrets import redacting_errors
 from rlhf.signals import on_signals
 from workers.cluster.actors import ClusterLost, WorkerLost
-from workers.cluster.connection import address_of, connect
+from workers.cluster.connection import address_of
 from workers.launch import Deployment
 from workers.layout import count_workers
 from workers.memory.resolve import MemorySettings
@@ -64,17 +65,17 @@ class Session:
 
     @contextmanager
     def workers(self) -> Iterator[Deployment]:
-        """New workers, on a new connection to Ray. A private Ray lives as long as they do."""
+        """New workers, on a new connection to Ray."""
         with ExitStack() as stack:
             with self._working("Starting Ray"):
-                cluster = stack.enter_context(connect(self._config.cluster, self._size, console.warn))
+                actors = stack.enter_context(worker_processes(self._config))
             if self._command:
                 stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
-            device = "GPU" if cluster.on_gpus else "CPU"
+            device = "GPU" if actors.cluster.on_gpus else "CPU"
             with self._working(f"Loading the models on {self._size} {device} worker(s)"):
                 shared = not storage.is_remote(self.folder.home)
-                workers = Deployment(self._spec, cluster, self.folder.logs, "rlhf", shared)
-            yield stack.enter_context(workers)
+                workers = Deployment(self._spec, actors, self.folder.logs, shared)
+            yield workers
 
     def _working(self, text: str) -> AbstractContextManager:
         return console.working(text) if self._command else nullcontext()

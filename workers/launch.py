@@ -1,14 +1,12 @@
-"""Starting one process for each device, with a trainer rank, an engine or both in it."""
+"""Building a trainer rank, an engine or both in each worker's process."""
 
 import gc
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed import PrefixStore
@@ -19,8 +17,6 @@ from models.files.source import load_tokenizer
 from models.files.storage import private_cache
 from workers.cluster import process
 from workers.cluster.actors import Actors
-from workers.cluster.connection import Cluster
-from workers.cluster.placement import blocks_for, spans_hosts
 from workers.machine import require_usable_gpu
 from workers.memory.resolve import MemorySettings, gpu_bytes, resolve_memory
 from workers.model_files import provide_models
@@ -37,15 +33,9 @@ if TYPE_CHECKING:
 class Deployment:
     """The running workers: `trainers`, `engines`, and the `weights` that go from one to the other."""
 
-    def __init__(
-        self,
-        spec: WorkerSpec,
-        cluster: Cluster,
-        logs: Path,
-        first_import: str = "workers",
-        shared: bool = True,
-    ) -> None:
+    def __init__(self, spec: WorkerSpec, actors: Actors, logs: Path, shared: bool = True) -> None:
         """`shared` says that every node must see `logs`. Otherwise it lies in each node's own cache."""
+        self._actors, cluster = actors, actors.cluster
         if spec.rollout:
             require_samplable(spec.roles["actor"].config, cluster.on_gpus)
             if not cluster.on_gpus:
@@ -54,18 +44,11 @@ class Deployment:
                 )
         self.size = size = cluster.workers
         trainers, engine_tp = size - spec.engine_workers, spec.rollout.tp if spec.rollout else 1
-        blocks = blocks_for(spec.parallel, size, spec.engine_workers, engine_tp)
-        self._actors = actors = Actors(cluster, blocks, first_import, logs)
-        self.seats = actors.seats
-        if spans_hosts(actors.seats, blocks):
-            cluster.warn("the nodes are too small for parallel.tp or rollout.tp, which now spans several")
         _open_logs(actors, logs, shared)
         if cluster.on_gpus:
             actors.run(require_usable_gpu, [(spec.rollout is not None,)] * size)
 
         provide_models(actors, spec.roles.values())
-        has_engine = [bool(spec.rollout) and (rank >= trainers or trainers == size) for rank in range(size)]
-        actors.run(_import_libraries, [(rank < trainers, has_engine[rank]) for rank in range(size)])
 
         smallest_gpu = min(actors.run(gpu_bytes, [()] * size))
         (memory,) = actors.run(resolve_memory, [(spec, size, smallest_gpu, cluster.settings.gpu_bytes)])
@@ -81,12 +64,6 @@ class Deployment:
         self.trainers = TrainerGroup(actors, spec, spec.dtype_on(cluster.on_gpus), replicas[:trainers])
         self.engines = EngineGroup(actors, range(trainers if spec.engine_workers else 0, size), engine_tp)
         self.weights = WeightSync(actors, spec)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._actors.close()
 
     def map[Item, Result](self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Spread plain work over the workers' processes."""
@@ -126,25 +103,12 @@ def _build_engine(spec: WorkerSpec) -> "Engine":
 
 
 def _open_logs(actors: Actors, logs: Path, shared: bool) -> None:
-    ranks = range(actors.size)
+    ranks, actors.stacks_log = range(actors.size), logs / "stacks.log"
     if not shared:
         actors.run(process.open_local_log, [(logs.relative_to(private_cache()), rank) for rank in ranks])
         return
     with tempfile.NamedTemporaryFile(dir=logs) as marker:
         actors.run(process.open_log, [(Path(marker.name), rank) for rank in ranks])
-
-
-def _import_libraries(is_trainer: bool, has_engine: bool) -> None:
-    if is_trainer:
-        # Megatron takes seconds to import these where they are installed, for features that we do not use.
-        hidden = [name for name in ("flashinfer", "wandb") if name not in sys.modules]
-        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-        import_module("workers.training.rank")
-        for name in hidden:
-            del sys.modules[name]
-    if has_engine:
-        import_module("workers.rollout.engine")
-    gc.freeze()  # or each of the full collections in vLLM's start would go through all that
 
 
 def _start(

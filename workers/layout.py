@@ -2,32 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import product
-from math import lcm
 
 from models.errors import UserError
 from models.families import blueprint_of, experts_of, is_ported, uncovered
 from models.parallel.spans import split_heads
 from models.sizes import sizes_of
-from workers.cluster.connection import address_of, local_gpus
+from workers.processes import Processes
 from workers.settings import ClusterSettings, ParallelSettings
 from workers.spec import WorkerSpec
 
 
 def count_workers(spec: WorkerSpec, settings: ClusterSettings) -> int:
     """How many workers a run gets, found and checked against its layout without starting Ray."""
-    if address_of(settings):
-        if settings.workers is None:
-            raise UserError(
-                "cluster.workers is required on an existing cluster: the number of devices to use"
-            )
-        workers = settings.workers
-    else:
-        gpus = local_gpus(settings)
-        replica, engine = spec.parallel.replica_size, spec.rollout.tp if spec.rollout else 1
-        fewest = replica + spec.engine_workers if spec.engine_workers else lcm(replica, engine)
-        workers = settings.workers or gpus or fewest
-        if workers > gpus and (gpus or settings.device == "cuda"):
-            raise UserError(f"cluster.workers: the run needs {workers} GPUs, and this machine has {gpus}")
+    workers = Processes(spec.parallel, spec.rollout).count(settings)
     check_layout(spec, workers)
     return workers
 

@@ -5,7 +5,8 @@ import gc
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pkgutil import resolve_name
 
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = parser.parse_args(argv)
     try:
         with client_errors_as_os_errors():
-            _run(chosen.command, chosen.rest)
+            _run(chosen.command, chosen.rest, is_whole_process=argv is None)
     except UserError as error:
         return _fail(f"error: {error}", 2)
     except (RunError, OSError) as error:
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(name: str, argv: Sequence[str]) -> None:
+def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
     command = COMMANDS[name]
     parser = argparse.ArgumentParser(f"rlhf {name}", description=command.help)
     for argument, text in command.arguments.items():
@@ -71,14 +72,20 @@ def _run(name: str, argv: Sequence[str]) -> None:
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ.update(quiet | dict(os.environ))
-    _import(function)(*arguments)
+    with ExitStack() as stack:
+        with _without_collections():
+            if command.has_workers and is_whole_process:
+                stack.enter_context(resolve_name("rlhf.head_start:head_start")(arguments[-1]))
+            run = resolve_name(function)
+        run(*arguments)
 
 
-def _import(function: str) -> Callable:
-    """The libraries make objects that live on, which Python would search for garbage again and again."""
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make objects that live on, which Python would search for garbage again and again."""
     gc.disable()
     try:
-        return resolve_name(function)
+        yield
     finally:
         gc.freeze()
         gc.enable()

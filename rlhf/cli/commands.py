@@ -9,12 +9,13 @@ class Command:
     function: str  # called with the arguments, then with the settings if it takes any
     arguments: dict[str, str] = field(default_factory=dict)  # name -> help. A lone `NAME...` takes all
     takes_settings: bool = True
+    has_workers: bool = False
     # A command's name before the settings chooses that command's keys, and one of these functions.
     variants: dict[str, str] = field(default_factory=dict)
 
 
 COMMANDS = {
-    "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train"),
+    "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train", has_workers=True),
     "check": Command(
         "check settings, data and rewards with no Ray, weights or GPU; also check sft, check rm, check dpo",
         "rlhf.cli.check:check",
@@ -30,10 +31,10 @@ COMMANDS = {
         "rlhf.cli.score:score",
         arguments={"FILE": "rows with a prompt and a response; a run's samples bring that run's settings"},
     ),
-    "eval": Command("sample and score a model on data.val", "rlhf.cli.evaluate:evaluate"),
-    "sft": Command("fine-tune a model on demonstrations", "rlhf.supervised.methods:sft"),
-    "rm": Command("train a reward model on pairs", "rlhf.supervised.methods:rm"),
-    "dpo": Command("train a policy on pairs with DPO", "rlhf.supervised.methods:dpo"),
+    "eval": Command("sample and score a model on data.val", "rlhf.cli.evaluate:evaluate", has_workers=True),
+    "sft": Command("fine-tune a model on demonstrations", "rlhf.supervised.methods:sft", has_workers=True),
+    "rm": Command("train a reward model on pairs", "rlhf.supervised.methods:rm", has_workers=True),
+    "dpo": Command("train a policy on pairs with DPO", "rlhf.supervised.methods:dpo", has_workers=True),
     "report": Command(
         "write one page with the curves, times and samples of runs",
         "rlhf.cli.report.page:report",

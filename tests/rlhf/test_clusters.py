@@ -135,10 +135,11 @@ def test_a_driver_outlives_its_raylet_where_ray_sees_no_live_parent():
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_one_process_starts_one_private_ray_after_another():
+def test_one_process_starts_one_private_ray_after_another_also_under_uv_run():
     """Ray caches its token for the process, while each private Ray has its own."""
     program = (
-        "import ray\n"
+        "import ray, ray._private.runtime_env.uv_runtime_env_hook as uv\n"
+        "uv._get_uv_run_cmdline, uv.hook = lambda: ['uv', 'run', 'rlhf'], lambda _: exit('uploading')\n"
         "from workers.cluster.connection import ClusterSettings, connect\n"
         "for _ in range(2):\n"
         "    with connect(ClusterSettings(), workers=1):\n"

@@ -63,7 +63,6 @@ def output_as_json(text):
 
 ON_COUNTED_GPUS = """
 import json, os, sys, torch
-from dataclasses import replace
 from pathlib import Path
 from models.errors import UserError
 from workers.cluster.actors import Actors
@@ -75,11 +74,10 @@ from workers.spec import WorkerSpec
 
 torch.cuda.device_count = lambda: 2  # as NVML would
 with connect(ClusterSettings(), 2) as cluster:
-    actors = Actors(cluster, [Block(cluster.workers)], "workers", Path(sys.argv[1]))
+    actors = Actors(cluster, [Block(cluster.workers)], "workers")
     seen = actors.run(os.getenv, [("CUDA_VISIBLE_DEVICES",)] * 2)
-    actors.close()
     try:
-        Deployment(WorkerSpec({}, ParallelSettings(), "auto"), replace(cluster, workers=1), Path(sys.argv[1]))
+        Deployment(WorkerSpec({}, ParallelSettings(), "auto"), actors, Path(sys.argv[1]))
     except UserError as error:
         print(json.dumps([seen, str(error)]))
 """
@@ -113,7 +111,7 @@ def look():
     return dict(os.environ), [vllm.envs.VLLM_CACHE_ROOT, triton.knobs.cache.dir]
 
 with connect(ClusterSettings(), 1) as cluster:
-    actors = Actors(cluster, [Block(cluster.workers)], "workers", Path(sys.argv[1]))
+    actors = Actors(cluster, [Block(cluster.workers)], "workers")
     variables, caches = actors.run(look, [()])[0]
     actors.close()
 print(json.dumps([{name: variables.get(name) for name in [*sys.argv[2:], "HOME"]}, caches]))

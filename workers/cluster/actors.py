@@ -1,5 +1,6 @@
 """Ray actors, one for each device: their start, calls to all of them, and their failures."""
 
+import os
 import re
 import secrets
 import threading
@@ -80,12 +81,11 @@ def _worker_class() -> Any:
 class Actors:
     """Two threads may call different ranks at once."""
 
-    def __init__(
-        self, cluster: Cluster, blocks: Sequence[placement.Block], first_import: str, logs: Path
-    ) -> None:
+    def __init__(self, cluster: Cluster, blocks: Sequence[placement.Block], first_import: str) -> None:
         """`first_import` makes these packages importable."""
         self.size, self._timeout_s = cluster.workers, cluster.settings.timeout_s
-        self._cluster, self._stacks_log = cluster, logs / "stacks.log"
+        self.cluster = cluster
+        self.stacks_log = Path(os.devnull)  # for a hang; the run names it once it has a folder
         self.seats: list[placement.Seat] = []
         self._listener: heartbeat.Listener | None = None
         self._silent: set[int] = set()  # the ranks whose silence has been reported
@@ -150,7 +150,7 @@ class Actors:
                 for index, call in enumerate(calls):
                     if unanswered.keys().isdisjoint(call.ranks):
                         return index
-                done, _ = ray.wait(list(unanswered), timeout=heartbeat.beat_s(self._cluster.settings.stall_s))
+                done, _ = ray.wait(list(unanswered), timeout=heartbeat.beat_s(self.cluster.settings.stall_s))
                 self._require_own_ray()
                 if not done:
                     self._require_progress(sorted(unanswered.values()), calls[0].phase, started)
@@ -167,31 +167,31 @@ class Actors:
             raise self._failure from None
 
     def _require_own_ray(self) -> None:
-        if dead := self._cluster.dead_parts():
+        if dead := self.cluster.dead_parts():
             raise ClusterLost(f"Ray's {dead[0]} died.")
 
     def _require_progress(self, ranks: list[int], phase: str, started: float) -> None:
         waited_s, fault = time.monotonic() - started, None
         if self._listener and self._hears_head(self._listener):
             self._report_silence(set(self._listener.silent_for(_SILENT_S)))
-            if waited_s > self._cluster.settings.stall_s:
+            if waited_s > self.cluster.settings.stall_s:
                 fault = self._hang(self._listener, ranks)
         if waited_s > self._timeout_s:
             fault = f"{self._named(ranks)} did not answer in cluster.timeout_s={self._timeout_s:g}"
         if fault:
-            with suppress(OSError), self._stacks_log.open("a") as log:
+            with suppress(OSError), self.stacks_log.open("a") as log:
                 log.write(f"{time.ctime()}: {phase}: {fault}\n{self._listener and self._listener.stacks()}\n")
-            raise WorkerLost(f"{phase}: {fault}. Every rank's stack is in {self._stacks_log}.")
+            raise WorkerLost(f"{phase}: {fault}. Every rank's stack is in {self.stacks_log}.")
 
     def _report_silence(self, ranks: set[int]) -> None:
         """Ray takes about a minute to give up a node, which may also come back before that."""
         if new := ranks - self._silent:
-            self._cluster.warn(f"no word from {self._named(new)} for {_SILENT_S} s. The run is waiting.")
+            self.cluster.warn(f"no word from {self._named(new)} for {_SILENT_S} s. The run is waiting.")
         self._silent = ranks
 
     def _hang(self, listener: heartbeat.Listener, ranks: list[int]) -> str | None:
         """In words, which ranks hang: those that have stopped beating, or these if none of them works."""
-        limit = f"cluster.stall_s={(stall_s := self._cluster.settings.stall_s):g}"
+        limit = f"cluster.stall_s={(stall_s := self.cluster.settings.stall_s):g}"
         if frozen := listener.silent_for(stall_s):
             return f"{self._named(frozen)} gave no sign of life for {limit}"
         if listener.are_idle_for(stall_s, ranks):
@@ -249,13 +249,13 @@ class Actors:
         """Waits for two heartbeats, and returns the ranks that send neither."""
         if not self._listener or not self._hears_head(self._listener):
             return []
-        time.sleep(seconds := 2 * heartbeat.beat_s(self._cluster.settings.stall_s))
+        time.sleep(seconds := 2 * heartbeat.beat_s(self.cluster.settings.stall_s))
         return self._listener.silent_for(seconds) if self._hears_head(self._listener) else []
 
     def close(self, ray_is_gone: bool = False) -> None:
         placed, actors, self._actors = self._placement, self._actors, []
         self._placement = None
-        if placed is None or ray_is_gone or self._cluster.dead_parts():  # each call would wait for its head
+        if placed is None or ray_is_gone or self.cluster.dead_parts():  # each call would wait for its head
             return
         with suppress(RayError):
             if self._listener:

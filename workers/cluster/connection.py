@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import ray
-import torch
 from ray._private import ray_constants
 from ray._private.node import Node
 from ray._private.state import state
@@ -125,6 +124,8 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 def local_gpus(settings: ClusterSettings) -> int:
+    import torch  # which a worker's process need not wait for before it answers
+
     return 0 if settings.device == "cpu" else torch.cuda.device_count()
 
 
