@@ -18,8 +18,9 @@ def browser():
         flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
         chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
 
-        def visit(file):
-            page, troubles = chromium.new_page(offline=True, viewport={"width": 1200, "height": 900}), []
+        def visit(file, **device):
+            device.setdefault("viewport", {"width": 1200, "height": 900})
+            page, troubles = chromium.new_page(offline=True, **device), []
             page.on("pageerror", troubles.append)
             page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
             page.on("request", lambda request: request.url != file.as_uri() and troubles.append(request.url))

@@ -1,18 +1,24 @@
 """The report, as a browser without a network shows it."""
 
 import json
+import random
 import shutil
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
 
 import pytest
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlhf.cli import main
-from rlhf.cli.report.curves import MAX_POINTS, curves, phases
+from rlhf.cli.report.curves import phases
 from rlhf.cli.report.samples import pieces
 from tests.browser import browser
+from tests.rlhf.agents import scripts
 from tests.runs import metrics
-from tests.tiny import read_jsonl, write_jsonl
+from tests.tiny import read_jsonl, tiny_config, write_jsonl
 
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'><!-- $runs &lt; \u2028 é🙂"
 TRACES = "figure => figure.querySelector('.plot').data.map(trace => [trace.x, trace.y])"
@@ -90,6 +96,190 @@ def test_a_real_runs_page_shows_its_numbers_and_samples(unbroken, visit, tmp_pat
     assert troubles == []
 
 
+def write_model_that_calls_a_tool(folder):
+    """Whatever it reads, its next token is a whole call of `add`, "ab" or the end of its turn."""
+    call = '<tool_call>{"name":"add","arguments":{"a":20,"b":22}}</tool_call>'
+    core = json.loads(scripts.byte_tokenizer().backend_tokenizer.to_str())
+    core["model"]["vocab"][call] = core["model"]["vocab"].pop("~")
+    core = Tokenizer.from_str(json.dumps(core))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=scripts.END, chat_template=scripts.CHATML
+    )
+    config = tiny_config(
+        vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, max_position_embeddings=1024
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    model.model.embed_tokens.weight.data[:, 0] = 100
+    model.lm_head.weight.data[tokenizer.convert_tokens_to_ids([call, "ab", scripts.END]), 0] = 3
+    for each in model, tokenizer:
+        each.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_a_real_tool_calling_runs_page_sets_the_episode_apart_from_its_prompt(cluster, visit, tmp_path):
+    example = [("system", "Use add. " * 40), ("user", "1 + 1?"), ("assistant", "2"), ("user", "20 + 22?")]
+    write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [{"role": x, "content": y} for x, y in example]}])
+    (tmp_path / "reward.py").write_text("def compute_score(solution_str): return solution_str.count('42')")
+    given = [f"model.path={write_model_that_calls_a_tool(tmp_path / 'model')}", "data.train=rows.jsonl"]
+    given += [f"agent.tools={Path(scripts.__file__).parent}/plugins/tools.py:add", "reward.fn=reward.py"]
+    given += ["algorithm=dr_grpo", "batch.prompts=1", "rollout.max_response_tokens=400", "agent.max_turns=3"]
+    given += ["reward.processes=1", "cluster.workers=1"]
+    cluster.run("train", *given, "run.dir=run", "run.steps=1", cwd=tmp_path)
+    page, troubles = visit(report(tmp_path / "run"))
+
+    best = max(read_jsonl(tmp_path / "run/samples/step_1.jsonl"), key=lambda each: each["reward"])
+    card = page.locator("#best .sample").first
+    assert card.locator(".opening .message:visible").all_text_contents() == ["user: 20 + 22?"]
+    turns = card.locator(".turns .message").all_text_contents()
+    assert [each.partition(":")[0] for each in turns] == [each["role"] for each in best["messages"][4:]]
+    assert '"add"' in turns[0] and turns[1] == "tool: 42"
+    (end,) = card.locator(".prompt:visible").all_text_contents()
+    assert "20 + 22?" in end and "Use add" not in end
+    assert "".join(card.locator(".prompt").all_text_contents()).count("Use add") == 40
+    assert card.locator(".trained").count() == sum(best["mask"])
+    card.locator(".opening summary").press("Enter")
+    assert card.locator(".opening .message:visible").count() == 4
+    assert troubles == []
+
+
+DIVERGING = """
+def reward_func(completions, trainer_state):
+    step = trainer_state.global_step + 1
+    if step == 2:
+        raise ValueError("<b>no such answer</b>")
+    return [(3e38 if step == 3 else 1) * (len(text) % 2 - 0.5) * 2 for text in completions]
+"""
+
+
+@pytest.mark.slow
+def test_a_real_diverged_runs_page_has_gaps_and_the_failed_samples(cluster, task, visit, tmp_path):
+    (tmp_path / "diverging.py").write_text(DIVERGING)
+    given = [*task, "reward.fn=diverging.py", "reward.max_failed=1", "run.dir=run", "run.steps=4"]
+    cluster.run("train", *given, cwd=tmp_path)
+    rows, run = metrics(tmp_path / "run"), tmp_path / "run"
+    assert rows[2]["actor/skipped"] == 1
+    assert any(None in each["advantages"] for each in read_jsonl(run / "samples/step_3.jsonl"))
+    page, troubles = visit(report(run))
+
+    assert traces(page, "Gradient norm") == [[[1, 2, 3, 4], [row.get("actor/grad_norm") for row in rows]]]
+    assert traces(page, "Failed samples") == [[[1, 2, 3, 4], [0, 12, 0, 0]], [[1, 2, 3, 4], [0, 0, 0, 0]]]
+    page.select_option("#step", label="step 3")
+    assert page.locator(".not-finite").count()
+    page.select_option("#step", label="step 2")
+    errors = page.locator("#failed [data-kind=code] .error").all_text_contents()
+    assert len(errors) == 3 and all("<b>no such answer</b>" in each for each in errors)
+
+    page.goto("about:blank")
+    page.go_back()
+    assert page.input_value("#step") == "step 2" and page.locator("#failed .error").count() == 3
+    assert troubles == []
+
+
+@pytest.mark.slow
+def test_the_two_kinds_of_failure_are_shown_apart(visit, tmp_path):
+    metric = {"step": 1, "reward/failed": 3, "reward/outages": 1}
+    run = write_run(tmp_path, [metric], [("fine", 1), ("crash", 0), ("hang", 0), ("away", None)])
+    lines = (run / "samples/step_1.jsonl").read_text().splitlines()[:4]
+    kinds = [{}, *({"failure": kind, "error": HOSTILE} for kind in ("code", "code", "outage"))]
+    write_jsonl(run / "samples/step_1.jsonl", [json.loads(x) | y for x, y in zip(lines, kinds, strict=True)])
+    page, troubles = visit(report(run))
+    shown = {
+        part: page.locator(f"{part} .response").all_text_contents()
+        for part in ("#ranked", "[data-kind=code]", "[data-kind=outage]")
+    }
+    assert list(shown.values()) == [["fine"], ["crash", "hang"], ["away"]]
+    assert page.locator(".error").all_text_contents() == [HOSTILE] * 3
+    assert (traces(page, "Failed samples"), troubles) == ([[[1], [2]], [[1], [1]]], [])
+
+
+@pytest.fixture(scope="module")
+def long_runs(tmp_path_factory):
+    """Two noisy runs, with a spike at step 3,000, a gap from 1,001 to 1,500, and one at 4,002."""
+    noise, folder, runs = random.Random(0), tmp_path_factory.mktemp("long"), {}
+    for name, slope in ("first", 1), ("second", 0.5):
+        rows = [
+            {
+                "step": step,
+                "reward/mean": slope * step / 5000 + noise.gauss(0, 0.3),
+                "actor/entropy": 1 / step,
+            }
+            | {"time/step": 4, "time/generate": 3 if step <= 2500 else 1}
+            for step in range(1, 5001)
+        ]
+        rows[2999]["reward/mean"] = 4
+        for row in *rows[1000:1500], rows[4001]:
+            row["reward/mean"] = None
+        runs[write_run(folder / name, rows)] = [row["reward/mean"] for row in rows]
+    return report(*runs), *runs.values()
+
+
+@pytest.mark.slow
+def test_a_long_run_is_smoothed_over_a_band_and_a_zoom_shows_its_true_values(long_runs, visit):
+    (page, troubles), rewards = visit(long_runs[0]), long_runs[1]
+    chart = page.locator("#curves figure", has_text="Reward")
+    band, means = chart.locator(".plot").evaluate("plot => plot.data.map(({x, y, base}) => ({x, y, base}))")[
+        :2
+    ]
+    assert max(map(sum, zip(band["base"], band["y"], strict=True))) == pytest.approx(4)
+    points = list(zip(means["x"], means["y"], strict=True))
+    assert fmean(abs(y - x / 5000) for x, y in points if x) < 0.06  # the values' own is 0.24
+    assert not [1 for (a, _), (b, _) in pairwise(points) if a and b and (a < 1250 < b or a < 4002 < b < 4010)]
+    words = chart.locator(".values div").first.text_content()
+    assert (
+        all(f"{each:.4g}" in words for each in (rewards[0], rewards[-1])) and "best 4 at step 3000" in words
+    )
+
+    page.locator("#from").press_sequentially("4000")
+    page.keyboard.press("Tab")
+    page.keyboard.type("4004\n")
+    page.wait_for_function("() => document.querySelector('.plot').data[0].x.length === 7")
+    assert traces(page, "Reward")[0] == [list(range(3999, 4006)), rewards[3998:4005]]
+    assert f"first {rewards[3999]:.4g}" in chart.locator(".values").text_content()
+    chart.locator(".nsewdrag").dblclick(force=True)
+    page.wait_for_function("() => document.querySelector('.plot').data.length === 4")
+
+    page.locator("#time .bars .point").first.hover(force=True)
+    page.wait_for_selector("#time .hoverlayer .legendtext")
+    assert "generate 3 s, 75%" in page.locator("#time .hoverlayer .legendtext").all_text_contents()
+    assert troubles == []
+
+
+@pytest.mark.slow
+def test_a_phone_in_the_dark_scrolls_filters_and_keeps_the_legend_in_view(long_runs, visit):
+    phone = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+    page, troubles = visit(long_runs[0], color_scheme="dark", **phone)
+    box, touch = page.locator(".nsewdrag").nth(1).bounding_box(), page.context.new_cdp_session(page)
+    for kind, moved in ("touchStart", 0), *(("touchMove", 20 * at) for at in range(1, 7)), ("touchEnd", None):
+        at = [] if moved is None else [{"x": box["x"] + 100 + moved / 4, "y": box["y"] + 130 - moved}]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": at})
+    page.wait_for_function("() => scrollY > 50")
+    assert page.locator(".plot").nth(1).evaluate("plot => plot.layout.xaxis.autorange")
+    assert page.locator("#runs").bounding_box()["y"] >= 0 and "second" in page.locator("#runs").text_content()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    for part in "body", ".main-svg":
+        background = page.locator(part).first.evaluate("part => getComputedStyle(part).backgroundColor")
+        assert background == "rgb(20, 24, 30)"
+    page.fill("#filter", "ENTR")
+    assert page.locator("figure:visible figcaption").all_text_contents() == ["Entropy", "actor/entropy"]
+    assert troubles == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("messages", "shown"), [(87, 87), (1000, 128)])
+def test_a_long_episode_is_whole_or_cut_in_the_middle(messages, shown, visit, tmp_path):
+    run = write_run(tmp_path, [], [("a", 1)])
+    row = json.loads((file := run / "samples/step_1.jsonl").read_text().splitlines()[0])
+    row["messages"] = [{"role": "assistant", "content": str(at)} for at in range(messages)]
+    write_jsonl(file, [row | {"prompt_ids": [], "prompt_messages": 0, "mask": [1], "after": [-1]}])
+    page, _ = visit(report(run))
+    texts = page.locator(".turns .message span").all_text_contents()
+    assert (len(texts), texts[0], texts[-1]) == (shown, "0", str(messages - 1))
+    marks = page.locator(".turns .note").all_text_contents()
+    assert [str(messages - shown) in each for each in marks] == [True] * (shown < messages)
+
+
 @pytest.mark.slow
 def test_text_from_a_run_stays_text(visit, tmp_path):
     name = "<a href='x'>a<b>"
@@ -154,15 +344,11 @@ def test_runs_overlay_with_their_warnings_and_differences(visit, tmp_path):
     assert troubles == []
 
 
-def test_a_long_run_is_thinned_and_keeps_its_spikes():
-    rows = [{"step": step, "kl": step % 7, "time/step": 3, "time/generate": 2} for step in range(1, 50_001)]
-    rows[31_415]["kl"], rows[123]["kl"], rows[5]["kl"] = 99, -5, None
-    curve = curves(rows)["kl"]
-    points = dict(zip(curve["x"], curve["y"], strict=True))
-    assert len(points) <= MAX_POINTS and curve["x"] == sorted(points)
-    assert {1: 1, 124: -5, 31_416: 99, 50_000: 6}.items() <= points.items()
+def test_a_long_runs_time_is_shown_by_stretches():
+    rows = [{"step": step, "time/step": 3, "time/generate": 2} for step in range(1, 50_001)]
     assert phases(rows) == {
         "x": list(range(500, 50_001, 500)),
+        "steps_per_bar": 500,
         "seconds": [("generate", [2] * 100), ("other", [1] * 100)],
     }
 

@@ -1,20 +1,16 @@
 // Draws the page from its data. Text from a run is only ever set as a text node.
-"use strict";
 
 const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("data").textContent);
-const COLOURS = [
-  "#1f6fc5", "#d9660a", "#1b8a5a", "#a34ac2", "#c7364f", "#7a6a1f", "#1a98a8", "#5b6675", "#d86fae", "#86a312",
-];
-const colour = (index) => COLOURS[index % COLOURS.length];
+const lastStep = Math.max(...runs.map((run) => run.steps));
 
-// A title, the metrics of the training steps, and one of validation.
+// A title, the metrics of the training steps, one of validation, and the sign of a change for the better.
 const HEADLINES = [
-  ["Reward", ["reward/mean"], "val/reward"],
-  ["Loss", ["sft/loss", "rm/loss", "dpo/loss"], "val/loss"],
-  ["Accuracy", ["rm/accuracy", "dpo/accuracy"], "val/accuracy"],
+  ["Reward", ["reward/mean"], "val/reward", 1],
+  ["Loss", ["sft/loss", "rm/loss", "dpo/loss"], "val/loss", -1],
+  ["Accuracy", ["rm/accuracy", "dpo/accuracy"], "val/accuracy", 1],
   ["KL from the reference", ["actor/ref_kl"]],
-  ["KL from the teacher", ["actor/teacher_kl"], "val/teacher_kl"],
+  ["KL from the teacher", ["actor/teacher_kl"], "val/teacher_kl", -1],
   ["Entropy", ["actor/entropy"]],
   ["Response length", ["response/mean_tokens"]],
   ["Turns", ["agent/turns"]],
@@ -26,107 +22,53 @@ function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
-// Plotly reads tags and links in its labels.
-const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
-function plot(parent, title, note, traces, layout = {}) {
-  const figure = add(parent, "figure");
-  add(add(figure, "figcaption", title), "span", note, "note");
-  const steps = Math.max(...runs.map((run) => run.steps));
-  const shared = {
-    margin: { l: 52, r: 8, t: 6, b: 24 },
-    font: { family: "system-ui, sans-serif", size: 11 },
-    showlegend: false,
-    hovermode: "x unified",
-    xaxis: { showgrid: false, zeroline: false, dtick: steps < 8 ? 1 : undefined },
-    yaxis: { zeroline: false, exponentformat: "e", ticksuffix: " " },
-  };
-  const options = { responsive: true, displayModeBar: false };
-  Plotly.newPlot(add(figure, "div", "", "plot"), traces, { ...shared, ...layout }, options);
-}
-
-function lines(metrics, dash = "solid") {
-  return runs.flatMap((run, index) =>
-    metrics.filter((metric) => Object.hasOwn(run.curves, metric)).map((metric) => ({
-      ...run.curves[metric],
-      name: label(runs.length > 1 ? `${run.name} ${metric}` : metric),
-      mode: dash === "solid" && run.curves[metric].x.length > 1 ? "lines" : "lines+markers",
-      line: { color: colour(index), width: 1.6, dash },
-      hoverlabel: { namelength: -1 },
-    })),
+function curvesOf(metrics, more = {}) {
+  return runs.flatMap((run) =>
+    run.tables.flatMap(({ steps, values }) =>
+      metrics
+        .filter((metric) => Object.hasOwn(values, metric))
+        .map((metric) => ({ run, metric, steps, values: values[metric], ...more })),
+    ),
   );
 }
 
-function showRun(run, index) {
-  const name = add(byId("runs"), "span", run.name);
-  name.style.color = colour(index);
-  add(name, "small", `${run.steps.toLocaleString("en")} steps`);
-  for (const { step, text } of run.warnings) {
-    add(byId("warnings"), "p", `${runs.length > 1 ? `${run.name}, step` : "Step"} ${step}: ${text}`, "warning");
+function showRun(run) {
+  const name = add(byId("runs"), "span");
+  addSwatch(name, run);
+  name.append(run.name);
+  add(name, "small", counted(run.steps, "step"));
+  const at = (step) => `${runs.length > 1 ? `${run.name}, step` : "Step"} ${step}`;
+  for (const { step, text } of run.warnings) add(byId("warnings"), "p", `${at(step)}: ${text}`, "warning");
+  const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value)).replace(/(sha256:\w{8})\w+/, "$1");
+  for (const { step, key, file, before, after } of run.changes) {
+    const what = file ? `${file} of ${key} was edited` : `${key} changed from ${shown(before)} to ${shown(after)}`;
+    add(byId("warnings"), "p", `${at(step)}: ${what}`, "change");
   }
+}
+
+function showHeadlines() {
+  for (const [title, metrics, validation, better] of HEADLINES) {
+    const validated = curvesOf([validation], { dash: "dot", kind: "validation" });
+    const curves = [...curvesOf(metrics), ...validated];
+    if (curves.length) addChart(byId("curves"), title, validated.length ? "dotted: validation" : "", curves, better);
+  }
+  const outages = curvesOf(["reward/outages"], { dash: "dot", kind: "outages" });
+  const failures = curvesOf(["reward/failed"]).map((curve) => {
+    const outside = outages.find((each) => each.run === curve.run);
+    if (!outside) return curve;
+    const values = curve.values.map((count, at) => count && count - outside.values[at]);
+    return { ...curve, values, metric: "reward/failed less outages", kind: "your code" };
+  });
+  if ([...failures, ...outages].some((curve) => curve.values.some(Boolean))) {
+    addChart(byId("curves"), "Failed samples", outages.length ? "dotted: outages" : "", [...failures, ...outages]);
+  }
+  if (!byId("curves").children.length) add(byId("curves"), "p", "No step has finished yet.", "note");
 }
 
 function showTimes() {
   const phases = [...new Set(runs.flatMap((run) => run.phases.seconds.map(([name]) => name)))];
-  const sum = (values) => values.reduce((a, b) => a + b, 0);
   byId("time").hidden = !phases.length;
-  for (const run of runs.filter((each) => each.phases.x.length)) {
-    const total = sum(run.phases.seconds.map(([, y]) => sum(y)));
-    const bars = run.phases.seconds.map(([name, y]) => ({
-      type: "bar",
-      x: run.phases.x,
-      y,
-      name: `${label(name)} ${Math.round((100 * sum(y)) / total)}%`,
-      marker: { color: name === "other" ? "#c5ccd6" : colour(phases.indexOf(name)) },
-      hoverlabel: { namelength: -1 },
-    }));
-    const legend = { traceorder: "normal" };
-    plot(byId("time"), runs.length > 1 ? run.name : "", "", bars, { barmode: "stack", showlegend: true, legend });
-  }
-}
-
-function showSamples({ best, worst, logged, unscored }) {
-  const tokens = [...best, ...worst].flatMap((sample) => sample.tokens);
-  const scale = tokens.reduce((most, [, advantage]) => Math.max(most, Math.abs(advantage)), 0);
-  byId("legend").textContent =
-    `of ${logged} logged${unscored ? `, ${unscored} of them without a reward` : ""}` +
-    (scale ? `. Blue tokens have a positive advantage and orange ones a negative, up to ±${scale}` : "");
-  for (const [id, samples] of Object.entries({ best, worst })) {
-    byId(id).replaceChildren();
-    for (const sample of samples) {
-      const card = add(byId(id), "div", "", "sample");
-      add(card, "b", `reward ${Number(sample.reward.toPrecision(4))}`);
-      add(card, "span", sample.truncated ? " truncated" : "", "note");
-      for (const [role, text] of sample.messages ?? []) {
-        const message = add(card, "div", "", "message");
-        add(message, "b", `${role}: `);
-        add(message, "span", text);
-      }
-      if (sample.messages) add(card, "div", "Its tokens, with the trained ones underlined:", "note");
-      add(card, "div", sample.prompt, "prompt");
-      const response = add(card, "div", "", "response");
-      for (const [text, advantage] of sample.tokens) {
-        const token = add(response, "span", text);
-        if (advantage === null) continue;
-        if (sample.messages) token.className = "trained";
-        const strength = scale && (0.55 * Math.abs(advantage)) / scale;
-        token.style.backgroundColor = `rgb(${advantage > 0 ? "40 130 240" : "245 120 20"} / ${strength})`;
-        token.title = `advantage ${advantage}`;
-      }
-    }
-  }
-}
-
-function offerSamples() {
-  const choices = runs.flatMap((run) => run.samples.map((samples) => ({ run, samples })));
-  const select = byId("step");
-  byId("samples").hidden = !choices.length;
-  for (const { run, samples } of choices) {
-    add(select, "option", `${runs.length > 1 ? `${run.name}, ` : ""}step ${samples.step}`);
-  }
-  select.addEventListener("change", () => showSamples(choices[select.selectedIndex].samples));
-  select.selectedIndex = choices.findLastIndex(({ run }) => run === choices[0].run);
-  if (choices.length) showSamples(choices[select.selectedIndex].samples);
+  for (const run of runs.filter((each) => each.phases.x.length)) addTimes(byId("time"), run, phases);
 }
 
 function showSettings() {
@@ -142,20 +84,43 @@ function showSettings() {
   }
 }
 
+// These charts are many, so they are drawn only once they are asked for.
 function showAllMetrics() {
-  const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sort();
-  for (const metric of metrics) plot(byId("more").lastElementChild, metric, "", lines([metric]));
+  const grid = byId("more").lastElementChild;
+  if (grid.children.length) return;
+  const metrics = new Set(runs.flatMap((run) => run.tables.flatMap(({ values }) => Object.keys(values))));
+  for (const metric of [...metrics].sort()) addChart(grid, metric, "", curvesOf([metric]));
+  if (byId("from").value || byId("to").value) zoom();
+}
+
+function filter() {
+  const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+  byId("more").open ||= words.length > 0;
+  if (words.length) showAllMetrics();
+  for (const figure of document.querySelectorAll(".grid figure")) {
+    figure.hidden = !words.every((word) => figure.dataset.names.includes(word));
+  }
+  for (const id of ["warnings", "time", "samples"]) byId(id).style.display = words.length ? "none" : "";
+}
+
+function zoom() {
+  const [from, to] = [byId("from").value, byId("to").value];
+  const range = [Number(from) - 0.4, Number(to || lastStep) + 0.4];
+  const view = (from || to) && range[0] < range[1] ? { "xaxis.range": range } : { "xaxis.autorange": true };
+  for (const area of document.querySelectorAll(".grid .plot")) {
+    Plotly.relayout(area, { ...structuredClone(view), "yaxis.autorange": true });
+  }
 }
 
 document.title = `${runs.map((run) => run.name).join(", ")}: rlhf report`;
 runs.forEach(showRun);
-for (const [title, metrics, validation] of HEADLINES) {
-  const [trained, validated] = [lines(metrics), lines([validation], "dot")];
-  const note = validated.length ? "dotted: validation" : "";
-  if (trained.length || validated.length) plot(byId("curves"), title, note, [...trained, ...validated]);
-}
-if (!byId("curves").children.length) add(byId("curves"), "p", "No step has finished yet.", "note");
+showHeadlines();
 showTimes();
 offerSamples();
 showSettings();
-byId("more").addEventListener("toggle", showAllMetrics, { once: true });
+byId("more").addEventListener("toggle", showAllMetrics);
+byId("filter").addEventListener("input", filter);
+for (const id of ["from", "to"]) byId(id).addEventListener("change", zoom);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const area of document.querySelectorAll(".plot")) Plotly.relayout(area, theme());
+});

@@ -18,11 +18,12 @@ from rlhf import console
 from rlhf.cli.report.curves import curves, phases
 from rlhf.cli.report.samples import extremes, find_tokenizer
 from rlhf.config.loading import flatten
-from rlhf.runs.files import read_metrics, write_atomically
+from rlhf.runs.files import CHANGES, read_lines, read_metrics, write_atomically
 from rlhf.runs.symptoms import Symptoms
 from rlhf.secrets import masked
 
 MAX_WARNINGS = 8
+_SCRIPTS = ("charts.js", "samples.js", "page.js")  # as one script, in this order
 
 
 def report(folders: Sequence[str]) -> Path:
@@ -53,12 +54,13 @@ def _read(run: Path) -> dict[str, Any]:
     rows, symptoms = read_metrics(run), Symptoms(silence=settings.get("run.silence") or ())
     warnings = [{"step": row["step"], "text": text} for row in rows for text in symptoms.after(row)]
     tokenizer = find_tokenizer(run, str(settings.get("model.path")))
-    samples = list(extremes(run, tokenizer))
+    samples = list(extremes(run, rows, tokenizer))
     if samples and not tokenizer:
         console.warn(f"{run} has no checkpoint yet, and its model.path is not here: tokens are not coloured")
     return {
         "steps": rows[-1]["step"] if rows else 0,
-        "curves": curves(rows),
+        "tables": curves(rows),
+        "changes": read_lines(run / CHANGES),
         "phases": phases(rows),
         "warnings": warnings[-MAX_WARNINGS:],
         "samples": samples,
@@ -77,7 +79,8 @@ def _names(paths: list[Path]) -> list[str]:
 def _page(runs: list[dict[str, Any]]) -> str:
     """Text from a run enters only as JSON without `<`, and the browser runs no script but these two."""
     assets = files("rlhf.cli.report")
-    scripts = {"plotly": get_plotlyjs(), "script": (assets / "page.js").read_text("utf-8")}
+    ours = '"use strict";\n' + "".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
+    scripts = {"plotly": get_plotlyjs(), "script": ours}
     digests = (base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts.values())
     return Template((assets / "page.html").read_text("utf-8")).substitute(
         scripts,

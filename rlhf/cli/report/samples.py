@@ -1,9 +1,9 @@
-"""The best and the worst logged samples of some steps, cut into tokens."""
+"""The best, the worst and the failed logged samples of some steps, cut into tokens."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,14 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from models.errors import UserError
+from rlhf.cli.report.curves import Rows, finite
 from rlhf.runs.files import by_step
 
-MAX_STEPS, MAX_MESSAGES = 20, 64
-EACH_END = 3  # of a step's ranking
-MAX_TOKENS, MAX_CHARACTERS = 4096, 4000  # beyond these, the middle of a response or a prompt is left out
+MAX_STEPS, FAILING_STEPS = 20, 5
+EACH_END = 3  # of a step's ranking, and of each kind of failure
+MAX_TOKENS, MAX_CHARACTERS, MAX_MESSAGES = 4096, 4000, 128  # beyond these, the middle is left out
+
+type Token = tuple[str, float | str | None]  # its text, and its advantage if it is trained on
 
 
 def find_tokenizer(run: Path, model: str) -> Tokenizer | None:
@@ -31,21 +34,36 @@ def find_tokenizer(run: Path, model: str) -> Tokenizer | None:
     return None
 
 
-def extremes(run: Path, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
-    """For evenly spaced steps, the first and the last among them."""
-    files = list(by_step(run / "samples", ".jsonl").items())
-    places = {round(index * (len(files) - 1) / (MAX_STEPS - 1)) for index in range(MAX_STEPS)}
-    for step, file in (each for place, each in enumerate(files) if place in places):
-        if not (rows := _read(file)):
+def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
+    """For evenly spaced steps, the first and the last among them, and for those with the most failures."""
+    files = by_step(run / "samples", ".jsonl")
+    steps = list(files)
+    spaced = {steps[round(at * (len(steps) - 1) / (MAX_STEPS - 1))] for at in range(MAX_STEPS) if steps}
+    failed = {row["step"]: row["reward/failed"] for row in metrics if row.get("reward/failed")}
+    failing = sorted(failed.keys() & files, key=lambda step: (-failed[step], step))[:FAILING_STEPS]
+    for step in sorted({*spaced, *failing}):
+        if not (rows := _read(files[step])):
             continue
-        ranked = sorted((row for row in rows if row["reward"] is not None), key=lambda row: -row["reward"])
+        by_failure: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
+        for row in rows:
+            by_failure[row.get("failure") or ("unscored" if finite(row["reward"]) is None else None)].append(
+                row
+            )
+        ranked = sorted(by_failure.pop(None, []), key=lambda row: -row["reward"])
         count = min(EACH_END, (len(ranked) + 1) // 2)
         yield {
             "step": step,
             "logged": len(rows),
-            "unscored": len(rows) - len(ranked),
             "best": [_shown(row, tokenizer) for row in ranked[:count]],
             "worst": [_shown(row, tokenizer) for row in ranked[count:][::-1][:count]],
+            "failed": [
+                {
+                    "kind": kind,
+                    "count": len(own),
+                    "samples": [_shown(row, tokenizer) for row in own[:EACH_END]],
+                }
+                for kind, own in by_failure.items()
+            ],
         }
 
 
@@ -61,35 +79,48 @@ def _read(file: Path) -> list[dict[str, Any]]:
 
 def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     prompt, is_agents = row["prompt"], "after" in row
-    tokens: list[tuple[str, float | None]] = [(_shortened(row["response"]), None)]
-    if tokenizer and ("advantages" in row or is_agents):
+    tokens: list[Token] = [(_shortened(row["response"]), None)]
+    if is_agents and not any(row["mask"]):  # an episode that called no model has one token, as a filler
+        tokens = []
+    elif tokenizer and ("advantages" in row or is_agents):
         tokens = _tokens(row, tokenizer)
-    if tokenizer and is_agents:  # whose first call may hold more than the row's prompt
+    if tokenizer and is_agents and row["prompt_ids"]:  # whose first call may hold more than the row's prompt
         prompt = tokenizer.decode(row["prompt_ids"], skip_special_tokens=False)
-    shown = {"prompt": _shortened(prompt), "tokens": tokens}
-    shown |= {"messages": list(map(_line_of, row["messages"][:MAX_MESSAGES]))} if is_agents else {}
-    return shown | {"reward": row["reward"], "truncated": row["truncated"]}
+    shown = {"prompt": _shortened(prompt), "tokens": tokens, "error": _shortened(row.get("error") or "")}
+    if is_agents:
+        start = row.get("prompt_messages", 0)
+        shown |= {"opening": _lines(row["messages"][:start]), "turns": _lines(row["messages"][start:])}
+    return shown | {"reward": finite(row["reward"]), "truncated": row["truncated"]}
 
 
-def _tokens(row: dict[str, Any], tokenizer: Tokenizer) -> list[tuple[str, float | None]]:
-    """Each token's text with its advantage, or with None where it is not trained on."""
-    ids, tokens = row["response_ids"], list[tuple[str, float | None]]()
+def _tokens(row: dict[str, Any], tokenizer: Tokenizer) -> list[Token]:
+    ids, tokens = row["response_ids"], list[Token]()
     advantages, mask = row.get("advantages", [0] * len(ids)), row.get("mask", [1] * len(ids))
     for at, (text, advantage, trained) in enumerate(
         zip(pieces(tokenizer, ids), advantages, mask, strict=True)
     ):
         if "after" in row and row["after"][at] != len(row["prompt_ids"]) + at - 1:
             tokens.append((f"\n[a branch after token {row['after'][at] + 1}]\n", None))
-        tokens.append((text, float(f"{advantage:.3g}") if trained and isfinite(advantage) else None))
+        rounded = "not finite" if finite(advantage) is None else float(f"{advantage:.3g}")
+        tokens.append((text, rounded if trained else None))
     if (surplus := len(tokens) - MAX_TOKENS) > 0:
         tokens[MAX_TOKENS // 2 : -MAX_TOKENS // 2] = [(f"\n[{surplus:,} tokens left out]\n", None)]
     return tokens
 
 
-def _line_of(message: dict[str, Any]) -> tuple[str, str]:
-    calls = [json.dumps(each["function"], ensure_ascii=False) for each in message.get("tool_calls", ())]
-    parts = filter(None, [message.get("reasoning_content"), message["content"], *calls])
-    return message["role"], _shortened("\n".join(parts))
+def _lines(messages: list[dict[str, Any]]) -> list[tuple[str | None, str]]:
+    """Each message's role and text. A line without a role marks a cut."""
+    lines: list[tuple[str | None, str]] = [(each.get("role", "?"), _text_of(each)) for each in messages]
+    if (surplus := len(lines) - MAX_MESSAGES) > 0:
+        lines[MAX_MESSAGES // 2 : -MAX_MESSAGES // 2] = [(None, f"[{surplus:,} messages left out]")]
+    return lines
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    calls = [each.get("function", each) for each in message.get("tool_calls") or ()]
+    parts = filter(None, [message.get("reasoning_content"), message.get("content"), *calls])
+    texts = (each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in parts)
+    return _shortened("\n".join(texts))
 
 
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
