@@ -1,6 +1,8 @@
 """A checkpoint's folder: the controller's state, the model's description, and each trained role's files."""
 
+import hashlib
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -13,13 +15,13 @@ from typing import Any
 import torch
 
 from models.errors import UserError
-from models.files import adapters, storage
+from models.files import adapters, hub, storage
 from models.files.export import BASE, add_transformers_4_names, drop_prediction_layers
 from models.files.language_model import language_weights, write_model
 from models.files.source import locate
-from models.files.weights import stored_tensor
-from rlhf.roles.policy import fingerprint
+from models.files.weights import fingerprint, stored_tensor
 from rlhf.runs import files
+from rlhf.runs.identity import COMMITS
 from rlhf.runs.step import Progress
 from workers.training.checkpoint_files import read_frozen_names
 from workers.training.checkpoint_format_1 import open_state
@@ -74,6 +76,11 @@ class Checkpoint:
             if found != self.checksums[name]:
                 raise Damaged(f"{self.path} is damaged: {name} {'has changed' if found else 'is missing'}")
 
+    def pin_models(self) -> None:
+        """From now on, the name of each of its models on the hub stands for the commit that the run had."""
+        commits = self.identity.get(COMMITS, {}).items()
+        hub.COMMITS.update((name, commit) for name, commit in commits if re.fullmatch("[0-9a-f]{40}", commit))
+
     def has(self, role: str) -> bool:
         return any(name.startswith(f"{role}/") for name in self.checksums)
 
@@ -122,13 +129,15 @@ def start_time(run_dir: str | None) -> datetime:
     """When the run in this folder began, or now for a new run.
 
     A chat template that prints the date is told this time, so that a resumed run has the same prompts.
+    Call this before any model is opened, since it also pins those on the hub to the run's commits.
     """
     try:
         with storage.client_errors_as_os_errors():
             saved = saved_in(storage.path_of(run_dir, "run.dir") / "checkpoints") if run_dir else []
             for path in reversed(saved):
                 with suppress(Damaged):  # the resume reports it
-                    return Checkpoint.read(path).started
+                    (checkpoint := Checkpoint.read(path)).pin_models()
+                    return checkpoint.started
     except OSError as error:
         raise UserError(f"run.dir: cannot read {run_dir}: {error.strerror or error}") from None
     return datetime.now()
@@ -148,9 +157,7 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
         config = json.loads((folder / "config.json").read_bytes())
         dtype, adapter = getattr(torch, config["dtype"]), adapters.read_description(folder)
         stored = open_state(source.path / "actor").weights(dtype)
-        base = cache(
-            lambda: _base_folder(source, adapter["base_model_name_or_path"] if adapter else config[BASE])
-        )
+        base = cache(lambda: _base_folder(source, _base_of(adapter) if adapter else config[BASE]))
         if adapter is None:
             write_model(folder, stored, base)
             return
@@ -162,6 +169,16 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
             write_model(folder, adapters.merged(frozen, trained, adapter, dtype), base)
 
 
+def _base_of(adapter: dict[str, Any]) -> str:
+    name, commit = adapter["base_model_name_or_path"], adapter.get("revision")
+    return f"{name}@{commit}" if commit else name
+
+
+def config_fingerprint(folder: Path) -> str:
+    """Release 0.1's fingerprint of a model whose shards are not called `model*`."""
+    return hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
+
+
 def _base_folder(checkpoint: Checkpoint, path: str) -> Path:
     """The model that the run began with, which has the weights that were not trained."""
     if storage.is_url(path) and not path.startswith(("s3://", "gs://")):  # any host could be named
@@ -169,6 +186,8 @@ def _base_folder(checkpoint: Checkpoint, path: str) -> Path:
             f"the checkpoint names its base model as {path}, and only s3:// and gs:// are followed"
         )
     folder = locate(path, "the checkpoint's base model")
-    if checkpoint.identity["model.path"] != f"sha256:{fingerprint(folder)}":
+    if checkpoint.identity["model.path"] not in (
+        f"sha256:{x(folder)}" for x in (fingerprint, config_fingerprint)
+    ):
         raise UserError(f"{path} has changed since the run began with it; put that model back")
     return folder

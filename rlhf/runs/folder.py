@@ -14,11 +14,11 @@ import yaml
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
-from rlhf.config.loading import as_written
+from rlhf.config.loading import as_written, flatten
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import files
-from rlhf.runs.identity import Change
+from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock
 from rlhf.runs.mirror import Mirror
 from rlhf.runs.samples import SampleFolder
@@ -28,7 +28,7 @@ from workers.cluster.connection import is_temporary
 _LOCK = "run.lock"  # which also marks a folder as a run's
 _WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")
 _ONLY_AT_HOME = ("checkpoints/", "exports/", "model/", "best/", _LOCK, "report.html", "trace_step_")
-_RETENTION = ("keep", "samples_mb")  # the keys of `run` by which files are deleted
+_RETENTION = {"keep", "samples_mb"}  # the keys of `run` by which files are deleted
 _PACKAGES = ("rlhf", "torch", "megatron-core", "vllm", "ray", "transformers", "hydra-core")
 
 
@@ -102,26 +102,29 @@ class RunFolder:
         config = config.model_copy(update={"run": self._with_earlier_retention(config.run)})
         self.settings, versions = config.run, {name: _version(name) for name in _PACKAGES}
         text = yaml.safe_dump(
-            as_written(config) | {"versions": versions}, sort_keys=False, allow_unicode=True
+            as_written(config) | {"versions": versions | hub_commits(config)},
+            sort_keys=False,
+            allow_unicode=True,
         )
         files.write_atomically(self.path / "config.yaml", text)
         files.own_mark(self.home, text.encode()).touch()
 
+    def earlier_settings(self) -> dict[str, Any]:
+        """Those of the folder's last launch, by dotted key."""
+        try:
+            return flatten(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (yaml.YAMLError, AttributeError):
+            raise UserError(
+                f"{self.home / 'config.yaml'} holds no settings in YAML; mend or delete it"
+            ) from None
+
     def _with_earlier_retention(self, settings: RunSettings) -> RunSettings:
         """A resume that leaves out `run.keep` must not delete what the run was told to keep."""
-        try:
-            earlier = yaml.safe_load((self.path / "config.yaml").read_bytes())["run"]
-            told = RunSettings(**{name: earlier[name] for name in _RETENTION})
-        except FileNotFoundError:
-            return settings
-        except (yaml.YAMLError, KeyError, TypeError, ValueError):
-            raise UserError(
-                f"{self.home / 'config.yaml'} holds no settings of a run; mend or delete it"
-            ) from None
-        left_out = (name for name in _RETENTION if name not in settings.model_fields_set)
-        kept = {
-            name: getattr(told, name) for name in left_out if getattr(told, name) != getattr(settings, name)
-        }
+        earlier, left_out = self.earlier_settings(), _RETENTION - settings.model_fields_set
+        told = RunSettings(**{name: earlier[f"run.{name}"] for name in left_out if f"run.{name}" in earlier})
+        kept = told.model_dump(exclude_defaults=True)
         for name, value in kept.items():
             console.say(f"run.{name} stays {value:g}, as the run had it")
         return settings.model_copy(update=kept)

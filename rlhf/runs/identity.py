@@ -3,9 +3,10 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from models.errors import UserError
+from models.files import hub
 from rlhf.config.loading import as_written, flatten, keys_of, within
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import user_code
@@ -20,7 +21,7 @@ _FREE = (
 )
 # These keys are stored even at their default. A checkpoint that lacks one was written under the value here.
 _EARLIER_DEFAULTS: dict[str, Any] = {"reward.on_failure": None}
-_CODE, _PATHS = "code", "paths"  # stored beside the settings
+CODE, PATHS, COMMITS = "code", "paths", "commits"  # stored beside the settings; release 0.1 had none
 _DEFAULT = "the default"
 
 
@@ -29,28 +30,32 @@ class Change:
     key: str
     before: Any
     after: Any
-    file: str | None = None  # of the key's code, if that is what was edited
-    is_new_default: bool = False
-
-    @property
-    def must_be_allowed(self) -> bool:
-        return not self.file and not self.is_new_default
+    cause: Literal["settings", "edit", "release"] = "settings"  # only the first needs `run.allow_changes`
+    file: str | None = None  # that was edited
 
     def touches(self, sections: Iterable[str]) -> bool:
         return any(within(self.key, section) for section in sections)
 
     def __str__(self) -> str:
-        if self.file:
+        if self.cause == "edit":
             return f"{self.key}: {self.file} has been edited"
+        is_new = self.cause == "release"
         if "sha256:" in f"{self.before}{self.after}":
-            return f"{self.key} has other content"
+            return f"{self.key} has other content{', as this release tokenises it' * is_new}"
         before, after = (each if each == _DEFAULT else repr(each) for each in (self.before, self.after))
-        return f"{self.key} was {before}, and is now {after}{', its new default' * self.is_new_default}"
+        return f"{self.key} was {before}, and is now {after}{', its new default' * is_new}"
 
 
 class Identity:
-    def __init__(self, config: BaseConfig, contents: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        config: BaseConfig,
+        contents: Mapping[str, str],
+        earlier_contents: Mapping[str, str | None] = {},
+    ) -> None:
         """`contents` has fingerprints, which stand in for the paths of models and data.
+
+        `earlier_contents` has those that release 0.1 may have taken instead, or None for one that is unknown.
 
         Defaults are left out, so a key that a later release adds makes no difference. So are credentials.
         """
@@ -72,39 +77,49 @@ class Identity:
 
         self._settings = digested(_without_credentials(settings))
         self._in_format_1 = digested(settings)  # which kept credentials
+        self._earlier_contents = earlier_contents
         written = flatten(as_written(config))
-        paths = {key: written[key] for key in contents if key in written}
-        self.stored: dict[str, Any] = self._settings | {_CODE: user_code.digests(config), _PATHS: paths}
+        self.stored: dict[str, Any] = self._settings | {
+            CODE: user_code.digests(config),
+            PATHS: {key: written[key] for key in contents if key in written},
+            COMMITS: hub_commits(config),
+        }
 
     def changes(self, stored: Mapping[str, Any]) -> list[Change]:
         """How this launch differs from the one that has stored its identity."""
         settings = {key: _EARLIER_DEFAULTS[key] for key in self._new_defaults}
-        settings |= {key: value for key, value in stored.items() if key not in (_CODE, _PATHS)}
+        settings |= {key: value for key, value in stored.items() if key not in (CODE, PATHS, COMMITS)}
+        earlier = {} if PATHS in stored else self._earlier_contents
         unchanged = {key for key, value in self._in_format_1.items() if settings.get(key, MASK) == value}
+        unchanged |= {key for key, digest in earlier.items() if settings.get(key) == f"sha256:{digest}"}
         before, now = (
             _without_credentials({key: value for key, value in each.items() if key not in unchanged})
             for each in (settings, self._settings)
         )
+        by_release = {key for key, digest in earlier.items() if digest is None}
+        by_release |= {
+            key for key, new in self._new_defaults.items() if key not in stored and now.get(key) == new
+        }
         changes = [
             Change(
                 key,
                 _with_path(key, before, stored),
                 _with_path(key, now, self.stored),
-                is_new_default=key not in stored and (key, now.get(key)) in self._new_defaults.items(),
+                "release" if key in by_release else "settings",
             )
             for key in sorted({*before, *now})
             if before.get(key, _DEFAULT) != now.get(key, _DEFAULT)
         ]
         return changes + [
-            Change(key, digest, self.stored[_CODE][key][file], file)
-            for key, files in stored.get(_CODE, {}).items()
+            Change(key, digest, self.stored[CODE][key][file], "edit", file)
+            for key, files in stored.get(CODE, {}).items()
             for file, digest in files.items()
-            if self.stored[_CODE].get(key, {}).get(file, digest) != digest
+            if self.stored[CODE].get(key, {}).get(file, digest) != digest
         ]
 
     def require_same(self, stored: Mapping[str, Any], allowed: list[str]) -> None:
         if refused := [
-            each for each in self.changes(stored) if each.must_be_allowed and not each.touches(allowed)
+            each for each in self.changes(stored) if each.cause == "settings" and not each.touches(allowed)
         ]:
             keys = ",".join([*allowed, *(each.key for each in refused)])
             raise UserError(
@@ -114,11 +129,17 @@ class Identity:
             )
 
 
+def hub_commits(config: BaseConfig) -> dict[str, str]:
+    """The commit of each model on the hub that the settings name."""
+    values = flatten(config.model_dump(mode="json")).values()
+    return {name: commit for name, commit in hub.COMMITS.items() if name in values}
+
+
 def _without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in masked(settings).items() if value != MASK}
 
 
 def _with_path(key: str, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Any:
     """The key's value. A fingerprint comes with the path that it was taken of."""
-    path = identity.get(_PATHS, {}).get(key)
+    path = identity.get(PATHS, {}).get(key)
     return f"{path} ({settings[key]})" if path and key in settings else settings.get(key, _DEFAULT)

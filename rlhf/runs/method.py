@@ -2,14 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from models.files.weights import fingerprint
+from rlhf.config.loading import as_written, flatten, within
 from rlhf.config.schemas import BaseConfig
-from rlhf.roles.policy import Policy, fingerprint
+from rlhf.roles.policy import Policy
 from rlhf.runs.callbacks import Callbacks
+from rlhf.runs.checkpoints import config_fingerprint
+from rlhf.runs.identity import Identity
 from rlhf.runs.step import Progress, Step
 from workers.launch import Deployment
 from workers.spec import WorkerSpec
@@ -21,6 +25,7 @@ type Steps = Callable[[Validate], Iterator[Step]]
 class Rows(Protocol):
     dropped: int
     fingerprint: str
+    has_messages: bool
 
     def __len__(self) -> int: ...
 
@@ -69,6 +74,18 @@ class Method(ABC):
         if self.is_cut_short or progress.stopped_by in self.callbacks:
             return True
         return progress.step >= self.steps if self.config.run.steps else progress.cursor >= self._rows_to_draw
+
+    def identity(self, earlier: Mapping[str, Any]) -> Identity:
+        """`earlier` has the settings of the run folder's last launch, by dotted key."""
+        written, allowed = flatten(as_written(self.config)), self.config.run.allow_changes
+        of_release: dict[str, str | None] = {
+            x.key: config_fingerprint(x.folder) for x in self.spec.roles.values()
+        }
+        for key, rows in ("data.train", self.train_rows), ("data.val", self.val_rows):
+            # Release 0.1 tokenised some conversations otherwise, so for its runs an unchanged path has to do.
+            is_same = earlier.get(key) == written[key] and not any(within(key, each) for each in allowed)
+            of_release |= {key: None} if rows and rows.has_messages and is_same else {}
+        return Identity(self.config, self.contents(), of_release)
 
     def contents(self) -> dict[str, str]:
         """A fingerprint for each key that names a model or data."""

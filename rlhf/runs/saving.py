@@ -92,7 +92,7 @@ class Saver:
             console.warn(f"run.steps is {progress.step}, so no step is trained with these changes")
         if self.has_export("best") and not (scored_by := self._folder.home / "best" / _SCORED_BY).exists():
             files.write_atomically(scored_by, json.dumps(checkpoint.identity))  # release 0.1 wrote none
-        if any(change.key == "data.train" for change in changes):
+        if any(change.key == "data.train" and change.cause == "settings" for change in changes):
             console.say("The new data starts at its beginning")
             return replace(progress, cursor=0, carried=None)
         return progress

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from models.families.weights import unused_weights
-from models.files import adapters
+from models.files import adapters, storage
 from models.files.export import add_transformers_4_names
 from models.files.source import read_config
 from models.files.weights import write_weights
@@ -20,7 +20,7 @@ from rlhf.roles.policy import Policy
 from rlhf.roles.selection import say_what_is_unused
 from tests import oracle, updates
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, UNPORTED
+from tests.tiny import FAMILIES, MOE, UNPORTED
 from workers.spec import WorkerSpec
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -84,6 +84,22 @@ def test_the_tokenizer_has_only_what_transformers_4_knows_too(tiny, tmp_path):
     again = AutoTokenizer.from_pretrained(tmp_path)
     assert again.all_special_tokens == policy.tokenizer.all_special_tokens
     assert again("<user> w6 </s>") == policy.tokenizer("<user> w6 </s>")
+
+
+def test_an_export_keeps_every_chat_template_and_sentencepieces_file(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    kept = {"additional_chat_templates/tool_use.jinja": b"{{ tools }}", "tokenizer.model": b"pieces"}
+    storage.write_files(folder, kept)
+    assert kept.items() <= opened(folder).description("float32").items()
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_an_export_counts_no_prediction_layers_since_it_has_none(family, tiny, tmp_path):
+    folder = tiny(**MOE[family], num_nextn_predict_layers=1)
+    assert AutoConfig.from_pretrained(folder).num_mtp_layers == 1
+    opened(folder).describe(tmp_path, "float32")
+    assert AutoConfig.from_pretrained(tmp_path).num_mtp_layers == 0
+    assert json.loads((tmp_path / "config.json").read_text())["num_nextn_predict_layers"] == 0
 
 
 @pytest.mark.parametrize("has_file", [True, False])

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.runs import assert_same_steps, assert_same_weights, metrics
 from tests.tiny import write_jsonl
 
 pytestmark = pytest.mark.slow
+HOST = f"{socket.gethostname()} (127.0.0.1)"
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def checkpoints(run):
 def test_workers_die_in_generation_training_and_a_save(cluster, plan, unbroken, tmp_path):
     command = plan("die-in-generation-1", "die-in-training-4", "die-in-save-6")
     output = cluster.run(*command, "run.save_every=2", "run.max_restarts=1")
-    assert output.count("rank 1 died. Restart 1 of 1.") == 3
+    assert output.count(f"rank 1 on {HOST} died. Restart 1 of 1.") == 3
     assert re.findall(r"Resuming after step (\d)", output) == ["2", "4"]
     assert_ends_as(unbroken, tmp_path / "run")
     assert checkpoints(tmp_path / "run") == ["step_4", "step_6"]
@@ -73,7 +75,8 @@ def test_a_killed_controller_resumes_and_a_live_one_is_left_alone(cluster, plan,
 
 
 def test_a_node_dies(cluster, plan, unbroken, tmp_path):
-    controller = cluster.start(*plan("stall-3"), "run.save_every=1", "cluster.workers=5", "cluster.wait_s=60")
+    waiting = ["cluster.workers=5", "cluster.wait_s=60", "cluster.device=cpu"]
+    controller = cluster.start(*plan("stall-3"), "run.save_every=1", *waiting)
     wait_until((tmp_path / "stalled").exists)
     cluster.replace_second_node()
     output = finish(controller)
@@ -137,7 +140,7 @@ def test_a_closed_output_does_not_end_the_run(cluster, task, unbroken, tmp_path)
 def test_one_ranks_error_leads_the_message_and_names_the_memory_keys(cluster, plan):
     output = cluster.run(*plan("out-of-memory-1"), "parallel.tp=2", status=1)
     first, advice = output.split("The run failed: ")[1].splitlines()[:2]
-    assert first.startswith("rank 1: RuntimeError")
+    assert first.startswith(f"rank 1 on {HOST}: RuntimeError")
     assert "batch.micro_tokens" in advice
     assert "in run_out_of_memory" in output
     assert "Restart" not in output
@@ -146,8 +149,8 @@ def test_one_ranks_error_leads_the_message_and_names_the_memory_keys(cluster, pl
 def test_hangs_are_named_and_survived_and_a_slow_phase_is_left_alone(cluster, plan, unbroken, tmp_path):
     output = cluster.run(*plan("compute-1", "stall-3", "freeze-5"), "cluster.stall_s=6", "run.save_every=1")
     assert re.findall(r"warning: (.*) for cluster.stall_s=6", output) == [
-        "train actor: ranks [0, 1] did nothing",
-        "train actor: ranks [1] gave no sign of life",
+        f"train actor: ranks 0, 1 on {HOST} did nothing",
+        f"train actor: rank 1 on {HOST} gave no sign of life",
     ]
     assert re.findall(r"Resuming after step (\d)", output) == ["2", "4"]
     stacks = (tmp_path / "run/logs/stacks.log").read_text()

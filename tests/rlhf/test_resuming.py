@@ -4,6 +4,7 @@
 its unbroken run. Never write them anew: mend the reader.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -13,8 +14,13 @@ import yaml
 from safetensors.torch import load_file
 
 import rlhf
+from models.files import hub as client
 from rlhf.config.objects import with_objects
+from rlhf.ppo import PPO
+from rlhf.runs.checkpoints import seal
 from rlhf.runs.identity import Identity
+from rlhf.runs.step import Progress
+from tests.models.test_hub import FIRST, NAME, SECOND, hub  # noqa: F401
 from tests.oracle import assert_close
 from tests.runs import metrics
 from tests.tiny import read_jsonl, write_jsonl
@@ -103,7 +109,7 @@ def test_an_edit_is_noticed_in_any_file_that_the_code_imports(setting, edited, t
     assert Identity(config, {}).changes(stored) == []
     Path(edited).write_text(sources[edited] + "\n")
     (change,) = Identity(config, {}).changes(stored)
-    assert (change.key, change.file, change.must_be_allowed) == (setting.partition("=")[0], edited, False)
+    assert (change.key, change.file, change.cause) == (setting.partition("=")[0], edited, "edit")
 
 
 def test_an_edit_of_a_scripts_function_is_noticed():
@@ -135,3 +141,44 @@ def test_only_a_run_from_before_a_default_changed_takes_the_new_one_unasked():
     ]:
         with pytest.raises(rlhf.UserError, match=r"reward\.on_failure"):
             now.require_same(stored, [])
+
+
+def method_of(model, rows, folder, *overrides):
+    given = [
+        f"model.path={model}",
+        f"data.train={write_jsonl(folder / 'rows.jsonl', rows)}",
+        "reward.fn=gsm8k",
+    ]
+    return PPO(rlhf.load_config([*given, "rollout.max_response_tokens=4", *overrides]))
+
+
+def test_a_resume_has_the_runs_commit_after_the_branch_has_moved(hub, tmp_path):  # noqa: F811
+    first = method_of(NAME, [{"prompt": "w7"}], tmp_path)
+    (checkpoint := tmp_path / "run/checkpoints/step_1").mkdir(parents=True)
+    seal(checkpoint, Progress(1), first.identity({}).stored, first.policy.started, {})
+    hub.branches["main"] = SECOND
+    for overrides, commit in ([], SECOND), ([f"run.dir={tmp_path}/run"], FIRST):
+        client.COMMITS.clear()  # as in a new process
+        assert method_of(NAME, [{"prompt": "w7"}], tmp_path, *overrides).policy.folder.name == commit
+
+
+@pytest.mark.parametrize(
+    ("prompt", "path", "overrides", "cause"),
+    [
+        ([{"role": "developer", "content": "w7"}], "rows.jsonl", [], "release"),
+        ([{"role": "developer", "content": "w7"}], "rows.jsonl", ["run.allow_changes=[data]"], "settings"),
+        ([{"role": "developer", "content": "w7"}], "other.jsonl", [], "settings"),
+        ("w7", "rows.jsonl", [], "settings"),
+    ],
+)
+def test_fingerprints_that_the_release_took_otherwise_do_not_stop_its_run(
+    prompt, path, overrides, cause, tiny, tmp_path
+):
+    identity = method_of(tiny(), [{"prompt": prompt}], tmp_path, *overrides).identity(
+        {"data.train": str(tmp_path / path)}
+    )
+    of_config = hashlib.sha256((tiny() / "config.json").read_bytes()).hexdigest()
+    differing = {"model.path": f"sha256:{of_config}", "data.train": "sha256:0"}
+    of_the_release = {key: x for key, x in identity.stored.items() if "." in key} | differing
+    assert [(each.key, each.cause) for each in identity.changes(of_the_release)] == [("data.train", cause)]
+    assert [each.cause for each in identity.changes(identity.stored | differing)] == ["settings"] * 2
