@@ -12,6 +12,8 @@ from rlhf.config.schemas import Config
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.stream import RolloutStream
 from rlhf.rollout.trial import try_rewards
+from rlhf.runs.checkpoints import newest_of
+from rlhf.runs.identity import with_earlier_defaults
 from rlhf.runs.method import Method, Steps
 from rlhf.runs.step import Progress, Step
 from rlhf.session import run_to_end
@@ -34,6 +36,8 @@ class PPO(Method):
     config: Config
 
     def __init__(self, config: Config) -> None:
+        if checkpoint := newest_of(config.run.dir):
+            config = with_earlier_defaults(config, checkpoint.identity)
         self.algorithm = Algorithm.of(config)
         self.environment = env = Environment(config)
         super().__init__(config, env.policy, env.spec, env.prompts, env.val_prompts, config.batch.prompts)

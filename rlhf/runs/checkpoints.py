@@ -125,22 +125,28 @@ def find(name: str | Path, key: str) -> Checkpoint:
     return Checkpoint.read(newest[0] if newest else path)
 
 
+def newest_of(run_dir: str | None) -> Checkpoint | None:
+    """The run's newest checkpoint whose state can be read."""
+    try:
+        with storage.client_errors_as_os_errors():
+            saved = saved_in(storage.path_of(run_dir, "run.dir") / "checkpoints") if run_dir else []
+            for path in reversed(saved):
+                with suppress(Damaged):  # the resume reports it
+                    return Checkpoint.read(path)
+    except OSError as error:
+        raise UserError(f"run.dir: cannot read {run_dir}: {error.strerror or error}") from None
+    return None
+
+
 def start_time(run_dir: str | None) -> datetime:
     """When the run in this folder began, or now for a new run.
 
     A chat template that prints the date is told this time, so that a resumed run has the same prompts.
     Call this before any model is opened, since it also pins those on the hub to the run's commits.
     """
-    try:
-        with storage.client_errors_as_os_errors():
-            saved = saved_in(storage.path_of(run_dir, "run.dir") / "checkpoints") if run_dir else []
-            for path in reversed(saved):
-                with suppress(Damaged):  # the resume reports it
-                    (checkpoint := Checkpoint.read(path)).pin_models()
-                    return checkpoint.started
-    except OSError as error:
-        raise UserError(f"run.dir: cannot read {run_dir}: {error.strerror or error}") from None
-    return datetime.now()
+    if checkpoint := newest_of(run_dir):
+        checkpoint.pin_models()
+    return checkpoint.started if checkpoint else datetime.now()
 
 
 @storage.client_errors_as_os_errors()

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from models.errors import UserError
 from models.files import hub
-from rlhf.config.loading import as_written, flatten, keys_of, within
+from rlhf import console
+from rlhf.config.loading import as_written, flatten, format_override, keys_of, within
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import user_code
 from rlhf.secrets import MASK, masked
@@ -39,11 +40,12 @@ class Change:
     def __str__(self) -> str:
         if self.cause == "edit":
             return f"{self.key}: {self.file} has been edited"
-        is_new = self.cause == "release"
+        if self.cause == "release":
+            return f"{self.key} has other tokens, as this release renders its conversations"
         if "sha256:" in f"{self.before}{self.after}":
-            return f"{self.key} has other content{', as this release tokenises it' * is_new}"
+            return f"{self.key} has other content"
         before, after = (each if each == _DEFAULT else repr(each) for each in (self.before, self.after))
-        return f"{self.key} was {before}, and is now {after}{', its new default' * is_new}"
+        return f"{self.key} was {before}, and is now {after}"
 
 
 class Identity:
@@ -96,16 +98,13 @@ class Identity:
             _without_credentials({key: value for key, value in each.items() if key not in unchanged})
             for each in (settings, self._settings)
         )
-        by_release = {key for key, digest in earlier.items() if digest is None}
-        by_release |= {
-            key for key, new in self._new_defaults.items() if key not in stored and now.get(key) == new
-        }
+        retokenised = {key for key, digest in earlier.items() if digest is None}
         changes = [
             Change(
                 key,
                 _with_path(key, before, stored),
                 _with_path(key, now, self.stored),
-                "release" if key in by_release else "settings",
+                "release" if key in retokenised else "settings",
             )
             for key in sorted({*before, *now})
             if before.get(key, _DEFAULT) != now.get(key, _DEFAULT)
@@ -127,6 +126,20 @@ class Identity:
                 + f"\nTo go on with the change, add 'run.allow_changes=[{keys}]'. "
                 "For a new run, choose another run.dir, if you like with run.fork_from."
             )
+
+
+def with_earlier_defaults[Config: BaseConfig](config: Config, stored: Mapping[str, Any]) -> Config:
+    """A run keeps the defaults that it began with, so that the same command gives the same results."""
+    for key, value in _EARLIER_DEFAULTS.items():
+        name, _, field = key.partition(".")
+        section = getattr(config, name, None)
+        if section and field not in section.model_fields_set and stored.get(key, value) == value:
+            config = config.model_copy(update={name: section.model_copy(update={field: value})})
+            console.warn(
+                f"this run keeps {format_override(key, value)}, as it began. For today's default, add "
+                f"{format_override(key, getattr(section, field))} 'run.allow_changes=[{key}]'"
+            )
+    return config
 
 
 def hub_commits(config: BaseConfig) -> dict[str, str]:

@@ -13,7 +13,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
-from rlhf.config.schemas import BaseConfig
+from rlhf.config.schemas import BaseConfig, Config
 from rlhf.roles.policy import Policy
 from rlhf.runs import checkpoints, files
 from rlhf.runs.checkpoints import STATE, Checkpoint, Checksums, Damaged
@@ -42,6 +42,7 @@ class Saver:
         self._folder, self._policy, self._identity = folder, policy, identity
         self._settings = settings = config.run
         self._stall_s = config.cluster.stall_s
+        self._only_distills = isinstance(config, Config) and config.only_distills
         self.saved_step = 0  # of the newest whole checkpoint
         self._saved_at = time.monotonic()
         self._failing_since: float | None = None
@@ -91,7 +92,8 @@ class Saver:
         if changes and progress.step == self._settings.steps:
             console.warn(f"run.steps is {progress.step}, so no step is trained with these changes")
         if self.has_export("best") and not (scored_by := self._folder.home / "best" / _SCORED_BY).exists():
-            files.write_atomically(scored_by, json.dumps(checkpoint.identity))  # release 0.1 wrote none
+            # Release 0.1 wrote none, and took val/teacher_kl otherwise.
+            files.write_atomically(scored_by, json.dumps({} if self._only_distills else checkpoint.identity))
         if any(change.key == "data.train" and change.cause == "settings" for change in changes):
             console.say("The new data starts at its beginning")
             return replace(progress, cursor=0, carried=None)

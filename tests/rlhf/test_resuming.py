@@ -7,6 +7,7 @@ its unbroken run. Never write them anew: mend the reader.
 import hashlib
 import json
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from models.files import hub as client
 from rlhf.config.objects import with_objects
 from rlhf.ppo import PPO
 from rlhf.runs.checkpoints import seal
-from rlhf.runs.identity import Identity
+from rlhf.runs.identity import Identity, with_earlier_defaults
 from rlhf.runs.step import Progress
 from tests.models.test_hub import FIRST, NAME, SECOND, hub  # noqa: F401
 from tests.oracle import assert_close
@@ -35,13 +36,17 @@ def released_task(folder):
 
 
 @pytest.mark.slow
-def test_a_run_of_the_release_goes_on_as_it_would_have_if_it_names_its_old_default(cluster, tmp_path):
+def test_a_run_of_the_release_goes_on_as_it_would_have_with_the_same_command(cluster, tmp_path):
     task = released_task(tmp_path / "task")
-    cluster.run("train", *OF_THE_RELEASE, "reward.on_failure=null", "run.dir=run", "run.steps=4", cwd=task)
+    assert "reward.on_failure" in cluster.run(
+        "train", *OF_THE_RELEASE, "run.dir=run", "run.steps=4", cwd=task
+    )
     assert any(row["reward/failed"] for row in metrics(task / "run")[3:])
     expected = load_file(task / "after_step_4.safetensors")
     assert_close(load_file(task / "run/model/model.safetensors"), expected, 1e-5)
     assert not (task / "run/changes.jsonl").exists() and not (task / "run/exports").exists()
+    with chdir(task):  # and so does the next resume
+        assert PPO(rlhf.load_config([*OF_THE_RELEASE, "run.dir=run"])).config.reward.on_failure is None
 
 
 @pytest.mark.slow
@@ -128,19 +133,17 @@ def test_an_edit_of_a_scripts_function_is_noticed():
     assert [(each.key, each.file) for each in identity(reward).changes(stored)] == [("reward.fn", "reward")]
 
 
-def test_only_a_run_from_before_a_default_changed_takes_the_new_one_unasked():
-    def identity(*overrides):
-        return Identity(rlhf.load_config(["model.path=m", "data.train=d", *overrides]), {})
+def test_a_default_that_has_changed_is_a_change_like_any_other():
+    def config(*overrides):
+        return rlhf.load_config(["model.path=m", "data.train=d", *overrides])
 
-    of_the_release = {"model.path": "m", "data.train": "d"}
-    identity().require_same(of_the_release, [])
-    for now, stored in [
-        (identity("reward.on_failure=0"), of_the_release),
-        (identity(), identity("reward.on_failure=null").stored),
-        (identity("reward.on_failure=null"), identity().stored),
-    ]:
+    of_the_release, of_today = {"model.path": "m", "data.train": "d"}, Identity(config(), {}).stored
+    assert with_earlier_defaults(config(), of_today).reward.on_failure == "lowest"
+    for value, stored in ("lowest", of_the_release), ("null", of_today):
         with pytest.raises(rlhf.UserError, match=r"reward\.on_failure"):
-            now.require_same(stored, [])
+            Identity(with_earlier_defaults(config(f"reward.on_failure={value}"), stored), {}).require_same(
+                stored, []
+            )
 
 
 def method_of(model, rows, folder, *overrides):

@@ -162,7 +162,8 @@ def test_a_run_of_the_release_resumes_from_its_last_whole_checkpoint_under_the_n
     s3.rm(f"{run}/checkpoints/step_2/actor/rank_0.bin")
     for name, value in server.environment.items():
         monkeypatch.setitem(cluster.environment, name, value)
-    output = cluster.run("train", *OF_THE_RELEASE, f"run.dir={run}", "run.steps=2", cwd=task)
+    upgrade = ["reward.on_failure=lowest", "run.allow_changes=[reward.on_failure]"]
+    output = cluster.run("train", *OF_THE_RELEASE, *upgrade, f"run.dir={run}", "run.steps=2", cwd=task)
     assert (
         "actor/rank_0.bin" in output and "Resuming after step 1" in output and "reward.on_failure" in output
     )
