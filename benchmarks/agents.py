@@ -40,7 +40,7 @@ def episode(draw: random.Random, prompt: list[int]) -> list[Turn]:
     history, turns = prompt, []
     for _ in range(TURNS):
         reasoning, answer, result = (draw.choices(range(4, 40000), k=k) for k in (REASONING, ANSWER, RESULT))
-        turns.append(Turn(history, reasoning + answer, np.zeros(REASONING + ANSWER)))
+        turns.append(Turn(np.array(history), np.array(reasoning + answer), np.zeros(REASONING + ANSWER)))
         history = history + answer + result
     return turns
 

@@ -11,16 +11,19 @@ from itertools import count
 from multiprocessing.connection import Client, Connection
 from typing import NamedTuple
 
+import numpy as np
+
 from workers.rollout.response import Response
 
 
 class Ask(NamedTuple):
     episode: int
-    context: list[int]
+    context: np.ndarray
     seed: int
     max_tokens: int
     stop: tuple[str, ...]
     spent: int  # of `rollout.max_response_tokens`, before this call samples
+    is_first: bool  # of an attempt at the episode
     known_routes: int = 0  # as in a `Request`
 
 
@@ -42,7 +45,8 @@ class Switchboard:
     """The controller's end: a Unix socket in a folder that only this user can enter."""
 
     def __init__(self) -> None:
-        self.inbox: queue.SimpleQueue[tuple[Caller, Ask] | None] = queue.SimpleQueue()  # None only wakes
+        # Model calls, and the numbers of episodes that have ended.
+        self.inbox: queue.SimpleQueue[tuple[Caller, Ask] | int] = queue.SimpleQueue()
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf", dir="/tmp")  # a socket's path is short
         self.address = f"{self._folder.name}/agents"
         self._listener = socket.create_server(self.address, family=socket.AF_UNIX)

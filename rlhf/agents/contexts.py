@@ -1,7 +1,10 @@
 """From messages to a model call's token ids. The chat template decides the text, as it does in deployment."""
 
-from collections.abc import Iterable, Sequence
+from bisect import insort_left
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from models.errors import UserError
 from rlhf.agents.messages import with_all_spellings
@@ -16,7 +19,21 @@ class Spelling(NamedTuple):
     """The ids that stand for a text, because the model has read and written it so."""
 
     text: str
-    ids: list[int]
+    ids: np.ndarray
+
+
+class Spellings:
+    """One episode's."""
+
+    def __init__(self) -> None:
+        self._by_length: list[Spelling] = []
+
+    def add(self, text: str, ids: np.ndarray) -> None:
+        insort_left(self._by_length, Spelling(text, ids), key=lambda spelling: len(spelling.text))
+
+    def start_of(self, text: str) -> Spelling | None:
+        """The longest that the text begins with."""
+        return next((each for each in reversed(self._by_length) if text.startswith(each.text)), None)
 
 
 class Contexts:
@@ -32,20 +49,31 @@ class Contexts:
         spelt = [with_all_spellings(each) if each["role"] == "assistant" else each for each in messages]
         return self.template.prompt(self._controls.guarded(spelt, trusted), variables)
 
-    def encode(self, text: str, known: Iterable[Spelling] = ()) -> list[int]:
-        """The text's ids. If it begins with a known text, they begin with that one's."""
-        start = max((each for each in known if text.startswith(each.text)), key=_length, default=None)
-        if start is None:
-            return self._core.encode(text, add_special_tokens=False).ids
-        # Behind a token, since SentencePiece puts a space before the start of a text.
-        rest = self._core.encode(self._anchor + text[len(start.text) :], add_special_tokens=False).ids
-        return start.ids + rest[bool(self._anchor) :]
+    def encode(self, text: str, known: Spellings, most: int) -> np.ndarray:
+        """The text's ids. If it begins with a known text, they begin with that one's.
 
-    def continuation(self, context: list[int], sampled: list[int]) -> str:
+        Of a text that has far more than `most` tokens, only a start that is too long as well is tokenised.
+        """
+        start = known.start_of(text)
+        rest, reach = text[len(start.text) :] if start else text, 8 * most  # characters
+        while True:
+            piece = rest[:reach]
+            ids = (
+                self.encode_within(piece) if start else self._core.encode(piece, add_special_tokens=False).ids
+            )
+            if reach >= len(rest) or len(ids) > 2 * most:
+                return np.concatenate([*([start.ids] if start else []), np.array(ids, np.int32)])
+            reach *= 4
+
+    def encode_within(self, text: str) -> list[int]:
+        """The ids of a text that follows another, so without the space that SentencePiece puts first."""
+        return self._core.encode(self._anchor + text, add_special_tokens=False).ids[bool(self._anchor) :]
+
+    def continuation(self, context: np.ndarray, sampled: np.ndarray) -> str:
         """The text that the sampled ids add, control tokens included."""
-        end = context[-_DECODING_CONTEXT:]
-        before, whole = self.decode(end), self.decode(end + sampled)
-        return whole[len(before) :] if whole.startswith(before) else self.decode(sampled)
+        end, ids = context[-_DECODING_CONTEXT:].tolist(), sampled.tolist()
+        before, whole = self.decode(end), self.decode(end + ids)
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
 
     def decode(self, ids: list[int], special: bool = True) -> str:
         return self._core.decode(ids, skip_special_tokens=not special)
@@ -60,7 +88,3 @@ class Contexts:
         half = min(tokens, len(offsets)) // 2
         head, tail = (ends[: offsets[half][0]], ends[offsets[-half][0] :]) if half else ("", "")
         return f"{head}\n[...]\n{tail}"
-
-
-def _length(spelling: Spelling) -> int:
-    return len(spelling.text)

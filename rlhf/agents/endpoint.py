@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import resource
 import secrets
 import socket
 import threading
@@ -9,11 +11,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from models.errors import UserError
 from rlhf.agents.chat import Chat, EpisodeOver, Reply
 
 MAX_REQUEST_BYTES = 32 << 20
+KEEP_ALIVE_S = 2.0  # httpx gives up after 5 s of silence, and the openai client after 600 s
+_CONNECTIONS = 16_384
+_REFUSALS = (ValueError, TypeError, RecursionError, UserError, EpisodeOver)
 # What a request cannot ask for, with the values that ask for nothing. The run decides how tokens are drawn.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
@@ -22,7 +28,38 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprobs": (False,),
     "logit_bias": ({},),
     "functions": ([],),
+    "chat_template": (),
 }
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _Request(BaseModel):
+    """`Chat` checks the fields that are typed as `Any`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: Any
+    model: str | None = "policy"
+    tools: Any = None
+    tool_choice: Any = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: Any = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+
+
+def exempt_loopback_from_proxies() -> None:
+    """For every HTTP client that this process, or a child of it, makes from now on."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if listed != "*":
+        hosts = ",".join(filter(None, [listed, "127.0.0.1", "localhost"]))
+        os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
 
 
 class Endpoint:
@@ -45,42 +82,91 @@ class Endpoint:
         self._chats.pop(self._paths.pop(chat, ""), None)
 
     def _start(self) -> int:
-        listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        # Both ends of a connection are open files of this process, of which it may usually have 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2 * _CONNECTIONS, hard)), hard))
+        listener = socket.create_server(("127.0.0.1", 0), backlog=_CONNECTIONS)
         app = web.Application(client_max_size=MAX_REQUEST_BYTES)
         app.router.add_route("*", "/{episode}/v1/{route:.*}", self._handle)
 
         def serve() -> None:
             # A request that its client gives up, and may send again, is cancelled and so not trained on.
             options: dict[str, Any] = {"handle_signals": False, "handler_cancellation": True, "print": None}
-            web.run_app(app, sock=listener, loop=asyncio.new_event_loop(), access_log=None, **options)
+            loop = asyncio.new_event_loop()
+            web.run_app(app, sock=listener, backlog=_CONNECTIONS, loop=loop, access_log=None, **options)
 
         threading.Thread(target=serve, daemon=True).start()
         return listener.getsockname()[1]
 
-    async def _handle(self, request: web.Request) -> web.Response:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
         chat, route = self._chats.get(request.match_info["episode"]), request.match_info["route"].strip("/")
         if chat is None:
-            return _error(404, "there is no such episode, or it has ended")
+            return _refusal(404, "there is no such episode, or it has ended")
         if route == "models":
             model = {"id": "policy", "object": "model", "created": 0, "owned_by": "rlhf"}
             return web.json_response({"object": "list", "data": [model]})
         if (request.method, route) != ("POST", "chat/completions"):
-            return _error(404, "only chat/completions is served; tell the client to use that API")
+            return _refusal(404, "only chat/completions is served; tell the client to use that API")
         try:
-            body = await request.json()
-            for name, harmless in _UNSUPPORTED.items():
-                if body.get(name) not in (None, *harmless):
-                    raise ValueError(f"{name}={body[name]!r:.60} is not supported in training")
-            tools = [] if body.get("tool_choice") == "none" else body.get("tools")
-            limit = body.get("max_completion_tokens") or body.get("max_tokens")
+            body = await _body_of(request)
             await self._require_free_loop(chat)
-            reply = await chat.reply(body.get("messages"), tools, limit, body.get("stop"))
-        except (ValueError, TypeError, AttributeError, RecursionError, UserError, EpisodeOver) as error:
-            return _error(400, str(error))
-        return _response(reply, body)
+        except _REFUSALS as error:
+            return _refusal(400, str(error))
+        reply = asyncio.create_task(_reply(chat, body))
+        try:
+            return await _respond(request, body, reply)
+        finally:
+            reply.cancel()
 
 
-def _response(reply: Reply, request: dict[str, Any]) -> web.Response:
+async def _body_of(request: web.Request) -> _Request:
+    try:
+        body = _Request.model_validate(json.loads(await request.read()))
+    except web.HTTPRequestEntityTooLarge:
+        raise ValueError(f"the request has more than {MAX_REQUEST_BYTES >> 20} MiB") from None
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'the request'}: {first['msg']}") from None
+    for name, harmless in _UNSUPPORTED.items():
+        if (value := getattr(body, name, None)) not in (None, *harmless):
+            raise ValueError(f"{name}={value!r:.60} is not supported in training")
+    return body
+
+
+async def _reply(chat: Chat, body: _Request) -> Reply | str:
+    """The reply, or why there is none."""
+    tools = [] if body.tool_choice == "none" else body.tools
+    variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+    variables |= body.chat_template_kwargs or {}
+    limit = body.max_completion_tokens or body.max_tokens
+    try:
+        return await chat.reply(body.messages, tools, limit, body.stop, variables)
+    except _REFUSALS as error:
+        return str(error)
+
+
+async def _respond(
+    request: web.Request, body: _Request, task: asyncio.Task[Reply | str]
+) -> web.StreamResponse:
+    """While the reply is sampled or paused, the client gets what JSON or an event stream ignores."""
+    await asyncio.wait([task], timeout=KEEP_ALIVE_S)
+    if task.done() and isinstance(reason := task.result(), str):
+        return _refusal(400, reason)
+    kind = "text/event-stream" if body.stream else "application/json"
+    response = web.StreamResponse(headers={"Content-Type": kind})
+    await response.prepare(request)
+    while not task.done():
+        await response.write(b":\n" if body.stream else b" ")
+        await asyncio.wait([task], timeout=KEEP_ALIVE_S)
+    reply = task.result()
+    parts = list(map(json.dumps, [_error(reply)] if isinstance(reply, str) else _parts(reply, body)))
+    text = "".join(f"data: {part}\n\n" for part in [*parts, "[DONE]"]) if body.stream else parts[0]
+    await response.write_eof(text.encode())
+    return response
+
+
+def _parts(reply: Reply, body: _Request) -> list[dict[str, Any]]:
+    """The completion, or the chunks of a stream, which are cut from the finished reply."""
     message = dict(reply.message)
     if "reasoning_content" in message:
         message["reasoning"] = message["reasoning_content"]
@@ -89,22 +175,19 @@ def _response(reply: Reply, request: dict[str, Any]) -> web.Response:
     reason = "tool_calls" if calls else "length" if reply.truncated else "stop"
     usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.tokens}
     usage["total_tokens"] = sum(usage.values())
-    head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": 0, "model": request.get("model", "policy")}
-    if not request.get("stream"):
+    head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": 0, "model": body.model}
+    if not body.stream:
         choice = {"index": 0, "message": message, "finish_reason": reason}
-        return web.json_response(head | {"object": "chat.completion", "choices": [choice], "usage": usage})
-    # The stream is cut from the finished reply.
+        return [head | {"object": "chat.completion", "choices": [choice], "usage": usage}]
     if calls:
         message["tool_calls"] = [call | {"index": index} for index, call in enumerate(message["tool_calls"])]
     chunks: list[dict[str, Any]] = [
         {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
         {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]},
     ]
-    if (request.get("stream_options") or {}).get("include_usage"):
+    if body.stream_options and body.stream_options.include_usage:
         chunks.append({"choices": [], "usage": usage})
-    events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
-    text = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"])
-    return web.Response(text=text, content_type="text/event-stream")
+    return [head | {"object": "chat.completion.chunk"} | chunk for chunk in chunks]
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -112,5 +195,9 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _error(status: int, text: str) -> web.Response:
-    return web.json_response({"error": {"message": text, "type": "invalid_request_error"}}, status=status)
+def _error(text: str) -> dict[str, Any]:
+    return {"error": {"message": text, "type": "invalid_request_error"}}
+
+
+def _refusal(status: int, text: str) -> web.Response:
+    return web.json_response(_error(text), status=status)

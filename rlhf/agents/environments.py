@@ -7,15 +7,18 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from models.errors import UserError
+from rlhf.agents.episodes import StateLost
 from rlhf.agents.limits import Clock, awaited
-from rlhf.agents.tools import Tool, function_tool, mcp_tool, schema_of
+from rlhf.agents.mcp_server import schema_of_mcp_tool, text_of_mcp_result
+from rlhf.agents.tools import Result, Tool, ToolContext, function_tool, schema_of
 from rlhf.data.columns import Row, find
+from rlhf.plugins.outages import Outage
 
 _BOOKKEEPING = {"done", "reward", "metadata"}  # fields of OpenEnv's observations and actions
 
@@ -31,10 +34,24 @@ class Live:
     tools: list[Tool] = field(default_factory=list)
     done: bool = False
     rewards: list[float] = field(default_factory=list)
+    has_timed_out: bool = False  # so a call may still be running, and change the instance at any time
+
+    async def call(self, function: Callable[..., Any], /, *arguments: Any) -> Any:
+        """Call a reward function that reads the instance."""
+        try:
+            return await self.clock.call(function, *arguments)
+        except TimeoutError:
+            self.has_timed_out = True
+            raise
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], _: ToolContext) -> Result:
+        """As OpenEnv's MCP environments have it."""
+        call = partial(self.instance.call_tool, name, **arguments)
+        return Result(text_of_mcp_result(await _call(self.clock, call)))
 
     async def step(self, reply: str) -> str:
         """The next observation's text. Raises `ValidationError` if the reply is no action."""
-        return self.observed(await self.clock.call(self.instance.step, _action(self.instance, reply)))
+        return self.observed(await _call(self.clock, self.instance.step, _action(self.instance, reply)))
 
     def observed(self, result: Any) -> str:
         """Takes an `Observation`, a `StepResult` or a tuple as Gymnasium's, and returns its text."""
@@ -61,7 +78,7 @@ class Live:
 
     async def reward(self) -> float | None:
         if hasattr(self.instance, "get_reward"):
-            self.rewards.append(float(await self.clock.call(self.instance.get_reward)))
+            self.rewards.append(float(await _call(self.clock, self.instance.get_reward)))
         return sum(self.rewards) if self.rewards or self.is_stepped else None
 
 
@@ -76,31 +93,31 @@ class Environments:
 
     @asynccontextmanager
     async def playing(self, row: Row, seed: int) -> AsyncIterator[Live]:
-        """TRL's environments are used again after an episode without a fault. The others are closed."""
+        """TRL's environments are used again, unless the episode had a failure or a timeout."""
         factory, clock = self._factory_for(row), self._clock
-        instance = self._idle[factory].pop() if self._idle[factory] else await clock.call(factory)
-        live = Live(instance, clock)
+        instance = self._idle[factory].pop() if self._idle[factory] else await _call(clock, factory)
+        live, is_kept = Live(instance, clock), False
         try:
             parameters = inspect.signature(instance.reset).parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             given = {"seed": seed % 2**31} if takes_any or "seed" in parameters else {}
             given |= {name: value for name, value in row.items() if takes_any or name in parameters}
-            result = await clock.call(instance.reset, **given)
+            result = await _call(clock, instance.reset, **given)
             live.opening = live.observed(result)
             live.rewards.clear()
             is_trls = isinstance(result, str | None) and not _has_plain_step(instance)
             if is_trls:
                 live.tools = [function_tool(_method(instance, name)) for name in _tool_names(instance)]
             elif hasattr(instance, "list_tools"):
-                call = lambda name, arguments: awaited(instance.call_tool, name, **arguments)  # noqa: E731
-                live.tools = [mcp_tool(each, call) for each in await clock.call(instance.list_tools)]
+                listed = await _call(clock, instance.list_tools)
+                live.tools = [Tool(schema_of_mcp_tool(x), partial(live.call_tool, x.name)) for x in listed]
             else:
                 live.is_stepped = True
             yield live
-            if is_trls:
+            if is_kept := is_trls and not live.has_timed_out:
                 self._idle[factory].append(instance)
         finally:
-            if instance not in self._idle[factory] and "close" not in [tool.name for tool in live.tools]:
+            if not is_kept and "close" not in [tool.name for tool in live.tools]:
                 with suppress(Exception):
                     await clock.call(instance.close)
 
@@ -112,6 +129,16 @@ class Environments:
                 f"the column 'environment' is {name!r}; agent.env has {', '.join(self._factories)}"
             )
         return self._factories[name]
+
+
+async def _call(clock: Clock, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """An environment that cannot reach its server may have lost its state there."""
+    try:
+        return await clock.call(function, *arguments, **options)
+    except BrokenPipeError:  # of a program that it has started, which may be the model's
+        raise
+    except (Outage, ConnectionError) as error:
+        raise StateLost(f"agent.env: {error!r}") from None
 
 
 def _as_json(value: Any) -> str:

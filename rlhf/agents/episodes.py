@@ -1,5 +1,6 @@
 """What the controller tells an agent's process, and what it gets back."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -9,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.agents.tree import Tree
+from rlhf.agents.tree import Tree, Turn, tree_of
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
+from rlhf.plugins.outages import Outage
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 
@@ -35,6 +37,9 @@ class Setup:
     address: str = ""  # the switchboard's
     vocab_size: int | None = None  # the tokens that the model embeds
     user: dict[str, Any] = field(default_factory=dict)
+    # Each MCP server's schemas, once the first processes have listed them. A process that replaces one then
+    # shows the model the same tools, and can start while the server is down.
+    mcp_tools: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,31 @@ class Task:
 
 @dataclass(frozen=True)
 class Played:
-    tree: Tree | None  # an episode that failed, or called no model, has none
+    tree: Tree | None  # an episode that is left out of the loss has none
     conversation: Conversation
     truncated: bool = False
     counts: dict[str, float] = field(default_factory=dict)  # by the metric's name below `agent/`
     versions: np.ndarray = field(default_factory=partial(np.empty, 0, np.int32))  # of its sampled tokens
 
-    @property
-    def has_failed(self) -> bool:
-        talk = self.conversation
-        return any(isinstance(each, Failure) for each in (talk.grade, *talk.live_grades.values()))
+    @staticmethod
+    def of(
+        turns: Sequence[Turn],
+        versions: Sequence[np.ndarray],
+        conversation: Conversation,
+        truncated: bool = False,
+        counts: Mapping[str, float] = {},
+    ) -> "Played":
+        apart = sum(len(turn.context) + len(turn.sampled) for turn in turns)
+        counts = {**counts, "turns": len(turns), "tokens_apart": apart}
+        return Played(tree_of(turns), conversation, truncated, counts, np.concatenate(versions))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailedEpisode(Failure):
+    """The user's code has failed on what the model wrote, which is to be trained on."""
+
+    played: Played
+
+
+class StateLost(Outage):
+    """An outage that sending one request again cannot mend. The episode is played again from its start."""

@@ -12,12 +12,14 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from models.errors import UserError
 from rlhf.agents.messages import REASONING, with_all_spellings
 from rlhf.data.chat_template import ChatTemplate, Variables
+from rlhf.data.columns import nested_deeper
 from rlhf.data.messages import Message
 from workers.rollout.tool_parser import parse_with_vllm, vllm_parser_names
 
 type Schemas = list[dict[str, Any]]  # OpenAI's, one for each tool
 type Parser = Callable[[str, str, Schemas], Message]  # from a context's text, the reply's and the tools
 
+MAX_ARGUMENT_DEPTH = 64
 _NAME = r"(?P<name>[\w.:-]+)"
 _NAMED_OUTSIDE = {"function": {"name": "{name}", "arguments": "{content}"}}
 _THINK = {"open": "<think>", "close": "</think>"}
@@ -117,9 +119,9 @@ class Format:
         try:
             parsed = self._parser(context, reply, tools)
             calls = [_checked(each["function"]) for each in parsed.get("tool_calls") or ()]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except Exception as error:  # the parsers' errors share no base
             if tools:
-                raise MalformedCall(str(error.__cause__ or error).splitlines()[0][:200]) from None
+                raise MalformedCall(str(error.__cause__ or error).partition("\n")[0][:200]) from None
             return plain
         reasoning = next((parsed[name] for name in REASONING if parsed.get(name)), None)
         if (calls and not tools) or not (calls or reasoning or reply.startswith(_FINAL_CHANNEL)):
@@ -173,7 +175,11 @@ def _checked(function: dict[str, Any]) -> dict[str, Any]:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name, and an object of arguments")
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+    if nested_deeper(arguments, MAX_ARGUMENT_DEPTH):
+        raise ValueError(f"its arguments are nested more than {MAX_ARGUMENT_DEPTH} levels deep")
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    # Python reads NaN and half a character from JSON, which no tokenizer or other reader would take.
+    return json.loads(json.dumps(call, ensure_ascii=False, allow_nan=False).encode())
 
 
 def _named(name: str, template: ChatTemplate) -> Parser:

@@ -10,7 +10,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
+_left_behind: WeakSet[threading.Thread] = WeakSet()  # whose results nobody waits for any longer
 _GRACE_S = 10  # after which a process whose blocked loop does not heed the signal ends itself
 
 
@@ -21,7 +23,7 @@ class Clock:
     """
 
     def __init__(self, limit_s: float, waits_for_model: Callable[[asyncio.Task | None], bool]) -> None:
-        self._limit_s, self._tick_s = limit_s, min(limit_s / 10, 0.25)
+        self.limit_s, self._tick_s = limit_s, min(limit_s / 10, 0.25)
         self._waits_for_model, self._loop = waits_for_model, asyncio.get_event_loop()
         self._ticked, self._watched = time.monotonic(), 0
         signal.signal(signal.SIGURG, self._interrupt)
@@ -35,7 +37,7 @@ class Clock:
             while not (await asyncio.wait([task], timeout=self._tick_s))[0]:
                 self._ticked = time.monotonic()
                 used_s = 0 if is_excused() else used_s + self._tick_s
-                if used_s >= self._limit_s:
+                if used_s >= self.limit_s:
                     raise self._timeout()
             return task.result()
         finally:
@@ -47,7 +49,7 @@ class Clock:
         return await self.limited(awaited(function, *arguments, **options))
 
     def _timeout(self) -> TimeoutError:
-        return TimeoutError(f"no result within agent.timeout_s={self._limit_s:g}")
+        return TimeoutError(f"no result within agent.timeout_s={self.limit_s:g}")
 
     def _interrupt(self, *_: object) -> None:
         if asyncio.current_task(self._loop):
@@ -57,16 +59,16 @@ class Clock:
         running = None
         while True:
             # For code that holds the GIL. The pool then plays this process's episodes again, one by one.
-            faulthandler.dump_traceback_later(self._limit_s + _GRACE_S, exit=True, file=2)
+            faulthandler.dump_traceback_later(self.limit_s + _GRACE_S, exit=True, file=2)
             time.sleep(self._tick_s)
             blocked_s = time.monotonic() - self._ticked
             before, running = running, asyncio.current_task(self._loop)
             if not self._watched or running is not before or self._waits_for_model(running):
                 self._ticked = time.monotonic()
-            elif blocked_s > self._limit_s + _GRACE_S:
+            elif blocked_s > self.limit_s + _GRACE_S:
                 faulthandler.dump_traceback_later(0.01, exit=True, file=2)
                 time.sleep(1)
-            elif blocked_s > self._limit_s + self._tick_s:
+            elif blocked_s > self.limit_s + self._tick_s:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
 
@@ -93,6 +95,15 @@ async def awaited(function: Callable[..., Any], /, *arguments: Any, **options: A
             with suppress(Exception):
                 future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    result = await asyncio.wrap_future(future)
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    try:
+        result = await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        _left_behind.add(thread)
+        raise
     return await result if inspect.isawaitable(result) else result
+
+
+def has_stuck_threads() -> bool:
+    """Whether a plain function that ran out of time is still running. Only the process's end stops it."""
+    return any(thread.is_alive() for thread in _left_behind)

@@ -1,6 +1,8 @@
 """The loop behind `agent.tools` and `agent.env`: the model speaks, and tools or the environment answer."""
 
 import time
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -8,22 +10,24 @@ from pydantic import ValidationError
 from models.errors import UserError
 from rlhf.agents.chat import Chat, Model
 from rlhf.agents.environments import Live
-from rlhf.agents.limits import Clock
+from rlhf.agents.episodes import StateLost
 from rlhf.agents.messages import text_of
-from rlhf.agents.tools import Tool, by_name
+from rlhf.agents.tools import Tool, ToolContext, by_name
 from rlhf.data.columns import Row, find
 from rlhf.data.messages import Message, Messages
+from rlhf.plugins.outages import Outage, Unavailable, host
+from rlhf.secrets import redacted
 
 
 class Loop:
     """One episode."""
 
     def __init__(
-        self, model: Model, clock: Clock, chat: Chat, row: Row, tools: list[Tool], live: Live | None
+        self, model: Model, chat: Chat, context: ToolContext, tools: list[Tool], live: Live | None
     ) -> None:
-        self._model, self._clock, self._chat, self._row, self._live = model, clock, chat, row, live
-        self._tools = by_name([*_chosen_by(row, tools), *(live.tools if live else ())])
-        self.messages: Messages = [dict(message) for message in row["prompt"]]
+        self._model, self._chat, self._context, self._live = model, chat, context, live
+        self._tools = by_name([*_chosen_by(context.row, tools), *(live.tools if live else ())])
+        self.messages: Messages = [dict(message) for message in context.row["prompt"]]
         self.tool_rewards: list[float] = []
         if live and live.opening:
             self.messages = self.messages or [{"role": "user", "content": ""}]
@@ -55,19 +59,27 @@ class Loop:
         self.messages.append(head | {"content": self._model.contexts.shortened(text_of(text), limit)})
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
-        counts = self._chat.counts
         if name not in self._tools:
-            counts["unknown_tools"] += 1
+            self._chat.counts["unknown_tools"] += 1
             return _error(f"there is no tool {name!r}; there are: {', '.join(self._tools)}")
-        started, failed = time.perf_counter(), False
+        tool, retry_s = self._tools[name], self._model.setup.reward.retry_s
+        return await host(tool.host or name).ask(partial(self._result, tool, arguments), retry_s)
+
+    async def _result(self, tool: Tool, arguments: dict[str, Any]) -> str:
+        """What the model reads. It reads the tool's own errors, and never an outage."""
+        name, counts, started, failed = tool.name, self._chat.counts, time.perf_counter(), False
         try:
-            text, reward = await self._clock.limited(self._tools[name].call(arguments, self._row))
+            text, reward = await tool.call(deepcopy(arguments), self._context)  # the call is on record
             self.tool_rewards += [] if reward is None else [reward]
-        except UserError:  # ours, about what surrounds the tool. It fails the episode
+        except (UserError, Unavailable, StateLost):  # about what surrounds the tool
             raise
+        except Outage as error:
+            raise Unavailable(f"{name}: {error}") from None
         except Exception as error:
-            text, failed = _error(str(error)), True
+            text, failed = _error(redacted(str(error))), True
             counts["tool_timeouts"] += isinstance(error, TimeoutError)
+            if self._live and isinstance(error, TimeoutError):
+                self._live.has_timed_out = True
         counts.update({f"tool/{name}/calls": 1, f"tool/{name}/errors": failed, "tool_errors": failed})
         counts[f"tool/{name}/seconds"] += time.perf_counter() - started  # type: ignore[assignment]
         return text

@@ -1,22 +1,26 @@
 """Messages as agents and their clients send them, in the one form that chat templates expect."""
 
+import json
 from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
 from typing import Any
 
-from rlhf.data.columns import from_json
+from rlhf.data.columns import from_json, nested_deeper
 from rlhf.data.messages import Message, Messages
 
-MAX_CHARACTERS = 4_000_000
+MAX_CHARACTERS = 4_000_000  # as JSON
+MAX_DEPTH = 100
 REASONING = ("reasoning_content", "reasoning", "thinking")  # Qwen's and GLM's, vLLM's, gpt-oss's
 
 
 def normalised(messages: Any) -> Messages:
-    """Copies without null fields, with text as content and with each call's arguments as a mapping."""
-    if not isinstance(messages, list | tuple) or not messages:
+    """Copies in plain JSON, without null fields, with text as content and each call's arguments parsed."""
+    messages = plain_json(messages, "messages")
+    if not isinstance(messages, list) or not messages:
         raise ValueError(f"messages must be a list of at least one message, not {messages!r:.80}")
     copies = [_message(each) for each in messages]
-    if sum(len(each["content"]) for each in copies) > MAX_CHARACTERS:
-        raise ValueError(f"the messages have more than {MAX_CHARACTERS:,} characters")
     names = {
         call.get("id"): call["function"]["name"] for each in copies for call in each.get("tool_calls", ())
     }
@@ -26,6 +30,37 @@ def normalised(messages: Any) -> Messages:
     return copies
 
 
+def plain_json(value: Any, name: str) -> Any:
+    """A copy that holds only JSON's types, and so can be sent to the controller and stored.
+
+    Half characters are replaced. The error for anything else begins with `name`.
+    """
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=_in_json_types)
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters")
+        if nested_deeper(copy := json.loads(text.encode(errors="replace")), MAX_DEPTH):
+            raise RecursionError
+    except RecursionError:
+        raise ValueError(f"{name}: it is nested more than {MAX_DEPTH} levels deep") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name}: {error}") from None
+    return copy
+
+
+def _in_json_types(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, date | time | Decimal):  # as a Parquet file's messages may hold
+        return str(value)
+    for method in "model_dump", "tolist":  # pydantic's models; arrays, tensors and their scalars
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
+
+
 def with_all_spellings(message: Message) -> Message:
     """The message with its reasoning under every name that a template may read."""
     reasoning = next((message[name] for name in REASONING if message.get(name)), None)
@@ -33,16 +68,13 @@ def with_all_spellings(message: Message) -> Message:
 
 
 def _message(given: Any) -> Message:
-    given = given.model_dump() if hasattr(given, "model_dump") else given
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise ValueError(f"a message must be a mapping with a role, not {given!r:.80}")
     message = {name: value for name, value in given.items() if value not in (None, [])}
     message["content"] = text_of(message.get("content", ""))
-    if message["role"] == "developer":  # OpenAI's newer name, which most templates drop
-        message["role"] = "system"
-    if "tool_calls" in message:
-        message["tool_calls"] = [_call(each) for each in message["tool_calls"]]
-    return message
+    if not isinstance(calls := message.get("tool_calls", []), list):
+        raise ValueError(f"tool_calls must be a list, not {calls!r:.80}")
+    return message | {"tool_calls": list(map(_call, calls))} if calls else message
 
 
 def text_of(content: Any) -> str:
@@ -55,9 +87,10 @@ def text_of(content: Any) -> str:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    function = given.get("function") if isinstance(given, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    function = given.get("function") if isinstance(given, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call must have a function with a name, not {given!r:.80}")
-    arguments = from_json(function.get("arguments") or {})
+    if isinstance(arguments := function.get("arguments") or {}, str):
+        arguments = plain_json(from_json(arguments), "a tool call's arguments")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return {"id": given["id"], **call} if given.get("id") else call

@@ -5,34 +5,35 @@ import inspect
 import sys
 from contextlib import nullcontext
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from models.errors import UserError
 from models.files.source import load_tokenizer
 from rlhf.agents.channel import Line
 from rlhf.agents.chat import Chat, EpisodeOver, Model
 from rlhf.agents.contexts import Contexts
-from rlhf.agents.endpoint import Endpoint
+from rlhf.agents.endpoint import Endpoint, exempt_loopback_from_proxies
 from rlhf.agents.environments import Environments
-from rlhf.agents.episodes import Played, Setup, Task
+from rlhf.agents.episodes import FailedEpisode, Played, Setup, StateLost, Task
 from rlhf.agents.formats import Format
-from rlhf.agents.limits import Clock, awaited
+from rlhf.agents.limits import Clock, awaited, has_stuck_threads
 from rlhf.agents.loop import Loop
-from rlhf.agents.messages import normalised
+from rlhf.agents.mcp_server import episode_sessions
+from rlhf.agents.messages import normalised, text_of
 from rlhf.agents.script import Script
-from rlhf.agents.tools import by_name, load_tools
-from rlhf.agents.tree import tree_of
+from rlhf.agents.tools import ToolContext, by_name, load_tools
 from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.columns import Row
 from rlhf.data.messages import Messages
 from rlhf.plugins.loading import Folder, file_of
-from rlhf.plugins.runner import Failure, Plugin
+from rlhf.plugins.outages import Outage, Unavailable, host
+from rlhf.plugins.runner import Failure, Plugin, retire
 from rlhf.rewards.contracts import BadReturn, Conversation, Grade, verl_grade
 from rlhf.rewards.live import LiveRewards
 from rlhf.rewards.samples import decode_samples
+from rlhf.secrets import learn, redacted
 from workers.batch import common_length
 
 _BLOCKED_S = 1
@@ -40,8 +41,10 @@ _current: ContextVar[Chat] = ContextVar("chat")
 
 
 def load_player(setup: Setup, folder: Folder) -> Plugin:
+    exempt_loopback_from_proxies()
+    learn({"user": setup.user})  # a tool's error may quote a credential, and the model reads that
     player = Player(setup, folder)
-    return Plugin(player.play, True, None)
+    return Plugin(player.play, True, setup.mcp_tools)
 
 
 class Player:
@@ -56,7 +59,7 @@ class Player:
         entries = [*settings.tool_entries, *(setup.reward.functions[at] for at in setup.live_rewards)]
         files = (file_of(entry.partition(":")[0]) for entry in entries)
         sys.path.extend(str(file.parent) for file in files if file)
-        self._tools = [tool for entry in settings.tool_entries for tool in load_tools(entry, folder)]
+        self._tools = [tool for entry in settings.tool_entries for tool in load_tools(entry, folder, setup)]
         if by_name(self._tools):
             self._model.format.require_tools()
         self._function = settings.fn and _loaded("agent.fn", settings.fn, folder, "play")
@@ -73,16 +76,47 @@ class Player:
         self._loop = asyncio.get_event_loop()
 
     async def play(self, task: Task) -> Played | Failure:
+        """An episode is blamed only for a failure that repeats."""
+        outcome = await self._despite_outages(task)
+        if isinstance(outcome, Failure) and not outcome.outage:
+            outcome = await self._despite_outages(task)
+        if has_stuck_threads():
+            retire()
+        return outcome
+
+    async def _despite_outages(self, task: Task) -> Played | Failure:
+        async def attempt_again() -> Played | Failure:
+            try:
+                return await self._attempt(task)
+            except StateLost as error:
+                raise Unavailable(redacted(str(error))) from None
+
+        try:
+            return await self._attempt(task)
+        except StateLost:  # the budget for waiting begins only now, however long the episode has run
+            return await host("episodes").ask(attempt_again, self._model.setup.reward.retry_s)
+
+    async def _attempt(self, task: Task) -> Played | Failure:
         sample = Script(self._model, task.prompt) if task.scripted else lambda ask, _: self._line.ask(ask)
         chat = Chat(self._model, task, sample, self._endpoint.url_for)
-        row = {**(task.prompt.columns or {}), "prompt": [dict(each) for each in task.prompt.messages or ()]}
+        row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
         _current.set(chat)
         try:
             return await (self._own_loop if self._function else self._our_loop)(task, chat, row)
+        except StateLost:
+            raise
         except (UserError, BadReturn, EpisodeOver, TimeoutError) as error:
-            return Failure(str(error), timed_out=isinstance(error, TimeoutError))
+            failure = Failure(str(error), timed_out=isinstance(error, TimeoutError))
+        except Exception as error:
+            failure = Failure.of(error)
         finally:
+            chat.close()
             self._endpoint.end(chat)
+        failure = replace(failure, text=redacted(text_of(failure.text)))
+        if failure.outage or not chat.turns:  # then the model has had no part in it
+            return failure
+        played = _played(chat, None, grade=failure, is_final=True)
+        return FailedEpisode(failure.text, failure.timed_out, played=played)
 
     async def _require_free_loop(self, chat: Chat) -> None:
         """A call that pauses while it holds the event loop would keep the round from ever ending."""
@@ -107,48 +141,43 @@ class Player:
 
         try:
             value = await self._clock.limited(awaited(self._function, row, chat), is_with_the_model)
+        except Outage as error:
+            raise StateLost(f"agent.fn: {error}") from None
         except (EpisodeOver, Exception) as error:
             if not (isinstance(error, EpisodeOver) or chat.is_over):  # which a client sees as an HTTP error
                 raise
             value = None
-        return self._played(
-            task, chat, None, grade=None if value is None else verl_grade(value), is_final=value is not None
-        )
+        grade = None if value is None else verl_grade(value)
+        return _played(chat, None, grade=grade, is_final=grade is not None)
 
     async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Played:
-        async with (
-            self._environments.playing(row, task.group_seed) if self._environments else nullcontext() as live
-        ):
-            loop = Loop(self._model, self._clock, chat, row, self._tools, live)
+        environment = (
+            self._environments.playing(row, task.group_seed) if self._environments else nullcontext()
+        )
+        async with environment as live, episode_sessions() as sessions:
+            loop = Loop(self._model, chat, ToolContext(row, self._clock, sessions), self._tools, live)
             await loop.play()
             reward = await live.reward() if live else None
             grade: Grade | None = None if reward is None else (reward, {})
-            played = self._played(
-                task, chat, normalised(loop.messages), grade=grade, tool_rewards=loop.tool_rewards
-            )
+            played = _played(chat, loop.messages, grade=grade, tool_rewards=loop.tool_rewards)
             if not (live and self._model.setup.live_rewards):
                 return played
             (sample,) = decode_samples([task.prompt], [played.conversation.ids], self._tokenizer)
             sample = replace(sample, conversation=played.conversation)
-            grades = await self._live_rewards.grade(
-                sample, live.instance, task.trainer_state, self._clock.call
-            )
+            grades = await self._live_rewards.grade(sample, live.instance, task.trainer_state, live.call)
             return replace(played, conversation=replace(played.conversation, live_grades=grades))
 
-    def _played(self, task: Task, chat: Chat, messages: Messages | None, **outcome: Any) -> Played:
-        """Rewards see the conversation of the last call, unless `messages` go further."""
-        if not (calls := chat.calls_in_order()):
-            raise UserError("the episode has called no model")
-        first, last, turns = calls[0], calls[-1], [call.turn for call in calls]
-        messages, whole = messages or last.messages, last.turn.context + last.turn.sampled
-        prompt_messages = common_length([first.messages[:-1], messages])
-        ids = whole[common_length([first.turn.context, last.turn.context]) :]
-        tree, apart = tree_of(turns), sum(len(turn.context) + len(turn.sampled) for turn in turns)
-        counts: dict[str, float] = {**chat.counts, "turns": len(calls), "tokens_apart": apart}
-        conversation = Conversation(messages, prompt_messages, ids, **outcome)
-        return Played(
-            tree, conversation, chat.truncated, counts, np.concatenate([each.versions for each in calls])
-        )
+
+def _played(chat: Chat, messages: Messages | None, **outcome: Any) -> Played:
+    """`messages` are those of the built-in loop, which may go on after its last model call."""
+    if not (calls := chat.calls_in_order()):
+        raise UserError("the episode has called no model")
+    transcript = chat.transcript(calls)
+    prompt_messages = common_length([calls[0].messages[:-1], transcript.messages])
+    messages = normalised(messages) if messages else transcript.messages
+    conversation = Conversation(messages, prompt_messages, transcript.ids, **outcome)
+    turns, versions = [call.turn for call in calls], [call.versions for call in calls]
+    return Played.of(turns, versions, conversation, chat.truncated, chat.counts)
 
 
 def _waits_for_model(task: asyncio.Task | None) -> bool:

@@ -6,7 +6,6 @@ import numpy as np
 
 from rlhf.agents.channel import Ask
 from rlhf.agents.chat import Model
-from rlhf.agents.contexts import Spelling
 from rlhf.agents.formats import Schemas
 from rlhf.data.prompts import Prompt
 from workers.rollout.response import Response
@@ -31,11 +30,11 @@ class Script:
             arguments = {name: _EXAMPLES.get(str(kind), "1") for name, kind in kinds.items()}
             call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
             text = (self._model.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
-            opened = self._model.contexts.decode(ask.context[-4:]).rstrip().endswith("<think>")
+            opened = self._model.contexts.decode(ask.context[-4:].tolist()).rstrip().endswith("<think>")
             text = f"</think>{text}" if opened and "</think>" not in text else text
         tokenizer, stop_ids = self._model.contexts.template.tokenizer, self._model.setup.stop_ids
         end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])
-        whole = self._model.contexts.encode(text, [Spelling("", [])]) + end
+        whole = self._model.contexts.encode_within(text) + end
         ids = np.array(whole[: ask.max_tokens], np.int32)
         future: Future[Response | None] = Future()
         future.set_result(Response(ids, np.zeros(len(ids), np.float32), 0 * ids, True, len(ids) < len(whole)))

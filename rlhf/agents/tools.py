@@ -14,9 +14,12 @@ from transformers.utils import get_json_schema
 
 from models.errors import UserError
 from rlhf.agents import verl_tools
-from rlhf.agents.limits import awaited
-from rlhf.agents.mcp_connection import McpConnection
+from rlhf.agents.episodes import Setup
+from rlhf.agents.limits import Clock
+from rlhf.agents.mcp_config import servers_in
+from rlhf.agents.mcp_server import McpServer, Sessions, text_of_mcp_result
 from rlhf.agents.messages import text_of
+from rlhf.config.agent import is_config, is_url
 from rlhf.data.columns import Row
 from rlhf.plugins.loading import Folder
 from rlhf.secrets import masked
@@ -27,10 +30,19 @@ class Result(NamedTuple):
     reward: float | None = None  # verl's tools give one
 
 
+class ToolContext(NamedTuple):
+    """What a tool has of the episode that calls it."""
+
+    row: Row
+    clock: Clock  # within whose limit the tool runs
+    sessions: Sessions
+
+
 @dataclass(frozen=True)
 class Tool:
     schema: dict[str, Any]  # OpenAI's
-    call: Callable[[dict[str, Any], Row], Awaitable[Result]]  # given the arguments and the episode's row
+    call: Callable[[dict[str, Any], ToolContext], Awaitable[Result]]  # given the arguments
+    host: str | None = None  # the server that it shares with other tools, whose outage pauses them all
 
     @property
     def name(self) -> str:
@@ -45,12 +57,12 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return named
 
 
-def load_tools(entry: str, folder: Folder) -> list[Tool]:
+def load_tools(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
     try:
-        if entry.startswith(("http://", "https://")):
-            tools = _from_mcp(entry)
-        elif entry.endswith((".json", ".yaml", ".yml")):
-            tools = _from_config(Path(entry).expanduser(), folder)
+        if is_url(entry):
+            tools = _from_mcp({"url": {"url": entry}}, entry, setup)
+        elif is_config(entry):
+            tools = _from_config(entry, folder, setup)
         else:
             tools = _from_python(entry, folder)
         if not tools:
@@ -84,8 +96,8 @@ def function_tool(function: Callable[..., Any]) -> Tool:
     if as_in_verl and as_in_verl["name"]:
         schema["function"]["name"] = as_in_verl["name"]
 
-    async def call(arguments: dict[str, Any], row: Row) -> Result:
-        value = await awaited(function, **arguments)
+    async def call(arguments: dict[str, Any], context: ToolContext) -> Result:
+        value = await context.clock.call(function, **arguments)
         if as_in_verl:
             return Result(*verl_tools.read(value))
         is_parts = (
@@ -108,11 +120,12 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def _from_config(path: Path, folder: Folder) -> list[Tool]:
+def _from_config(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
+    path = Path(entry).expanduser()
     try:
         config = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
-        if "mcpServers" in config:
-            return [tool for server in config["mcpServers"].values() for tool in _from_mcp(server)]
+        if servers := config.get("mcpServers") or config.get("servers"):
+            return _from_mcp(servers, entry, setup)
         entries = [
             (each["class_name"], each.get("config") or {}, each.get("tool_schema"))
             for each in config["tools"]
@@ -120,7 +133,9 @@ def _from_config(path: Path, folder: Folder) -> list[Tool]:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"cannot read it: {error}") from None
     except (KeyError, TypeError, AttributeError):
-        raise UserError("it must hold `mcpServers`, or verl's `tools` with a `class_name` each") from None
+        raise UserError(
+            "it must hold `mcpServers`, `servers`, or verl's `tools` with a `class_name` each"
+        ) from None
     verl_tools.provide_imports()
     tools = []
     for class_name, settings, schema in entries:
@@ -130,38 +145,20 @@ def _from_config(path: Path, folder: Folder) -> list[Tool]:
     return tools
 
 
-async def _call_verl(tool: Any, name: str, arguments: dict[str, Any], row: Row) -> Result:
-    return Result(*await verl_tools.call(tool, name, arguments, row))
+async def _call_verl(tool: Any, name: str, arguments: dict[str, Any], context: ToolContext) -> Result:
+    return Result(*await context.clock.limited(verl_tools.call(tool, name, arguments, context.row)))
 
 
-def _from_mcp(server: str | dict[str, Any]) -> list[Tool]:
-    import mcp
-
-    target: Any = server if isinstance(server, str) else server.get("url")
-    if isinstance(server, dict):
-        if unknown := server.keys() - {"type", "url", "command", "args", "env", "cwd"}:
-            raise UserError(
-                f"an MCP server takes a url, or a command with args, env and cwd; not {min(unknown)}"
-            )
-        target = target or mcp.StdioServerParameters(
-            **{name: server[name] for name in server.keys() - {"type"}}
-        )
-    connection = McpConnection(target)
-    listed = asyncio.get_event_loop().run_until_complete(connection.list_tools())
-    return [mcp_tool(each, connection.call_tool) for each in listed]
+def _from_mcp(servers: dict[str, dict[str, Any]], entry: str, setup: Setup) -> list[Tool]:
+    tools = []
+    for name, config in servers_in(servers).items():
+        server = McpServer(config, for_each_episode=setup.settings.mcp_session == "episode")
+        if (key := f"{entry} {name}") not in setup.mcp_tools:
+            setup.mcp_tools[key] = asyncio.get_event_loop().run_until_complete(server.schemas())
+        for schema in setup.mcp_tools[key]:
+            tools.append(Tool(schema, partial(_call_mcp, server, schema["function"]["name"]), config.host))
+    return tools
 
 
-def mcp_tool(described: Any, call_tool: Callable[[str, dict[str, Any]], Awaitable[Any]]) -> Tool:
-    function = {"name": described.name, "description": described.description or ""}
-
-    async def call(arguments: dict[str, Any], row: Row) -> Result:
-        result = await call_tool(described.name, arguments)
-        if not hasattr(result, "content"):  # OpenEnv's client has unwrapped it
-            return Result(str(result))
-        blocks = [getattr(block, "text", f"[{block.type}]") for block in result.content]
-        text = "\n".join(blocks) if blocks else json.dumps(result.structured_content, ensure_ascii=False)
-        if result.is_error:
-            raise RuntimeError(text)
-        return Result(text)
-
-    return Tool({"type": "function", "function": function | {"parameters": described.input_schema}}, call)
+async def _call_mcp(server: McpServer, name: str, arguments: dict[str, Any], context: ToolContext) -> Result:
+    return Result(text_of_mcp_result(await server.call(name, arguments, context.clock, context.sessions)))

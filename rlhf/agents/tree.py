@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.batch import common_length
-
 
 class Turn(NamedTuple):
     """One model call."""
 
-    context: list[int]
-    sampled: list[int]
+    context: np.ndarray
+    sampled: np.ndarray
     logprobs: np.ndarray
     routes: np.ndarray | None = None  # of the tokens before its last, as far back as no earlier call has them
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([self.context, self.sampled])
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,29 @@ class Tree:
     routes: np.ndarray | None = None  # those of a token that nothing follows have no meaning
 
 
-def shared_start(context: list[int], earlier: Sequence[Turn]) -> tuple[int, int]:
-    """How many of the context's tokens an earlier call has already, and the latest such call."""
-    lengths = (common_length([context, turn.context + turn.sampled]) for turn in earlier)
-    return max(((length, index) for index, length in enumerate(lengths)), default=(0, -1))
+def shared_length(one: np.ndarray, other: np.ndarray) -> int:
+    """The length of the start that two sequences of tokens share."""
+    length = min(len(one), len(other))
+    differs = np.not_equal(one[:length], other[:length])
+    return int(differs.argmax()) if differs.any() else length
+
+
+class Branches:
+    """The calls that no later one extends. An agent that appends has one, however many calls it makes."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[int, np.ndarray] = {}  # by the call's index
+        self._calls = 0
+
+    def shared_start(self, context: np.ndarray) -> tuple[int, int]:
+        """How many of the context's tokens an earlier call has already, and the latest such call."""
+        lengths = ((shared_length(context, tokens), index) for index, tokens in self._tokens.items())
+        return max(lengths, default=(0, -1))
+
+    def add(self, turn: Turn) -> None:
+        new = turn.tokens
+        others = {index: old for index, old in self._tokens.items() if shared_length(old, new) < len(old)}
+        self._tokens, self._calls = others | {self._calls: new}, self._calls + 1
 
 
 def tree_of(turns: Sequence[Turn]) -> Tree:
@@ -41,9 +62,11 @@ def tree_of(turns: Sequence[Turn]) -> Tree:
     ids: list[int] = []
     after, sampled_at = [], []
     paths: list[np.ndarray] = []  # for each call, where its tokens are in the tree
-    for index, turn in enumerate(turns):
-        shared, owner = shared_start(turn.context, turns[:index])
-        new = turn.context[shared:] + turn.sampled
+    branches = Branches()
+    for turn in turns:
+        shared, owner = branches.shared_start(turn.context)
+        branches.add(turn)
+        new = turn.tokens[shared:].tolist()
         above = paths[owner][:shared] if shared else np.empty(0, int)
         paths.append(path := np.concatenate([above, np.arange(len(ids), len(ids) + len(new))]))
         after.append(np.concatenate([[-1], path])[shared:-1])

@@ -95,7 +95,8 @@ def read(value: Any) -> tuple[str, float | None]:
     """The text and the reward in what a tool has returned."""
     response, reward = (*value, None)[:2] if isinstance(value, tuple) else (value, None)
     response = (getattr(response, "text", None) or "") if hasattr(response, "text") else response
-    return json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response), reward
+    text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
+    return text, None if reward is None else float(reward)
 
 
 def _plain(schema: Any) -> dict[str, Any]:

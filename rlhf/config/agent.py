@@ -1,6 +1,6 @@
 """The `agent.*` keys."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -19,6 +19,9 @@ class AgentSettings(Settings):
     format: Name | None = None
     """How the model writes tool calls; by default found from its chat template. A built-in name such as
     `hermes`, a JSON file with a transformers `response_template`, or a tool-call parser of vLLM's."""
+    mcp_session: Literal["process", "episode"] = "process"
+    """Who has a session with an MCP server: each process, whose episodes share it, or each episode, for a
+    server that keeps state."""
     max_turns: PositiveInt = 16
     """The most model calls in an episode."""
     max_turn_tokens: PositiveInt | None = None
@@ -51,4 +54,16 @@ class AgentSettings(Settings):
         if not self.is_set:
             limits = type(self).model_fields.keys() - {"tools", "env", "fn"}
             return dict.fromkeys(limits, "there is no agent.tools, agent.env or agent.fn")
-        return {"max_reply_tokens": "agent.fn builds its own messages"} if self.fn else {}
+        idle = {"max_reply_tokens": "agent.fn builds its own messages"} if self.fn else {}
+        if not any(is_url(entry) or is_config(entry) for entry in self.tool_entries):
+            idle["mcp_session"] = "agent.tools names no MCP server"
+        return idle
+
+
+def is_url(entry: str) -> bool:
+    return entry.startswith(("http://", "https://"))
+
+
+def is_config(entry: str) -> bool:
+    """Whether an entry of `agent.tools` is a file of MCP servers, or verl's tool config."""
+    return entry.endswith((".json", ".yaml", ".yml"))

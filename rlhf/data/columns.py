@@ -60,7 +60,7 @@ def from_json(value: Any) -> Any:
 
 def nested_deeper(value: Any, levels: int) -> bool:
     """Whether lists and mappings lie within each other more than so many levels deep."""
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(levels + 1):
         inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
         if not (level := [each for each in inner if isinstance(each, dict | list)]):

@@ -11,7 +11,7 @@ from models.errors import UserError
 from models.families import unsupported
 from models.files.source import beyond_embedding, load_tokenizer, locate, read_config
 from rlhf.data.chat_template import ChatTemplate
-from rlhf.data.controls import breaker, control_tokens, drop_breaks
+from rlhf.data.control_tokens import breaker, control_tokens, drop_breaks
 from rlhf.data.messages import Message
 from rlhf.data.nested import each_text
 from rlhf.data.prompts import encode

@@ -63,7 +63,7 @@ def call_of(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, **settings):
+def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **settings):
     """Its model gives these replies, each a text or ids, in turn. `chat.asks` has what it was asked."""
     template, replies, asks = ChatTemplate(tokenizer, {}), iter(replies), []
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
@@ -76,7 +76,7 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, **settings):
         whole = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         ids = np.array(whole[: ask.max_tokens])
         response = Response(ids, -np.arange(1.0, len(ids) + 1), 0 * ids, True, len(ids) < len(whole))
-        asyncio.get_running_loop().call_soon(future.set_result, response)
+        asyncio.get_running_loop().call_later(delay_s, future.set_result, response)
         return future
 
     model = Model(setup, Contexts(template), Format(template, agent.format, list(stops)))

@@ -4,12 +4,14 @@ import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
 
 import numpy as np
 import pytest
 import torch
 
 from models.errors import UserError
+from rlhf.agents import tree as trees
 from rlhf.agents.chat import EMPTY_REPLIES, EpisodeOver
 from rlhf.agents.tree import Turn, tree_of
 from rlhf.algorithms.algorithm import Algorithm
@@ -128,9 +130,9 @@ def test_history_keeps_the_sampled_ids_where_its_text_would_give_fewer():
     chat = scripted_chat(TOKENIZER, [sampled, "x" + END])
     ask(chat, [*ASKED, ask(chat, ASKED), user("?")])
     first, second = chat.turns
-    assert second.context[: len(first.context) + 3] == first.context + sampled
+    assert second.context[: len(first.context) + 3].tolist() == [*first.context, *sampled]
     tree = tree_of(chat.turns)
-    assert tree.ids[tree.mask].tolist() == sampled + second.sampled
+    assert tree.ids[tree.mask].tolist() == [*sampled, *second.sampled]
     assert tree.logprobs[tree.mask].tolist() == [-1, -2, -3, -1, -2] and not tree.logprobs[~tree.mask].any()
 
 
@@ -241,6 +243,71 @@ def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
     assert replies == ["x", "x"] + [""] * EMPTY_REPLIES
     with pytest.raises(EpisodeOver):
         ask(chat, ASKED)
+
+
+def scored(chat, tokenizer=TOKENIZER):
+    transcript = chat.transcript(chat.calls_in_order())
+    return tokenizer.decode(transcript.ids), [each["content"] for each in transcript.messages]
+
+
+def test_rewards_read_each_reply_as_it_was_sampled():
+    compact = '<think>Hm</think><tool_call>{"name":"find","arguments":{"who":"Ada"}}</tool_call>'
+    chat = scripted_chat(TOKENIZER, [compact + END, "<think>So</think>At home" + END, "cut off", "x" + END])
+    messages = [*ASKED, {"role": "assistant", "content": "An example."}, user("And now?")]
+
+    async def play(messages):
+        messages += [await chat(messages, [find]), {"role": "tool", "content": "12"}]
+        messages += [await chat(messages, [find]) | {"content": "An edit."}, user("?")]
+        messages += [await chat(messages, [find], max_tokens=3), user("!")]
+        await chat(messages[-2:], [find])  # a window that slides
+
+    asyncio.run(play(messages))
+    cue = f"{END}\n<|start|>assistant\n"
+    assert scored(chat) == (
+        f"{compact}{END}\n<|start|>tool\n12{cue}<think>So</think>At home{END}\n<|start|>user\n?{cue}"
+        f"cut{END}\n<|start|>user\n!{cue}x{END}",
+        ["Where?", "An example.", "And now?", "", "12", "At home", "?", "cut", "!", "x"],
+    )
+
+
+def test_rewards_read_the_reply_that_the_agent_chose_and_a_stop_token_that_opens_a_turn_once():
+    glm = byte_tokenizer(GLM)
+    call = "<tool_call>find <arg_key>who</arg_key><arg_value>Ada</arg_value></tool_call><|observation|>"
+    chat = scripted_chat(glm, [call, "No<|user|>", "12<|user|>"], stops=("<|user|>", "<|observation|>"))
+    chosen, _ = (ask(chat, ASKED, [find]) for _ in range(2))
+    ask(chat, [*ASKED, chosen, {"role": "tool", "content": "12"}], [find])
+    assert scored(chat, glm)[0] == f"{call}12<|assistant|>12<|user|>"
+
+
+@pytest.mark.parametrize("value", ['"\\ud83d"', "NaN", "1e999", "[" * 64 + "]" * 64, "[" * 600 + "]" * 600])
+def test_a_call_that_could_not_be_stored_is_malformed(value):
+    said = f'<tool_call>{{"name": "find", "arguments": {{"who": {value}}}}}</tool_call>'
+    chat = scripted_chat(TOKENIZER, [said + END], tokens=2000)
+    assert ask(chat, ASKED, [find]) == {"role": "assistant", "content": said}
+    assert chat.counts["malformed_calls"] == 1
+
+
+def test_messages_become_plain_json_or_are_refused_by_name():
+    own = Enum("Own", {"role": "user", "stop": "!"}, type=str)
+    chat = scripted_chat(TOKENIZER, [END])
+    message = {"role": own.role, "content": "a\ud83d", "at": np.float32(0.5), "ids": np.arange(2)}
+    ask(chat, [message], max_tokens=np.int64(3), stop=own.stop)
+    kept = chat.calls_in_order()[0].messages[0], chat.asks[0].stop, chat.asks[0].max_tokens
+    assert repr(kept) == repr(({"role": "user", "content": "a?", "at": 0.5, "ids": [0, 1]}, ("!",), 3))
+    with pytest.raises(ValueError, match=r"messages: .*generator"):
+        ask(chat, [user("a") | {"more": (each for each in "ab")}])
+
+
+def test_a_call_of_an_agent_that_appends_is_compared_with_one_earlier_call(monkeypatch):
+    compared, compare = [], trees.shared_length
+    monkeypatch.setattr(trees, "shared_length", lambda *both: compared.append(1) or compare(*both))
+    chat, messages, totals = scripted_chat(TOKENIZER, ["x" + END] * 30, max_turns=30), list(ASKED), []
+    for _ in range(30):
+        messages += [ask(chat, messages), user("?")]
+        totals.append(len(compared))
+    assert len(set(np.diff(totals))) == 1
+    tree_of(chat.turns)
+    assert len(compared) - totals[-1] <= 2 * 30
 
 
 def test_a_worked_tree():

@@ -2,20 +2,25 @@
 
 import json
 import shutil
+import socket
 import sys
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 
 import rlhf
+from rlhf.agents.mcp_config import servers_in
 from rlhf.cli import main
 from rlhf.rollout.environment import Environment
 from rlhf.rollout.stream import RolloutStream
 from tests.rlhf.agents.scripts import END, byte_tokenizer, call_of
+from tests.rlhf.agents.tool_server import ToolServer
 from tests.tiny import write_jsonl, write_tiny_model
 from workers.spec import Completion, Completions
 
@@ -23,20 +28,22 @@ pytestmark = pytest.mark.slow
 
 PLUGINS = Path(__file__).parent / "plugins"
 TOKENIZER = byte_tokenizer()
+KEY = "marker0123456789"
 
 
 class ScriptedEngines:
     """An episode's prompt names its script, and its nth call gets the nth reply."""
 
     def __init__(self, scripts):
-        self._scripts, self.busy = scripts, []
+        self._scripts, self.busy, self.requests = scripts, [], Counter()
 
     def forget(self):
         self.busy.clear()
 
     def submit_at(self, place, request):
         context = TOKENIZER.decode(request.prompt)
-        (script,) = [each for name, each in self._scripts.items() if f"user\n({name})" in context]
+        ((name, script),) = [each for each in self._scripts.items() if f"user\n({each[0]})" in context]
+        self.requests[name] += 1
         ids = np.array(TOKENIZER.encode(script[context.count("<|start|>assistant") - 1] + END))
         self.busy.append(Completion(request.number, ids, np.zeros(len(ids)), False))
 
@@ -72,26 +79,33 @@ def played(model, folder, scripts, *overrides, columns={}):  # noqa: B006
     environment, weights = Environment(rlhf.load_config(given)), SimpleNamespace(deliver=lambda: None)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
+        patch.setenv("SEARCH_API_KEY", KEY)
         with environment.running(folder):
-            stream = RolloutStream(
-                environment, SimpleNamespace(engines=ScriptedEngines(scripts), weights=weights)
-            )
-            batch, scores, metrics = stream.evaluate(list(environment.prompts), 1)
-            talks = stream.conversations(batch)
-            episodes = {
-                name: SimpleNamespace(
-                    messages=talks[row].messages,
-                    said=[each["content"] for each in talks[row].messages if each["role"] != "assistant"][1:],
+            engines = ScriptedEngines(scripts)
+            stream = RolloutStream(environment, SimpleNamespace(engines=engines, weights=weights))
+
+            def play(*names):
+                batch, scores, metrics = stream.evaluate([prompts[name] for name in names], 1)
+                episodes = {name: episode(batch, scores, row, name) for row, name in enumerate(names)}
+                return SimpleNamespace(metrics=metrics, play=play, **episodes)
+
+            def episode(batch, scores, row, name):
+                talk, failure = stream.conversations(batch)[row], scores.failures[row]
+                return SimpleNamespace(
+                    messages=talk.messages,
+                    said=[each["content"] for each in talk.messages if each["role"] != "assistant"][1:],
                     reward=float(scores.reward[row]),
-                    error=getattr(talks[row].grade, "text", None),
+                    error=getattr(talk.grade, "text", None),
+                    outage=bool(failure and failure.outage),
+                    requests=engines.requests[name],
                     trained=TOKENIZER.decode(
                         batch.split(batch.response_ids)[row][batch.split(batch["mask"])[row]]
                     ),
                     parts={part: float(column[row]) for part, column in scores.parts.items()},
                 )
-                for row, name in enumerate(scripts)
-            }
-            yield SimpleNamespace(metrics=metrics, stream=stream, prompts=environment.prompts, **episodes)
+
+            prompts = dict(zip(scripts, environment.prompts, strict=True))
+            yield play(*scripts)
 
 
 def error(text):
@@ -110,6 +124,7 @@ TOOL_SCRIPTS = {
     "blocks": [call_of("block"), "."],
     "long": [call_of("repeat", text="0123456789", times=10**6), "."],
     "mcp": [call_of("shout", text="hi") + call_of("shout", text=""), "."],
+    "where": [call_of("process") + call_of("leak"), "."],
     "verl": [call_of("check", answer="7") + call_of("lookup", key="k"), "."],
 }
 
@@ -133,6 +148,8 @@ def tools(model, tmp_path_factory):
     with played(
         model, folder, TOOL_SCRIPTS, f"agent.tools={entries}", rewards, *limits, columns=columns
     ) as run:
+        run.later = run.play("where", "mcp")
+        run.is_replaced = not psutil.pid_exists(int(run.where.said[0]))
         return run
 
 
@@ -166,6 +183,15 @@ def test_the_model_reads_every_failure_and_goes_on(tools):
         assert getattr(tools, name).messages[-1]["content"] == "."
 
 
+def test_a_process_in_which_a_tool_still_runs_is_replaced(tools):
+    assert tools.is_replaced and tools.later.where.said[0] != tools.where.said[0]
+    assert tools.later.mcp.said == tools.mcp.said
+
+
+def test_the_model_reads_no_credential_in_an_error(tools):
+    assert tools.where.said[1] == error("bad key ***")
+
+
 def test_a_long_result_loses_its_middle(tools):
     assert tools.long.said == ["0123456789" * 10 + "\n[...]\n" + "0123456789" * 10]
 
@@ -174,11 +200,78 @@ def test_an_mcp_server_gives_results_and_errors(tools):
     assert tools.mcp.said[0] == "HI" and tools.mcp.said[1].startswith("{'error'")
 
 
-def test_a_dead_mcp_server_fails_its_episode_and_is_started_again(model, tmp_path):
-    scripts = {text: [call_of("shout", text=text), "."] for text in ("exit", "later")}
+MCP_SCRIPTS = {
+    "kinds": ["".join(call_of("fetch", text=kind) for kind in ("resource", "link", "structured")), "."],
+    "counts": [call_of("count", text=""), call_of("count", text="429") + call_of("count", text=""), "."],
+    "forgotten": [call_of("count", text=""), call_of("count", text="404"), "."],
+    "gateway": [call_of("shout", text="a502") + call_of("shout", text="a401"), "."],
+    "sse": [call_of("sse_shout", text="b502"), "."],
+    "slow": [call_of("shout", text="slow"), "."],
+    "down": [call_of("shout", text="down"), "."],
+}
+
+
+@pytest.fixture(scope="module")
+def mcp(model, tmp_path_factory):
+    """Each episode has sessions of its own. A call whose text ends in a status gets that once."""
+    folder, seen = tmp_path_factory.mktemp("mcp"), Counter()
+
+    def fault(arguments):
+        seen[text := arguments["text"]] += 1
+        return 503 if text == "down" else int(text[-3:]) if text[-3:].isdigit() and seen[text] == 1 else None
+
+    with ToolServer(fault, key=KEY) as http, ToolServer(fault, sse=True, key=KEY) as sse:
+        servers = {
+            "new": {"type": "http", "url": http.url, "headers": {"X-Key": "${SEARCH_API_KEY}"}},
+            "old": {"type": "sse", "url": sse.url, "headers": {"X-Key": "${env:SEARCH_API_KEY}"}},
+            "off": {"command": "absent", "disabled": True},
+        }
+        (folder / "mcp.json").write_text(json.dumps({"inputs": [], "servers": servers}))
+        given = "agent.tools=mcp.json", "agent.mcp_session=episode", "agent.timeout_s=3", "reward.retry_s=3"
+        with played(model, folder, MCP_SCRIPTS, *given, f"reward.fn={PLUGINS}/rewards.py:as_trl") as run:
+            run.log = (folder / "agents.log").read_text()
+            return run
+
+
+def test_the_model_reads_resources_links_and_structured_results(mcp):
+    assert mcp.kinds.said == ["inside", "[resource_link: file:///b]", '{"a": 1}']
+
+
+def test_an_episode_has_its_own_session_and_is_played_again_if_that_is_lost(mcp):
+    assert mcp.counts.said == ["1", "2", "3"]
+    assert mcp.forgotten.said == ["1", "2"] and mcp.forgotten.requests == 3
+
+
+def test_the_model_never_reads_of_a_gateways_failure_but_of_its_tools_timeout(mcp):
+    assert (mcp.gateway.said, mcp.sse.said) == (["A502", "A401"], ["B502"])
+    assert mcp.slow.said == [error("no result within agent.timeout_s=3")]
+
+
+def test_an_episode_is_left_out_if_its_server_stays_down(mcp):
+    assert mcp.down.outage and np.isnan(mcp.down.reward) and mcp.down.trained == ""
+    assert "503" in mcp.down.error and KEY not in mcp.down.error + mcp.log
+
+
+@pytest.mark.parametrize(
+    ("server", "named"),
+    [
+        ({"url": "http://127.0.0.1", "headers": {"X-Key": "${UNSET_KEY}"}}, "UNSET_KEY"),
+        ({"command": "a", "envFile": KEY}, "own: envFile"),
+        ({"command": "a", "headers": {"X-Key": KEY}}, "own: .*headers"),
+    ],
+)
+def test_a_bad_mcp_config_is_refused_by_name_and_shows_no_value(server, named):
+    with pytest.raises(rlhf.UserError, match=named) as raised:
+        servers_in({"own": server})
+    assert KEY not in str(raised.value)
+
+
+def test_a_call_that_crashes_a_commands_server_is_blamed_and_no_other(model, tmp_path):
+    scripts = {text: [call_of("shout", text=text), "."] for text in ("exit", "beside")}
     given = f"agent.tools={mcp_config(tmp_path)}", f"reward.fn={PLUGINS}/rewards.py:as_trl"
-    with played(model, tmp_path, scripts, *given, "agent.concurrency=1") as run:
-        assert "connection closed" in run.exit.error and run.later.said == ["LATER"]
+    with played(model, tmp_path, scripts, *given) as run:
+        assert "MCP server" in run.exit.error and not run.exit.outage and run.beside.said == ["BESIDE"]
+        assert run.exit.trained == call_of("shout", text="exit") + END
 
 
 def test_verls_tools_work_and_its_reward_gets_their_rewards(tools):
@@ -195,7 +288,7 @@ def test_metrics_are_means_for_an_episode(tools):
     totals = {
         name.removeprefix("val/agent/"): value * len(TOOL_SCRIPTS) for name, value in tools.metrics.items()
     }
-    expected = {"turns": 27, "tool_calls": 17, "tool_errors": 6, "tool_timeouts": 2, "unknown_tools": 1}
+    expected = {"turns": 29, "tool_calls": 19, "tool_errors": 7, "tool_timeouts": 2, "unknown_tools": 1}
     expected |= {"malformed_calls": 1, "tool/add/calls": 4, "tool/add/errors": 2, "failed": 0}
     assert {name: totals[name] for name in expected} == pytest.approx(expected)
     assert tools.metrics["val/agent/tool/hang/seconds"] >= 2
@@ -209,6 +302,9 @@ ENV_SCRIPTS = {
     "broken": ["1"],
     "grid": ["up"],
     "mistaken": [call_of("step", by=1), "."],
+    "remote": ["7"],
+    "late": [call_of("work", seconds=3), "."],
+    "late_again": [call_of("work", seconds=0), "."],
 }
 
 
@@ -221,7 +317,8 @@ def environments(model, tmp_path_factory):
     shutil.copy(PLUGINS / "rewards.py", folder / "own/sibling.py")
     (folder / "own/reward.py").write_text("from sibling import reads_state")
     given = f"agent.env={PLUGINS}/environments.py:BY_NAME", "reward.fn=own/reward.py:reads_state"
-    with played(model, folder, ENV_SCRIPTS, *given, columns=columns) as run:
+    with played(model, folder, ENV_SCRIPTS, *given, "agent.timeout_s=2", columns=columns) as run:
+        run.later = run.play("late_again")
         return run
 
 
@@ -239,10 +336,20 @@ def test_openenvs_environment_takes_each_reply_as_an_action(environments):
     assert guess.reward == pytest.approx(-0.1 + 1)
 
 
-def test_a_broken_environment_costs_its_own_episode(environments):
-    assert np.isnan(environments.broken.reward) and "the sandbox is gone" in environments.broken.error
-    assert environments.broken.trained == "" and environments.metrics["val/agent/failed"] == 2
+def test_an_episode_on_which_the_environment_raises_gets_the_lowest_reward(environments):
+    broken = environments.broken
+    assert "no such move" in broken.error and broken.trained == f"1{END}"
+    assert broken.reward == environments.late_again.reward == 0  # which is the lowest of the others
     assert "was taken for a tool" in environments.mistaken.error
+
+
+def test_an_environment_that_loses_its_server_is_played_again(environments):
+    assert (environments.remote.reward, environments.remote.requests) == (1, 1)
+
+
+def test_an_environment_whose_call_timed_out_is_never_used_again(environments):
+    assert "agent.timeout_s" in environments.late.said[0]
+    assert environments.later.late_again.reward == 0
 
 
 def test_gymnasiums_observations_are_shown_as_json(environments):
@@ -254,17 +361,21 @@ TWO_CALLS = [f"<think>Hm</think>Both.{call_of('add', a=1, b=2)}{call_of('add', a
 OWN_SCRIPTS = dict.fromkeys(("client", "blocking_client", "streaming"), TWO_CALLS)
 OWN_SCRIPTS |= {
     name: ["x"] for name in ("refused", "raises", "hangs", "crashes", "scores", "leaves_it", "endless")
-} | {"endless_client": ["x"]}
+} | {name: ["x"] for name in ("endless_client", "flaky", "cut_off", "unsendable")}
 
 
 @pytest.fixture(scope="module")
 def own(model, tmp_path_factory):
     given = f"agent.fn={PLUGINS}/loops.py", f"reward.fn={PLUGINS}/rewards.py:as_trl", "agent.timeout_s=3"
     folder = tmp_path_factory.mktemp("own")
-    with played(model, folder, OWN_SCRIPTS, *given, "agent.max_turns=2") as run:
-        run.stream.evaluate(
-            [run.prompts[list(OWN_SCRIPTS).index("refused")]], 2
-        )  # in a process that lives on
+    with ExitStack() as stack:
+        # A proxy that refuses every connection, as one elsewhere would those to this machine's loopback.
+        proxy, patch = stack.enter_context(socket.socket()), stack.enter_context(pytest.MonkeyPatch.context())
+        proxy.bind(("127.0.0.1", 0))
+        patch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        patch.setenv("no_proxy", "elsewhere.invalid")
+        run = stack.enter_context(played(model, folder, OWN_SCRIPTS, *given, "agent.max_turns=2"))
+        run.play("refused")  # in a process that lives on
         run.after_its_end = httpx.get(f"{(folder / 'url').read_text()}/models", trust_env=False).status_code
         return run
 
@@ -282,11 +393,17 @@ def test_the_endpoint_refuses_what_it_cannot_do_and_ends_with_its_episode(own):
     assert own.after_its_end == 404
 
 
-def test_a_failing_agent_costs_its_own_episode(own):
+def test_an_agent_that_fails_twice_is_trained_on_with_the_lowest_reward(own):
     assert "loops.py" in own.raises.error and "ZeroDivisionError" in own.raises.error
     assert own.hangs.error == "no result within agent.timeout_s=3"
-    assert "signal 9" in own.crashes.error
-    assert own.metrics["val/agent/failed"] == 3
+    assert "signal 9" in own.crashes.error and "generator" in own.unsendable.error
+    for failed in own.raises, own.hangs, own.crashes, own.unsendable:
+        assert (failed.trained, failed.reward, failed.outage, failed.requests) == (f"x{END}", 1, False, 1)
+
+
+def test_a_failure_that_passes_costs_nothing_and_samples_nothing_again(own):
+    assert (own.flaky.error, own.flaky.requests) == (None, 1)
+    assert (own.cut_off.reward, own.cut_off.requests) == (3, 1)
 
 
 def test_an_agent_gives_the_reward_or_leaves_it_to_the_functions(own):
@@ -298,10 +415,13 @@ def test_an_agent_gives_the_reward_or_leaves_it_to_the_functions(own):
 
 def test_blocking_code_costs_no_other_episode_and_a_blocking_client_cannot_pause(model, tmp_path):
     scripts = {f"busy{number}": ["x"] for number in range(6)} | {"blocking_client": TWO_CALLS}
+    scripts["endless"] = ["x"]
     given = f"agent.fn={PLUGINS}/loops.py", "agent.timeout_s=3", "rollout.segments=2", "batch.prompts=2"
     with played(model, tmp_path, scripts, *given) as run:
         assert [getattr(run, f"busy{number}").error for number in range(6)] == [None] * 6
         assert "must not use a blocking client" in run.blocking_client.error
+        # There is no reward.fn, and it is stopped before it can give its own reward.
+        assert (run.endless.trained, run.endless.reward) == (f"x{END}" * 16, 1)
 
 
 def test_check_plays_an_episode_against_a_script(model, tmp_path, capsys):

@@ -1,3 +1,6 @@
+import threading
+import time
+
 import numpy as np
 from pydantic import BaseModel
 
@@ -47,7 +50,44 @@ class Guess:
 
 class Broken(Guess):
     def step(self, action: Action):
-        raise ConnectionError("the sandbox is gone")
+        raise KeyError("no such move")
+
+
+class Remote(Guess):
+    """Its server drops the first connection."""
+
+    made = 0
+
+    def __init__(self):
+        self.number = Remote.made = Remote.made + 1
+
+    def step(self, action: Action):
+        if self.number == 1:
+            raise ConnectionResetError
+        return super().step(action)
+
+
+class Late:
+    """Its call changes the state after it has timed out."""
+
+    worked = 0
+
+    def reset(self, **columns):
+        """It leaves `worked` as it is."""
+
+    def work(self, seconds: float):
+        """Works.
+
+        Args:
+            seconds: How long.
+        """
+        self._thread = threading.current_thread()
+        time.sleep(seconds)
+        self.worked += seconds
+
+    def get_reward(self):
+        self._thread.join()
+        return self.worked
 
 
 class Grid:
@@ -71,3 +111,4 @@ class Mistaken(Counter):
 
 
 BY_NAME = {"counter": Counter, "guess": Guess, "broken": Broken, "grid": Grid, "mistaken": Mistaken}
+BY_NAME |= {"remote": Remote, "late": Late}

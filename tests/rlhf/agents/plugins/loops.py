@@ -10,6 +10,9 @@ from pathlib import Path
 import httpx
 import openai
 
+from rlhf.plugins.outages import Outage
+
+_attempts, _outages = [], []
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 
 
@@ -80,6 +83,24 @@ async def hangs(messages, chat):
 async def crashes(messages, chat):
     await chat(messages)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+async def flaky(messages, chat):
+    await chat(messages)
+    _attempts.append(1)
+    return 1 / (len(_attempts) > 1)
+
+
+async def cut_off(messages, chat):
+    await chat(messages)
+    _outages.append(1)
+    if len(_outages) < 3:
+        raise Outage("the search engine is down")
+    return 3
+
+
+async def unsendable(messages, chat):
+    await chat([*messages, await chat(messages) | {"more": (each for each in messages)}])
 
 
 async def scores(messages, chat):

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import sys
 import threading
 import time
@@ -39,6 +40,16 @@ def wait_for_the_other():
 def release():
     """Ends that wait."""
     _released.set()
+
+
+def process():
+    """Its process's id."""
+    return os.getpid()
+
+
+def leak():
+    """Quotes a credential."""
+    raise PermissionError(f"bad key {os.environ['SEARCH_API_KEY']}")
 
 
 def leave():

@@ -1,0 +1,174 @@
+"""One session with an MCP server, over the official SDK. What its transport fails in becomes an outage.
+
+The SDK is slow to import, so each function imports what it needs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from rlhf.agents.mcp_config import ServerConfig
+from rlhf.plugins.outages import Unavailable, outage_for
+
+if TYPE_CHECKING:
+    import httpx2
+    import mcp
+
+START_S = 120
+_CONNECT_S = _CLOSE_S = 10
+_MAX_EVENT_BYTES = 64 << 20  # a tool's result, where it is streamed
+
+
+class TransportFailure(Unavailable):
+    def __init__(self, text: str, status: int | None = None, retry_after_s: float = 0.0) -> None:
+        super().__init__(text, retry_after_s)
+        self.status = status  # HTTP's, if the server has answered
+
+
+class Session:
+    """A task of its own holds it open, since the SDK wants a client left by the task that has entered it."""
+
+    def __init__(self, server: ServerConfig, keeps_state: bool = False) -> None:
+        self._server, self._keeps_state = server, keeps_state
+        self._client: asyncio.Future[mcp.Client] = asyncio.Future()
+        self._holder = asyncio.create_task(self._hold())
+        self._failure: TransportFailure | None = None  # that has ended it
+        self.has_answered = False  # a tool call, so that it may have state
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._holder.done() or self._holder.cancelling())
+
+    async def aclose(self) -> None:
+        if self.is_open:
+            self._holder.cancel()
+        await asyncio.wait([self._holder], timeout=_CLOSE_S)
+
+    async def connected(self) -> mcp.Client:
+        either: list[asyncio.Future[Any]] = [self._client, self._holder]
+        await asyncio.wait(either, timeout=START_S, return_when=asyncio.FIRST_COMPLETED)
+        if self._client.done() and self.is_open:
+            return self._client.result()
+        await self.aclose()
+        raise self._failure or self.failure("cannot be reached")
+
+    async def list_tools(self, limit_s: float = START_S) -> list[Any]:
+        client = await self.connected()
+        try:
+            async with asyncio.timeout(limit_s):
+                pages = [await client.list_tools()]
+                while pages[-1].next_cursor:
+                    pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
+        except Exception as error:
+            raise self._failure_behind(error, "does not list its tools") from None
+        return [tool for page in pages for tool in page.tools]
+
+    async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Any error but a `TransportFailure` is the server's answer to this call."""
+        from mcp.shared.exceptions import ConnectionClosedError, MCPError
+        from mcp.types import PARSE_ERROR
+
+        client = await self.connected()
+        try:
+            result = await client.call_tool(name, arguments)
+        except Exception as error:
+            is_garbled = isinstance(error, MCPError) and error.code == PARSE_ERROR
+            if is_garbled or isinstance(error, ConnectionClosedError) or not self.is_open:
+                raise self._failure_behind(error, f"was lost during a call of {name}") from None
+            raise
+        self.has_answered = True
+        return result
+
+    def failure(self, text: str, status: int | None = None, retry_after_s: float = 0.0) -> TransportFailure:
+        return TransportFailure(f"the MCP server {self._server.host} {text}", status, retry_after_s)
+
+    def _failure_behind(self, error: BaseException, text: str) -> TransportFailure:
+        """Of other errors only the type is named, since their texts may hold the URL or a header."""
+        *_, first = causes = list(_causes(error))
+        known = next((each for each in causes if isinstance(each, TransportFailure)), self._failure)
+        return known or self.failure(f"{text}: {type(first).__name__}")
+
+    async def _hold(self) -> None:
+        import mcp
+
+        # The protocol's version of 2026 has neither SSE nor sessions over HTTP.
+        mode = "legacy" if self._server.is_sse or (self._keeps_state and self._server.url) else "auto"
+        try:
+            async with AsyncExitStack() as stack:
+                transport = await self._transport(stack)
+                client = mcp.Client(transport, mode=mode, cache=None, validate_tool_results=False)
+                self._client.set_result(await stack.enter_async_context(client))
+                await asyncio.Event().wait()
+        except Exception as error:
+            self._failure = self._failure_behind(error, "cannot be reached")
+
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        import httpx2
+        import mcp
+        from mcp.client.sse import sse_client
+        from mcp.client.streamable_http import streamable_http_client
+
+        server = self._server
+        if server.command:
+            return mcp.StdioServerParameters(**server.model_dump(include={"command", "args", "env", "cwd"}))
+        http = httpx2.AsyncClient(
+            headers=server.headers,
+            timeout=httpx2.Timeout(None, connect=_CONNECT_S),  # `agent.timeout_s` bounds a call
+            limits=httpx2.Limits(max_connections=None),
+            event_hooks={"response": [self._require_answer]},
+        )
+        options: dict[str, Any] = {"max_sse_event_size": _MAX_EVENT_BYTES}
+        if server.is_sse:
+            return sse_client(server.url, httpx_client_factory=lambda *_, **__: http, **options)
+        await stack.enter_async_context(http)
+        return streamable_http_client(
+            server.url, http_client=http, keep_open_on_network_error=True, **options
+        )
+
+    async def _require_answer(self, response: httpx2.Response) -> None:
+        """mcp 2.4 reports a gateway's 502 like an error of the tool. It passes a network error on as such."""
+        import httpx2
+
+        if await _is_for_the_sdk(response, self._server.is_sse):
+            return
+        status, kind = response.status_code, response.headers.get("content-type", "no content type")
+        outage = outage_for("", status, response.headers.get("retry-after"))
+        pause_s = outage.retry_after_s if isinstance(outage, Unavailable) else 0
+        failure = self.failure(f"answered {status} with {kind}", status, pause_s)
+        if self._server.is_sse:  # where the SDK stops sending, and leaves the calls waiting
+            self._failure = failure
+            self._holder.cancel()
+        raise httpx2.RequestError(str(failure)) from failure
+
+
+async def _is_for_the_sdk(response: httpx2.Response, is_sse: bool) -> bool:
+    """Whether it is the MCP server's own answer to what it was sent, good or bad."""
+    from mcp import types
+
+    request, status = response.request, response.status_code
+    if request.method != "POST":  # the stream of events, which only SSE cannot do without
+        return not (is_sse and response.is_error)
+    kind = response.headers.get("content-type", "").lower()
+    if not response.is_error:
+        return is_sse or status != 200 or kind.startswith(("application/json", "text/event-stream"))
+    sent = json.loads(request.content)
+    if is_sse or "id" not in sent:
+        return not is_sse
+    if sent.get("method") == "server/discover" or status == 413:  # an older server; the call is too large
+        return True
+    with suppress(ValueError, LookupError, TypeError):
+        code = json.loads(await response.aread())["error"]["code"]
+        own = types.INVALID_PARAMS, types.HEADER_MISMATCH, types.UNSUPPORTED_PROTOCOL_VERSION
+        return status == 400 and code in own
+    return False
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and in turn what has led to it."""
+    while error:
+        yield error
+        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
