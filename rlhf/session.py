@@ -14,7 +14,6 @@ from rlhf.config.loading import format_override
 from rlhf.config.schemas import BaseConfig
 from rlhf.head_start import worker_processes
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.identity import Identity
 from rlhf.runs.method import Method
 from rlhf.runs.run import Run
 from rlhf.runs.saving import Saver
@@ -118,7 +117,7 @@ def require_runnable(method: Method) -> None:
 
 def open_run(method: Method, folder: RunFolder) -> Saver:
     """Record the settings in a locked folder, unless it holds another run."""
-    saver = Saver(folder, method.config, method.policy, Identity(method.config, method.contents()))
+    saver = Saver(folder, method.config, method.policy, method.identity(folder.earlier_settings()))
     folder.write_config(method.config)
     console.say(f"Run folder: {folder.home}")
     if method.train_rows.dropped:

@@ -29,7 +29,6 @@ from models.files.source import (
     stop_ids,
     without_quantization,
 )
-from models.files.weights import fingerprint  # noqa: F401
 from models.settings import ModelSettings
 from rlhf import console
 from rlhf.secrets import masked

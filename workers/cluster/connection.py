@@ -31,8 +31,6 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-# The dashboard's server, the autoscaler and the relay of logs. They take seconds, and have no switch.
-_NEEDLESS = ("start_api_server", "start_monitor", "start_log_monitor")
 _VITAL = ("gcs_server", "raylet")
 # A terminal or a scheduler sends these to every process, but Ray must outlive the run's last save.
 _HELD_BACK = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -95,7 +93,8 @@ def connect(
             outlive_raylet = {"RAY_RAYLET_PID": str(os.getpid())}
             with (
                 patch.dict(os.environ, private_environment(folder) | outlive_raylet),
-                patch.multiple(Node, **dict.fromkeys(_NEEDLESS, lambda *_, **__: None)),
+                # They take seconds to start, and Ray has no switch for them.
+                patch.multiple(Node, start_api_server=_skip, start_monitor=_skip, start_log_monitor=_skip),
                 _signals_held_back(),
             ):
                 ray.init(
@@ -115,6 +114,10 @@ def connect(
         has_gpus = ray.cluster_resources().get("GPU", 0) > 0 or at_most.get("GPU", 0) > 0
         on_gpus = has_gpus if settings.device == "auto" else settings.device == "cuda"
         yield Cluster(settings, workers, on_gpus, environment, own, warn)
+
+
+def _skip(*_: object, **__: object) -> None:
+    """Stands in for the start of a part of Ray that a private one does without."""
 
 
 def private_environment(home: Path) -> dict[str, str]:
