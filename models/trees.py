@@ -18,13 +18,16 @@ def runs_of(
         yield indices[:prompt_length], indices[prompt_length:]
         return
     jumps = np.flatnonzero(after[1:] != indices[prompt_length:-1]) + 1
-    starts, paths = [-1], [indices[:prompt_length]]
+    starts, parents = [0], [-1]
     for own in np.split(indices[prompt_length:], jumps):
         parent = after[own[0] - prompt_length]
         if not -1 <= parent < own[0]:
             raise ValueError(f"`after` says that token {own[0]} follows {parent}, which is no earlier token")
-        path = paths[bisect_right(starts, parent) - 1]
-        ancestors = path[: np.searchsorted(path, parent, side="right")]
         starts.append(own[0])
-        paths.append(np.concatenate([ancestors, own]))
-        yield ancestors, own
+        parents.append(parent)
+        spans = [indices[:0]]
+        while parent >= 0:
+            run = bisect_right(starts, parent) - 1
+            spans.append(indices[starts[run] : parent + 1])
+            parent = parents[run]
+        yield np.concatenate(spans[::-1]), own

@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did 
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # the others are in float32 on the CPU, on any machine
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        sys.modules["fla"] = None  # transformers would choose its GPU kernels on a CPU too
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -21,35 +20,6 @@ pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda"
 BATCH = oracle.random_batch()
-
-
-def kernels():
-    """Output and gradients of each kernel in bfloat16, and last of SDPA in float32."""
-    from models.parallel import attention
-    from models.parallel.packing import pack
-
-    packed = pack(BATCH.prompts(), BATCH.split(BATCH.response_ids), BATCH.group.tolist()).to(DEVICE)
-    torch.manual_seed(0)
-    shapes = [(len(packed.ids), 8, 64), *[(len(packed.key_index), 2, 64)] * 2, (len(packed.ids), 8, 64)]
-    *inputs, weights = (torch.randn(shape, device=DEVICE).bfloat16() for shape in shapes)
-    names = ["torch_flash", *(["flash_attn"] if find_spec("flash_attn") else []), "sdpa"]
-    results = []
-    for name in names:
-        own = [
-            x.to(torch.float32 if name == "sdpa" else torch.bfloat16, copy=True).requires_grad_()
-            for x in inputs
-        ]
-        output = getattr(attention, name)(*own, packed)
-        results.append(
-            [x.detach().float().cpu() for x in (output, *torch.autograd.grad((output * weights).sum(), own))]
-        )
-    return results
-
-
-def test_flash_attention_sees_a_shared_prompt_as_sdpa_does():
-    *flash, expected = on_ranks(1, {}, kernels, device=DEVICE)[0]
-    for result in flash:
-        torch.testing.assert_close(result, expected, atol=0.05, rtol=0.02)
 
 
 def update_and_resume(roles, folder):

@@ -10,10 +10,13 @@ from rlhf.packages import ROOT
 ALLOWED = {
     "models/automatic/layers.py": "torch's convolution, and an assertion that does not wait for the GPU",
     "models/automatic/meta_model.py": "how transformers builds a model and renames its stored weights",
+    "models/kernels/flash.py": "FlashAttention's two passes, outside autograd",
+    "models/kernels/sdpa.py": "the same for SDPA's kernel on a CPU",
     "models/parallel/accumulation.py": "stands in for Apex's fused gradients in Megatron",
     "models/parallel/compiled.py": "Dynamo's settings",
     "workers/cluster/connection.py": "keeps a private Ray on loopback",
     "workers/cluster/heartbeat.py": "Ray's key-value store",
+    "workers/cluster/placement.py": "Ray's resources for each node",
     "workers/cpu/engine_worker.py": "vLLM without CUDA",
     "workers/cpu/kernels.py": "vLLM without CUDA",
     "workers/cpu/layers.py": "vLLM without CUDA",

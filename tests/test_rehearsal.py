@@ -9,12 +9,15 @@ from unittest.mock import patch
 
 import pytest
 
+from benchmarks.rehearsal.workloads import REHEARSED
 from benchmarks.workloads import WORKLOADS
 
 pytestmark = pytest.mark.slow
 
 GIB = 2**30
 STUCK = "torch keeps unused memory from the engine"
+TURNS = ["8-turns", "16-turns", "32-turns"]
+EIGHT_LAYERS = {"num_hidden_layers": 8, "layer_types": None}
 
 
 def with_config(workload, **changes):
@@ -23,8 +26,9 @@ def with_config(workload, **changes):
 
 def planted_faults():
     """What each must be reported as, and the patch that plants it."""
+    from models.kernels.flash import FlashAttention2
     from models.llama import mlp, rotary
-    from models.parallel import attention, compiled, embedding
+    from models.parallel import compiled, embedding, tree_attention
     from workers.colocation import Colocation
 
     def on_the_host(self, positions):
@@ -45,9 +49,11 @@ def planted_faults():
         "mixed devices in mul": patch.object(rotary.Rotary, "__call__", on_the_host),
         "a read-back to the host": patch.object(embedding.Embedding, "_own", reading_back),
         "FlashAttention refuses torch.bfloat16 with heads of 12": patch.object(
-            attention, "_FLASH_HEAD_MULTIPLE", 1
+            FlashAttention2, "MULTIPLE", 1
         ),
-        "FlashAttention refuses torch.float32": patch.object(attention, "sdpa", attention.torch_flash),
+        "FlashAttention refuses torch.float32": patch.object(
+            tree_attention, "attention_kernel", lambda *_: FlashAttention2
+        ),
         "activate is compiled again": patch.object(mlp, "activate", compiled.torch.compile(activate, False)),
         "activate is compiled for any width": patch.object(
             mlp, "activate", compiled.torch.compile(activate, True)
@@ -75,6 +81,8 @@ def play_all():
         "1b-kept": Scene(
             WORKLOADS["yardstick"], Layout(offload="optimizer", recompute=5), updates=2, fullest=1
         ),
+        **{name: Scene(REHEARSED[name], Layout(recompute=False), fullest=1) for name in TURNS},
+        "4b-linear": Scene(with_config(REHEARSED["4b-linear"], **EIGHT_LAYERS), fullest=4),
         "odd-heads": Scene(odd),
         "wide-heads": Scene(with_config(tiny, head_dim=288)),
         "float32": Scene(tiny, dtype="float32"),
@@ -186,6 +194,19 @@ def test_ppo_on_3b_fits_an_ordinary_host(outcomes):
 def test_a_training_pass_takes_three_forward_passes_and_the_logits_again(outcomes):
     costs = outcomes["1b"].costs
     assert 3 < costs["train actor"].flops / costs["forward reference"].flops < 3.3
+
+
+@pytest.mark.parametrize("scene", ["32-turns", "4b-linear"])
+def test_trees_and_linear_attention_take_the_planned_memory(scene, outcomes):
+    outcome = outcomes[scene]
+    assert outcome.findings == {}
+    for phase in "forward reference", "train actor":
+        assert outcome.planned[phase] == pytest.approx(outcome.costs[phase].peak, rel=0.05)
+
+
+def test_an_episodes_memory_grows_linearly_with_its_turns(outcomes):
+    at_8, at_16, at_32 = (outcomes[scene].costs["train actor"].peak for scene in TURNS)
+    assert (at_32 - at_16) / 16 == pytest.approx((at_16 - at_8) / 8, rel=0.02)
 
 
 if __name__ == "__main__":

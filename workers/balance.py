@@ -4,13 +4,30 @@ import heapq
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 
+import torch
+
+from models.trees import runs_of
 from workers.batch import Batch
 
-# A response behind a shared prompt gets a copy of the prompt's keys and values. They are at most about
-# this share of a token's activations, which is reached when there are as many KV heads as heads.
-KV_COPY_COST = 1 / 8
+
+def as_computed(batch: Batch, prefix: int, shares: bool, state_tokens: int) -> Batch:
+    """A batch of which only the lengths have a meaning: they are the tokens that it costs a model.
+
+    Every prompt gains a `prefix`. Unless the model `shares` them, each run of a response computes its
+    ancestors again. Otherwise a run costs `state_tokens` more, for the recurrent state that it starts from.
+    """
+    prompts, group = batch.prompt_lengths + prefix, batch.group
+    extra = state_tokens if shares else prompts[group]
+    if "after" in batch:
+        trees = zip(batch.prompt_lengths[group].tolist(), batch.split(batch["after"]), strict=True)
+        depths = [[len(above) for above, _ in runs_of(at, len(after), after.numpy())] for at, after in trees]
+        costs = [state_tokens * len(own) if shares else prefix * len(own) + sum(own) for own in depths]
+        extra = torch.tensor(costs, dtype=torch.long)
+    prompts = prompts if shares else torch.zeros_like(prompts)
+    return replace(batch, prompt_lengths=prompts, response_lengths=batch.response_lengths + extra)
 
 
 def spread_evenly(costs: Sequence[float], bins: int) -> list[list[int]]:
@@ -57,22 +74,19 @@ def _parts(batch: Batch, limit: float) -> tuple[list[float], list[list[int]]]:
     for index, prompt in enumerate(batch.group[:: batch.unit].tolist()):
         units[prompt].append(range(index * batch.unit, (index + 1) * batch.unit))
 
-    def cost(prompt: int, responses: int, tokens: int) -> float:
-        return tokens + prompt_lengths[prompt] * (1 + KV_COPY_COST * responses if responses > 1 else 1)
-
     costs: list[float] = []
     rows: list[list[int]] = []
     for prompt, siblings in units.items():
         part: list[int] = []
-        tokens = 0
+        tokens = prompt_lengths[prompt]
         for unit in siblings:
             more = sum(lengths[unit.start : unit.stop])
-            if part and cost(prompt, len(part) + len(unit), tokens + more) > limit:
-                costs.append(cost(prompt, len(part), tokens))
+            if part and tokens + more > limit:
+                costs.append(tokens)
                 rows.append(part)
-                part, tokens = [], 0
+                part, tokens = [], prompt_lengths[prompt]
             part += unit
             tokens += more
-        costs.append(cost(prompt, len(part), tokens))
+        costs.append(tokens)
         rows.append(part)
     return costs, rows

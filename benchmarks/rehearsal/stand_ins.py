@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from benchmarks.rehearsal import kernels
 from benchmarks.rehearsal.ledger import GPU, OURS, Ledger
 
 CAPACITY = 79 * 2**30
@@ -77,6 +78,8 @@ def pretend_gpu(ledger: Ledger) -> None:
         if name.startswith(_ASK_FOR_CUDA) and vars(module).get("torch") is torch:
             module.torch = stand_in
 
+    kernels.install()
+    sys.modules["models.kernels.choice"].torch = stand_in
     sys.modules["models.parallel.stage"].Stage.load = lambda *_, **__: None
     checkpoint = sys.modules["workers.training.checkpoint"]
     checkpoint.ThreadPoolExecutor = _ThisThread  # the ledger sees no other
@@ -185,6 +188,7 @@ class Engine:
         self._ledger, self._shapes, self._weight_bytes = ledger, shapes, weight_bytes
         self._weights: Tensor | None = None
         self.version: int | None = None
+        self.regions = None  # as in a first sync, which gives whole tensors
 
     def sleep(self) -> None:
         if self._weights is not None:

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.rehearsal.ledger import GPU, Cost, Ledger
 from benchmarks.rehearsal.stand_ins import CAPACITY, Engine, OtherRanks, pretend_gpu
+from benchmarks.rehearsal.workloads import Episodes
 from benchmarks.workloads import Workload
 from workers.balance import micro_batches
 from workers.batch import Batch
@@ -186,8 +187,10 @@ def _batch(workload: Workload) -> tuple[Batch, dict[str, Any]]:
     prompts = draw.integers(*workload.prompt_tokens, workload.prompts, endpoint=True)
     responses = draw.geometric(1 / workload.stop_one_in, len(group)).clip(max=workload.response_tokens)
     batch = Batch.of([[0] * length for length in prompts], [[0] * length for length in responses], group)
+    batch = batch.with_per_token(mask=torch.ones(len(batch.response_ids), dtype=torch.bool))
+    batch = workload.batch() if isinstance(workload, Episodes) else batch
     ones = torch.ones(len(batch.response_ids))
     columns = dict.fromkeys(("advantages", "sampler_logprobs", "ref_logprobs", "values", "returns"), ones)
-    batch = batch.with_per_token(mask=ones.bool(), **columns).with_per_response(weight=torch.ones(len(group)))
+    batch = batch.with_per_token(**columns).with_per_response(weight=torch.ones(len(group)))
     policy_loss = PolicyLoss(ppo, AlgorithmSettings(), workload.kl_coef, len(ones))
     return batch, {"actor": policy_loss, "critic": ValueLoss(0.2, len(ones))}

@@ -48,10 +48,10 @@ class AutomaticModel(Stage):
 
     def forward(self, pack: Pack, temperature: float = 1.0) -> dict[str, Tensor]:
         """Run the pack's sequences in padded batches. Returns the outputs at `pack.rows`, in their order."""
-        assert pack.key_index is None
+        assert max(pack.segments.parents) < 0
         rows = pack.rows if self.head == "value" else pack.rows[: len(pack.targets)]
         found, places = [], []
-        for token_index in _alike_in_length(pack.query_lengths, pack.ids.device):
+        for token_index in _alike_in_length(pack.segments.lengths, pack.ids.device):
             is_token = token_index >= 0
             place_in_batch = torch.full_like(pack.ids, -1)  # for each of the pack's tokens; -1 if elsewhere
             place_in_batch[token_index[is_token]] = is_token.flatten().nonzero()[:, 0]

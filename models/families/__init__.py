@@ -61,6 +61,12 @@ def experts_of(config: "PreTrainedConfig") -> Experts | None:
     return family.experts if family and family.experts and family.experts.layers else None
 
 
+def state_tokens(config: "PreTrainedConfig") -> int:
+    """About how many tokens' activations take as much memory as one state of its linear attention."""
+    family = blueprint_of(config)
+    return -(-family.delta_net.key_dim // 8) if family and family.delta_net else 0
+
+
 def is_transposed(config: "PreTrainedConfig") -> bool:
     """Whether its files hold linear weights as (inputs, outputs), as GPT-2's do."""
     return is_ported(config) and FAMILIES[config.model_type](config).transposed

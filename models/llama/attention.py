@@ -58,11 +58,12 @@ class ParallelLlamaAttention(nn.Module):
             query, gate = query.unflatten(1, (-1, 2)).unbind(2)
         if self.qk_norms:
             query, key = self.qk_norms[0](query), self.qk_norms[1](key)
-        query, key = rotate(query, key, *rotation) if rotation else (query.contiguous(), key.contiguous())
+        if rotation:
+            query, key = rotate(query, key, *rotation)
         if family.query_growth:
             rate, length = family.query_growth
             query = query * (1 + rate * (pack.positions // length).log1p()).to(query.dtype)[:, None, None]
-        output = attend(query, key, value.contiguous(), pack, family.attention_scale, self.window)
+        output = attend(query, key, value, pack, family.attention_scale, self.window)
         if family.gated_attention:
             output = output * gate.sigmoid()
         return self.out(output.reshape(len(qkv), 1, -1))

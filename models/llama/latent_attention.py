@@ -3,7 +3,6 @@
 import copy
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
@@ -60,8 +59,8 @@ class ParallelLatentAttention(nn.Module):
         # All heads share the rotated part of the key, so its gradient is summed over the ranks.
         key_pairs = tensor_parallel.copy_to_tensor_model_parallel_region(key_pairs).expand_as(query_pairs)
         query, key = rotate(_rotated_first(query_pairs, query), _rotated_first(key_pairs, key), *rotation)
-        output = attend(query, key, F.pad(value, (0, width - sizes.value)), pack, self.scale, None)
-        return self.out(output[:, :, : sizes.value].reshape(len(output), 1, -1))
+        output = attend(query, key, value, pack, self.scale, None)
+        return self.out(output.reshape(len(output), 1, -1))
 
 
 def _rotated_first(pairs: Tensor, rest: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Linear attention by the gated delta rule (Gated DeltaNet), as in Qwen3.5.
 
-Each segment of a pack is run from an empty state, over its ancestors and then itself. So no state passes
-from one sequence into the next, and shared prompts and trees need nothing more.
+A response starts from the state that its prompt left, and a branch of a tree from its parent's.
 """
 
 import torch
@@ -12,9 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from models.families.blueprint import Blueprint
+from models.kernels.choice import delta_rule_kernel
+from models.kernels.delta_rule import Steps
 from models.parallel.attention import to_all_heads, to_all_tokens
-from models.parallel.cohorts import plan_cohorts
+from models.parallel.compiled import fused
 from models.parallel.layers import ColumnLinear, RowLinear, new_parameter, own_part, stacked_parameter
+from models.parallel.levels import plan_levels
 from models.parallel.norms import RMSNorm
 from models.parallel.packing import Pack
 from models.parallel.spans import split, stacked
@@ -70,31 +72,29 @@ class ParallelLinearAttention(nn.Module):
 
     def _mix(self, inputs: Tensor, gates: Tensor, filters: Tensor, pack: Pack) -> Tensor:
         """(tokens, key heads, the outputs of each one's value heads)"""
-        plan = plan_cohorts(pack, None, inputs.device)
-        index = plan.key_index if pack.key_index is None else pack.key_index[plan.key_index]
-        rows = [cohort.segments * cohort.keys for cohort in plan.cohorts]
-        by_cohort = (each.index_select(0, index).split(rows) for each in (inputs, gates))
-        outputs = []
-        for cohort, *own in zip(plan.cohorts, *by_cohort, strict=True):
-            own_inputs, own_gates = (each.unflatten(0, (cohort.segments, -1)) for each in own)
-            output = self._recur(own_inputs, own_gates, filters)[:, -cohort.queries :]
-            outputs.append((output.flip(1) if cohort.is_reversed else output).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, plan.output_index).view(len(inputs), inputs.shape[1], -1)
-
-    def _recur(self, inputs: Tensor, gates: Tensor, filters: Tensor) -> Tensor:
-        """From whole (sequences, length, key heads, ...) to (sequences, length, heads, ...)."""
-        # This is flash-linear-attention's kernel where that is installed. The module is slow to import.
-        from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-
-        sizes, channels = self.sizes, inputs.flatten(2).mT
-        kernel = filters.flatten(1).T[:, None]
-        convolved = F.conv1d(F.pad(channels, (sizes.kernel - 1, 0)), kernel, groups=len(kernel))
-        query, key, value = (
-            F.silu(convolved).mT.reshape(inputs.shape).tensor_split((sizes.key_dim, 2 * sizes.key_dim), 3)
+        sizes, rule = self.sizes, delta_rule_kernel(inputs.is_cuda, inputs.dtype)
+        plan = pack.segments.planned(plan_levels, sizes.kernel, inputs.device)
+        convolved = _convolve(inputs, plan.recent, filters[None].contiguous())
+        query, key, value = convolved.split(
+            [sizes.key_dim, sizes.key_dim, inputs.shape[2] - 2 * sizes.key_dim], 2
         )
-        query, key = (x.repeat_interleave(sizes.value_heads // sizes.key_heads, 2) for x in (query, key))
-        strength, decay = (each.flatten(2) for each in gates.chunk(2, 3))
-        value = value.reshape(*query.shape[:3], -1)
-        return torch_chunk_gated_delta_rule(
-            query, key, value, g=decay, beta=strength, use_qk_l2norm_in_kernel=True
-        )[0]
+        strength, decay = (each.flatten(1) for each in gates.index_select(0, plan.recent[:, -1]).chunk(2, 2))
+        steps = Steps(query, key, value.reshape(len(value), -1, sizes.value_dim), decay, strength)
+        rows = [sum(level.lengths.each) for level in plan.levels]
+        outputs: list[Tensor] = []
+        states: Tensor | None = None
+        for level, *own in zip(plan.levels, *(each.split(rows) for each in steps), strict=True):
+            firsts = None if states is None else states.index_select(0, level.parents)
+            output, states = rule(Steps(*own), level.lengths, firsts)
+            outputs.append(output)
+        return torch.cat(outputs).index_select(0, plan.places).view(*inputs.shape[:2], -1)
+
+
+@fused
+def _convolve(inputs: Tensor, recent: Tensor, filters: Tensor) -> Tensor:
+    """The activated convolution over the rows `recent` (tokens, kernel) of `inputs` (tokens, heads, width).
+
+    `filters` is (1, kernel, heads, width), since the first size of a fused function's input is not fixed.
+    """
+    taps = inputs.float()[recent] * (recent >= 0)[:, :, None, None]
+    return F.silu((taps * filters).sum(1)).to(inputs.dtype)

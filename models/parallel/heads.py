@@ -1,6 +1,6 @@
 """Log-probs and entropy from a vocabulary-parallel head, without ever holding a micro-batch's logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,12 +31,10 @@ class _ChunkedHead(torch.autograd.Function):
         ctx.main_grad = getattr(weight, "main_grad", None)
         hidden, weight = hidden.detach(), weight.detach()  # one compiled variant, whatever needs a gradient
         local = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
+        logits = _head(weight)
         for rows in _chunks(hidden, weight):
             local[rows] = torch.cat(
-                [
-                    _statistics(part, own, scale)
-                    for part, own in _parts(hidden[rows] @ weight.T, targets[rows])
-                ]
+                [_statistics(part, own, scale) for part, own in _parts(logits(hidden[rows]), targets[rows])]
             )
 
         group = parallel_state.get_tensor_model_parallel_group()
@@ -61,13 +59,22 @@ class _ChunkedHead(torch.autograd.Function):
         weight_grad = ctx.main_grad
         if weight_grad is None and ctx.needs_input_grad[1]:
             weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        logits, options = _head(weight), (ctx.scale, weight.dtype)
         for rows in _chunks(hidden, weight):
-            logits_grad = _to_gradient(hidden[rows] @ weight.T, targets[rows], per_row[rows], ctx.scale)
+            logits_grad = _to_gradient(logits(hidden[rows]), targets[rows], per_row[rows], *options)
             hidden_grad[rows] = logits_grad @ weight
             if weight_grad is not None:
                 accumulate(hidden[rows], logits_grad, weight_grad)
             del logits_grad  # before the next chunk's logits are made
         return hidden_grad, weight_grad if ctx.main_grad is None else None, None, None
+
+
+def _head(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """From hidden states to float32 logits. In bfloat16 those would be off by up to 0.06."""
+    if weight.is_cuda and weight.dtype != torch.float32:
+        return lambda hidden: torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    widened = weight.float()  # torch 2.11 has no such kernel for a CPU
+    return lambda hidden: hidden.float() @ widened.T
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
@@ -83,19 +90,21 @@ def _parts(logits: Tensor, *per_row: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(each.split(count) for each in (logits, *per_row)), strict=True)
 
 
-def _to_gradient(logits: Tensor, targets: Tensor, per_row: Tensor, scale: float) -> Tensor:
-    """The logits' gradient, which on a CPU takes their place."""
+def _to_gradient(
+    logits: Tensor, targets: Tensor, per_row: Tensor, scale: float, dtype: torch.dtype
+) -> Tensor:
+    """The logits' gradient in `dtype`, which on a CPU takes their place."""
     if logits.is_cuda:
-        return _logits_gradient(logits, targets, per_row, scale)
+        return _logits_gradient(logits, targets, per_row, scale, dtype)
     for part, own_targets, own_per_row in _parts(logits, targets, per_row):
-        part.copy_(_logits_gradient(part, own_targets, own_per_row, scale))
-    return logits
+        part.copy_(_logits_gradient(part, own_targets, own_per_row, scale, logits.dtype))
+    return logits.to(dtype)
 
 
 @fused
 def _statistics(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
     """Over this rank's vocabulary: the log of its mass, its entropy, and the target's logit or 0."""
-    scaled = logits.float() * scale
+    scaled = logits * scale
     log_mass = scaled.logsumexp(1)
     logprobs = scaled - log_mass[:, None]
     inside = targets.clamp(0, logits.shape[1] - 1)
@@ -104,9 +113,11 @@ def _statistics(logits: Tensor, targets: Tensor, scale: float) -> Tensor:
 
 
 @fused
-def _logits_gradient(logits: Tensor, targets: Tensor, per_row: Tensor, scale: float) -> Tensor:
+def _logits_gradient(
+    logits: Tensor, targets: Tensor, per_row: Tensor, scale: float, dtype: torch.dtype
+) -> Tensor:
     normaliser, entropy, logprob_grad, entropy_grad = per_row[:, :, None].unbind(1)
-    logprobs = logits.float() * scale - normaliser
+    logprobs = logits * scale - normaliser
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     through_softmax = logprobs.exp() * (logprob_grad + entropy_grad * (logprobs + entropy))
-    return ((torch.where(is_target, logprob_grad, 0.0) - through_softmax) * scale).to(logits.dtype)
+    return ((torch.where(is_target, logprob_grad, 0.0) - through_softmax) * scale).to(dtype)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from models.parallel.segments import Segments
 from models.trees import runs_of
 
 
@@ -23,11 +24,7 @@ class Pack:
 
     ids: Tensor  # (tokens / cp,)
     positions: Tensor  # (tokens / cp,)
-    query_lengths: list[int]  # of each segment: a prompt, a run of a response, both together, or the padding
-    key_lengths: list[int]  # the same, plus the ancestors that lie in other segments
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    key_index: Tensor | None  # lays those ancestors' keys in front of each segment's own
+    segments: Segments  # each a prompt, a run of a response, both together, or the padding
     # The heads read one hidden state before each response token, then one at each response's end.
     rows: Tensor  # where in `ids` those lie that this rank holds
     slots: Tensor  # which of them they are
@@ -79,7 +76,7 @@ def pack(
 
     ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
-    segments: list[tuple[int, np.ndarray]] = []  # how many queries, and which keys
+    segments: list[tuple[int, int]] = []  # how many rows, and the row that the first follows
     places = {}  # response -> the row before each token, then the row of the last
     size = 0
 
@@ -101,21 +98,23 @@ def pack(
             before = []
             for ancestors, own in runs_of(len(prompt_ids), len(responses[response]), after):
                 if unattended and (len(siblings) > 1 or len(ancestors) < unattended):
-                    segments.append((unattended, prefix))
+                    segments.append((unattended, -1))
                     unattended = 0
                 above = row_of[ancestors] if shares else append(tokens[ancestors], 0)
                 row_of[own] = own_rows = append(tokens[own], len(above))
-                keys = np.concatenate([above, own_rows])
-                segments.append((unattended + len(own) if shares else len(keys), keys))
+                path = np.concatenate([above, own_rows])
+                starts_at_root = unattended or not shares or not len(above)
+                segments.append((len(path), -1) if starts_at_root else (len(own), int(above[-1])))
                 unattended = 0
                 before.append(np.concatenate([above[-1:] if len(above) else own_rows[:1], own_rows])[:-1])
             if response_positions is not None:
                 positions[-1] = response_positions[response].numpy()
-            places[response] = np.concatenate([*before, keys[-1:]])
+            places[response] = np.concatenate([*before, path[-1:]])
 
     context = parallel_state.get_context_parallel_group()
     if padding := -size % (parallel_state.get_tensor_model_parallel_world_size() * context.size()):
-        segments.append((padding, append(np.zeros(padding, ids[0].dtype), 0)))
+        append(np.zeros(padding, ids[0].dtype), 0)
+        segments.append((padding, -1))
 
     ordered = [places[response] for response in range(len(responses))]
     rows = torch.from_numpy(np.concatenate([*(row[:-1] for row in ordered), [row[-1] for row in ordered]]))
@@ -128,8 +127,7 @@ def pack(
             kept[:response_tokens] &= wanted
         slots = slots[kept]
         rows, targets = rows[slots] - start, targets[slots[slots < response_tokens]]
-    query_lengths, key_lengths = [count for count, _ in segments], [len(keys) for _, keys in segments]
-    key_index = torch.from_numpy(np.concatenate([keys for _, keys in segments]))
+    segments = [(length, parent) for length, parent in segments if length]
     own_routes = None
     if routes:
         parts = [
@@ -139,11 +137,7 @@ def pack(
     return Pack(
         ids=torch.from_numpy(np.concatenate(ids)[start:stop]).long(),
         positions=torch.from_numpy(np.concatenate(positions)[start:stop]),
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        cu_seqlens_q=torch.tensor([0, *query_lengths]).cumsum(0, dtype=torch.int32),
-        cu_seqlens_k=torch.tensor([0, *key_lengths]).cumsum(0, dtype=torch.int32),
-        key_index=key_index if len(key_index) > size else None,
+        segments=Segments([length for length, _ in segments], [parent for _, parent in segments]),
         rows=rows,
         slots=slots,
         targets=targets,

@@ -183,3 +183,21 @@ def largest_allocation(rows):
 
 def test_the_head_never_holds_a_micro_batchs_logits():
     assert on_ranks(1, {}, largest_allocation, 403) == [8 * 1000]
+
+
+def errors_in_bfloat16():
+    """Of the log-probs and the gradients, against float64 on the same rounded inputs."""
+    from models.parallel.heads import logprobs_and_entropy
+
+    torch.manual_seed(0)
+    inputs = [(torch.randn(rows, 64) * 1.5).bfloat16().requires_grad_() for rows in (50, 300)]
+    targets = torch.randint(300, (50,))
+    ours = logprobs_and_entropy(*inputs, targets, 1.0)[:, 0]
+    theirs = (inputs[0].double() @ inputs[1].double().T).log_softmax(1)[range(50), targets]
+    gradients = zip(*(torch.autograd.grad(each.sum(), inputs) for each in (ours, theirs)), strict=True)
+    return (ours - theirs).abs().max().item(), max((a - b).norm() / b.norm() for a, b in gradients).item()
+
+
+def test_the_head_does_not_round_its_logits_to_bfloat16():
+    ((logprobs, gradients),) = on_ranks(1, {}, errors_in_bfloat16)
+    assert logprobs < 1e-4 and gradients < 2**-7

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from models.errors import UserError
 from tests import oracle
-from workers.balance import micro_batches, rank_shares
+from workers.balance import as_computed, micro_batches, rank_shares
 from workers.batch import Batch
 from workers.layout import check_layout
 from workers.settings import ParallelSettings, RolloutSettings
@@ -49,6 +49,16 @@ def test_every_response_runs_once_within_the_budget_and_with_its_pair(group, uni
         assert all(len(rows) == unit * len({row // unit for row in rows}) for rows in parts)
     for part in map(batch.select, micro_batches(batch, budget)):
         assert len(part) == unit or len(part.prompt_ids) + len(part.response_ids) <= budget
+
+
+def test_a_shared_prompt_is_counted_once_and_a_branch_by_what_it_repeats():
+    group = Batch.of([[1] * 2048], [[1] * 128] * 16, [0] * 16)
+    assert [len(micro_batches(as_computed(group, 0, True, state), 4096)) for state in (0, 16)] == [1, 2]
+    # Behind a prompt of three tokens: a run of two, and a branch after its first token.
+    tree = Batch.of([[1] * 3], [[1] * 4], [0]).with_per_token(after=torch.tensor([2, 3, 3, 5]))
+    shared, repeated = (as_computed(tree, 10, shares, 16) for shares in (True, False))
+    assert (shared.prompt_lengths.item(), shared.response_lengths.item()) == (13, 4 + 2 * 16)
+    assert (repeated.prompt_lengths.item(), repeated.response_lengths.item()) == (0, 15 + 16)
 
 
 def test_ranks_get_equal_tokens_and_whole_groups():

@@ -108,11 +108,7 @@ def saved_by_one_layer(role, tokens):
 def test_a_layers_activations_are_close_to_what_autograd_saves(tiny):
     role, tokens = oracle.role_of(tiny(hidden_size=256, head_dim=64, intermediate_size=1024)), 100
     (saved,) = on_ranks(1, {}, saved_by_one_layer, role, tokens)
-    # The CPU's attention copies its output, which FlashAttention does not.
-    copy = tokens * 4 * 64 * 2
-    assert Pass(Shape.of(role), ParallelSettings(), 0, tokens, 2).layer() == pytest.approx(
-        saved - copy, rel=0.02
-    )
+    assert Pass(Shape.of(role), ParallelSettings(), 0, tokens, 2).layer() == pytest.approx(saved, rel=0.02)
 
 
 @needs_shared

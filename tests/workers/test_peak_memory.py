@@ -29,8 +29,13 @@ def attention_peak(prompt, responses, window, heads=2, kv_heads=1, head_dim=16):
 
 @pytest.mark.parametrize(
     ("prompt", "responses", "window"),
-    [(1, [TOKENS - 1], None), (TOKENS // 2, [TOKENS // 2 - 1, 1], None), (1, [TOKENS - 1], 4096)],
-    ids=["causal", "shared-prompt", "window"],
+    [
+        (1, [TOKENS - 1], None),
+        (TOKENS // 2, [TOKENS // 2 - 1, 1], None),
+        (1, [TOKENS - 1], 4096),
+        (TOKENS // 2, [2] * 200, None),  # a copy of the prompt's keys and values for each would take 244 MiB
+    ],
+    ids=["causal", "shared-prompt", "window", "many-responses"],
 )
 def test_attention_holds_nothing_for_each_pair_of_tokens(prompt, responses, window):
     (peak,) = on_ranks(1, {}, attention_peak, prompt, responses, window)

@@ -6,7 +6,8 @@ from math import ceil
 from typing import Self
 
 from models.families import blueprint_of
-from models.families.blueprint import Blueprint, Experts
+from models.families.blueprint import Blueprint, DeltaNet, Experts
+from models.kernels import delta_rule
 from models.parallel.heads import CHUNK_LOGITS
 from models.parallel.spans import split_heads
 from models.sizes import Sizes, sizes_of
@@ -53,21 +54,25 @@ class Pass:
 
     def layer(self) -> int:
         """What one layer saves for its backward pass: each norm's input and output, and what lies within."""
-        saved = 4 * self._residual() + self._bytes(_inner_width(self.shape, self.layout.tp, self.layout.cp))
+        inner = _inner_width(self.shape, self.layout.tp, self.layout.cp, self.itemsize)
+        saved = 4 * self._residual() + self._bytes(inner)
         return saved if self.shape.ported else _UNPORTED * saved
 
     def forward(self) -> int:
-        return self.layer() + self._head(training=False)
+        return max(self.layer(), self._head(training=False))
 
-    def training(self) -> int:
-        """At the start of a backward pass, with as many micro-batches under way as the schedule has."""
+    def training(self, gradient: int) -> int:
+        """At the start of a backward pass, with as many micro-batches under way as the schedule has.
+
+        `gradient` is the largest weight's, which may exist whole before it is added to the buffer.
+        """
         layout = self.layout
         layers = len(range(self.pp_rank, self.shape.layers, layout.pp * layout.vpp))  # of its first chunk
         recomputed = layout.recomputed(layers)
         kept = recomputed * self._residual() + (layers - recomputed) * self.layer()
         # A layer's gradients are about as large as what it saved, which it may first have to compute again.
         working = self.layer() * (2 if recomputed == layers else 1)
-        return kept * self._chunks_under_way() + max(working, self._head(training=True))
+        return kept * self._chunks_under_way() + max(working + gradient, self._head(training=True))
 
     def _residual(self) -> int:
         scattered = self.layout.sequence and self.shape.ported
@@ -87,10 +92,8 @@ class Pass:
         if not shape.ported:  # all logits, and several copies of them in float32
             return inputs + self.micro_tokens * shape.vocabulary * (24 if training else 14)
         vocabulary = ceil(shape.vocabulary / self.layout.tp)
-        logits = min(self._bytes(vocabulary), CHUNK_LOGITS["cuda"] * self.itemsize)
-        if not training:
-            return inputs + logits
-        return inputs + 2 * logits
+        logits = min(self._bytes(vocabulary) // self.itemsize, CHUNK_LOGITS["cuda"])
+        return inputs + logits * (4 + self.itemsize if training else 4)  # in float32, and their gradient
 
     def _bytes(self, width: float) -> int:
         """Of so many numbers for each of this rank's tokens."""
@@ -98,7 +101,7 @@ class Pass:
 
 
 @lru_cache(maxsize=1024)
-def _inner_width(shape: Shape, tp: int, cp: int) -> int:
+def _inner_width(shape: Shape, tp: int, cp: int, itemsize: int) -> int:
     """Of attention and the feed-forward block, on the fullest tensor-parallel rank."""
     sizes, family = shape.sizes, shape.family or Blueprint(0)
     shares = split_heads(sizes.heads, sizes.kv_heads, tp)
@@ -107,12 +110,22 @@ def _inner_width(shape: Shape, tp: int, cp: int) -> int:
     attention += queries * (2 if cp > 1 else 1)  # the output, on both sides of an all-to-all
     if family.latent:  # the latents before and after their norms, and the output without its padding
         attention += 2 * (family.latent.keys + (family.latent.queries or 0)) + queries
-    if delta := family.delta_net:
-        attention = max(
-            attention, _DELTA_RULE * ceil(delta.value_heads / tp) * (delta.key_dim + delta.value_dim)
-        )
+    if family.gated_attention:  # the gate, its sigmoid, and the output after it
+        attention += 3 * queries
+    if delta := family.delta_net:  # the mean of both kinds of layers
+        share = [*map(family.layer_type, range(shape.layers))].count("linear_attention") / shape.layers
+        attention = ceil(share * _linear_width(delta, itemsize) / tp + (1 - share) * attention)
     if not (experts := family.experts):
         return attention + (1 + len(family.names.mlp_in)) * ceil(sizes.mlp_width / tp)
     # With even loads: each chosen expert's input and inner values, and the router's float32 copies.
     routed = experts.chosen * (shape.hidden + 3 * experts.width) + 2 * (shape.hidden + experts.count)
     return attention + ceil((routed + 3 * experts.shared_width) / tp)
+
+
+def _linear_width(sizes: DeltaNet, itemsize: int) -> int:
+    """Of linear attention, over all ranks."""
+    keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
+    around = 4 * keys + 7 * values  # the projections, the convolution's input, the norm and the gate
+    if itemsize < 4 and delta_rule.has_fla():  # it keeps its inputs, and a row of a chunk's matrix
+        return around + 2 * keys + values + delta_rule.CHUNK * sizes.value_heads
+    return around + _DELTA_RULE * sizes.value_heads * (sizes.key_dim + sizes.value_dim)

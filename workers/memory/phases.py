@@ -176,8 +176,7 @@ class _Rank:
                     self._holding(role.base_of or name).plus(activations=self._pass(name).forward()),
                 )
         for name, state in trained.items():
-            # A weight's gradient exists whole before it is added to the buffer.
-            activations = self._pass(name).training() + (0 if spec.roles[name].adapter else state.largest)
+            activations = self._pass(name).training(0 if spec.roles[name].adapter else state.largest)
             yield f"train {name}", self._holding(name, gradients=True).plus(activations=activations)
             yield f"update {name}", self._holding(name, gradients=True, optimizer=True)
 

@@ -12,14 +12,13 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from models.families import experts_of
+from models.families import experts_of, state_tokens
 from models.files.adapters import prefix_length
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
 from models.registry import stage_class
-from models.trees import runs_of
 from workers import progress
-from workers.balance import KV_COPY_COST, micro_batches
+from workers.balance import as_computed, micro_batches
 from workers.batch import Batch, Columns, Loss
 from workers.offload import Offload
 from workers.settings import ParallelSettings
@@ -42,6 +41,7 @@ class MegatronModel:
             if role.adapter:
                 stage.adapt(role.adapter)
         self._prefix, self._shares = prefix_length(role.adapter), self.stages[0].shares_prompts
+        self._state_tokens = state_tokens(role.config)
         self.device = next(self.stages[0].parameters()).device
         self.chunks = self._wrap(role)
         self.weights = Offload(
@@ -90,7 +90,8 @@ class MegatronModel:
         layout = self.layout
         # An interleaved schedule runs whole rounds, and megatron-core 0.21 deadlocks if there is only one.
         round_size, fewest = (layout.pp, 2 * layout.pp) if layout.vpp > 1 else (1, 1)
-        plan = micro_batches(self._as_computed(batch), self.micro_tokens, aim=max(layout.pp, fewest))
+        computed = as_computed(batch, self._prefix, self._shares, self._state_tokens)
+        plan = micro_batches(computed, self.micro_tokens, aim=max(layout.pp, fewest))
         parts = [batch.select(rows) for rows in plan]
         # A rank without work still joins the gradient reduction, and still serves its experts.
         count = max(
@@ -136,23 +137,6 @@ class MegatronModel:
             most, torch.distributed.ReduceOp.MAX, parallel_state.get_data_parallel_group()
         )
         return max(count, int(most))
-
-    def _as_computed(self, batch: Batch) -> Batch:
-        """Only its lengths have a meaning: they are what the batch costs this model."""
-        prompts, lengths, shares = batch.prompt_lengths + self._prefix, batch.response_lengths, self._shares
-        if "after" in batch:  # each further run of a tree copies its ancestors' keys, or all their work
-            copied = []
-            for prompt, after in zip(
-                batch.prompt_lengths[batch.group].tolist(), batch.split(batch["after"]), strict=True
-            ):
-                _, *further = runs_of(prompt, len(after), after.numpy())
-                copied.append(sum(self._prefix + len(ancestors) for ancestors, _ in further))
-            lengths = lengths + (torch.tensor(copied) * (KV_COPY_COST if shares else 1)).long()
-        if shares:
-            return replace(batch, prompt_lengths=prompts, response_lengths=lengths)
-        return replace(
-            batch, prompt_lengths=torch.zeros_like(prompts), response_lengths=lengths + prompts[batch.group]
-        )
 
     def _inputs(self, part: Batch, loss: Loss) -> tuple[Pack, Batch, Loss]:
         prompts = [F.pad(prompt, (self._prefix, 0)) for prompt in part.prompts()]  # room for a soft prompt
