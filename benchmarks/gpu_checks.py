@@ -23,7 +23,18 @@ from workers import machine
 type Result = tuple[dict[str, Any], list[str]]  # figures, and what is wrong
 
 GIB = 2**30
-_PACKAGES = ("torch", "vllm", "megatron-core", "ray", "transformers", "triton", "flash-attn", "trl", "verl")
+_PACKAGES = (
+    "torch",
+    "vllm",
+    "fla-core",
+    "megatron-core",
+    "ray",
+    "transformers",
+    "triton",
+    "flash-attn",
+    "trl",
+    "verl",
+)
 _NEEDED_GIB = {"GPU GiB": 75, "host GiB": 110, "free disk GiB": 100}  # by the largest test, PPO on 3B
 _STEPS, _LEAST_GAIN = 20, 0.2
 
@@ -46,7 +57,7 @@ def check_machine() -> Result:
     }
     if not figures["GPUs"] and not figures["driver"]:
         return figures, []
-    problems = machine.gpu_problems(with_engine=True)
+    problems = machine.gpu_problems()
     for name, needed in _NEEDED_GIB.items() if usable else ():
         if figures[name] < needed:
             problems.append(f"{name} is {figures[name]}, and the largest stage needs {needed}")

@@ -153,7 +153,8 @@ def _identity(group):
     from megatron.core import parallel_state
 
     if not isinstance(group, dist.ProcessGroup):
-        return "link"
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        return next((f"link {each.name}" for each in owners if type(each).__name__ == "WeightLink"), "link")
     world = "trainers" if parallel_state.is_initialized() else "engines"
     return f"{world} {group.group_desc} {group.group_name} {dist.get_process_group_ranks(group)}"
 
@@ -186,7 +187,7 @@ def record_where_asked():
 
 def _refusals(launches):
     calls = [call for launch in launches for call in launch if not call["gloo"]]
-    connected = {call["group"] for call in calls if call["starting"]} | {"link"}
+    connected = {call["group"] for call in calls if call["starting"]}
     for call in calls:
         reasons = {
             "a tensor in host memory": call["on_host"],

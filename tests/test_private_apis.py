@@ -25,6 +25,10 @@ ALLOWED = {
     "workers/memory/rank_parameters.py": "pretends to be any rank, to count its parameters",
     "workers/rollout/architectures.py": "vLLM's model classes",
     "workers/rollout/core.py": "steps vLLM's engine core directly",
+    "workers/rollout/gpu_worker.py": "mends vLLM's GPU worker",
+    "workers/rollout/loader.py": "vLLM's model loaders",
+    "workers/rollout/reads.py": "torch's dispatcher, to see what vLLM's loaders read",
+    "workers/rollout/sampler.py": "gives vLLM's older model runner the newer one's sampler",
     "workers/rollout/tool_parser.py": "vLLM's tool-call parsers",
     "workers/training/optimizer.py": "replaces the step of Megatron's optimizer",
 }

@@ -46,7 +46,7 @@ class Deployment:
         trainers, engine_tp = size - spec.engine_workers, spec.rollout.tp if spec.rollout else 1
         _open_logs(actors, logs, shared)
         if cluster.on_gpus:
-            actors.run(require_usable_gpu, [(spec.rollout is not None,)] * size)
+            actors.run(require_usable_gpu, [()] * size)
 
         provide_models(actors, spec.roles.values())
 

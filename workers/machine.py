@@ -14,13 +14,13 @@ from models.errors import UserError
 OLDEST_DRIVER = 580  # for CUDA 13, which the pinned wheels are built on
 
 
-def require_usable_gpu(with_engine: bool) -> None:
-    if problems := gpu_problems(with_engine):
+def require_usable_gpu() -> None:
+    if problems := gpu_problems():
         lines = [f"the node {socket.gethostname()} cannot train on its GPU:", *problems]
         raise UserError("\n  ".join(lines) + "\nTo train on CPUs, set cluster.device=cpu.")
 
 
-def gpu_problems(with_engine: bool) -> list[str]:
+def gpu_problems() -> list[str]:
     """What is missing here, each with its cure.
 
     Ray and `torch.cuda.device_count` ask NVML, which also counts GPUs that CUDA cannot use.
@@ -35,9 +35,22 @@ def gpu_problems(with_engine: bool) -> list[str]:
         problems.append("Triton needs a C compiler: install gcc, or name one in CC")
     if not (header := python_header()).exists():
         problems.append(f"Triton needs {header}: install Python's headers, such as python3.12-dev")
-    if with_engine and torch.cuda.get_device_capability()[0] == 10 and not nvcc():
-        problems.append("on this GPU vLLM compiles FlashInfer's kernels: put nvcc on PATH, or set CUDA_HOME")
     return problems
+
+
+def require_flashinfer_tools() -> None:
+    """For an engine whose attention is FlashInfer's, which compiles its kernels at their first use."""
+    tools = {
+        "nvcc": nvcc(),
+        "ninja": shutil.which("ninja"),
+        "c++": shutil.which(os.environ.get("CXX", "c++")),
+    }
+    if missing := [name for name, found in tools.items() if not found]:
+        raise UserError(
+            f"the node {socket.gethostname()} lacks {' and '.join(missing)}, with which vLLM compiles "
+            "FlashInfer's attention. It uses that on a B200, and for rollout.fp8 on an A100. Put them on "
+            "PATH, or set CUDA_HOME for nvcc."
+        )
 
 
 def driver_version() -> str | None:

@@ -34,6 +34,15 @@ def require_samplable(config: "PreTrainedConfig", on_gpu: bool) -> None:
         )
 
 
+def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> None:
+    """In vLLM's `gdn_attn.py`, a step without a draft reads the state from before the last accepted one."""
+    if speculate == "ngram" and "linear_attention" in (getattr(config, "layer_types", None) or ()):
+        raise UserError(
+            "rollout.speculate=ngram would give wrong samples for a model with linear attention, since vLLM "
+            "loses accepted tokens from its state. Use a draft head, or leave it out"
+        )
+
+
 def require_cpu_kernels(config: "PreTrainedConfig", fp8: bool, speculates: bool) -> None:
     if fp8 and experts_of(config):
         raise UserError("rollout.fp8 needs a GPU for a mixture of experts")

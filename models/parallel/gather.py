@@ -11,6 +11,7 @@ from torch import Tensor
 
 from models.files.weights import ROUTER_BIAS, is_expert
 from models.parallel.buckets import names_by_bucket
+from models.parallel.regions import layer_of
 from models.parallel.shards import Piece, pieces_of
 from models.parallel.stage import Stage
 
@@ -42,6 +43,19 @@ def whole_tensors(
         yield from _buckets(stages, bucket_bytes, kind)
 
 
+class HeldExperts(NamedTuple):
+    group: Any  # in which each expert has one holder
+    shapes: list[dict[str, tuple[int, ...]]]  # of the tensors that each of its ranks holds
+    tensors: dict[str, Callable[[], Tensor]]  # this rank's, with their LoRA merged in
+
+
+def held_experts(stages: Sequence[Stage], keep: Keep) -> HeldExperts:
+    """Of a model with experts. All ranks of the group must call it."""
+    kind = _kinds(stages[0], keep)[-1]
+    tensors = {name: piece.merged for name, (piece,) in _owned_pieces(stages, kind.keep).items()}
+    return HeldExperts(kind.group, _shapes_by_rank(stages, kind), tensors)
+
+
 def _kinds(stage: Stage, keep: Keep) -> list[_Kind]:
     replica, dtype = parallel_state.get_model_parallel_group(), stage.config.params_dtype
     if not stage.has_experts:
@@ -54,13 +68,19 @@ def _kinds(stage: Stage, keep: Keep) -> list[_Kind]:
     ]
 
 
-def _whole_shapes(stages: Sequence[Stage], kind: _Kind) -> dict[str, tuple[int, ...]]:
+def _shapes_by_rank(stages: Sequence[Stage], kind: _Kind) -> list[dict[str, tuple[int, ...]]]:
     pieces = (piece for stage in stages for each in stage.parameters() for piece in pieces_of(each))
     own = {piece.name: piece.shape for piece in pieces if kind.keep(piece.name)}
     shapes_by_rank = [own] * kind.group.size()
     if kind.group.size() > 1:
         torch.distributed.all_gather_object(shapes_by_rank, own, kind.group)
-    return {name: shape for shapes in shapes_by_rank for name, shape in shapes.items()}
+    return shapes_by_rank
+
+
+def _whole_shapes(stages: Sequence[Stage], kind: _Kind) -> dict[str, tuple[int, ...]]:
+    """Experts go layer by layer: to quantise one, an engine holds on to its tensors until it is whole."""
+    shapes = {name: shape for own in _shapes_by_rank(stages, kind) for name, shape in own.items()}
+    return dict(sorted(shapes.items(), key=lambda item: layer_of(item[0]) if is_expert(item[0]) else 0))
 
 
 def _buckets(stages: Sequence[Stage], bucket_bytes: int, kind: _Kind) -> Iterator[dict[str, Tensor]]:
@@ -83,8 +103,8 @@ def _buckets(stages: Sequence[Stage], bucket_bytes: int, kind: _Kind) -> Iterato
             name: part.view(shapes[name]) for name, part in zip(names, flat.split(bucket_sizes), strict=True)
         }
         for name, whole in bucket.items():
-            for piece, weights, merge_lora in owned[name]:
-                whole[piece.index] = merge_lora(piece, weights) if merge_lora else weights
+            for each in owned[name]:
+                whole[each.piece.index] = each.merged()
         # Each element has one owner, so the sum is exact, however unevenly the shards are cut.
         torch.distributed.all_reduce(flat, group=group)
         yield bucket
@@ -94,6 +114,9 @@ class _OwnedPiece(NamedTuple):
     piece: Piece
     weights: Tensor  # a view into the parameter
     merge_lora: Callable[[Piece, Tensor], Tensor] | None
+
+    def merged(self) -> Tensor:
+        return self.merge_lora(self.piece, self.weights) if self.merge_lora else self.weights
 
 
 def _owned_pieces(stages: Sequence[Stage], keep: Keep) -> dict[str, list[_OwnedPiece]]:

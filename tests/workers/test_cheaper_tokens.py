@@ -1,16 +1,21 @@
 """Segments, speculative decoding and FP8 on a real engine. One process runs every experiment."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from models.errors import UserError
 from tests import oracle, sampling
 from tests.ranks import on_ranks
 from tests.sampling import PROMPT, SAMPLING, gaps, surprise
+from tests.tiny import VOCAB
+from tests.updates import generate
 from workers.batch import Batch
 from workers.rollout import response
 from workers.rollout.speculation import speculative_config
@@ -50,6 +55,42 @@ def beside_a_longer_request(config, folder):
     ]
 
 
+def noise(seed, position):
+    generator = torch.Generator().manual_seed(1000 * seed + position)
+    return -torch.empty(VOCAB).exponential_(generator=generator).log()
+
+
+def by_position(config, folder, speculate):
+    """Samples from a GPU's sampler. Its kernel, which is vLLM's, gives way to `noise`."""
+    from workers.rollout import sampler
+    from workers.rollout.engine import Engine
+
+    def gumbel_sample(logits, requests, temperatures, seeds, positions, apply_temperature):
+        noises = torch.stack([*map(noise, seeds[requests].tolist(), positions.tolist())])
+        return (logits + noises * (temperatures[requests, None] > 0)).argmax(1)
+
+    engine = Engine(config, RolloutSettings(speculate=speculate), torch.float32, 64)
+    engine.load(sampling.through_one_buffer(folder))
+    engine.wake(0)
+    engine.llm.collective_rpc(lambda worker: sampler.draw_by_position(worker.model_runner))
+    with patch.object(sampler, "gumbel_sample", gumbel_sample):
+        return generate(engine, [PROMPT, PROMPT[:3]], [0, 50], replace(SAMPLING, samples=8, top_k=5))
+
+
+def start_with(config, head, folder):
+    """The refusal of this head without its input layer's weights."""
+    from workers.rollout.engine import Engine
+
+    copy = shutil.copytree(head, folder)
+    weights = load_file(copy / "model.safetensors")
+    save_file(
+        {name: each for name, each in weights.items() if name != "fc.weight"}, copy / "model.safetensors"
+    )
+    with pytest.raises(UserError) as refusal:
+        Engine(config, RolloutSettings(speculate=str(copy)), torch.float32, 64)
+    return str(refusal.value)
+
+
 def experiments(config, folders, drafts, flat):
     from workers.rollout.engine import Engine
 
@@ -64,7 +105,11 @@ def experiments(config, folders, drafts, flat):
         results[name] = sampling.after_each_sync(
             config, folders[:1] * 2 + folders[1:], torch.float32, {"speculate": draft}
         )
-    return results | {"fp8": sampling.after_each_sync(config, folders, torch.bfloat16, {"fp8": True})}
+    results["fp8"] = sampling.after_each_sync(config, folders, torch.bfloat16, {"fp8": True})
+    results["by position"] = [by_position(config, folders[0], each) for each in (None, "ngram")]
+    return results | {
+        "lacking": start_with(config, drafts["eagle"], Path(drafts["eagle"]).with_name("lacking"))
+    }
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +157,23 @@ def test_a_stop_string_cuts_an_accepted_draft_short(results, name):
 def test_with_drafts_a_sample_does_not_depend_on_its_neighbours(results):
     alone, in_company = results["company"]
     assert len(alone) == 16 and alone == in_company
+
+
+def test_on_a_gpu_a_token_follows_from_its_seed_and_position_with_or_without_drafts(results, models):
+    plain, drafted = results["by position"]
+    model, seeds = oracle.load(models[0]), [*range(8), *range(50, 58)]
+    for seed, group, response_ids in zip(seeds, plain.group, plain.split(plain.response_ids), strict=True):
+        ids = torch.cat([prompt := plain.prompts()[group], response_ids]).long()
+        logits = model(ids[None]).logits[0, :-1] / SAMPLING.temperature
+        logits = logits.masked_fill(logits < logits.topk(5).values[:, -1:], -torch.inf)
+        drawn = (logits + torch.stack([noise(seed, at) for at in range(len(logits))])).argmax(1)
+        assert drawn[len(prompt) - 1 :].tolist() == response_ids.tolist()
+    assert torch.equal(drafted.response_ids, plain.response_ids)
+    oracle.assert_close(drafted["sampler_logprobs"], plain["sampler_logprobs"])
+
+
+def test_a_head_that_lacks_a_weight_is_refused(results):
+    assert "rollout.speculate" in results["lacking"] and "fc.weight" in results["lacking"]
 
 
 def test_fp8_is_near_the_weights_of_each_sync(results, models):

@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from models.files.language_model import language_weights
 from tests import oracle
 from tests.ranks import on_ranks
-from tests.tiny import tiny_tokenizer
+from tests.tiny import FAMILIES, MOE, tiny_tokenizer
 from tests.updates import generate
 from workers.settings import RolloutSettings
 from workers.spec import Sampling
@@ -18,16 +19,43 @@ pytestmark = pytest.mark.slow
 PROMPTS, SEEDS = [[1, 5, 2, 6], [7 + index % 50 for index in range(80)]], [10, 500]
 SAMPLING = Sampling(samples=8, max_tokens=12, stop_ids=(2, 3, 9), temperature=0.7)
 NUCLEUS = replace(SAMPLING, top_p=0.5)
+HYBRID, LATENT = FAMILIES["qwen3_5_text"], MOE["deepseek_v3"] | {"rms_norm_eps": 0.01}
 
 
-def experiments(role, other_folder):
+def awake(folder, **arguments):
+    from workers.rollout.engine import Engine
+
+    engine = Engine(oracle.role_of(folder).config, RolloutSettings(engine=arguments), torch.float32, 200)
+    engine.load([{name: each[(slice(None),)] for name, each in language_weights(folder).items()}])
+    engine.wake(version=0)
+    return engine
+
+
+def two_turns(engine):
+    """Each turn's samples, with the number of tokens that went through the model."""
+    scheduler, steps, turns = engine.llm.llm_engine.engine_core.engine_core.scheduler, [], []
+    schedule, sampling = scheduler.schedule, replace(SAMPLING, samples=4, max_tokens=40, stop_ids=())
+    scheduler.schedule = lambda *given: steps.append(schedule(*given)) or steps[-1]
+    prompts = [[5], PROMPTS[1], PROMPTS[1][::-1][:65]]  # the last ends one token after a block
+    for _ in range(2):
+        batch = generate(engine, prompts, [0, 10, 20], sampling)
+        turns.append((batch, sum(step.total_num_scheduled_tokens for step in steps)))
+        replies = batch.split(batch.response_ids)[::4]
+        prompts = [[*prompt, *reply.tolist(), 9, 8] for prompt, reply in zip(prompts, replies, strict=True)]
+        steps.clear()
+    return turns
+
+
+def experiments(role, other_folder, hybrid, latent):
     from vllm import SamplingParams
 
     from models.errors import UserError
     from workers.rollout.engine import Engine
 
+    # First, since vLLM makes the groups for experts only with a process's first engine.
+    results = {"latent": generate(awake(latent), PROMPTS, SEEDS, SAMPLING)}
     cramped = RolloutSettings(engine={"num_gpu_blocks_override": 480})
-    engine, results = Engine(role.config, cramped, torch.float32, 200, tokenizer=tiny_tokenizer), {}
+    engine = Engine(role.config, cramped, torch.float32, 200, tokenizer=tiny_tokenizer)
 
     def sync(folder):
         engine.sleep()
@@ -82,7 +110,9 @@ def experiments(role, other_folder):
 
 @pytest.fixture(scope="module")
 def results(tiny):
-    return on_ranks(1, {}, experiments, oracle.role_of(tiny()), tiny(seed=1))[0]
+    return on_ranks(1, {}, experiments, oracle.role_of(tiny()), tiny(seed=1), tiny(**HYBRID), tiny(**LATENT))[
+        0
+    ]
 
 
 @pytest.mark.parametrize("name", ["plain", "nucleus"])
@@ -127,6 +157,11 @@ def test_log_probs_are_transformers_across_blocks_preemptions_and_a_sync(results
     ):
         expected = oracle.outputs(oracle.load(folder), batch, SAMPLING.temperature)["logprobs"]
         oracle.assert_close(batch["sampler_logprobs"], expected)
+
+
+def test_the_latents_norms_ignore_the_configs_epsilon_as_in_transformers(results, tiny):
+    expected = oracle.outputs(oracle.load(tiny(**LATENT)), results["latent"], SAMPLING.temperature)
+    oracle.assert_close(results["latent"]["sampler_logprobs"], expected["logprobs"])
 
 
 def test_what_would_leave_the_engine_stale_is_an_error(results):

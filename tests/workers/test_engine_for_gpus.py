@@ -1,9 +1,8 @@
 """What the engine does for a GPU's sake, held against vLLM's own code on a CPU. One process runs it all."""
 
 import re
-import sys
 from dataclasses import fields
-from unittest.mock import MagicMock, patch
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -37,42 +36,21 @@ def arguments_on_a_gpu(config, **engine_keys):
     """What vLLM makes of the arguments of an engine at tp=2."""
     from vllm import EngineArgs
 
-    from workers.rollout import engine
+    from workers.rollout.arguments import engine_arguments
 
-    with patch.object(engine, "LLM") as llm, patch.object(torch.cuda, "is_available", lambda: True):
-        llm.side_effect = InterruptedError
-        with pytest.raises(InterruptedError):
-            engine.Engine(config, RolloutSettings(tp=2, engine=engine_keys), torch.bfloat16, 16)
-    return EngineArgs(*llm.call_args.args, **llm.call_args.kwargs)
-
-
-def router_warm_ups_on_hopper():
-    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
-    from vllm.model_executor.warmup import kernel_warmup
-
-    others = [name for name in vars(kernel_warmup) if "warmup" in name and name.islower()]
-    others = [name for name in others if name not in ("kernel_warmup", "_warmup_ll_bf16_router_gemm")]
-    with (
-        patch.multiple(kernel_warmup, **{name: MagicMock() for name in others}, current_platform=MagicMock()),
-        patch.object(kernel_warmup, "has_flashinfer", lambda: False),
-        patch.dict(sys.modules, {"vllm.model_executor.warmup.minimax_m3_msa_warmup": MagicMock()}),
-        patch.object(ll_bf16, "is_available", lambda: True),
-        patch.object(ll_bf16, "ll_bf16_gemm_kernel") as kernel,
-    ):
-        kernel_warmup.kernel_warmup(MagicMock())
-    return kernel.warmup.call_count
+    with patch.multiple(torch.cuda, is_available=lambda: True, get_device_capability=lambda: (9, 0)):
+        settings = RolloutSettings(tp=2, engine=engine_keys)
+        return EngineArgs(**engine_arguments(config, settings, torch.bfloat16, 16, prefix=0))
 
 
 def experiments(falcon):
     from vllm import EngineArgs
 
-    config = AutoConfig.from_pretrained(falcon)
-    results = {"slopes": slopes_after_a_sleep(falcon), "warm-ups": [router_warm_ups_on_hopper()]}
+    config, results = AutoConfig.from_pretrained(falcon), {"slopes": slopes_after_a_sleep(falcon)}
     users = {"cudagraph_capture_sizes": [1, 2], "pass_config": {"fuse_norm_quant": False}}
     merged = arguments_on_a_gpu(config, compilation_config=users).compilation_config
     passes = merged.pass_config
     results["merged"] = merged.cudagraph_capture_sizes, passes.fuse_norm_quant, passes.fuse_allreduce_rms
-    results["warm-ups"].append(router_warm_ups_on_hopper())
     with pytest.raises(UserError) as refusal:
         arguments_on_a_gpu(config, compilation_config=3)
     speculating = [each.name for each in fields(EngineArgs) if re.match("spec(_|ulative)", each.name)]
@@ -94,10 +72,6 @@ def test_tensors_that_no_sync_carries_outlast_a_sleep(results):
 def test_a_users_compilation_config_joins_ours(results):
     assert results["merged"] == ([1, 2], False, False)
     assert "rollout.engine.compilation_config must be a mapping" in results["level"]
-
-
-def test_an_engine_on_a_gpu_warms_up_no_routers(results):
-    assert results["warm-ups"] == [1, 0]  # vLLM by itself, and after our engine has started
 
 
 def test_every_argument_that_makes_vllm_speculate_is_refused(results):

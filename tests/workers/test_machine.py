@@ -31,30 +31,35 @@ def programs(tmp_path, monkeypatch):
 
 
 def test_a_gpu_that_torch_cannot_use_is_refused_with_the_driver(programs):
-    assert "this machine has none" in machine.gpu_problems(with_engine=False)[0]
+    assert "this machine has none" in machine.gpu_problems()[0]
     program(programs / "nvidia-smi", "550.54.15")
     with pytest.raises(UserError, match=r"(?s)driver 580 or later.* has 550\.54\.15.*cluster\.device=cpu"):
-        machine.require_usable_gpu(with_engine=False)
+        machine.require_usable_gpu()
 
 
 def test_each_missing_tool_is_named_until_it_is_there(programs, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))  # a B200
     monkeypatch.setattr(machine.sysconfig, "get_paths", lambda _: {"include": programs})
-    compiler, header, nvcc = machine.gpu_problems(with_engine=True)
-    assert "C compiler" in compiler and f"{programs}/Python.h" in header and "nvcc" in nvcc
+    compiler, header = machine.gpu_problems()
+    assert "C compiler" in compiler and f"{programs}/Python.h" in header
 
     program(programs / "clang")
     (programs / "Python.h").touch()
-    assert machine.gpu_problems(with_engine=True) == [nvcc]
-    assert machine.gpu_problems(with_engine=False) == []
+    assert machine.gpu_problems() == []
+    monkeypatch.setenv("CC", "absent-cc")
+    assert machine.gpu_problems() == [compiler]
+
+
+def test_flashinfer_needs_its_tools_where_it_looks_for_them(programs, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
     program(programs / "nvcc")  # FlashInfer looks only under CUDA_HOME, where that is set
-    assert machine.gpu_problems(with_engine=True) == [nvcc]
+    program(programs / "c++")
+    with pytest.raises(UserError, match="nvcc and ninja"):
+        machine.require_flashinfer_tools()
     (programs / "cuda").mkdir()
     program(programs / "cuda/bin/nvcc")
-    assert machine.gpu_problems(with_engine=True) == []
-    monkeypatch.setenv("CC", "absent-cc")
-    assert machine.gpu_problems(with_engine=True) == [compiler]
+    program(programs / "ninja")
+    machine.require_flashinfer_tools()
 
 
 def output_as_json(text):

@@ -49,12 +49,22 @@ class SleepingWorker(CPUWorker):
             if hasattr(module, "cpu_linear"):
                 module.cpu_linear = _linear
         layers.install(self.model_runner.model)
+        self.model_runner.warming_up_model = lambda: None  # nothing is compiled, and no memory is measured
         # vLLM 0.26's CPU sampler draws noise for every request, then replaces that of each seeded one.
         sampler = self.model_runner.sampler.topk_topp_sampler
         sampler.forward = sampler.forward_native
         topk_topp_sampler.random_sample = _random_sample
         rejection_sampler.rejection_sample = partial(speculation.rejection_sample, _random_sample)
         rejection_sampler.expand_batch_to_tokens = speculation.expand_batch_to_tokens
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """A prompt's earlier chunks must not use up its request's noise. vLLM can rewind only a GPU's."""
+        batch = self.model_runner.input_batch
+        unfinished = self.model_runner.discard_request_mask.np[: batch.num_reqs].nonzero()[0].tolist()
+        aside = {index: batch.generators.pop(index) for index in unfinished if index in batch.generators}
+        output = super().sample_tokens(grammar_output)
+        batch.generators.update(aside)
+        return output
 
     def sleep(self, level: int = 1) -> None:
         """Level 2 loses the weights as it does on a GPU, so a missing reload shows on a CPU too."""

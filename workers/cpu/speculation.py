@@ -21,17 +21,34 @@ def rejection_sample(
     metadata: Any,
     **_: Any,
 ) -> Tensor:
-    """Each request's accepted tokens. A draft is certain, so it stands where the policy draws the same."""
-    request = torch.repeat_interleave(torch.tensor(counts))
+    request = drafting_requests(ends, len(drafts))[1]
     drawn = logits.argmax(1)
     if not metadata.all_greedy and len(logits):
         generators = {row: metadata.generators.get(each) for row, each in enumerate(request.tolist())}
         drawn = drawn.where(metadata.temperature[request] == 0, sample(logits.softmax(1), generators))
-    tokens = torch.full((len(counts), longest + 1), _REJECTED, dtype=torch.int32)
-    for row, (own, drafted) in enumerate(zip(drawn.split(counts), drafts.split(counts), strict=True)):
-        accepted = int((own == drafted).cumprod(0).sum())
-        tokens[row, : accepted + 1] = torch.cat([own, bonus[row]])[: accepted + 1]
-    return tokens
+    return accepted_tokens(drafts, drawn, bonus, ends, longest)
+
+
+def drafting_requests(ends: Tensor, drafts: int) -> tuple[Tensor, Tensor]:
+    """The row of each drafted token, and its request. Request i's rows stop at `ends[i]`."""
+    rows = torch.arange(drafts, device=ends.device)
+    return rows, torch.searchsorted(ends.long(), rows, right=True)
+
+
+def accepted_tokens(drafts: Tensor, drawn: Tensor, bonus: Tensor, ends: Tensor, longest: int) -> Tensor:
+    """(requests, longest + 1): the policy's own draws, up to the first that differs from the draft.
+
+    After a draft that is right throughout comes the request's `bonus` token.
+    """
+    rows, requests = drafting_requests(ends, len(drafts))
+    counts = ends.diff(prepend=ends.new_zeros(1)).long()
+    places = rows - (ends - counts)[requests]
+    tokens = torch.full((len(ends), longest + 1), _REJECTED, dtype=torch.int32, device=ends.device)
+    tokens.scatter_(1, counts[:, None], bonus.int())
+    tokens[requests, places] = drawn.int()
+    follows_a_miss = torch.zeros_like(tokens)
+    follows_a_miss[requests, places + 1] = (drawn != drafts).int()
+    return tokens.masked_fill_(follows_a_miss.cumsum(1) > 0, _REJECTED)
 
 
 def expand_batch_to_tokens(

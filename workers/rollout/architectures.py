@@ -2,13 +2,18 @@
 
 from typing import Any
 
+from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from vllm import ModelRegistry
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.models import registry
 
 from models.automatic.meta_model import outline, stored_names
 from models.errors import UserError
 from models.families import blueprint_of, is_ported
 from models.files.source import without_quantization
+
+_LATENT_EPS = 1e-6  # transformers' norms of the latents ignore `rms_norm_eps`
 
 
 def engine_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -45,12 +50,22 @@ def register_model_class(config: PreTrainedConfig) -> None:
             f"model.path: vLLM has none of the architectures in its config.json, {config.architectures}, "
             "so it cannot sample; use another model"
         )
+    registry._run_in_subprocess = lambda inspect: inspect()  # for a draft head's classes
     for name in names:
         kind: Any = ModelRegistry.models[name].load_model_cls()
         if hasattr(kind, "_decorate_for_torch_compile"):
             # The transformers back end would patch transformers' own class, which no trainer could build.
             kind._decorate_for_torch_compile = lambda *_, **__: None
         ModelRegistry.register_model(name, kind)
+
+
+def mend_layers(model: nn.Module) -> None:
+    """Before anything is compiled."""
+    for name, module in model.named_modules():
+        if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
+            module.variance_epsilon = _LATENT_EPS
+        if getattr(module, "_use_min_latency_gemm", False):  # DeepSeek's would take FP8 weights for bfloat16
+            module._use_min_latency_gemm = isinstance(module.quant_method, UnquantizedLinearMethod)
 
 
 def _register_qwen3_5_for_text() -> None:

@@ -8,7 +8,6 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import gcd
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,6 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.request import RequestStatus
 
-from models.errors import UserError
-from workers.rollout.speculation import medusa_weights
 from workers.rollout.stop import StopStrings
 from workers.spec import Completion, Request
 
@@ -124,13 +121,9 @@ def loose_tensors(model: nn.Module) -> list[Tensor]:
 
 def draft_tensors(llm: LLM, policy: nn.Module) -> list[Tensor]:
     """The tensors of the draft head, if there is one, but for those that it shares with the policy."""
-    config, (draft,) = llm.llm_engine.vllm_config.speculative_config, llm.collective_rpc("get_draft_model")
+    (draft,) = llm.collective_rpc("get_draft_model")
     if draft is None:
         return []
-    if config.method == "medusa":
-        loaded = draft.load_weights(medusa_weights(Path(config.model)))
-        if missing := dict(draft.named_parameters()).keys() - loaded - {"token_map"}:
-            raise UserError(f"rollout.speculate: the weights in {config.model} lack {min(missing)}")
     shared = {each.untyped_storage().data_ptr() for each in (*policy.parameters(), *policy.buffers())}
     tensors = [*draft.parameters(), *draft.buffers(), *loose_tensors(draft)]
     return [each for each in tensors if each.untyped_storage().data_ptr() not in shared]
@@ -154,14 +147,6 @@ def quantising(llm: LLM, model: nn.Module) -> Iterator[None]:
         initialize_layerwise_reload(model)
         yield
         finalize_layerwise_reload(model, config.model_config)
-
-
-def skip_router_warm_up() -> None:
-    """On Hopper and later, every start would compile 17 kernels for the routers of two MoE families."""
-    from vllm.model_executor.warmup import kernel_warmup
-
-    assert hasattr(kernel_warmup, "_warmup_ll_bf16_router_gemm")
-    kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None
 
 
 def _skip_needless_allocations(scheduler: Any) -> None:

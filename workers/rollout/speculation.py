@@ -1,13 +1,8 @@
 """`rollout.speculate`: vLLM's speculative decoding, from n-grams or from a frozen draft head."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
 
 from models.errors import UserError
 from workers.settings import RolloutSettings
@@ -30,6 +25,8 @@ def speculative_config(settings: RolloutSettings, hidden_size: int) -> dict[str,
         raise UserError(f"rollout.speculate is neither ngram nor a draft head's folder: {error}") from None
     if (width := config.get("target_hidden_size") or config.get("hidden_size", hidden_size)) != hidden_size:
         raise UserError(f"rollout.speculate: the head is {width} wide, and the model {hidden_size}")
+    if not any(file.suffix in (".safetensors", ".bin", ".pt") for file in folder.iterdir()):
+        raise UserError(f"rollout.speculate: {folder} holds no weights")
     if "medusa" in text.lower():
         heads = config.get("num_heads") or config.get("medusa_num_heads") or settings.draft_tokens
         if heads < settings.draft_tokens:
@@ -38,13 +35,4 @@ def speculative_config(settings: RolloutSettings, hidden_size: int) -> dict[str,
     if "eagle" not in text.lower() and config.get("num_hidden_layers") != 1:
         raise UserError(f"rollout.speculate: {folder} holds neither a Medusa nor an EAGLE head")
     method = "eagle3" if "draft_vocab_size" in config else "eagle"
-    # vLLM decides while it loads the head's files whether that shares the policy's embedding and output.
-    return tokens | {"method": method, "model": str(folder), "draft_load_config": {"load_format": "auto"}}
-
-
-def medusa_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    """vLLM 0.26 loads Medusa heads as it loads the policy, and so not at all."""
-    if files := sorted(folder.glob("*.safetensors")):
-        return (item for file in files for item in load_file(file).items())
-    files = sorted([*folder.glob("*.pt"), *folder.glob("*.bin")])
-    return (item for file in files for item in torch.load(file, "cpu", weights_only=True).items())
+    return tokens | {"method": method, "model": str(folder)}

@@ -1,0 +1,1 @@
+"""vLLM's own GPU code, run with our arguments on a stand-in for the device."""

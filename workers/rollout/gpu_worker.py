@@ -1,0 +1,53 @@
+"""vLLM 0.26's GPU worker, mended where it fails an engine that sleeps, starts empty and sees one GPU."""
+
+from typing import Any
+
+from vllm.distributed.device_communicators import custom_all_reduce
+from vllm.model_executor.warmup import kernel_warmup
+from vllm.platforms import current_platform
+from vllm.utils import flashinfer
+from vllm.v1.worker.gpu_worker import Worker
+
+from workers.machine import require_flashinfer_tools
+from workers.rollout.sampler import draw_by_position
+
+
+class GpuWorker(Worker):
+    def init_device(self) -> None:
+        # vLLM asks CUDA about the peers, which Ray hides. Their memory opens all the same, as NCCL relies on.
+        custom_all_reduce._can_p2p = lambda *_: _all_gpus_are_linked()
+        # FlashInfer would otherwise download kernels from NVIDIA, and vLLM would ask whether it can.
+        flashinfer.has_nvidia_artifactory = flashinfer.has_flashinfer_cubin
+        # On Hopper and later, every start would compile 17 kernels for the routers of two MoE families.
+        kernel_warmup._warmup_ll_bf16_router_gemm = lambda: None
+        super().init_device()
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        layers = self.compilation_config.static_forward_context.values()
+        backends = {
+            each.get_attn_backend().get_name() for each in layers if hasattr(each, "get_attn_backend")
+        }
+        if any(name.startswith("FLASHINFER") for name in backends):
+            require_flashinfer_tools()
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """Each sequence needs a block for its recurrent state, and vLLM refuses a limit above the blocks."""
+        if kv_cache_config.has_mamba_layers:
+            limit = min(self.scheduler_config.max_num_seqs, kv_cache_config.num_blocks)
+            self.scheduler_config.max_num_seqs = self.model_runner.max_num_reqs = limit
+        super().initialize_from_config(kv_cache_config)
+        # A recurrent layer's cache is a list, and to wake an FP8 cache vLLM takes each for a tensor.
+        caches = self.model_runner.kv_caches
+        caches[:] = [each for cache in caches for each in (cache if isinstance(cache, list) else [cache])]
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if not self.use_v2_model_runner:  # only now, since the warm-up samples for requests that do not exist
+            draw_by_position(self.model_runner)
+        return times
+
+
+def _all_gpus_are_linked() -> bool:
+    """By NVLink. NVML tells it of the whole node, so an engine's ranks agree."""
+    return current_platform.is_fully_connected(list(current_platform.get_all_gpu_pci_bus_ids()))

@@ -1,0 +1,43 @@
+"""What an engine's models start with: the policy with dummy weights, and a draft head with its files'."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.config import LoadConfig
+from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, register_model_loader
+
+from models.errors import UserError
+from workers.rollout.architectures import mend_layers
+
+LOAD_FORMAT = "rlhf"
+_SHARED_BY_EAGLE = ("embed_tokens.weight", "lm_head.weight")  # with the policy, unless its files have them
+
+
+@register_model_loader(LOAD_FORMAT)
+class Loader(DummyModelLoader):
+    """vLLM 0.26 loads most draft heads as it loads the policy, whatever `draft_load_config` says."""
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        if model_config.runner == "draft":
+            _load_draft_head(model, model_config)
+            return
+        mend_layers(model)
+        if torch.cuda.is_available() or model_config.quantization:  # else nothing reads them before a sync
+            super().load_weights(model, model_config)
+        for parameter in model.parameters():
+            if isinstance(parameter, KVCacheScaleParameter):  # a positive one would pass for calibrated
+                parameter.data.fill_(-1)
+
+
+def _load_draft_head(head: Any, config: Any) -> None:
+    optional = _SHARED_BY_EAGLE if config.hf_config.model_type != "medusa" else ()
+    needed = {
+        name: each.data.fill_(torch.nan)
+        for name, each in head.named_parameters()
+        if each.is_floating_point() and not name.endswith(optional)
+    }
+    head.load_weights(DefaultModelLoader(LoadConfig(use_tqdm_on_load=False)).get_all_weights(config, head))
+    if missing := [name for name, each in needed.items() if each.isnan().any()]:
+        raise UserError(f"rollout.speculate: the weights in {config.model} lack {missing[0]}")
