@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ValidationError
+
 from rlhf.agents.mcp_config import ServerConfig
 from rlhf.plugins.outages import Unavailable, outage_for
 
@@ -70,11 +72,17 @@ class Session:
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         """Any error but a `TransportFailure` is the server's answer to this call."""
         from mcp.shared.exceptions import ConnectionClosedError, MCPError
-        from mcp.types import PARSE_ERROR
+        from mcp.types import PARSE_ERROR, CallToolResult
 
         client = await self.connected()
         try:
             result = await client.call_tool(name, arguments)
+        except ValidationError as error:
+            first, *others = error.errors()
+            if others or (first["type"], first["loc"]) != ("missing", ("content",)):
+                raise self.failure(f"gave a result of {name} that cannot be read") from None
+            # Some servers send only `structuredContent`, though the protocol asks for both.
+            result = CallToolResult.model_validate({**first["input"], "content": []})
         except Exception as error:
             is_garbled = isinstance(error, MCPError) and error.code == PARSE_ERROR
             if is_garbled or isinstance(error, ConnectionClosedError) or not self.is_open:
@@ -167,8 +175,8 @@ async def _is_for_the_sdk(response: httpx2.Response, is_sse: bool) -> bool:
     return False
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None) -> Iterator[Exception]:
     """The error, and in turn what has led to it."""
-    while error:
+    while isinstance(error, Exception):
         yield error
         error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__

@@ -201,7 +201,10 @@ def test_an_mcp_server_gives_results_and_errors(tools):
 
 
 MCP_SCRIPTS = {
-    "kinds": ["".join(call_of("fetch", text=kind) for kind in ("resource", "link", "structured")), "."],
+    "kinds": [
+        "".join(call_of("fetch", text=kind) for kind in ("resource", "link", "structured", "bare")),
+        ".",
+    ],
     "counts": [call_of("count", text=""), call_of("count", text="429") + call_of("count", text=""), "."],
     "forgotten": [call_of("count", text=""), call_of("count", text="404"), "."],
     "gateway": [call_of("shout", text="a502") + call_of("shout", text="a401"), "."],
@@ -234,7 +237,7 @@ def mcp(model, tmp_path_factory):
 
 
 def test_the_model_reads_resources_links_and_structured_results(mcp):
-    assert mcp.kinds.said == ["inside", "[resource_link: file:///b]", '{"a": 1}']
+    assert mcp.kinds.said == ["inside", "[resource_link: file:///b]", '{"a": 1}', '{"b": 2}']
 
 
 def test_an_episode_has_its_own_session_and_is_played_again_if_that_is_lost(mcp):

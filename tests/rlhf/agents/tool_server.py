@@ -11,7 +11,7 @@ import uvicorn
 from mcp import types
 from mcp.server.mcpserver import Context, MCPServer
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 
 from tests.cluster import wait_until
 
@@ -87,6 +87,9 @@ class ToolServer:
             status = 400
         elif sent.get("method") == "tools/call":
             status = self._fault(sent["params"].get("arguments") or {})
+        if sent.get("params", {}).get("arguments") == {"text": "bare"}:  # which the SDK would not send
+            answer = {"jsonrpc": "2.0", "id": sent["id"], "result": {"structuredContent": {"b": 2}}}
+            return await JSONResponse(answer)(scope, receive, send)
         if status:
             return await PlainTextResponse("The gateway says no.", status)(scope, receive, send)
 
