@@ -65,7 +65,7 @@ class _Playing:
         """The episode as far as the engines have served it, since its process could not report it."""
         calls = [call for call in self.latest if call.response.has_ended]
         if failure.outage or not calls:
-            return _left_out(failure)
+            return Played.left_out(failure)
         calls.sort(key=lambda call: (len(call.ask.context), call.ask.seed))  # so that no race shows
         replies = [call.response for call in calls]
         turns = [
@@ -106,7 +106,7 @@ class Agents:
     def rehearse(self, task: Task) -> Played:
         """Play one episode with a script in the model's place. One that fails has no tree."""
         outcome = self._pool.submit([(0, replace(task, scripted=True))])[0].result()
-        return _left_out(outcome) if isinstance(outcome, Failure) else outcome
+        return Played.left_out(outcome) if isinstance(outcome, Failure) else outcome
 
     def play(self, stints: Sequence[Stint], engines: EngineGroup) -> Iterator[dict[int, Played]]:
         """Whenever some episodes have ended, those by their numbers.
@@ -241,7 +241,3 @@ def _drained[Item](items: queue.SimpleQueue[Item], wait_s: float) -> Iterator[It
             yield items.get_nowait()
     except queue.Empty:
         return
-
-
-def _left_out(failure: Failure) -> Played:
-    return Played(None, Conversation([], 0, [], grade=failure, is_final=True))

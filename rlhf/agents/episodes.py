@@ -63,6 +63,11 @@ class Played:
     versions: np.ndarray = field(default_factory=partial(np.empty, 0, np.int32))  # of its sampled tokens
 
     @staticmethod
+    def left_out(failure: Failure) -> "Played":
+        """An episode that an outage has hit, or that failed before the model had a part in it."""
+        return Played(None, Conversation([], 0, [], grade=failure, is_final=True))
+
+    @staticmethod
     def of(
         turns: Sequence[Turn],
         versions: Sequence[np.ndarray],
@@ -77,7 +82,7 @@ class Played:
 
 @dataclass(frozen=True, kw_only=True)
 class FailedEpisode(Failure):
-    """The user's code has failed on what the model wrote, which is to be trained on."""
+    """The user's code has failed, and its process has lived to report the episode."""
 
     played: Played
 

@@ -74,7 +74,7 @@ class Loop:
         except (UserError, Unavailable, StateLost):  # about what surrounds the tool
             raise
         except Outage as error:
-            raise Unavailable(f"{name}: {error}") from None
+            raise Unavailable(redacted(f"{name}: {error}")) from None
         except Exception as error:
             text, failed = _error(redacted(str(error))), True
             counts["tool_timeouts"] += isinstance(error, TimeoutError)

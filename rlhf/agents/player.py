@@ -113,9 +113,9 @@ class Player:
             chat.close()
             self._endpoint.end(chat)
         failure = replace(failure, text=redacted(text_of(failure.text)))
-        if failure.outage or not chat.turns:  # then the model has had no part in it
+        if failure.outage:
             return failure
-        played = _played(chat, None, grade=failure, is_final=True)
+        played = _played(chat, None, grade=failure, is_final=True) if chat.turns else Played.left_out(failure)
         return FailedEpisode(failure.text, failure.timed_out, played=played)
 
     async def _require_free_loop(self, chat: Chat) -> None:
