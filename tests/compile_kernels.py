@@ -1,6 +1,6 @@
 """Compiles FlashAttention 4 as the trainer calls it, without a GPU: `python -m tests.compile_kernels sm_90a`.
 
-The other target is `sm_100a`. Each pass of each case takes 10 s or more, so this is no part of `make test`.
+The other target is `sm_100a`. Each case takes about 10 s, so this is no part of `make test`.
 """
 
 import os

@@ -37,14 +37,13 @@ def test_trees_give_the_outputs_and_gradients_of_a_dense_mask(kernel, window, he
         torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
 
 
-def test_a_prompts_gradient_is_no_worse_for_many_responses_in_bfloat16():
-    segments = Segments([16] + [4] * 256, [-1] + [15] * 256)
-    ours, expected = (
-        dense.output_and_gradients(attend, segments, (2, 1), (16, 16), None, torch.bfloat16)
-        for attend in (attend_to_ancestors, dense.attention)
-    )
-    prompts = ([each[:16] for each in results[2:]] for results in (ours, expected))
-    assert max(dense.relative_errors(*prompts)) < 2**-7  # two roundings to bfloat16
+def test_a_prompts_gradient_is_added_in_float32():
+    """With scores of 0, each response gives each of 255 prompt tokens the weight 1 / 256."""
+    segments = Segments([255] + [1] * 2000, [-1] + [254] * 2000)
+    zeros = torch.zeros(segments.rows, 1, 8, dtype=torch.bfloat16)
+    value = zeros.clone().requires_grad_()
+    attend_to_ancestors((zeros, zeros, value), segments, None, None)[255:].sum().backward()
+    assert value.grad[:255].unique().tolist() == [2000 / 256]
 
 
 @pytest.fixture

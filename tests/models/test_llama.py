@@ -70,7 +70,9 @@ def test_a_padded_batch_gives_transformers_logits_and_gradients(tp, tiny):
 def packed_outputs(roles, batch):
     from models.parallel.packing import pack
 
-    packed = pack(batch.prompts(), batch.split(batch.response_ids), batch.group.tolist())
+    packed = pack(batch.prompts(), batch.split(batch.response_ids), batch.group.tolist()).to(
+        torch.device("cpu")
+    )
     results = []
     for role in roles:
         try:
