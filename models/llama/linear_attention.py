@@ -75,9 +75,7 @@ class ParallelLinearAttention(nn.Module):
         sizes, rule = self.sizes, delta_rule_kernel(inputs.is_cuda, inputs.dtype)
         plan = pack.segments.planned(plan_levels, sizes.kernel, inputs.device)
         convolved = _convolve(inputs, plan.recent, filters[None].contiguous())
-        query, key, value = convolved.split(
-            [sizes.key_dim, sizes.key_dim, inputs.shape[2] - 2 * sizes.key_dim], 2
-        )
+        query, key, value = convolved.split([width // self.key_heads for width in self.widths[:3]], 2)
         strength, decay = (each.flatten(1) for each in gates.index_select(0, plan.recent[:, -1]).chunk(2, 2))
         steps = Steps(query, key, value.reshape(len(value), -1, sizes.value_dim), decay, strength)
         rows = [sum(level.lengths.each) for level in plan.levels]

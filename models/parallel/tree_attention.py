@@ -50,9 +50,8 @@ class _Call(NamedTuple):
         if self.spans is None:
             return None
         (shifts, lengths), count = self.spans, sum(self.keys.each)
-        return torch.arange(count, device=shifts.device) + shifts.repeat_interleave(
-            lengths, output_size=count
-        )
+        places = torch.arange(count, device=shifts.device)
+        return places + shifts.repeat_interleave(lengths, output_size=count)
 
     def arguments(self, inputs: Inputs, key_rows: Tensor | None) -> tuple[Inputs, Lengths, Lengths]:
         """Those that both passes of a kernel take."""
