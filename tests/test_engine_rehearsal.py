@@ -86,7 +86,9 @@ def test_what_vllm_chooses(played):
         "ampere": (1, "FLASH_ATTN"),
         "blackwell": (1, "FLASHINFER"),
     }
-    assert chosen["hybrid"]["sequences"] == chosen["hybrid"]["blocks"] < 512
+    assert (
+        chosen["hybrid"]["prefix cache"] and chosen["hybrid"]["sequences"] == chosen["hybrid"]["blocks"] < 512
+    )
 
 
 def test_vllms_own_all_reduce_runs_only_over_nvlink(played):

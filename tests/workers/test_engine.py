@@ -105,6 +105,7 @@ def experiments(role, other_folder, hybrid, latent):
             attempt()
         except (RuntimeError, UserError) as error:
             results[name] = str(error)
+    results["hybrid"] = [two_turns(awake(hybrid, **each)) for each in ({}, {"enable_prefix_caching": False})]
     return results
 
 
@@ -157,6 +158,16 @@ def test_log_probs_are_transformers_across_blocks_preemptions_and_a_sync(results
     ):
         expected = oracle.outputs(oracle.load(folder), batch, SAMPLING.temperature)["logprobs"]
         oracle.assert_close(batch["sampler_logprobs"], expected)
+
+
+def test_a_hybrid_model_computes_a_shared_start_once_and_samples_as_without_a_cache(results, tiny):
+    cached, plain = results["hybrid"]
+    for (batch, _), (expected, _) in zip(cached, plain, strict=True):
+        assert torch.equal(batch.response_ids, expected.response_ids)
+        exact = oracle.outputs(oracle.load(tiny(**HYBRID)), batch, SAMPLING.temperature)["logprobs"]
+        oracle.assert_close(batch["sampler_logprobs"], exact)
+    # In blocks of 32: three of four samples find 0, 64 and 64 tokens, and then all four 32, 96 and 96.
+    assert [whole - own for (_, own), (_, whole) in zip(cached, plain, strict=True)] == [3 * 128, 4 * 224]
 
 
 def test_the_latents_norms_ignore_the_configs_epsilon_as_in_transformers(results, tiny):

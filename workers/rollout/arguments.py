@@ -43,6 +43,9 @@ def engine_arguments(
         defaults |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     if speculation := speculative_config(settings, config.hidden_size):
         defaults["speculative_config"] = speculation | {"disable_padded_drafter_batch": not on_gpu}
+    elif (family := blueprint_of(config)) and family.delta_net:
+        # vLLM leaves it off for these. It keeps their state where a block ends, which drafts would overshoot.
+        defaults |= {"enable_prefix_caching": True, "enable_chunked_prefill": True}
     return merged_arguments(defaults, settings.engine) | {
         "model": _config_folder(config),
         "dtype": dtype,

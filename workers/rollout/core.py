@@ -7,6 +7,7 @@ dictionary for each log-prob, spares the scheduler most allocations, and holds t
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from math import gcd
 from typing import Any
 
@@ -35,6 +36,7 @@ class Core:
         self._responses: dict[
             str, tuple[list[int], list[float], list[np.ndarray]]
         ] = {}  # ids, log-probs, routes
+        self._admitted = count()
         self.steps = 0  # passes through the model so far
         if llm.llm_engine.vllm_config.speculative_config is None:  # a draft needs room beyond its token
             _skip_needless_allocations(self._core.scheduler)
@@ -45,7 +47,8 @@ class Core:
         gc.disable()  # until the last response has ended
         inputs = _inputs(request.prompt, prefix)
         for index in range(request.sampling.samples):
-            name = str(request.number + index)
+            # Never the same twice: vLLM may remember where an ended request had its recurrent state.
+            name = f"{request.number + index}/{next(self._admitted)}"
             self._responses[name] = ([], [], [])
             if request.sampling.stop:
                 self._stop_strings[name] = StopStrings(
@@ -96,8 +99,9 @@ class Core:
                 raise RuntimeError(f"vLLM ended a response with the reason {reason}")
             del self._responses[name]
             self._stop_strings.pop(name, None)
+            number = int(name.partition("/")[0])
             arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
-            yield Completion(int(name), *arrays, reason == FinishReason.LENGTH, _joined_routes(routes))
+            yield Completion(number, *arrays, reason == FinishReason.LENGTH, _joined_routes(routes))
 
 
 def _joined_routes(parts: list[np.ndarray]) -> np.ndarray | None:
