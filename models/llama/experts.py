@@ -42,7 +42,8 @@ class ParallelExperts(nn.Module):
         tokens = (tensor_parallel.scatter_to_sequence_parallel_region(hidden) if self.scatters else hidden)[
             :, 0
         ]
-        routed = dispatch(tokens, *self.router(tokens, pack), self.count, self._compute)
+        chosen, weights = self.router(tokens, pack)
+        routed = dispatch(tokens, chosen, weights, self.count, self._compute)
         shared = None if self.shared is None else self.shared(hidden)  # while the tokens travel
         output = routed()[:, None]
         if self.scatters:

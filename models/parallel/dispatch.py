@@ -34,11 +34,11 @@ def dispatch(
         return partial(_through_own_experts, tokens, chosen, weights, own, chosen.numel(), compute)
 
     ranks = _ranks_of(chosen, count, group.size())
-    goes = torch.zeros(group.size(), len(tokens), dtype=torch.bool, device=tokens.device)
-    goes.scatter_(0, ranks.T, True)
-    goes[:, 0].fill_(True)  # so that no message is empty
+    goes = ranks.new_zeros(group.size(), len(tokens), dtype=torch.uint8).scatter_(0, ranks.T, 1)
+    goes[:, 0].fill_(1)  # so that no message is empty
     sent, received, choices = _message_sizes(goes, ranks)
-    copies = _Copies((~goes).flatten().argsort(stable=True)[: sum(sent)] % len(tokens), len(tokens))
+    places = goes.flatten().argsort(descending=True, stable=True)[: sum(sent)]  # `nonzero`, without a wait
+    copies = _Copies(places % len(tokens), len(tokens))
     routes = copies.make(torch.cat([chosen.to(weights.dtype), weights], 1))  # float32 holds the ids exactly
     their_chosen, their_weights = tensor_parallel.all_to_all(group, routes, received, sent).chunk(2, 1)
     exchange = Exchange(group, copies.make(tokens), sent, received)

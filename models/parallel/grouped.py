@@ -32,7 +32,8 @@ class GroupedLinear(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         """`rows` are sorted by expert, and `ends` says where each expert's end."""
-        weight, main_grad = self.weight, None
+        weight: Tensor = self.weight
+        main_grad = None
         if _needs_triton(rows) and (view := accumulating(weight)) is not None:
             weight, main_grad = view, vars(view)["main_grad"]
         output = grouped_linear(rows, weight.unflatten(0, (len(ends), -1)), ends, main_grad)
