@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 EXPERTS, WIDTH = 7, 5
 HOLDERS = torch.tensor([0, 0, 0, 0, 1, 1, 1])
+DEVICE = torch.device("cpu")  # which stands for the GPU in tests/collectives.py
 LAYOUT = {"tp": 2, "ep": 2}
 
 
@@ -24,7 +25,8 @@ def routed(rank):
     torch.manual_seed(rank)
     count = (11, 4)[rank]
     chosen = torch.rand(count, (EXPERTS, 4)[rank]).argsort()[:, :3]
-    return torch.randn(count, WIDTH), chosen, torch.rand(count, 3), torch.randn(count, WIDTH)
+    drawn = torch.randn(count, WIDTH), chosen, torch.rand(count, 3), torch.randn(count, WIDTH)
+    return [each.to(DEVICE) for each in drawn]
 
 
 def matrices():
