@@ -23,18 +23,8 @@ from workers import machine
 type Result = tuple[dict[str, Any], list[str]]  # figures, and what is wrong
 
 GIB = 2**30
-_PACKAGES = (
-    "torch",
-    "vllm",
-    "fla-core",
-    "megatron-core",
-    "ray",
-    "transformers",
-    "triton",
-    "flash-attn",
-    "trl",
-    "verl",
-)
+_PACKAGES = ("torch", "vllm", "megatron-core", "ray", "transformers", "triton", "trl", "verl")
+_PACKAGES += ("flash-attn", "fla-core", "flashinfer-cubin")
 _NEEDED_GIB = {"GPU GiB": 75, "host GiB": 110, "free disk GiB": 100}  # by the largest test, PPO on 3B
 _STEPS, _LEAST_GAIN = 20, 0.2
 

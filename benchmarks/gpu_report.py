@@ -48,7 +48,8 @@ class Stage:
 
 def stages(on_gpu: bool, verl_path: Path | None) -> list[Stage]:
     no_gpu = None if on_gpu else "there is no usable GPU"
-    pytest = ["-m", "pytest", "-m", "gpu", "-q", "--basetemp={scratch}", "tests/test_gpu.py", "-k"]
+    files = ["tests/test_gpu.py", "tests/test_gpu_kernels.py"]
+    pytest = ["-m", "pytest", "-m", "gpu", "-q", "--basetemp={scratch}", *files, "-k"]
     found = [Stage("machine", ["-m", "benchmarks.gpu_checks", "machine", "{json}"])]
     found += [Stage(f"test-{name}", [*pytest, tests], no_gpu) for name, tests in _GPU_TESTS.items()]
     found += [Stage("learn", ["-m", "benchmarks.gpu_checks", "learn", "{json}"])]

@@ -1,4 +1,4 @@
-"""The one place that reaches into vLLM 0.26's engine core and model runner.
+"""Steps vLLM 0.26's engine core, and finds the tensors of its models that a weight sync does not carry.
 
 Generation is bound by Python, so this steps the core directly. It builds no output objects, keeps no
 dictionary for each log-prob, spares the scheduler most allocations, and holds the garbage collector off.

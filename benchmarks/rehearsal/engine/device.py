@@ -20,6 +20,8 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empt
 _ZEROS = {"zeros", "zeros_like", "new_zeros", "zero_"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "random_", "exponential_"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_REHEARSED = ("vllm.", "workers.", "models.")
+_SEEMING = {"device": CUDA, "is_cuda": True, "is_meta": False}
 _READABLE = 2**22  # elements; a larger copy to the host stays untouched, and so takes no memory
 
 
@@ -96,16 +98,15 @@ class Device(TorchDispatchMode):
     def launch(self, name: str, arguments: Any) -> None:
         """A kernel that takes addresses."""
         self.kernels.add(name)
-        tensors = [each for each in tree_leaves(arguments) if isinstance(each, Tensor)]
-        self._require_awake(name, tensors)
+        tensors = _tensors(arguments)
+        self._touch(name, tensors)
         if any(each.is_cpu and each.numel() for each in tensors):
             self.flag(f"{name} is given a tensor on the host, at {caller()}")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-            is_ours = any(each.is_meta for each in inputs) or kwargs.get("device") == META
+            is_ours = any(each.is_meta for each in _tensors(args, kwargs)) or kwargs.get("device") == META
         if op.name() in self.python_kernels:  # which launch others
             with self, AsCuda(self):
                 return self.python_kernels[op.name()](*args, **kwargs)
@@ -122,8 +123,8 @@ class Device(TorchDispatchMode):
                 return self._value(args[0]).item()
             result = self._run(op, args, kwargs)
             if not op.is_view:
-                value = self._computed(op, args, kwargs, inputs, result)
-                self._follow(op, args, kwargs, inputs, result)
+                value = self._computed(op, args, kwargs, result)
+                self._follow(op, args, kwargs, result)
                 if value is not None and result.untyped_storage().nbytes() == value.nbytes:
                     self._note(result).value = value
             return result
@@ -141,51 +142,42 @@ class Device(TorchDispatchMode):
         if name == "_local_scalar_dense":
             return False if args[0].dtype == torch.bool else 1.0 if args[0].is_floating_point() else 1
         if name == "_to_copy" and kwargs.get("device", META) != META:
-            return _as_read(
-                torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device="cpu")
-            )
+            dtype = kwargs.get("dtype") or args[0].dtype
+            return _as_read(torch.empty(args[0].shape, dtype=dtype, device="cpu"))
         if name == "copy_" and args[0].is_cpu:
             return _as_read(args[0])
         return op(*args, **kwargs)
 
     def _value(self, tensor: Tensor) -> Tensor | None:
+        """On the host, if it is known."""
         value = getattr(self._memory.get(tensor.untyped_storage()), "value", None)
-        if value is None:
-            return tensor if tensor.is_cpu else None
-        return (
-            value.clone().expand(tensor.shape)
-            if tensor.numel() == 1 and value.dtype == tensor.dtype
-            else None
-        )
+        if value is not None and tensor.numel() == 1 and value.dtype == tensor.dtype:
+            return value.clone().expand(tensor.shape)
+        return tensor if tensor.is_cpu else None
 
-    def _computed(
-        self, op: Any, args: tuple, kwargs: dict, inputs: list[Tensor], result: Any
-    ) -> Tensor | None:
+    def _computed(self, op: Any, args: tuple, kwargs: dict, result: Any) -> Tensor | None:
         """A result of one number, if those that it comes from are known."""
-        if not isinstance(result, Tensor) or result.numel() != 1:
+        if op.namespace != "aten" or not isinstance(result, Tensor) or result.numel() != 1:
             return None
-        if op._opname in _UNINITIALISED:  # a dummy scale may well be positive, and so pass for a real one
-            return (
-                torch.tensor(args[2], dtype=result.dtype) if op._opname == "uniform_" and args[2:] else None
-            )
-        if op.namespace != "aten" or any(self._value(each) is None for each in inputs):
+        if op._opname == "uniform_" and args[2:]:  # a dummy scale may be positive, and so pass for a real one
+            return torch.tensor(args[2], dtype=result.dtype)
+        if op._opname in _UNINITIALISED or any(self._value(each) is None for each in _tensors(args, kwargs)):
             return None
         args, kwargs = tree_map_only(Tensor, self._value, (args, kwargs))
-        return op(*args, **kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})).reshape(
-            ()
-        )
+        on_host = {"device": torch.device("cpu")} if "device" in kwargs else {}
+        return op(*args, **kwargs | on_host).reshape(())
 
-    def _follow(self, op: Any, args: tuple, kwargs: dict, inputs: list[Tensor], result: Any) -> None:
+    def _follow(self, op: Any, args: tuple, kwargs: dict, result: Any) -> None:
         """An output has values if all inputs have."""
         name, schema = op._opname, op._schema.arguments
         given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
         changed = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
-        written = [each for each in tree_leaves(changed) if isinstance(each, Tensor)]
+        written = _tensors(changed)
         reads_own = op.namespace == "aten" and name not in _OVERWRITING and "out" not in kwargs
-        read = [x for x in inputs if reads_own or not any(x is each for each in written)]
+        read = [x for x in _tensors(args, kwargs) if reads_own or not any(x is each for each in written)]
         if name.startswith("new_") or name.endswith("_like"):
             read = []
-        self._require_awake(name, read + written)
+        self._touch(name, read + written)
         is_empty = name in _UNINITIALISED or any(map(self.lacks_values, read))
         for tensor in written:
             memory = self._note(tensor)
@@ -193,8 +185,8 @@ class Device(TorchDispatchMode):
             memory.value = None
             memory.is_zero = name in _ZEROS and (memory.is_zero or tensor.nbytes == memory.size)
         is_abstract = self._wants_abstract or any(x.untyped_storage() in self._abstract for x in read)
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.untyped_storage() not in self._memory:
+        for tensor in _tensors(result):
+            if tensor.untyped_storage() not in self._memory:
                 if is_abstract:
                     self._abstract.add(tensor.untyped_storage())
                 memory = self._note(tensor)
@@ -219,7 +211,7 @@ class Device(TorchDispatchMode):
         if memory.is_captured:
             self.flag(f"a CUDA graph still reads the freed tensor from {memory.origin}")
 
-    def _require_awake(self, name: str, tensors: list[Tensor]) -> None:
+    def _touch(self, name: str, tensors: list[Tensor]) -> None:
         for memory in filter(None, (self._memory.get(each.untyped_storage()) for each in tensors)):
             memory.is_captured |= self.is_capturing and memory.pool is not None
             if memory.pool in self._asleep:
@@ -248,11 +240,13 @@ class Device(TorchDispatchMode):
 def caller() -> str:
     """The innermost line of vLLM or of the product on the stack."""
     frame = sys._getframe(1)
-    while frame.f_back and not frame.f_globals.get("__name__", "").startswith(
-        ("vllm.", "workers.", "models.")
-    ):
+    while frame.f_back and not frame.f_globals.get("__name__", "").startswith(_REHEARSED):
         frame = frame.f_back
     return f"{frame.f_globals['__name__']}:{frame.f_lineno}"
+
+
+def _tensors(*nested: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
 
 
 @cache
@@ -264,8 +258,8 @@ def _as_read(tensor: Tensor) -> Tensor:
     return tensor.fill_(tensor.dtype != torch.bool) if tensor.numel() <= _READABLE else tensor
 
 
-def is_cuda(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and str(device).startswith("cuda")
+def _is(device: Any, kind: str) -> bool:
+    return isinstance(device, str | torch.device) and str(device).startswith(kind)
 
 
 class AsCuda(TorchFunctionMode):
@@ -294,22 +288,15 @@ class AsCuda(TorchFunctionMode):
             return args[0].untyped_storage().data_ptr() + args[0].storage_offset() * args[0].itemsize
         if name == "cuda":
             function, args, kwargs = Tensor.to, (args[0], CUDA), {}
-        if (
-            name == "to"
-            and len(args) > 1
-            and str(args[1] if not isinstance(args[1], Tensor) else "") == "meta"
-        ):
+        if name == "to" and len(args) > 1 and _is(args[1], "meta"):
             return device.make_abstract(lambda: torch.empty_like(args[0], device=META))
-        if function is Tensor.to and len(args) > 1 and is_cuda(args[1]):
+        if function is Tensor.to and len(args) > 1 and _is(args[1], "cuda"):
             args = (args[0], META, *args[2:])
         kwargs.pop("pin_memory", None)
-        if str(kwargs.get("device")) == "meta":
+        if _is(kwargs.get("device"), "meta"):
             return device.make_abstract(lambda: function(*args, **kwargs))
-        if is_cuda(kwargs.get("device")) or type(kwargs.get("device")) is int:
+        if _is(kwargs.get("device"), "cuda") or type(kwargs.get("device")) is int:
             if name in ("tensor", "as_tensor"):  # these would not pass through the dispatcher
                 return function(*args, **kwargs | {"device": "cpu"}).to(META)
             kwargs["device"] = META
         return function(*args, **kwargs)
-
-
-_SEEMING = {"device": CUDA, "is_cuda": True, "is_meta": False}

@@ -8,6 +8,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,9 +94,8 @@ class Rehearsal:
 
         assert spec.rollout
         actor, machine, tp = spec.roles["actor"], self._machine, spec.rollout.tp
-        settings = with_engine_share(
-            choose(spec, tp, machine.capacity, ByteCounter(2)), machine.capacity
-        ).rollout
+        choice = choose(spec, tp, machine.capacity, ByteCounter(torch.bfloat16.itemsize))
+        settings = with_engine_share(choice, machine.capacity).rollout
         settings.engine["compilation_config"] = {"cudagraph_capture_sizes": _GRAPH_SIZES}
         shapes = _trainers_shapes(actor)
         machine.switch_on(tp)
@@ -104,11 +104,9 @@ class Rehearsal:
         )
         (worker,) = engine.llm.collective_rpc(lambda worker: worker)
         outcome.chosen = _choices(worker)
-        has_lora = isinstance(actor.adapter, adapters.Lora)
+        buckets = partial(_merged, actor) if isinstance(actor.adapter, adapters.Lora) else _synced
         for version in range(2):
-            engine.load(
-                _merged(actor, shapes, engine.regions) if has_lora else _synced(shapes, engine.regions)
-            )
+            engine.load(buckets(shapes, engine.regions))
             engine.wake(version)
             self._require_values(worker)
             sampling = Sampling(samples=2, max_tokens=3, stop_ids=(2,), temperature=0.7)
