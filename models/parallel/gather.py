@@ -95,7 +95,8 @@ def _buckets(stages: Sequence[Stage], bucket_bytes: int, kind: _Kind) -> Iterato
 
     sizes = {name: prod(shape) for name, shape in shapes.items()}
     wanted = min(bucket_bytes // dtype.itemsize, sum(sizes.values()))
-    buffer = next(stages[0].parameters()).new_empty(max(wanted, *sizes.values()), dtype=dtype)
+    device = next(stages[0].parameters()).device
+    buffer = torch.empty(max(wanted, *sizes.values()), dtype=dtype, device=device)
     for names in names_by_bucket(sizes, len(buffer)):
         bucket_sizes = [sizes[name] for name in names]
         flat = buffer[: sum(bucket_sizes)].zero_()

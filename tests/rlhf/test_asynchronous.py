@@ -1,6 +1,7 @@
 """Partial and asynchronous rollouts in whole runs, against transformers and against each other."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -74,7 +75,7 @@ def test_separate_engines_delays_and_a_dead_engine_change_nothing(run, cluster, 
         "parallel.bucket_mb=0.03",
     ]
     output = cluster.run(*command, *layout, "run.dir=run", cwd=tmp_path)
-    assert "rank 3 died" in output and "Resuming after step" in output
+    assert re.search(r"rank 3 on .+ died", output) and "Resuming after step" in output
     assert_same_steps(tmp_path / "run", run, STEPS, fresh=False)
     assert_same_weights(tmp_path / "run/model", run / "model")
 

@@ -121,7 +121,10 @@ def to_two_engines(spec, store):
 
 @pytest.mark.slow
 def test_holders_feed_engines_on_other_devices_and_each_weight_leaves_them_once(tiny, tmp_path):
-    role, layout = oracle.role_of(tiny(**QWEN), optimizer=updates.ADAM), {"ep": 2, "bucket_mb": 0.02}
+    role, layout = (
+        oracle.role_of(tiny(**QWEN), optimizer=updates.ADAM),
+        {"ep": 2, "bucket_mb": 0.02, "offload": "all"},
+    )
     spec = WorkerSpec({"actor": role}, ParallelSettings(**layout), rollout=RolloutSettings(tp=2, workers=4))
     first, second, *engines = on_ranks(6, layout, to_two_engines, spec, str(tmp_path / "store"))
     stored = {name: each[(slice(None),)] for name, each in language_weights(role.folder).items()}

@@ -47,8 +47,12 @@ def join_links(store: dist.Store, spec: WorkerSpec, rank: int, size: int, timeou
         if engine == 0:
             held["expert link"] = link("experts", holders + place, holders + tp)
         held["relay"] = link(f"relay {place}", engine, spec.engine_workers // tp)
-    elif (experts := actors_experts(held["trainer"])) and 0 in dist.get_process_group_ranks(experts.group):
-        held["expert link"] = link("experts", experts.group.rank(), holders + tp)
+    else:
+        from megatron.core import parallel_state
+
+        group = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
+        if 0 in dist.get_process_group_ranks(group):
+            held["expert link"] = link("experts", group.rank(), holders + tp)
 
 
 def _sends_experts(spec: WorkerSpec) -> bool:
