@@ -22,7 +22,9 @@ class Hub(BaseHTTPRequestHandler):
         commit = server.branches.get(revision or "main", revision)
         files = storage.files_in(server.commits[commit]) if commit in server.commits else {}
         status, headers, body = 200, {"X-Repo-Commit": commit}, b""
-        if not files or "/tree/" in path or (file and file not in files):
+        if server.refusal:
+            status = server.refusal
+        elif not files or "/tree/" in path or (file and file not in files):
             status, headers = 404, {"X-Error-Code": "EntryNotFound" if files else "RevisionNotFound"}
         elif not file:
             listed = [{"rfilename": name} for name in files]
@@ -48,6 +50,7 @@ def serving_hub(commits, address=("127.0.0.1", 0)):
     """`commits` has a folder for each. `main` is the first."""
     with ThreadingHTTPServer(address, Hub) as server:
         server.commits, server.branches, server.is_gated = commits, {"main": next(iter(commits))}, False
+        server.refusal = None  # the status of every answer
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
@@ -33,8 +34,7 @@ def list_files(name: str, key: str) -> list[str]:
 
     with _reporting(name, key):
         if name not in COMMITS:
-            revision = name.partition("@")[2] or None
-            COMMITS[name] = HfApi().resolve_revision(repository(name), revision=revision).resolved
+            COMMITS[name] = _commit_of(name)
         try:
             # Not `snapshot_download`, which asks a route that mirrors often lack, even with a full cache.
             listed = HfApi().model_info(repository(name), revision=COMMITS[name]).siblings
@@ -43,6 +43,22 @@ def list_files(name: str, key: str) -> list[str]:
                 raise
             return list(cached)
         return [each.rfilename for each in listed or () if storage.is_inside(each.rfilename)]
+
+
+def _commit_of(name: str) -> str:
+    """The hub's answer, or the cache's where the hub is down, limits the rate or wants a token."""
+    from huggingface_hub import HfApi, errors
+
+    resolve = partial(HfApi().resolve_revision, repository(name), revision=name.partition("@")[2] or None)
+    try:
+        return resolve().resolved
+    except errors.RevisionNotFoundError:
+        raise
+    except errors.HfHubHTTPError as refusal:
+        try:
+            return resolve(local_files_only=True).resolved
+        except errors.RevisionResolutionError:
+            raise refusal from None
 
 
 def snapshot(name: str, commit: str) -> Path:

@@ -76,11 +76,15 @@ def test_a_node_with_other_weights_under_the_same_path_is_named(hub):
         on_a_node(role, [], fingerprint(hub.commits[SECOND]))
 
 
-def test_a_full_cache_serves_without_the_hub(hub, monkeypatch):
+@pytest.mark.parametrize("refusal", [None, 401, 403, 429, 500])
+def test_a_full_cache_serves_without_the_hub(hub, refusal, monkeypatch):
     folder = locate(NAME, "model.path")
     client.COMMITS.clear()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.refusal = refusal
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", refusal is None)
     assert locate(NAME, "model.path") == folder
+    with pytest.raises(UserError, match=r"^model.path: owner/other"):
+        locate("owner/other", "model.path")
 
 
 def test_an_adapter_names_its_base_and_commit_as_peft_does(hub, tmp_path):
