@@ -10,7 +10,8 @@ import os
 import threading
 import traceback
 from collections import deque
-from functools import wraps
+from functools import cache, wraps
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 VARIABLE = "GLOO_RECORDED_IN"
+_CALLERS = 16  # frames, which reach from the recorder through torch's wrappers to the caller
 METHODS = {
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "gather", "scatter", "barrier"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
@@ -79,16 +81,18 @@ def _from_host(function):
 class Recorder:
     """From now on, appends this process's calls to a file."""
 
-    def __init__(self, file):
+    def __init__(self, file, devices=True):
+        """Following the `devices` slows every operation of torch's."""
         self._file, self._batch, self._gloo = Path(file).open("a", buffering=1), None, set()  # noqa: SIM115
         for owner in dist.ProcessGroup, torch._C._distributed_c10d.Backend:
             for name in METHODS & vars(owner).keys():
                 setattr(owner, name, self._recording(name, getattr(owner, name)))
         dist.batch_isend_irecv = self._as_one(dist.batch_isend_irecv)
         dist.new_group = self._noting_gloo(dist.new_group)
-        torch.from_numpy, torch.frombuffer = _from_host(torch.from_numpy), _from_host(torch.frombuffer)
-        torch.storage._load_from_bytes = _from_host(torch.storage._load_from_bytes)
-        HostMemory().__enter__()
+        if devices:
+            torch.from_numpy, torch.frombuffer = _from_host(torch.from_numpy), _from_host(torch.frombuffer)
+            torch.storage._load_from_bytes = _from_host(torch.storage._load_from_bytes)
+            HostMemory().__enter__()
 
     def _noting_gloo(self, new_group):
         def noting(*args, **kwargs):
@@ -124,7 +128,7 @@ class Recorder:
     def _describe(self, name, group, arguments):
         tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
         options = next((each for each in arguments if type(each).__name__.endswith("Options")), None)
-        frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(None)]
+        frames = [(frame.f_code, line) for frame, line in islice(traceback.walk_stack(None), _CALLERS)]
         callers = [f"{code.co_filename}:{line}" for code, line in frames if code.co_filename != __file__]
         call = {"name": name, "group": _identity(group), "rank": group.rank(), "size": group.size()}
         call |= {"gloo": group in self._gloo, "at": next((at for at in callers if "/torch/" not in at), "")}
@@ -148,6 +152,11 @@ def _split(tensor, rows, ranks):
     return [int(each) * width for each in rows or [len(tensor) // ranks] * ranks]
 
 
+@cache
+def _described(group):
+    return f"{group.group_desc} {group.group_name} {dist.get_process_group_ranks(group)}"
+
+
 def _identity(group):
     """Engines on workers of their own are a world apart, whose groups have the same names."""
     from megatron.core import parallel_state
@@ -156,7 +165,7 @@ def _identity(group):
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
         return next((f"link {each.name}" for each in owners if type(each).__name__ == "WeightLink"), "link")
     world = "trainers" if parallel_state.is_initialized() else "engines"
-    return f"{world} {group.group_desc} {group.group_name} {dist.get_process_group_ranks(group)}"
+    return f"{world} {_described(group)}"
 
 
 class Fault(AssertionError):

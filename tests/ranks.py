@@ -24,15 +24,16 @@ PRELOADED = ["rlhf", "workers.training.rank", "models.llama.model", "tests.oracl
 _context.set_forkserver_preload([*PRELOADED, "transformers.models.qwen3_5.modeling_qwen3_5"])
 
 
-def on_ranks(size, layout, function, *arguments, device="cpu"):
+def on_ranks(size, layout, function, *arguments, device="cpu", check_devices=False):
     """Each rank's result of `function(*arguments)`, under Megatron's groups for the layout.
 
-    It fails if the ranks' collectives are not such as NCCL would take.
+    It fails if the ranks' collectives are not such as NCCL would take. `check_devices` also follows where
+    each tensor would be on a GPU machine, which is slow.
     """
     context = _context if device == "cpu" else multiprocessing.get_context("spawn")  # CUDA cannot fork
     answers = context.Queue()
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-    job = cloudpickle.dumps((ParallelSettings(**layout), function, arguments))
+    job = cloudpickle.dumps((ParallelSettings(**layout), function, arguments, check_devices))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "collectives").mkdir()
         processes = [
@@ -80,9 +81,9 @@ def _rank(folder, rank, size, device, job, answers):
         from workers.training.communicators import connect_groups
         from workers.training.rank import join_groups
 
-        layout, function, arguments = cloudpickle.loads(job)
+        layout, function, arguments, check_devices = cloudpickle.loads(job)
         if size > 1 and device == "cpu":
-            collectives.Recorder(Path(folder, "collectives", str(rank)))
+            collectives.Recorder(Path(folder, "collectives", str(rank)), check_devices)
         join_groups(torch.distributed.FileStore(f"{folder}/store", size), rank, size, layout, timeout_s=60)
         connect_groups()
         result = cloudpickle.dumps(function(*arguments))

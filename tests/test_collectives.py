@@ -57,7 +57,7 @@ def matched_by_tag():
 
 def test_what_nccl_refuses_is_named_with_its_line():
     with pytest.raises(collectives.Fault) as found:
-        on_ranks(2, {}, refused_calls)
+        on_ranks(2, {}, refused_calls, check_devices=True)
     first = refused_calls.__code__.co_firstlineno + 1
     lines = {int(each.split(":")[1]) - first: each.split(": ")[1] for each in found.value.args[0]}
     assert lines == {

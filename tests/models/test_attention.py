@@ -169,7 +169,10 @@ def through_the_model(role, batch):
 @pytest.mark.parametrize("cp", [1, 2])
 def test_linear_attention_runs_each_token_of_a_tree_once_and_equals_transformers(cp, tiny):
     role, (trees, apart) = oracle.role_of(tiny(**FAMILIES["qwen3_5_text"])), trees_and_their_paths()
-    model, ranks = oracle.load(role.folder), on_ranks(cp, {"cp": cp}, through_the_model, role, trees)
+    model, ranks = (
+        oracle.load(role.folder),
+        on_ranks(cp, {"cp": cp}, through_the_model, role, trees, check_devices=True),
+    )
     expected = oracle.outputs(model, apart)
     gradients = oracle.gradients(model, oracle.weighted_sum(expected, apart)[0])
     found = {name: torch.zeros_like(each) for name, each in gradients.items()}

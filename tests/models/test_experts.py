@@ -74,7 +74,7 @@ def test_layouts_equal_transformers_and_resume_on_one_rank(tiny, tmp_path):
     roles = [oracle.role_of(tiny(**config), optimizer=updates.ADAM) for _, config in LAYOUTS.values()]
     folders, first_ranks = [tmp_path / name for name in LAYOUTS], []
     for (layout, _), role, folder in zip(LAYOUTS.values(), roles, folders, strict=True):
-        ranks = on_ranks(4, layout, two_updates, role, layout, folder)
+        ranks = on_ranks(4, layout, two_updates, role, layout, folder, check_devices=True)
         updates.check_update(oracle.load(role.folder), [record for record, _, _ in ranks])
         for _, _, weights in ranks:
             oracle.assert_close(weights, ranks[0][2], 0)

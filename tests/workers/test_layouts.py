@@ -118,6 +118,6 @@ def test_a_layout_equals_transformers(name, tiny):
         "tied": oracle.role_of(tiny(**config, tie_word_embeddings=True), "language", ADAM),
         "critic": oracle.role_of(tiny("value", **config), "value", ADAM),
     }
-    results = on_ranks(workers, layout, three_updates, roles, layout)
+    results = on_ranks(workers, layout, three_updates, roles, layout, check_devices=True)
     for key, role in roles.items():
         check_against_transformers(oracle.load(role.folder, role.head), [result[key] for result in results])

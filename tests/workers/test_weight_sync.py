@@ -82,7 +82,7 @@ def test_after_its_first_load_an_engines_rank_gets_half_of_each_expert(tiny):
     role = oracle.role_of(tiny(**QWEN), optimizer=updates.ADAM)
     layout = {"tp": 2, "ep": 2, "bucket_mb": 0.01}
     spec = WorkerSpec({"actor": role}, ParallelSettings(**layout), rollout=RolloutSettings(tp=2), context=64)
-    ranks = on_ranks(2, layout, on_shared_devices, spec)
+    ranks = on_ranks(2, layout, on_shared_devices, spec, check_devices=True)
     assert ranks[0][0]["fresh"] < 1e-4 < 1e-2 < ranks[0][0]["stale"]
     for rank, (_, ((regions, first), (_, second))) in enumerate(ranks):
         assert {name: each for name, each in regions.items() if is_expert(name)} == halves(rank)
@@ -126,7 +126,9 @@ def test_holders_feed_engines_on_other_devices_and_each_weight_leaves_them_once(
         {"ep": 2, "bucket_mb": 0.02, "offload": "all"},
     )
     spec = WorkerSpec({"actor": role}, ParallelSettings(**layout), rollout=RolloutSettings(tp=2, workers=4))
-    first, second, *engines = on_ranks(6, layout, to_two_engines, spec, str(tmp_path / "store"))
+    first, second, *engines = on_ranks(
+        6, layout, to_two_engines, spec, str(tmp_path / "store"), check_devices=True
+    )
     stored = {name: each[(slice(None),)] for name, each in language_weights(role.folder).items()}
     assert first[0] == first[1] + second[1] == sum(each.nbytes for each in stored.values())
     assert second == [0, 2 * 3 * 3 * WIDTH * 48 * 4]  # it holds three experts of each layer
