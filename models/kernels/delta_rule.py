@@ -25,7 +25,7 @@ class Steps(NamedTuple):
 
 
 def has_fla() -> bool:
-    """An older one refuses a backward pass on Hopper with torch 2.11's Triton."""
+    """Whether fla-core is installed, in at least the version that `in_fla` was checked against."""
     return any(Version(each.version) >= Version("0.6.2") for each in distributions(name="fla-core"))
 
 
