@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo demo-agent test test-quick test-gpu test-hosts sweep gpu-report lint docs pins
+.PHONY: env gpu-env demo demo-agent test test-quick test-gpu test-hosts sweep gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -32,7 +32,11 @@ test: env
 test-quick: env
 	$(BIN)/pytest -m 'not slow and not gpu' $(ARGS)
 
-test-gpu: env
+# fla-core breaks transformers' Qwen3.5 on a CPU, so only a machine with a GPU gets it.
+gpu-env: env
+	! nvidia-smi >/dev/null 2>&1 || $(UV) pip install --quiet --python $(BIN)/python --constraint requirements.txt --editable '.[fla]'
+
+test-gpu: gpu-env
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-hosts: env
@@ -41,7 +45,7 @@ test-hosts: env
 sweep: env
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m tests.sweep $(ARGS)
 
-gpu-report: env
+gpu-report: gpu-env
 	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
 
 lint: env
