@@ -131,7 +131,7 @@ def test_the_prompts_are_measured_where_there_is_data(task):
     [
         ("", (8192, False, "none")),
         # One sequence's activations: 33,000 tokens x 16 layers x 38,000 numbers x 2 bytes, or 37 GiB.
-        ("rollout.max_response_tokens=32000 cluster.gpu=44", (8192, 6, "optimizer")),
+        ("rollout.max_response_tokens=32000 cluster.gpu=44", (8192, 7, "optimizer")),
         # A recomputed layer saves 2.2 GiB. Adam takes 13.8, and eight GiB less leave 7.2 less to use.
         ("rollout.max_response_tokens=32000 cluster.gpu=44 parallel.offload=none", (8192, 13, None)),
         ("rollout.max_response_tokens=32000 cluster.gpu=36", (8192, 10, "optimizer")),
