@@ -21,9 +21,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `make test` one process has the cluster and another the ranks, so neither starts twice."""
+    """Under `make test` one process has the cluster. Any other file goes, whole, to whichever is free."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else "ranks"))
+        group = "cluster" if "cluster" in item.fixturenames else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")
