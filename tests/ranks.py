@@ -85,7 +85,7 @@ def _rank(folder, rank, size, device, job, answers):
         if size > 1 and device == "cpu":
             collectives.Recorder(Path(folder, "collectives", str(rank)), check_devices)
         join_groups(torch.distributed.FileStore(f"{folder}/store", size), rank, size, layout, timeout_s=60)
-        connect_groups()
+        connect_groups(with_experts=True)
         result = cloudpickle.dumps(function(*arguments))
         torch.distributed.barrier()
         answers.put((rank, None, result))

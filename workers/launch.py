@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed import PrefixStore
 
+from models.families import experts_of
 from models.families.engines import require_cpu_kernels, require_samplable
 from models.files.adapters import prefix_length
 from models.files.source import load_tokenizer
@@ -127,7 +128,7 @@ def _start(
         from workers.training.rank import join_groups
 
         join_groups(PrefixStore("trainers", store), own_rank, own_size, spec.parallel, timeout_s)
-        connect_groups()
+        connect_groups(with_experts=any(experts_of(role.config) for role in spec.roles.values()))
         held["trainer"], held["engine"] = build_rank(spec)
     else:
         process.join_world(PrefixStore("engines", store), own_rank, own_size, timeout_s)
