@@ -122,7 +122,7 @@ def roles(tiny):
 
 @pytest.fixture(scope="module")
 def ranks(roles):
-    return on_ranks(2, LAYOUT, play_all, *roles)
+    return on_ranks(2, LAYOUT, play_all, *roles, check_devices=True)
 
 
 def test_gradients_that_the_experts_kernel_accumulates_equal_transformers(roles, ranks):
