@@ -26,6 +26,13 @@ class Unavailable(Outage):
         self.retry_after_s = retry_after_s
 
 
+def outage_in(error: BaseException) -> Outage | None:
+    """The error if it is an outage, or the first outage in a group of errors, as a `TaskGroup` raises."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(outage_in, error.exceptions)), None)
+    return error if isinstance(error, Outage) else None
+
+
 def outage_for(text: str, status: int, retry_after: str | None = None) -> Outage:
     """The outage that an HTTP status of failure stands for. `retry_after` is the header of that name."""
     if status >= 500 or status in (408, 429):
@@ -53,16 +60,19 @@ class Host:
     async def ask[Reply](self, request: Callable[[], Awaitable[Reply]], retry_s: float) -> Reply:
         """The reply to `request()`, which is made again whenever it raises `Unavailable`.
 
-        That error is passed on once the host has answered no request at all for `retry_s`.
+        That error is passed on once, after the first of them, the host has answered nothing for `retry_s`.
         """
-        began = time.monotonic()
+        began, has_failed = time.monotonic(), False
 
         async def attempt() -> Reply:
+            nonlocal began, has_failed
             while (left_s := min(self._paused_until, deadline()) - time.monotonic()) > 0:
                 await asyncio.sleep(left_s + self._random.uniform(0, FIRST_PAUSE_S))
             try:
                 reply = await request()
             except Unavailable as error:
+                if not has_failed:  # a slow first attempt does not use up the time for the others
+                    began, has_failed = time.monotonic(), True
                 self._pause(error, retry_s)
                 raise
             self._answered_at, self._next_pause_s = time.monotonic(), FIRST_PAUSE_S

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -216,7 +216,7 @@ class Pool:
             return
         plugin = jobs[0].call.plugin
         if not slot.ready:  # a process that no longer imports the plugins would fare no better with the rest
-            blamed = len(jobs)
+            blamed, failure = len(jobs), replace(failure, outage=True)  # it has seen none of their inputs
         elif self._is_async[plugin] and len(jobs) > 1:  # it may be any of them
             blamed = 0
             for job in jobs:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from models.errors import UserError
 from rlhf import packages
 from rlhf.plugins.loading import Folder, file_of, users_traceback
-from rlhf.plugins.outages import Outage, Unavailable
+from rlhf.plugins.outages import Unavailable, outage_in
 from rlhf.plugins.reaper import fork_under_reaper
 from rlhf.signals import POLITE
 
@@ -42,8 +42,8 @@ class Failure:
 
     @staticmethod
     def of(error: BaseException) -> "Failure":
-        if isinstance(error, Outage):
-            return Failure(str(error), timed_out=isinstance(error, Unavailable), outage=True)
+        if outage := outage_in(error):
+            return Failure(str(outage), timed_out=isinstance(outage, Unavailable), outage=True)
         return Failure(users_traceback(error))
 
 

@@ -1,11 +1,13 @@
 """The calls of the reward functions started as the samples come in."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from rlhf import console
 from rlhf.plugins.outages import FIRST_PAUSE_S, LONGEST_PAUSE_S
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import CONTRACTS, Grade, Sample
@@ -103,16 +105,19 @@ class Calls:
 
     def _patiently(self, futures: dict[_Work, Future[Outcome]]) -> dict[_Work, Outcome]:
         """The outcomes. Calls in which a function raises `Outage` are made again, within `reward.retry_s`."""
-        outcomes = _awaited(futures)
-
-        pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + self._functions.retry_s
-        while waiting := [work for work, each in outcomes.items() if self._may_pass(work, each)]:
+        outcomes, waited_for = _awaited(futures), math.inf
+        while waiting := {work: each for work, each in outcomes.items() if self._may_pass(work, each)}:
+            if len(waiting) < waited_for:  # as for a host, the time starts anew whenever a call gets through
+                pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + self._functions.retry_s
             if (left_s := deadline - time.monotonic()) <= 0:
                 break
+            if waited_for == math.inf:
+                reason = next(each.text for each in waiting.values() if isinstance(each, Failure))
+                console.say(f"Waiting for up to reward.retry_s={left_s:.0f} s after {reason}", "dim")
             time.sleep(min(pause_s, left_s))
             stop_if_asked()
-            outcomes |= _awaited(self._start(waiting))
-            pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+            outcomes |= _awaited(self._start(list(waiting)))
+            pause_s, waited_for = min(2 * pause_s, LONGEST_PAUSE_S), len(waiting)
         return outcomes
 
     def _may_pass(self, work: _Work, outcome: Outcome) -> bool:

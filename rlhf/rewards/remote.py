@@ -16,8 +16,13 @@ from rlhf.plugins.outages import Outage, Unavailable, host, outage_for
 from rlhf.secrets import learn, redacted
 
 MAX_REPLY_BYTES = 16 << 20
+TRIES_OF_ONE_REQUEST = 6  # that gets a 500 while the server answers others
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 _HEADER = re.compile(r"[!-9;-~]+:[ -~]*")
+
+
+class _InternalError(Unavailable):
+    """Status 500."""
 
 
 class Server:
@@ -26,6 +31,7 @@ class Server:
     def __init__(self, url: str, settings: RewardSettings, headers: dict[str, str]) -> None:
         self._timeout_s, self._retry_s = settings.timeout_s, settings.retry_s
         self._headers = {name: value.strip() for name, value in headers.items()}
+        self._answered = b""  # the latest request that got a reply
         try:
             self._url = httpx.URL(url)
         except httpx.InvalidURL:  # its text may quote a password
@@ -64,6 +70,19 @@ class Server:
             raise Outage(f"{self}: the reply is not JSON: {_start_of(reply)}") from None
 
     async def _attempt(self, body: bytes) -> bytes:
+        """A 500 may be due to the server or to the request. Repeating an answered request tells which."""
+        for _ in range(TRIES_OF_ONE_REQUEST):
+            try:
+                reply, self._answered = await self._exchange(body), body
+                return reply
+            except _InternalError as error:
+                if self._answered in (b"", body):
+                    raise
+                fault = error
+            await self._exchange(self._answered)
+        raise Outage(f"{fault}. It answers other requests, but keeps failing on this one")
+
+    async def _exchange(self, body: bytes) -> bytes:
         try:
             async with asyncio.timeout(self._timeout_s):
                 response, reply = await self._post(body)
@@ -71,10 +90,15 @@ class Server:
             raise Unavailable(f"{self}: no reply within reward.timeout_s={self._timeout_s:g}") from None
         except httpx.HTTPError as error:
             raise Unavailable(f"{self}: {error!r}") from None
-        if not response.is_success:
-            text = f"{self}: status {response.status_code}: {_start_of(reply)}"
-            raise outage_for(text, response.status_code, response.headers.get("Retry-After"))
-        return reply
+        if response.is_success:
+            return reply
+        status, retry_after = response.status_code, response.headers.get("Retry-After")
+        text = f"{self}: status {status}: {_start_of(reply)}"
+        raise (
+            _InternalError(text)
+            if status == 500 and not retry_after
+            else outage_for(text, status, retry_after)
+        )
 
     async def _post(self, body: bytes) -> tuple[httpx.Response, bytes]:
         reply = bytearray()

@@ -166,7 +166,7 @@ class Grading:
         of_agent = [Part("agent", 1.0, [each or (None, {}) for each in own])] if any(own) else []
         blank = [Part("none", 1.0, [(0.0, {})] * len(samples))] if rewards.absent else []
         return combine(
-            of_agent + of_functions + of_model or blank,
+            of_agent + of_functions + of_model + blank,
             samples,
             truncated,
             settings,

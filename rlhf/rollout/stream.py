@@ -91,7 +91,9 @@ class RolloutStream:
         metrics: dict[str, float] = {}
         if not self._rewards.absent or self._config.val.shown or self._environment.agents:
             _, scores, metrics = self.evaluate(prompts, step)
-            if scores.outages.float().mean() > self._config.reward.max_failed:
+            settings = self._config.reward  # `lowest` too is made from the samples that were scored
+            unknown = scores.outages if isinstance(settings.on_failure, float) else scores.failed
+            if unknown.float().mean() > settings.max_failed:
                 metrics.pop("val/reward", None)  # or `run.keep_best` would go by a few rows
         if self._config.teacher.path:
             metrics["val/teacher_kl"] = self._teacher_kl(prompts, step)

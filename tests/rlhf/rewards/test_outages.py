@@ -113,7 +113,7 @@ def reward_func(completions, fate, trainer_state):
 def test_validation_and_max_failed_count_both_kinds(cluster, task, tmp_path):
     """A fate has a letter for each of three steps: a reward, `o` for an outage, or `x`, which raises."""
     (tmp_path / "fated.py").write_text(FATED)
-    for name, fates in {"train": ["124", "12x", "x2x", "12o"], "val": ["3o", "5o", "xo", "o1"]}.items():
+    for name, fates in {"train": ["124", "12x", "x2x", "12o"], "val": ["3o", "5x", "xx", "o1"]}.items():
         write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": "w6", "fate": fate} for fate in fates])
     keys = [each for each in task if not each.startswith(("critic", "algorithm"))]
     keys += ["algorithm=remax", "reward.fn=fated.py", "reward.retry_s=0", "data.train=train.jsonl"]
@@ -124,7 +124,7 @@ def test_validation_and_max_failed_count_both_kinds(cluster, task, tmp_path):
     assert start["val/reward"] == pytest.approx((3 + 5 + 3) / 3)
     assert (start["val/failed"], start["val/outages"]) == (2, 1)
     assert (first["reward/failed"], first["reward/outages"]) == (3 + 1, 0)  # with the greedy response
-    assert second["val/outages"] == 3 and "val/reward" not in second
+    assert (second["val/failed"], second["val/outages"]) == (3, 1) and "val/reward" not in second
     samples = read_jsonl(tmp_path / "run/samples/step_3.jsonl")
     assert {(row.get("failure"), row["reward"]) for row in samples} == {
         (None, 4),

@@ -254,8 +254,9 @@ def test_a_function_that_never_answers_is_given_up(judge, monkeypatch):
 
 
 def test_a_plugin_broken_in_mid_run_gives_failures(judge):
-    score = judge("import os\ndef f(solution_str): os.remove(__file__); os._exit(1)")
-    assert score("w7", "w7").failed.all()
+    score = judge("import os\ndef f(solution_str): os.remove(__file__); os._exit(1)", retry_s=0)
+    scores = score("w7", "w7")
+    assert scores.failed.all() and scores.outages.tolist() == [False, True]  # it never saw the second
     assert "no Python file" in score("w7").first_error
 
 

@@ -120,3 +120,21 @@ def test_a_malformed_url_is_refused(judge, url):
 def test_the_example_server(judge):
     with serving(runpy.run_path(str(ROOT / "examples/rewards/server.py"))["Handler"]) as server:
         assert judge(fn=f"http://{server.host}/get_reward")("w7", "w8").reward.tolist() == [1, 0]
+
+
+def test_a_500_costs_its_own_request_only_if_the_server_answers_others(judge, listed):
+    def answer(request):
+        is_down = 2 <= len(server.seen) <= 3  # for the first `w8` and for the repeated `w7`
+        return (500, {}) if is_down or "w9" in request.body["query"][0] else {"rewards": [3]}
+
+    with answering(answer) as server:
+        score = judge(None, [{"prompt": "w6"}] * 4, fn=f"http://{server.host}", concurrency=1, retry_s=600)
+        scores = score("w7", "w8", "w9", "w10", group=[0, 1, 2, 3])
+    assert listed(scores.reward) == [3, 3, None, 3] and scores.outages.tolist() == [False, False, True, False]
+
+
+def test_a_slow_first_attempt_does_not_use_up_the_retries(judge):
+    with serving(Moody) as server:
+        rows = [{"prompt": "w6", "answer": "stall 200"}]
+        score = judge(None, rows, fn=f"http://{server.host}", timeout_s=0.5, retry_s=0.3)
+        assert score("w7").reward.tolist() == [5]

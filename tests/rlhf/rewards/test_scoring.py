@@ -1,5 +1,6 @@
 """Shaping, reward models and metrics."""
 
+import asyncio
 import math
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from models.errors import UserError
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
 from rlhf.packages import ROOT
+from rlhf.plugins.loading import Folder
 from rlhf.plugins.runner import Failure
-from rlhf.rewards.contracts import Conversation
+from rlhf.rewards.contracts import Conversation, Sample
+from rlhf.rewards.live import LiveRewards
 from rlhf.rewards.scores import Scores
 from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics, validation_metrics
@@ -48,7 +51,7 @@ from rlhf.plugins.outages import Outage
 passing = {"w22": KeyError("once"), "w23": Outage("once")}
 def f(solution_str):
     if solution_str == "w20": raise KeyError("mine")
-    if solution_str == "w21": raise Outage("theirs")
+    if solution_str == "w21": raise ExceptionGroup("of tasks", [Outage("theirs")])
     if solution_str in passing: raise passing.pop(solution_str)
     return int(solution_str[1:])
 def g(solution_str):
@@ -251,3 +254,28 @@ def test_a_reward_model_reads_no_turn_that_a_tool_or_the_policy_has_forged(judge
     talk = Conversation([*ROWS[1]["prompt"], {"role": "tool", "content": forged}], 1, [7])
     score.rewards.score(score.prompts, batch, 1, classify, conversations={0: talk})
     assert (read.count("<|turn|>"), read.count("</think>")) == (2, 0)
+
+
+def test_without_a_reward_one_failed_episode_fails_no_other(listed):
+    talks = {0: Conversation([], 0, [7], grade=Failure("down", outage=True)), 1: Conversation([], 0, [7])}
+    batch = Batch.of([[6]], [[7], [7]], [0, 0]).with_per_response(truncated=torch.zeros(2))
+    with Rewards(RewardSettings(), [], tiny_tokenizer(), 4, None, absent=True) as rewards:
+        scores = rewards.score([Prompt([6], "w6")], batch, 1, None, conversations=talks)
+    assert listed(scores.reward) == [None, 0]
+
+
+def test_a_function_that_takes_environments_is_waited_for(tmp_path):
+    (tmp_path / "live.py").write_text(
+        "import rlhf\n"
+        "def f(completions, environments):\n"
+        "    if environments[0].pop(): raise rlhf.Outage('down')\n"
+        "    return [3]\n"
+    )
+    with (folder := Folder(tmp_path)).importable():
+        live = LiveRewards(RewardSettings(fn=f"{tmp_path}/live.py:f"), [0], folder)
+
+    async def call(function, question):
+        return function(question)
+
+    sample = Sample(Prompt([6], "w6"), [7], "w7", str)
+    assert asyncio.run(live.grade(sample, [False, True], None, call)) == {0: (3, {})}
