@@ -10,9 +10,11 @@ from pydantic import TypeAdapter
 from rlhf.agents.episodes import Played
 from rlhf.agents.tree import Tree
 from rlhf.console import printable
+from rlhf.data.nested import each_text
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 from rlhf.rollout.episode import Episode
+from rlhf.secrets import redacted
 
 _ARRAYS = {"ids": "<i4", "logprobs": "<f4", "versions": "<i4", "mask": "?", "after": "<i4"}
 _CONVERSATION = TypeAdapter(Conversation)
@@ -26,7 +28,7 @@ def stored_episode(value: Any) -> Any:
         return str(value)
     members = {each.name: getattr(value, each.name) for each in fields(value)}
     if isinstance(value, Conversation):
-        return members
+        return members | {"messages": each_text(value.messages, redacted)}
     arrays = {name: members[name].astype(_ARRAYS[name]) for name in _ARRAYS.keys() & members}
     if (routes := members.get("routes")) is not None:
         members["routes"] = [routes.dtype.str, routes.shape, b64encode(routes.tobytes()).decode()]

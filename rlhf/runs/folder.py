@@ -123,8 +123,11 @@ class RunFolder:
     def _with_earlier_retention(self, settings: RunSettings) -> RunSettings:
         """A resume that leaves out `run.keep` must not delete what the run was told to keep."""
         earlier, left_out = self.earlier_settings(), _RETENTION - settings.model_fields_set
-        told = RunSettings(**{name: earlier[f"run.{name}"] for name in left_out if f"run.{name}" in earlier})
-        kept = told.model_dump(exclude_defaults=True)
+        told = {name: earlier[f"run.{name}"] for name in left_out if f"run.{name}" in earlier}
+        for name, value in told.items():
+            if isinstance(value, str):  # a reference to the environment
+                raise UserError(f"run.{name} was {value}, whose value the run has not kept; give it again")
+        kept = RunSettings(**told).model_dump(exclude_defaults=True)
         for name, value in kept.items():
             console.say(f"run.{name} stays {value:g}, as the run had it")
         return settings.model_copy(update=kept)

@@ -62,6 +62,8 @@ def sample_rows(
             rows[-1]["response"] = redacted(rows[-1]["response"])  # it has the tools' results
             rows[-1]["messages"] = each_text(talk.messages, _writable)
             rows[-1]["prompt_messages"] = talk.prompt_messages
+            whole = tokenizer.decode(rows[-1]["prompt_ids"] + ids, clean_up_tokenization_spaces=False)
+            rows[-1] |= {"masked": True} if redacted(whole) != whole else {}  # so no reader shows the ids
             rows[-1] |= {"tool_rewards": talk.tool_rewards} if talk.tool_rewards else {}
             mask, in_tree = batch["sampled"][start:stop].numpy(), np.zeros(len(ids), int)
             in_tree[mask] = versions[index]

@@ -103,7 +103,7 @@ def test_no_key_of_our_own_passes_for_a_credential():
 
 def test_format_1_kept_credentials_and_resumes_with_others():
     stored = {"reward.fn": f"http://me:{SECRET}@127.0.0.1:1", "reward.kwargs.api_key": SECRET}
-    now = ["reward.fn='http://me:new@127.0.0.1:1'", "reward.kwargs.api_key=new"]
+    now = ["reward.fn='http://me:new@127.0.0.1:1'", "reward.kwargs.api_key=new", "reward.on_failure=null"]
     contents = {"model.path": "0", "data.train": "0"}
     stored |= dict.fromkeys(contents, "sha256:0")
     Identity(rlhf.load_config([*REQUIRED, *now]), contents).require_same(stored, [])

@@ -79,6 +79,7 @@ def _read(file: Path) -> list[dict[str, Any]]:
 
 def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     prompt, is_agents = row["prompt"], "after" in row
+    tokenizer = None if row.get("masked") else tokenizer  # its ids spell a secret
     tokens: list[Token] = [(_shortened(row["response"]), None)]
     if is_agents and not any(row["mask"]):  # an episode that called no model has one token, as a filler
         tokens = []

@@ -7,6 +7,8 @@ import torch
 
 from rlhf import secrets
 from rlhf.agents.episodes import Played
+from rlhf.agents.tree import Tree
+from rlhf.cli.report.samples import extremes
 from rlhf.data.prompts import Prompt
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
@@ -38,4 +40,20 @@ def test_half_an_emoji_deep_brackets_and_a_secret(tmp_path, monkeypatch):
 
     stored = episode_from(json.loads(json.dumps(group.episodes[0], default=stored_episode)))
     assert stored.played.conversation.messages[0]["arguments"]["\ud83d"] == "a\ud83d"
+    assert stored.played.conversation.messages[1]["content"] == "***"
     assert stored.played.conversation.grade.text == row["error"]
+
+
+def test_the_report_does_not_decode_ids_that_spell_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setattr(secrets, "_known", set())
+    secrets.learn({"api_key": SECRET})
+    tokenizer, talk = tiny_tokenizer(["ask", "call", SECRET]), Conversation([], 0, [7, 8])
+    mask, after = np.array([False, True, False]), np.arange(-1, 2, dtype=np.int32)
+    tree = Tree(np.array([6, 7, 8], np.int32), mask, after, np.zeros(3, np.float32), 1)
+    group = Group(Prompt([6], "ask"), Sampling(1, 4, ()), seed=0, step=1)
+    group.episodes = [Episode.of_agent(Played(tree, talk))]
+    batch = batch_of([group]).with_per_response(raw_reward=torch.zeros(1))
+    rows = sample_rows([group.prompt], batch, tokenizer, 1, [np.zeros(1)], [None], {0: talk})
+    SampleFolder(tmp_path / "samples", 1e6).write(1, rows)
+    (step,) = extremes(tmp_path, [], tokenizer.backend_tokenizer)
+    assert step["best"][0]["tokens"] == [("call ***", None)]
