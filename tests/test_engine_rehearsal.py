@@ -23,7 +23,7 @@ SCENES = {
     "latent": Scene("h100", "deepseek_v3", ("fp8", "routes")),
     "ada": Scene("l40s", "gemma3_text", ("fp8", "lora", "tp")),
     "ampere": Scene("a100", "qwen3_moe", ("medusa", "tp")),
-    "blackwell": Scene("b200", "gpt2", ("soft_prompt",), has_nvcc=True),
+    "blackwell": Scene("b200", "smollm3", ("soft_prompt",), has_nvcc=True),
 }
 REFUSED = {
     "nvcc": Scene("a100", "llama", ("fp8",)),

@@ -111,14 +111,17 @@ def _joined_routes(parts: list[np.ndarray]) -> np.ndarray | None:
 
 
 def loose_tensors(model: nn.Module) -> list[Tensor]:
-    """The model's tensors that are neither parameters nor buffers, such as ALiBi's slopes.
+    """The model's tensors that are not among its parameters and buffers, such as ALiBi's slopes.
 
     Sleep discards them with the weights, and neither vLLM nor a sync brings them back.
     """
     known = {each.untyped_storage().data_ptr() for each in (*model.parameters(), *model.buffers())}
-    holders = [*model.modules(), *(module.impl for module in model.modules() if hasattr(module, "impl"))]
+    # The transformers back end keeps its attention layers, with their scales, in a plain dictionary.
+    modules = [*model.modules(), *getattr(model, "attention_instances", {}).values()]
+    holders = [*modules, *(module.impl for module in modules if hasattr(module, "impl"))]
     values = [value for holder in holders for name, value in vars(holder).items() if name != "kv_cache"]
     values += [each for value in values if isinstance(value, list | tuple) for each in value]
+    values += [each for module in modules for each in (*module.parameters(False), *module.buffers(False))]
     tensors = [value for value in values if isinstance(value, Tensor)]
     return [each for each in tensors if each.untyped_storage().data_ptr() not in known]
 

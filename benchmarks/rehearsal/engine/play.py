@@ -102,6 +102,7 @@ class Rehearsal:
         engine = Engine(
             actor.config, settings, torch.bfloat16, spec.context, adapters.prefix_length(actor.adapter)
         )
+        self._engine = engine  # so that what its end frees is no finding
         (worker,) = engine.llm.collective_rpc(lambda worker: worker)
         outcome.chosen = _choices(worker)
         buckets = partial(_merged, actor) if isinstance(actor.adapter, adapters.Lora) else _synced
