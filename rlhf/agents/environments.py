@@ -4,8 +4,8 @@ import inspect
 import json
 import typing
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
@@ -18,7 +18,8 @@ from rlhf.agents.limits import Clock, awaited
 from rlhf.agents.mcp_server import schema_of_mcp_tool, text_of_mcp_result
 from rlhf.agents.tools import Result, Tool, ToolContext, function_tool, schema_of
 from rlhf.data.columns import Row, find
-from rlhf.plugins.outages import Outage
+from rlhf.plugins.loading import users_traceback
+from rlhf.plugins.outages import outage_in
 
 _BOOKKEEPING = {"done", "reward", "metadata"}  # fields of OpenEnv's observations and actions
 
@@ -95,14 +96,14 @@ class Environments:
     async def playing(self, row: Row, seed: int) -> AsyncIterator[Live]:
         """TRL's environments are used again, unless the episode had a failure or a timeout."""
         factory, clock = self._factory_for(row), self._clock
-        instance = self._idle[factory].pop() if self._idle[factory] else await _call(clock, factory)
+        instance = self._idle[factory].pop() if self._idle[factory] else await _start(clock, factory)
         live, is_kept = Live(instance, clock), False
         try:
             parameters = inspect.signature(instance.reset).parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             given = {"seed": seed % 2**31} if takes_any or "seed" in parameters else {}
             given |= {name: value for name, value in row.items() if takes_any or name in parameters}
-            result = await _call(clock, instance.reset, **given)
+            result = await _start(clock, instance.reset, **given)
             live.opening = live.observed(result)
             live.rewards.clear()
             is_trls = isinstance(result, str | None) and not _has_plain_step(instance)
@@ -131,14 +132,30 @@ class Environments:
         return self._factories[name]
 
 
-async def _call(clock: Clock, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+async def _start(clock: Clock, function: Callable[..., Any], /, **options: Any) -> Any:
+    """The model has no part in a failure here. A full server is the usual one, and has no type of its own."""
+    try:
+        return await clock.call(function, **options)
+    except Exception as error:
+        raise StateLost(f"agent.env does not start: {users_traceback(error)}") from None
+
+
+async def _call(clock: Clock, function: Callable[..., Any], /, *arguments: Any) -> Any:
+    with _noticing_outages():
+        return await clock.call(function, *arguments)
+
+
+@contextmanager
+def _noticing_outages() -> Iterator[None]:
     """An environment that cannot reach its server may have lost its state there."""
     try:
-        return await clock.call(function, *arguments, **options)
+        yield
     except BrokenPipeError:  # of a program that it has started, which may be the model's
         raise
-    except (Outage, ConnectionError) as error:
-        raise StateLost(f"agent.env: {error!r}") from None
+    except Exception as error:
+        if outage := error if isinstance(error, ConnectionError) else outage_in(error):
+            raise StateLost(f"agent.env: {outage!r}") from None
+        raise
 
 
 def _as_json(value: Any) -> str:
@@ -158,16 +175,17 @@ def _method(instance: Any, name: str) -> Callable:
     method = getattr(instance, name)
 
     @wraps(method)
-    async def step(**arguments: Any) -> Any:
-        result = await awaited(method, **arguments)
-        if hasattr(result, "done") or (isinstance(result, tuple) and len(result) > 2):
+    async def tool(**arguments: Any) -> Any:
+        with _noticing_outages():
+            result = await awaited(method, **arguments)
+        if name == "step" and (hasattr(result, "done") or (isinstance(result, tuple) and len(result) > 2)):
             raise UserError(
                 "agent.env: `step` returns a step's result, but was taken for a tool, as in TRL. To have "
                 "each reply go to `step`, let `reset` return (observation, info)"
             )
         return result
 
-    return step if name == "step" else method
+    return tool
 
 
 def _has_plain_step(instance: Any) -> bool:

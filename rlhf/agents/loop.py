@@ -15,7 +15,7 @@ from rlhf.agents.messages import text_of
 from rlhf.agents.tools import Tool, ToolContext, by_name
 from rlhf.data.columns import Row, find
 from rlhf.data.messages import Message, Messages
-from rlhf.plugins.outages import Outage, Unavailable, host
+from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.secrets import redacted
 
 
@@ -32,7 +32,7 @@ class Loop:
         if live and live.opening:
             self.messages = self.messages or [{"role": "user", "content": ""}]
             separator = "\n\n" if live.is_stepped and self.messages[-1]["content"] else ""  # TRL has none
-            self.messages[-1]["content"] += separator + live.opening
+            self.messages[-1]["content"] += separator + redacted(live.opening)
 
     async def play(self) -> None:
         """Until a reply calls no tool, the environment is done, or a limit is reached."""
@@ -56,7 +56,8 @@ class Loop:
 
     def _answer(self, head: Message, text: str) -> None:
         limit = self._model.setup.settings.max_reply_tokens
-        self.messages.append(head | {"content": self._model.contexts.shortened(text_of(text), limit)})
+        content = self._model.contexts.shortened(redacted(text_of(text)), limit)
+        self.messages.append(head | {"content": content})
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         if name not in self._tools:
@@ -73,9 +74,9 @@ class Loop:
             self.tool_rewards += [] if reward is None else [reward]
         except (UserError, Unavailable, StateLost):  # about what surrounds the tool
             raise
-        except Outage as error:
-            raise Unavailable(redacted(f"{name}: {error}")) from None
         except Exception as error:
+            if outage := outage_in(error):
+                raise Unavailable(redacted(f"{name}: {outage}")) from None
             text, failed = _error(redacted(str(error))), True
             counts["tool_timeouts"] += isinstance(error, TimeoutError)
             if self._live and isinstance(error, TimeoutError):

@@ -12,7 +12,8 @@ from models.errors import UserError
 from rlhf.secrets import learn
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>[^}]*?)(?::-(?P<default>[^}]*))?\}")
-_FOR_EDITORS = ("alwaysAllow", "autoApprove", "description", "gallery", "version")
+_PUBLIC_HEADERS = ("accept", "content-type", "user-agent")
+_FOR_EDITORS = ("alwaysAllow", "autoApprove", "description", "gallery", "timeout", "trust", "version")
 
 
 class ServerConfig(BaseModel):
@@ -32,7 +33,7 @@ class ServerConfig(BaseModel):
     def _one_transport(self) -> Self:
         if bool(self.url) == bool(self.command) or (self.type and (self.type == "stdio") == bool(self.url)):
             raise ValueError("give either a url, or a command with the type stdio")
-        if self.model_fields_set & ({"args", "env", "cwd"} if self.url else {"headers"}):
+        if (self.args or self.env or self.cwd) if self.url else self.headers:
             raise ValueError("headers go with a url, and args, env and cwd with a command")
         return self
 
@@ -58,7 +59,10 @@ def servers_in(entries: dict[str, dict[str, Any]]) -> dict[str, ServerConfig]:
         except ValidationError as error:
             first = error.errors(include_input=False)[0]  # a value may be a secret
             raise UserError(": ".join(map(str, [name, *first["loc"], first["msg"]]))) from None
-        learn(filled)
+        headers = servers[name].headers.items()
+        learn(
+            filled | {"headers": {key: value for key, value in headers if key.lower() not in _PUBLIC_HEADERS}}
+        )
     return servers
 
 

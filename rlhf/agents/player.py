@@ -28,7 +28,7 @@ from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.columns import Row
 from rlhf.data.messages import Messages
 from rlhf.plugins.loading import Folder, file_of
-from rlhf.plugins.outages import Outage, Unavailable, host
+from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure, Plugin, retire
 from rlhf.rewards.contracts import BadReturn, Conversation, Grade, verl_grade
 from rlhf.rewards.live import LiveRewards
@@ -42,7 +42,8 @@ _current: ContextVar[Chat] = ContextVar("chat")
 
 def load_player(setup: Setup, folder: Folder) -> Plugin:
     exempt_loopback_from_proxies()
-    learn({"user": setup.user})  # a tool's error may quote a credential, and the model reads that
+    # A tool may quote a credential, which would reach the run's files as tokens.
+    learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
     player = Player(setup, folder)
     return Plugin(player.play, True, setup.mcp_tools)
 
@@ -94,7 +95,8 @@ class Player:
         try:
             return await self._attempt(task)
         except StateLost:  # the budget for waiting begins only now, however long the episode has run
-            return await host("episodes").ask(attempt_again, self._model.setup.reward.retry_s)
+            retry_s = 0 if task.scripted else self._model.setup.reward.retry_s
+            return await host("episodes").ask(attempt_again, retry_s)
 
     async def _attempt(self, task: Task) -> Played | Failure:
         sample = Script(self._model, task.prompt) if task.scripted else lambda ask, _: self._line.ask(ask)
@@ -141,9 +143,9 @@ class Player:
 
         try:
             value = await self._clock.limited(awaited(self._function, row, chat), is_with_the_model)
-        except Outage as error:
-            raise StateLost(f"agent.fn: {error}") from None
         except (EpisodeOver, Exception) as error:
+            if outage := outage_in(error):
+                raise StateLost(f"agent.fn: {outage}") from None
             if not (isinstance(error, EpisodeOver) or chat.is_over):  # which a client sees as an HTTP error
                 raise
             value = None

@@ -306,6 +306,7 @@ ENV_SCRIPTS = {
     "grid": ["up"],
     "mistaken": [call_of("step", by=1), "."],
     "remote": ["7"],
+    "full": [call_of("step", by=1), "."],
     "late": [call_of("work", seconds=3), "."],
     "late_again": [call_of("work", seconds=0), "."],
 }
@@ -348,6 +349,7 @@ def test_an_episode_on_which_the_environment_raises_gets_the_lowest_reward(envir
 
 def test_an_environment_that_loses_its_server_is_played_again(environments):
     assert (environments.remote.reward, environments.remote.requests) == (1, 1)
+    assert (environments.full.said, environments.full.requests) == (["***"], 2)
 
 
 def test_an_environment_whose_call_timed_out_is_never_used_again(environments):

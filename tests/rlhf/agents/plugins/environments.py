@@ -1,8 +1,11 @@
+import os
 import threading
 import time
 
 import numpy as np
 from pydantic import BaseModel
+
+from rlhf import Outage
 
 
 class Counter:
@@ -67,6 +70,27 @@ class Remote(Guess):
         return super().step(action)
 
 
+class Full(Counter):
+    """Its server is full at first, and then fails twice. Its result holds a credential."""
+
+    faults = [RuntimeError("full"), ConnectionResetError(), ExceptionGroup("", [Outage("down")])]
+
+    def reset(self, **columns):
+        if len(self.faults) == 3:
+            raise self.faults.pop(0)
+        self.count = 0
+
+    def step(self, by: int):
+        """Counts on.
+
+        Args:
+            by: How far.
+        """
+        if self.faults:
+            raise self.faults.pop(0)
+        return os.environ["SEARCH_API_KEY"]
+
+
 class Late:
     """Its call changes the state after it has timed out."""
 
@@ -111,4 +135,4 @@ class Mistaken(Counter):
 
 
 BY_NAME = {"counter": Counter, "guess": Guess, "broken": Broken, "grid": Grid, "mistaken": Mistaken}
-BY_NAME |= {"remote": Remote, "late": Late}
+BY_NAME |= {"remote": Remote, "late": Late, "full": Full}
