@@ -18,14 +18,14 @@ from transformers.utils import get_json_schema
 
 from models.files.source import beyond_embedding
 from rlhf.agents.channel import Ask
-from rlhf.agents.contexts import Contexts, Spellings
 from rlhf.agents.episodes import Setup, Task
-from rlhf.agents.formats import Format, MalformedCall, Schemas
-from rlhf.agents.messages import normalised, plain_json
 from rlhf.agents.transcript import Call, Transcript, transcript_of
 from rlhf.agents.tree import Branches, Turn, shared_length
-from rlhf.data.chat_template import Variables
-from rlhf.data.messages import Message, Messages
+from rlhf.chat.contexts import Contexts, Spellings
+from rlhf.chat.formats import Format, MalformedCall, Schemas
+from rlhf.chat.messages import Message, Messages, normalised
+from rlhf.chat.plain import plain_json
+from rlhf.chat.template import Variables
 from workers.rollout.response import Response
 
 MAX_STOP_CHARACTERS = 10_000  # of all the stop strings of a call

@@ -11,10 +11,9 @@ from models.errors import UserError
 from rlhf.agents.chat import Chat, Model
 from rlhf.agents.environments import Live
 from rlhf.agents.episodes import StateLost
-from rlhf.agents.messages import text_of
 from rlhf.agents.tools import Tool, ToolContext, by_name
+from rlhf.chat.messages import Message, Messages, text_of
 from rlhf.data.columns import Row, find
-from rlhf.data.messages import Message, Messages
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.secrets import redacted
 

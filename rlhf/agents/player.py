@@ -13,20 +13,19 @@ from models.errors import UserError
 from models.files.source import load_tokenizer
 from rlhf.agents.channel import Line
 from rlhf.agents.chat import Chat, EpisodeOver, Model
-from rlhf.agents.contexts import Contexts
 from rlhf.agents.endpoint import Endpoint, exempt_loopback_from_proxies
 from rlhf.agents.environments import Environments
 from rlhf.agents.episodes import FailedEpisode, Played, Setup, StateLost, Task
-from rlhf.agents.formats import Format
 from rlhf.agents.limits import Clock, awaited, has_stuck_threads
 from rlhf.agents.loop import Loop
 from rlhf.agents.mcp_server import episode_sessions
-from rlhf.agents.messages import normalised, text_of
 from rlhf.agents.script import Script
 from rlhf.agents.tools import ToolContext, by_name, load_tools
-from rlhf.data.chat_template import ChatTemplate
+from rlhf.chat.contexts import Contexts
+from rlhf.chat.formats import Format
+from rlhf.chat.messages import Messages, normalised, text_of
+from rlhf.chat.template import ChatTemplate
 from rlhf.data.columns import Row
-from rlhf.data.messages import Messages
 from rlhf.plugins.loading import Folder, file_of
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure, Plugin, retire

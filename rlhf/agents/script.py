@@ -6,7 +6,7 @@ import numpy as np
 
 from rlhf.agents.channel import Ask
 from rlhf.agents.chat import Model
-from rlhf.agents.formats import Schemas
+from rlhf.chat.formats import Schemas
 from rlhf.data.prompts import Prompt
 from workers.rollout.response import Response
 

@@ -18,7 +18,7 @@ from rlhf.agents.episodes import Setup
 from rlhf.agents.limits import Clock
 from rlhf.agents.mcp_config import servers_in
 from rlhf.agents.mcp_server import McpServer, Sessions, text_of_mcp_result
-from rlhf.agents.messages import text_of
+from rlhf.chat.messages import text_of
 from rlhf.config.agent import is_config, is_url
 from rlhf.data.columns import Row
 from rlhf.plugins.loading import Folder

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rlhf.agents.tree import Turn, shared_length
-from rlhf.data.chat_template import Variables
-from rlhf.data.messages import Message, Messages
+from rlhf.chat.messages import Message, Messages
+from rlhf.chat.template import Variables
 
 _MARK = "m7c1e09a4"  # stands for a reply's end, and survives any escaping
 

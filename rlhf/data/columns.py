@@ -1,12 +1,11 @@
 """Finding a column in a row, however its name was typed."""
 
-import json
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 from models.errors import UserError
+from rlhf.chat.plain import from_json
 
 type Row = dict[str, Any]
 type Rows = Iterator[tuple[str, Row]]  # each after its place, such as `line 7`
@@ -48,24 +47,6 @@ def find(row: Any, name: str, default: Any = ABSENT) -> Any:
         return row[key]
     head, dot, rest = name.partition(".")
     return find(from_json(find(row, head)), rest, default) if dot else default
-
-
-def from_json(value: Any) -> Any:
-    """What a text holds if it is JSON, which is how a table's cell holds a nested value. Else the value."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def nested_deeper(value: Any, levels: int) -> bool:
-    """Whether lists and mappings lie within each other more than so many levels deep."""
-    level: list[Any] = [[value]]
-    for _ in range(levels + 1):
-        inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [each for each in inner if isinstance(each, dict | list)]):
-            return False
-    return True
 
 
 def is_blank(value: Any) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from models.errors import UserError
-from rlhf.data.columns import ArrowRow, Rows, nested_deeper, without_repeats
+from rlhf.chat.plain import nested_deeper
+from rlhf.data.columns import ArrowRow, Rows, without_repeats
 from rlhf.data.compression import opened, without_compression
 from rlhf.data.tables import read_table
 from rlhf.data.text import MAX_ROW_CHARACTERS, TOO_LONG, decoded, lines_of, valid

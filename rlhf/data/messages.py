@@ -6,13 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from models.errors import UserError
-from rlhf.data.columns import ABSENT, ArrowRow, Row, find, from_json, is_blank, listed, require
+from rlhf.chat.messages import Content, Message
+from rlhf.chat.plain import from_json
+from rlhf.data.columns import ABSENT, ArrowRow, Row, find, is_blank, listed, require
 
-type Message = dict[str, Any]
-type Messages = list[Message]
-type Content = str | Messages
-
-SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 _SHAREGPT_ROLES = {
     "system": "system",
     **dict.fromkeys(("human", "user"), "user"),

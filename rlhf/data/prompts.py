@@ -19,12 +19,18 @@ import numpy as np
 
 from models.errors import UserError
 from models.files.source import beyond_embedding
+from rlhf.chat.messages import Content, Messages
+from rlhf.chat.template import ChatTemplate, Variables
 from rlhf.config.data import DataSettings
-from rlhf.data.chat_template import ChatTemplate, Variables
 from rlhf.data.columns import Row, find, folded, is_blank, listed, require
-from rlhf.data.messages import Content, Messages
 from rlhf.data.mixing import interleaved, source_names
-from rlhf.data.rendering import prompt_content, template_variables, tokenisable, with_system_turn
+from rlhf.data.rendering import (
+    prompt_content,
+    template_variables,
+    tokenisable,
+    variables_of,
+    with_system_turn,
+)
 from rlhf.data.rows import read_rows
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
@@ -223,7 +229,7 @@ def _read(
         try:
             if optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None)):
                 content: Content = with_system_turn([], row, settings)
-                variables, text = template.variables_of(row), ""
+                variables, text = variables_of(row, template), ""
             else:
                 content = prompt_content(row, settings)
                 variables = dict(template_variables(row, content, settings, template))

@@ -1,12 +1,15 @@
 """From a row to its prompt, as the `data.*` keys shape it."""
 
 import re
+from typing import Any
 
 from models.errors import UserError
+from rlhf.chat.messages import SYSTEM_ROLES, Content, Messages
+from rlhf.chat.plain import from_json
+from rlhf.chat.template import ChatTemplate, Variables
 from rlhf.config.data import PLACEHOLDER, DataSettings
-from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.columns import Row, find, folded, require
-from rlhf.data.messages import SYSTEM_ROLES, Content, Messages, content_of
+from rlhf.data.columns import Row, find, folded, is_blank, require
+from rlhf.data.messages import content_of, tools_of
 
 MAX_PROMPT_CHARACTERS = 4_000_000
 
@@ -56,12 +59,26 @@ def template_variables(
     """What the row gives the chat template besides its messages."""
     tools_in_text = settings.prompt_template is not None and "tools" in settings.template_columns()
     if not isinstance(prompt, str):
-        return template.variables_of(row, with_tools=not tools_in_text)
+        return variables_of(row, template, with_tools=not tools_in_text)
     if not tools_in_text and find(row, "tools", None):
         template.warn_once(
             "the column 'tools' is not shown: a string prompt needs data.as_chat=true for that"
         )
     return {}
+
+
+def variables_of(row: Row, template: ChatTemplate, with_tools: bool = True) -> dict[str, Any]:
+    """What a row gives the template: its columns `tools` and, as in TRL, `chat_template_kwargs`."""
+    own = from_json(find(row, "chat_template_kwargs", None))
+    if not (is_blank(own) or isinstance(own, dict)):
+        raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
+    variables = {name: value for name, value in (own or {}).items() if value is not None}
+    if with_tools and find(row, "tools", None):
+        if "tools" not in template.source:
+            template.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")
+        elif tools := tools_of(row):
+            variables["tools"] = tools
+    return variables
 
 
 def tokenisable(text: str) -> str:

@@ -10,9 +10,9 @@ from torch import Tensor
 from models.errors import UserError
 from models.families import unsupported
 from models.files.source import beyond_embedding, load_tokenizer, locate, read_config
-from rlhf.data.chat_template import ChatTemplate
-from rlhf.data.control_tokens import breaker, control_tokens, drop_breaks
-from rlhf.data.messages import Message
+from rlhf.chat.control_tokens import breaker, control_tokens, drop_breaks
+from rlhf.chat.messages import Message
+from rlhf.chat.template import ChatTemplate
 from rlhf.data.nested import each_text
 from rlhf.data.prompts import encode
 from rlhf.plugins.runner import Failure

@@ -12,10 +12,10 @@ from models.families.engines import require_samplable
 from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
+from rlhf.chat.template import ChatTemplate
+from rlhf.chat.turn_ends import TurnEnds
 from rlhf.config.schemas import Config
-from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.prompts import load_prompts
-from rlhf.data.turn_ends import TurnEnds
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec

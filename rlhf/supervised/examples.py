@@ -12,13 +12,13 @@ import torch
 
 from models.errors import UserError
 from models.files.source import beyond_embedding
+from rlhf.chat.template import ChatTemplate
+from rlhf.chat.turn_ends import TurnEnds
 from rlhf.config.supervised import SupervisedDataSettings
-from rlhf.data.chat_template import ChatTemplate
 from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.data.rendering import template_variables
 from rlhf.data.rows import read_rows
-from rlhf.data.turn_ends import TurnEnds
 from rlhf.rewards.model import without_padding
 from rlhf.roles.policy import Policy
 from rlhf.supervised.rows import expected_columns, split_row

@@ -1,9 +1,10 @@
 """From a row, in any of TRL's forms or ShareGPT's, to a prompt and the responses that follow it."""
 
 from models.errors import UserError
+from rlhf.chat.messages import Content, Messages
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings, SupervisedDataSettings
 from rlhf.data.columns import Row, find, is_blank, require
-from rlhf.data.messages import Content, Messages, content_of
+from rlhf.data.messages import content_of
 from rlhf.data.rendering import prompt_content, with_system_turn
 from workers.batch import common_length
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from models.errors import UserError
-from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.messages import Content
+from rlhf.chat.messages import Content
+from rlhf.chat.template import ChatTemplate, Variables
+from rlhf.chat.turn_ends import TurnEnds
+from rlhf.chat.turns import Transcript, joined, transcripts_of
 from rlhf.data.prompts import encode
 from rlhf.data.rendering import tokenisable
-from rlhf.data.turn_ends import TurnEnds
-from rlhf.supervised.turns import Transcript, joined, transcripts_of
 
 
 @dataclass(frozen=True)

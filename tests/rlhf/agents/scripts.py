@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlhf.agents.chat import Chat, Model
-from rlhf.agents.contexts import Contexts
 from rlhf.agents.episodes import Setup, Task
-from rlhf.agents.formats import Format
+from rlhf.chat.contexts import Contexts
+from rlhf.chat.formats import Format
+from rlhf.chat.template import ChatTemplate
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
-from rlhf.data.chat_template import ChatTemplate
 from workers.rollout.response import Response
 
 END = "<|end|>"

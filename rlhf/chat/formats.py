@@ -10,10 +10,10 @@ from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from models.errors import UserError
-from rlhf.agents.messages import REASONING, with_all_spellings
-from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.columns import nested_deeper
-from rlhf.data.messages import Message
+from rlhf.chat.messages import REASONING, Message, with_all_spellings
+from rlhf.chat.plain import nested_deeper
+from rlhf.chat.template import ChatTemplate, Variables
+from workers.batch import common_length
 from workers.rollout.tool_parser import parse_with_vllm, vllm_parser_names
 
 type Schemas = list[dict[str, Any]]  # OpenAI's, one for each tool
@@ -142,10 +142,7 @@ class Format:
             whole = self._template.render([*asked, reply], variables)
         except UserError:
             return None
-        shared = next(
-            (at for at, (one, other) in enumerate(zip(context, whole, strict=False)) if one != other),
-            len(context),
-        )
+        shared = common_length([context, whole])
         if shared < len(context):  # the cue opens or closes the reasoning, which a past reply lacks
             shared = max(context.rfind("<", 0, shared + 1), 0)
         text = whole[shared:]

@@ -7,14 +7,13 @@ a conversation's past: some cut a reply's reasoning, or begin it otherwise than 
 from collections.abc import Callable
 
 from models.errors import UserError
-from rlhf.data.messages import Message
-from rlhf.data.turn_ends import PLACEHOLDER
+from rlhf.chat.messages import REASONING, Message
+from rlhf.chat.turn_ends import PLACEHOLDER
 from workers.batch import common_length
 
 type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
 
 OPEN, CLOSE = "<think>", "</think>"
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def reply_text(message: Message, context: str, render: Render) -> str:
@@ -32,7 +31,7 @@ def reply_text(message: Message, context: str, render: Render) -> str:
             "it has reasoning, but the chat template's generation prompt switches reasoning off. Switch it "
             "on in data.chat_template_kwargs (most call it enable_thinking), or remove the reasoning"
         )
-    in_fields = answer | dict.fromkeys(_REASONING_FIELDS, reasoning.strip())
+    in_fields = answer | dict.fromkeys(REASONING, reasoning.strip())
     for form in message, in_fields:  # a template may look for the reasoning elsewhere than the data has it
         whole = render(form)
         reply = whole[len(context) :]
@@ -83,8 +82,8 @@ def _around_content(message: Message, render: Render) -> tuple[str, str]:
 
 def _reasoning_and_answer(message: Message) -> tuple[str | None, Message]:
     """The reasoning, from a field of its own or from within the content, and the message without it."""
-    answer = {name: value for name, value in message.items() if name not in _REASONING_FIELDS}
-    for name in _REASONING_FIELDS:
+    answer = {name: value for name, value in message.items() if name not in REASONING}
+    for name in REASONING:
         if isinstance(message.get(name), str) and message[name].strip():
             return message[name], answer
     reasoning, closed, content = message["content"].partition(CLOSE)
@@ -94,7 +93,7 @@ def _reasoning_and_answer(message: Message) -> tuple[str | None, Message]:
 
 
 def _with_marked_reasoning(message: Message) -> Message:
-    fields = [name for name in _REASONING_FIELDS if message.get(name)]
+    fields = [name for name in REASONING if message.get(name)]
     if fields:
         return message | dict.fromkeys(fields, PLACEHOLDER)
     return message | {"content": message["content"].replace(CLOSE, PLACEHOLDER + CLOSE, 1)}

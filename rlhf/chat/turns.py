@@ -8,10 +8,10 @@ turns, as those that drop old reasoning do, the turn begins a text of its own.
 from dataclasses import dataclass
 
 from models.errors import UserError
-from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.messages import Content, Message, Messages
-from rlhf.data.turn_ends import TurnEnds
-from rlhf.supervised.replies import reply_text
+from rlhf.chat.messages import Content, Message, Messages
+from rlhf.chat.replies import reply_text
+from rlhf.chat.template import ChatTemplate, Variables
+from rlhf.chat.turn_ends import TurnEnds
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import re
 from functools import cached_property
 
 from models.errors import UserError
-from rlhf.data.chat_template import ChatTemplate
-from rlhf.data.messages import Messages
+from rlhf.chat.messages import Messages
+from rlhf.chat.template import ChatTemplate
 
 PLACEHOLDER = "\u2063placeholder\u2063"  # stands for a text, to see where a template puts it
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")

@@ -8,8 +8,8 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.data.columns import Row, find, from_json, is_blank
-from rlhf.data.messages import Message, Messages, tools_of
+from rlhf.chat.messages import Message, Messages
+from rlhf.chat.plain import from_json
 
 type Variables = Mapping[str, Any]
 
@@ -27,19 +27,6 @@ class ChatTemplate:
         for name in variables.keys() - {"chat_template"}:
             if name not in self.source:
                 raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
-
-    def variables_of(self, row: Row, with_tools: bool = True) -> dict[str, Any]:
-        """What a row gives the template: its columns `tools` and, as in TRL, `chat_template_kwargs`."""
-        own = from_json(find(row, "chat_template_kwargs", None))
-        if not (is_blank(own) or isinstance(own, dict)):
-            raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
-        variables = {name: value for name, value in (own or {}).items() if value is not None}
-        if with_tools and find(row, "tools", None):
-            if "tools" not in self.source:
-                self.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")
-            elif tools := tools_of(row):
-                variables["tools"] = tools
-        return variables
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned:

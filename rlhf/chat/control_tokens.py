@@ -1,13 +1,12 @@
 """Keeping what tools and users say as plain text, even where it spells a control token."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-from rlhf.data.chat_template import ChatTemplate
-from rlhf.data.messages import SYSTEM_ROLES, Message, Messages
+from rlhf.chat.template import ChatTemplate
 
 # A noncharacter. Within a control token's text it keeps the tokenizer from matching that token.
 _BREAK = "\ufdd0"
@@ -32,28 +31,3 @@ def drop_breaks(tokenizer: Tokenizer) -> None:
     """From now on this tokenizer reads a broken token as its letters, and the break as nothing."""
     steps = [pre_tokenizers.Split(_BREAK, "removed"), tokenizer.pre_tokenizer]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
-
-
-class ControlTokens:
-    """Render `guarded(messages)`, and tokenise that text with `core`. It needs a fast tokenizer."""
-
-    def __init__(self, template: ChatTemplate) -> None:
-        self.texts = control_tokens(template)
-        self._broken = breaker(self.texts)
-        self.core = Tokenizer.from_str(template.tokenizer.backend_tokenizer.to_str())
-        self.core.no_truncation()
-        self.core.no_padding()
-        drop_breaks(self.core)
-
-    def guarded(self, messages: Messages, trusted: Sequence[str]) -> Messages:
-        """The messages with such tokens broken, except in the `trusted` texts of the data."""
-
-        def guard(message: Message) -> Message:
-            if message["role"] in ("assistant", *SYSTEM_ROLES):
-                return message
-            content = message["content"]
-            starts = (each for each in trusted if message["role"] != "tool" and content.startswith(each))
-            start = max(starts, key=len, default="")
-            return message | {"content": start + self._broken(content[len(start) :])}
-
-        return list(map(guard, messages))

@@ -1,17 +1,15 @@
-"""Messages as agents and their clients send them, in the one form that chat templates expect."""
+"""Messages, in the one form that chat templates expect."""
 
-import json
 from collections.abc import Mapping
-from datetime import date, time
-from decimal import Decimal
-from enum import Enum
 from typing import Any
 
-from rlhf.data.columns import from_json, nested_deeper
-from rlhf.data.messages import Message, Messages
+from rlhf.chat.plain import from_json, plain_json
 
-MAX_CHARACTERS = 4_000_000  # as JSON
-MAX_DEPTH = 100
+type Message = dict[str, Any]
+type Messages = list[Message]
+type Content = str | Messages
+
+SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 REASONING = ("reasoning_content", "reasoning", "thinking")  # Qwen's and GLM's, vLLM's, gpt-oss's
 
 
@@ -28,37 +26,6 @@ def normalised(messages: Any) -> Messages:
         if each["role"] == "tool" and each.get("tool_call_id", "") in names:  # some templates print it
             each.setdefault("name", names[each["tool_call_id"]])
     return copies
-
-
-def plain_json(value: Any, name: str) -> Any:
-    """A copy that holds only JSON's types, and so can be sent to the controller and stored.
-
-    Half characters are replaced. The error for anything else begins with `name`.
-    """
-    try:
-        text = json.dumps(value, ensure_ascii=False, default=_in_json_types)
-        if len(text) > MAX_CHARACTERS:
-            raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters")
-        if nested_deeper(copy := json.loads(text.encode(errors="replace")), MAX_DEPTH):
-            raise RecursionError
-    except RecursionError:
-        raise ValueError(f"{name}: it is nested more than {MAX_DEPTH} levels deep") from None
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name}: {error}") from None
-    return copy
-
-
-def _in_json_types(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, date | time | Decimal):  # as a Parquet file's messages may hold
-        return str(value)
-    for method in "model_dump", "tolist":  # pydantic's models; arrays, tensors and their scalars
-        if hasattr(value, method):
-            return getattr(value, method)()
-    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
 
 
 def with_all_spellings(message: Message) -> Message:

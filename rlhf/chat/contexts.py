@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from models.errors import UserError
-from rlhf.agents.messages import with_all_spellings
-from rlhf.data.chat_template import ChatTemplate, Variables
-from rlhf.data.control_tokens import ControlTokens
-from rlhf.data.messages import Messages
+from rlhf.chat.control_tokens import breaker, control_tokens, drop_breaks
+from rlhf.chat.messages import SYSTEM_ROLES, Message, Messages, with_all_spellings
+from rlhf.chat.template import ChatTemplate, Variables
 
 _DECODING_CONTEXT = 8  # tokens
 
@@ -41,13 +41,25 @@ class Contexts:
         self.template, tokenizer = template, template.tokenizer
         if not tokenizer.is_fast:
             raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
-        self._controls = ControlTokens(template)
-        self._core, self._anchor = self._controls.core, next(iter(self._controls.texts), "")
+        controls = control_tokens(template)
+        self.broken, self._anchor = breaker(controls), next(iter(controls), "")
+        self._core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._core.no_truncation()
+        self._core.no_padding()
+        drop_breaks(self._core)
 
     def render(self, messages: Messages, variables: Variables, trusted: Sequence[str]) -> str:
         """Control tokens stay text in what tools and users say, except in the `trusted` texts of the data."""
-        spelt = [with_all_spellings(each) if each["role"] == "assistant" else each for each in messages]
-        return self.template.prompt(self._controls.guarded(spelt, trusted), variables)
+
+        def guarded(message: Message) -> Message:
+            if message["role"] in ("assistant", *SYSTEM_ROLES):
+                return with_all_spellings(message)
+            content = message["content"]
+            starts = (each for each in trusted if message["role"] != "tool" and content.startswith(each))
+            start = max(starts, key=len, default="")
+            return message | {"content": start + self.broken(content[len(start) :])}
+
+        return self.template.prompt(list(map(guarded, messages)), variables)
 
     def encode(self, text: str, known: Spellings, most: int) -> np.ndarray:
         """The text's ids. If it begins with a known text, they begin with that one's.

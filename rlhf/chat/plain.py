@@ -1,0 +1,61 @@
+"""Values in JSON's types, of bounded size and depth."""
+
+import json
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from itertools import chain
+from typing import Any
+
+MAX_CHARACTERS = 4_000_000  # as JSON
+MAX_DEPTH = 100
+
+
+def from_json(value: Any) -> Any:
+    """What a text holds if it is JSON, which is how a table's cell holds a nested value. Else the value."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def nested_deeper(value: Any, levels: int) -> bool:
+    """Whether lists and mappings lie within each other more than so many levels deep."""
+    level: list[Any] = [[value]]
+    for _ in range(levels + 1):
+        inner = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for each in inner if isinstance(each, dict | list)]):
+            return False
+    return True
+
+
+def plain_json(value: Any, name: str) -> Any:
+    """A copy that holds only JSON's types, and so can be sent to the controller and stored.
+
+    Half characters are replaced. The error for anything else begins with `name`.
+    """
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=_in_json_types)
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters")
+        if nested_deeper(copy := json.loads(text.encode(errors="replace")), MAX_DEPTH):
+            raise RecursionError
+    except RecursionError:
+        raise ValueError(f"{name}: it is nested more than {MAX_DEPTH} levels deep") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name}: {error}") from None
+    return copy
+
+
+def _in_json_types(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, date | time | Decimal):  # as a Parquet file's messages may hold
+        return str(value)
+    for method in "model_dump", "tolist":  # pydantic's models; arrays, tensors and their scalars
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")
