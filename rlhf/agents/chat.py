@@ -19,13 +19,13 @@ from transformers.utils import get_json_schema
 from models.files.source import beyond_embedding
 from rlhf.agents.channel import Ask
 from rlhf.agents.episodes import Setup, Task
+from rlhf.agents.history import History
 from rlhf.agents.transcript import Call, Transcript, transcript_of
 from rlhf.agents.tree import Branches, Turn, shared_length
-from rlhf.chat.contexts import Contexts, Spellings
+from rlhf.chat.contexts import Contexts
 from rlhf.chat.formats import Format, MalformedCall, Schemas
 from rlhf.chat.messages import Message, Messages, normalised
 from rlhf.chat.plain import plain_json
-from rlhf.chat.template import Variables
 from workers.rollout.response import Response
 
 MAX_STOP_CHARACTERS = 10_000  # of all the stop strings of a call
@@ -66,9 +66,9 @@ class Chat:
         serve: Callable[["Chat"], str],
     ) -> None:
         self._model, self._task, self._sample, self._serve = model, task, sample, serve
-        self._trusted = [message["content"] for message in task.prompt.messages or ()]
+        trusted = [message["content"] for message in task.prompt.messages or ()]
         self._calls: list[Call] = []
-        self._spellings, self._branches = Spellings(), Branches()
+        self._history, self.branches = History(model.contexts, trusted, model.format.stops), Branches()
         self._repeats: Counter[bytes] = Counter()  # of each context
         self._callers: set[object] = set()
         self._has_overlapped = self._is_closed = False
@@ -122,13 +122,16 @@ class Chat:
         if schemas := variables.get("tools") or []:
             self._model.format.require_tools()
         setup, contexts = self._model.setup, self._model.contexts
-        text = contexts.render(messages, variables, self._trusted)
+        text = self._history.render(messages, variables)
+        with self._lock:
+            whole = [call for call in self._calls if call.turn.sampled[-1] in setup.stop_ids]
+            self._history.keep_spelling(messages, variables, text, whole)
         while True:
             with self._lock:
                 if self._is_closed:
                     raise EpisodeOver("the episode has ended")
                 most = setup.max_prompt_tokens + setup.max_response_tokens
-                context = contexts.encode(text, self._spellings, most)
+                context = contexts.encode(text, self._history.spellings, most)
                 if not (earlier := self._call_to_wait_for(context, max_tokens)):
                     ask, room = self._admitted(context, max_tokens, stops)
                     if ask is None:
@@ -146,9 +149,9 @@ class Chat:
             with self._lock:
                 reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
                 self._tokens += self._unshared(context) + len(turn.sampled)
-                self._branches.add(turn)
+                self.branches.add(turn)
                 said = [*messages, *normalised([reply.message])]
-                self._calls.append(Call(turn, said, variables, answer.versions))
+                self._calls.append(Call(turn, said, variables, text, answer.versions))
                 self.truncated |= answer.truncated and ask.max_tokens == room
             return reply
         finally:
@@ -157,7 +160,7 @@ class Chat:
             ended.set_result(None)
 
     def _unshared(self, context: np.ndarray) -> int:
-        return len(context) - self._branches.shared_start(context)[0]
+        return len(context) - self.branches.shared_start(context)[0]
 
     def _known_routes(self, context: np.ndarray, messages: Messages) -> int:
         """For how many tokens the last call has the routes, if it is sure to come first in the tree."""
@@ -219,22 +222,23 @@ class Chat:
         # A template may end a past turn with another token than the sampled one, as gpt-oss's does.
         for ids in (said, turn.sampled) if has_ended else (said,):
             spelt = context_text + contexts.continuation(turn.context, ids)
-            self._spellings.add(spelt, tokens[: start + len(ids)])
+            self._history.spellings.add(spelt, tokens[: start + len(ids)])
         text = contexts.continuation(turn.context, said)
         if ends := [text.index(each) for each in stops if each in text]:
             text = text[: min(ends)]
             while not text.startswith(kept := contexts.continuation(turn.context, said)):
                 said = said[:-1]
-            self._spellings.add(context_text + kept, tokens[: start + len(said)])
+            self._history.spellings.add(context_text + kept, tokens[: start + len(said)])
         sizes = len(turn.context), len(turn.sampled)
         try:
             message = self._model.format.parse(context_text, text, tools)
         except MalformedCall as error:
             self.counts["malformed_calls"] += 1
+            self._history.malformed.add(text)
             return Reply({"role": "assistant", "content": text}, *sizes, malformed=str(error))
         for index, call in enumerate(message.get("tool_calls", ())):
             # Templates may print the id, so it follows from the seed. Mistral's wants nine characters.
-            call["id"] = hashlib.sha256(f"{seed} {index}".encode()).hexdigest()[:9]
+            call.setdefault("id", hashlib.sha256(f"{seed} {index}".encode()).hexdigest()[:9])
         self.counts["tool_calls"] += len(message.get("tool_calls", ()))
         return Reply(message, *sizes)
 
@@ -254,12 +258,10 @@ class Chat:
 
     def transcript(self, calls: Sequence[Call]) -> Transcript:
         """What rewards read of these calls, which are `calls_in_order()`."""
-        contexts = self._model.contexts
 
-        def ids_after(messages: Messages, variables: Variables, mark: str) -> list[int]:
-            return contexts.encode_within(
-                contexts.render(messages, variables, self._trusted).partition(mark)[2]
-            )
+        def ids_after(call: Call, place: int) -> list[int]:
+            text = self._history.after_reply(call.messages[:-1], place, call.variables)
+            return self._model.contexts.encode_within(text)
 
         return transcript_of(calls, ids_after, self._model.setup.stop_ids)
 

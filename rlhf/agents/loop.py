@@ -27,11 +27,15 @@ class Loop:
         self._model, self._chat, self._context, self._live = model, chat, context, live
         self._tools = by_name([*_chosen_by(context.row, tools), *(live.tools if live else ())])
         self.messages: Messages = [dict(message) for message in context.row["prompt"]]
-        self.tool_rewards: list[float] = []
+        self.tool_rewards = context.agent_data.tool_rewards
+        if self._tools:
+            model.format.require_shown_tools()
         if live and live.opening:
             self.messages = self.messages or [{"role": "user", "content": ""}]
             separator = "\n\n" if live.is_stepped and self.messages[-1]["content"] else ""  # TRL has none
             self.messages[-1]["content"] += separator + redacted(live.opening)
+        context.agent_data.messages = self.messages
+        context.agent_data.tools_kwargs = find(context.row, "extra_info.tools_kwargs", None) or {}
 
     async def play(self) -> None:
         """Until a reply calls no tool, the environment is done, or a limit is reached."""
@@ -42,7 +46,8 @@ class Loop:
                 return
             self.messages.append(reply.message)
             if reply.malformed and not reply.truncated:
-                self._answer({"role": "tool"}, _error(f"the tool call cannot be read: {reply.malformed}"))
+                head = {"role": self._model.format.error_role}
+                self._answer(head, _error(f"the tool call cannot be read: {reply.malformed}"))
             elif calls := reply.message.get("tool_calls"):
                 for call in calls:  # in order, since they may share state
                     name, arguments = call["function"]["name"], call["function"]["arguments"]

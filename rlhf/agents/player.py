@@ -21,6 +21,7 @@ from rlhf.agents.loop import Loop
 from rlhf.agents.mcp_server import episode_sessions
 from rlhf.agents.script import Script
 from rlhf.agents.tools import ToolContext, by_name, load_tools
+from rlhf.agents.verl_tools import AgentData
 from rlhf.chat.contexts import Contexts
 from rlhf.chat.formats import Format
 from rlhf.chat.messages import Messages, normalised, text_of
@@ -61,7 +62,7 @@ class Player:
         sys.path.extend(str(file.parent) for file in files if file)
         self._tools = [tool for entry in settings.tool_entries for tool in load_tools(entry, folder, setup)]
         if by_name(self._tools):
-            self._model.format.require_tools()
+            self._model.format.require_shown_tools()
         self._function = settings.fn and _loaded("agent.fn", settings.fn, folder, "play")
         if self._function:
             try:
@@ -156,7 +157,9 @@ class Player:
             self._environments.playing(row, task.group_seed) if self._environments else nullcontext()
         )
         async with environment as live, episode_sessions() as sessions:
-            loop = Loop(self._model, chat, ToolContext(row, self._clock, sessions), self._tools, live)
+            loop = Loop(
+                self._model, chat, ToolContext(row, self._clock, sessions, AgentData()), self._tools, live
+            )
             await loop.play()
             reward = await live.reward() if live else None
             grade: Grade | None = None if reward is None else (reward, {})
@@ -178,7 +181,8 @@ def _played(chat: Chat, messages: Messages | None, **outcome: Any) -> Played:
     messages = normalised(messages) if messages else transcript.messages
     conversation = Conversation(messages, prompt_messages, transcript.ids, **outcome)
     turns, versions = [call.turn for call in calls], [call.versions for call in calls]
-    return Played.of(turns, versions, conversation, chat.truncated, chat.counts)
+    counts = {**chat.counts, "branches": len(chat.branches) - 1}
+    return Played.of(turns, versions, conversation, chat.truncated, counts)
 
 
 def _waits_for_model(task: asyncio.Task | None) -> bool:

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from transformers.utils import get_json_schema
 
 from models.errors import UserError
@@ -22,7 +24,7 @@ from rlhf.chat.messages import text_of
 from rlhf.config.agent import is_config, is_url
 from rlhf.data.columns import Row
 from rlhf.plugins.loading import Folder
-from rlhf.secrets import masked
+from rlhf.secrets import learn, masked
 
 
 class Result(NamedTuple):
@@ -36,6 +38,7 @@ class ToolContext(NamedTuple):
     row: Row
     clock: Clock  # within whose limit the tool runs
     sessions: Sessions
+    agent_data: verl_tools.AgentData
 
 
 @dataclass(frozen=True)
@@ -123,14 +126,15 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
 def _from_config(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
     path = Path(entry).expanduser()
     try:
-        config = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+        config: Any = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
         if servers := config.get("mcpServers") or config.get("servers"):
             return _from_mcp(servers, entry, setup)
+        config = OmegaConf.to_container(OmegaConf.create(config), resolve=True)  # as verl reads it
         entries = [
             (each["class_name"], each.get("config") or {}, each.get("tool_schema"))
             for each in config["tools"]
         ]
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"cannot read it: {error}") from None
     except (KeyError, TypeError, AttributeError):
         raise UserError(
@@ -139,6 +143,7 @@ def _from_config(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
     verl_tools.provide_imports()
     tools = []
     for class_name, settings, schema in entries:
+        learn(settings)
         module, _, name = class_name.rpartition(".")
         tool, schema = verl_tools.build(folder.load(module, [name])[0], settings, schema)
         tools.append(Tool(schema, partial(_call_verl, tool, schema["function"]["name"])))
@@ -146,7 +151,8 @@ def _from_config(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
 
 
 async def _call_verl(tool: Any, name: str, arguments: dict[str, Any], context: ToolContext) -> Result:
-    return Result(*await context.clock.limited(verl_tools.call(tool, name, arguments, context.row)))
+    call = verl_tools.call(tool, name, arguments, context.row, context.agent_data)
+    return Result(*await context.clock.limited(call))
 
 
 def _from_mcp(servers: dict[str, dict[str, Any]], entry: str, setup: Setup) -> list[Tool]:

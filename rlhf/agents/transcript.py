@@ -5,7 +5,6 @@ way, and the agent or its client may have edited them.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import dropwhile
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +13,12 @@ from rlhf.agents.tree import Turn, shared_length
 from rlhf.chat.messages import Message, Messages
 from rlhf.chat.template import Variables
 
-_MARK = "m7c1e09a4"  # stands for a reply's end, and survives any escaping
-
 
 class Call(NamedTuple):
     turn: Turn
     messages: Messages  # with the reply
     variables: Variables  # of the chat template
+    text: str  # of its context, as that wrote it
     versions: np.ndarray  # of the weights, for each sampled token
 
 
@@ -29,7 +27,7 @@ class Transcript(NamedTuple):
     ids: list[int]  # of all that follows the episode's prompt
 
 
-type IdsAfter = Callable[[Messages, Variables, str], list[int]]  # of a context, from a text in it onwards
+type IdsAfter = Callable[[Call, int], list[int]]  # of a call's context, after the reply at that place
 
 
 def transcript_of(calls: Sequence[Call], ids_after: IdsAfter, stop_ids: Sequence[int]) -> Transcript:
@@ -58,11 +56,11 @@ def _continued(call: Call, earlier: Sequence[Call]) -> tuple[int, int] | None:
     for place in reversed(range(len(given) - 1)):
         if given[place]["role"] != "assistant":
             continue
-        before, said = given[:place], _said(given[place])
+        before, said = given[:place], said_in(given[place])
         likeness = [
             (
                 len(each.messages) == place + 1 and each.messages[:-1] == before,
-                _said(each.messages[-1]) == said,
+                said_in(each.messages[-1]) == said,
             )
             for each in earlier
         ]
@@ -72,7 +70,7 @@ def _continued(call: Call, earlier: Sequence[Call]) -> tuple[int, int] | None:
     return None
 
 
-def _said(reply: Message) -> tuple[str, list[Message]]:
+def said_in(reply: Message) -> tuple[str, list[Message]]:
     return reply["content"], reply.get("tool_calls", [])
 
 
@@ -81,14 +79,6 @@ def _between(turn: Turn, later: Call, place: int, ids_after: IdsAfter, stop_ids:
     tokens, context = turn.tokens, later.turn.context
     if shared_length(tokens, context) == len(tokens):
         return context[len(tokens) :]
-    marked = later.messages[:-1]
-    if calls := marked[place].get("tool_calls"):
-        last = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"end": _MARK}}}
-        marked[place] = marked[place] | {"tool_calls": [*calls[:-1], last]}
-    else:
-        marked[place] = {"role": "assistant", "content": _MARK}
-    ids = ids_after(marked, later.variables, _MARK)
-    if calls:  # the template's end of the call comes first
-        ids = list(dropwhile(lambda token: token not in stop_ids, ids)) or ids
+    ids = ids_after(later, place)
     has_ended = bool(ids) and ids[0] in stop_ids and tokens[-1] in stop_ids
     return np.array(ids[has_ended:], np.int32)

@@ -46,6 +46,9 @@ class Branches:
         self._tokens: dict[int, np.ndarray] = {}  # by the call's index
         self._calls = 0
 
+    def __len__(self) -> int:
+        return len(self._tokens)
+
     def shared_start(self, context: np.ndarray) -> tuple[int, int]:
         """How many of the context's tokens an earlier call has already, and the latest such call."""
         lengths = ((shared_length(context, tokens), index) for index, tokens in self._tokens.items())

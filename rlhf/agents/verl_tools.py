@@ -4,6 +4,7 @@ import json
 import sys
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,18 @@ from models.errors import UserError
 from rlhf.data.columns import Row, find
 
 MARK = "_verl_tool"  # on a decorated function: its name and its schema, where given
+
+
+@dataclass
+class AgentData:
+    """What a verl tool may read of its episode. `extra_fields` lasts from one call to the next."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    tools_kwargs: dict[str, Any] = field(default_factory=dict)
+    tool_rewards: list[float] = field(default_factory=list)
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class _Open(BaseModel):
@@ -82,11 +95,13 @@ def build(kind: Any, config: dict[str, Any], schema: dict[str, Any] | None) -> t
         raise UserError(f"cannot make a {kind.__name__} with a schema: {error!r}") from None
 
 
-async def call(tool: Any, name: str, arguments: dict[str, Any], row: Row) -> tuple[str, float | None]:
+async def call(
+    tool: Any, name: str, arguments: dict[str, Any], row: Row, episode: AgentData
+) -> tuple[str, float | None]:
     options = find(row, f"extra_info.tools_kwargs.{name}.create_kwargs", None) or {}
     instance, _ = await tool.create(create_kwargs=options)
     try:
-        return read(await tool.execute(instance, arguments, agent_data=None))
+        return read(await tool.execute(instance, arguments, agent_data=episode))
     finally:
         await tool.release(instance)
 

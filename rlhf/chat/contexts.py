@@ -1,5 +1,6 @@
 """From messages to a model call's token ids. The chat template decides the text, as it does in deployment."""
 
+import re
 from bisect import insort_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from rlhf.chat.messages import SYSTEM_ROLES, Message, Messages, with_all_spellin
 from rlhf.chat.template import ChatTemplate, Variables
 
 _DECODING_CONTEXT = 8  # tokens
+# Qwen's templates take a user's turn that holds only these for the results of tools.
+_RESULT = re.compile(r"(<tool_response>)(.*?)(</tool_response>|\Z)", re.DOTALL)
 
 
 class Spelling(NamedTuple):
@@ -43,6 +46,7 @@ class Contexts:
             raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
         controls = control_tokens(template)
         self.broken, self._anchor = breaker(controls), next(iter(controls), "")
+        self._knows_results = "<tool_response>" in template.source
         self._core = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._core.no_truncation()
         self._core.no_padding()
@@ -55,6 +59,10 @@ class Contexts:
             if message["role"] in ("assistant", *SYSTEM_ROLES):
                 return with_all_spellings(message)
             content = message["content"]
+            may_be_results = self._knows_results and message["role"] == "user" and content not in trusted
+            if may_be_results and _is_tool_results(content):
+                inner = _RESULT.sub(lambda result: f"{result[1]}{self.broken(result[2])}{result[3]}", content)
+                return message | {"content": inner}
             starts = (each for each in trusted if message["role"] != "tool" and content.startswith(each))
             start = max(starts, key=len, default="")
             return message | {"content": start + self.broken(content[len(start) :])}
@@ -100,3 +108,7 @@ class Contexts:
         half = min(tokens, len(offsets)) // 2
         head, tail = (ends[: offsets[half][0]], ends[offsets[-half][0] :]) if half else ("", "")
         return f"{head}\n[...]\n{tail}"
+
+
+def _is_tool_results(content: str) -> bool:
+    return content.endswith("</tool_response>") and not _RESULT.sub("", content).strip()

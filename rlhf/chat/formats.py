@@ -1,8 +1,9 @@
 """Reading tool calls and reasoning out of a model's reply, with transformers' parser or one of vLLM's."""
 
 import json
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers.utils.chat_parsing import parse_response
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from models.errors import UserError
+from rlhf.chat.arguments import typed
 from rlhf.chat.messages import REASONING, Message, with_all_spellings
 from rlhf.chat.plain import nested_deeper
 from rlhf.chat.template import ChatTemplate, Variables
@@ -47,19 +49,21 @@ _FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
     "llama3_json": (
         {
-            "open_pattern": r'^\s*(<\|python_tag\|>)?(?=\{\s*"(name|type)")',
+            "open_pattern": r'^\s*(<\|python_tag\|>|(?=[\s\S]*"(parameters|arguments)"))'
+            r'(?=\{\s*"(name|type)")',
             "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
         },
         _THINK,
     ),
     "mistral": (
         {
-            "open_pattern": rf"\[TOOL_CALLS\]({_NAME}\[ARGS\])?",
+            "open_pattern": rf"\[TOOL_CALLS\]({_NAME}(\[CALL_ID\]\w*)?\[ARGS\])?",
             "close_pattern": r"(?=\[TOOL_CALLS\])",
             "transform": _NAMED_OUTSIDE,
         },
         {"open": "[THINK]", "close": "[/THINK]"},
     ),
+    "mistral_nemo": ({"open": "[TOOL_CALLS]"}, {"open": "[THINK]", "close": "[/THINK]"}),
     "gemma4": (
         {
             "open_pattern": rf"<\|tool_call>(call:{_NAME})?",
@@ -78,6 +82,8 @@ _FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
 }
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # what precedes gpt-oss's answer
+_COMMENTARY = re.compile(r"<\|channel\|>commentary<\|message\|>|<\|end\|>|<\|start\|>assistant")
+_MISTRAL_ID = "[a-zA-Z0-9]{9}"  # its templates refuse any other
 _PROBE = {"type": "function", "function": {"name": "probe", "arguments": {"what": "a b"}}}
 _PROBE_SCHEMA = {
     "type": "function",
@@ -96,11 +102,11 @@ class MalformedCall(Exception):
 class Format:
     def __init__(self, template: ChatTemplate, name: str | None, stops: list[str]) -> None:
         """`name` is `agent.format`, and `stops` has the texts of the model's stop tokens."""
-        self._template, self._stops = template, stops
+        self._template, self.stops = template, stops
         self._parser = _named(name, template) if name else self._found()
 
     def require_tools(self) -> None:
-        if not self.written(_PROBE, [_PROBE_SCHEMA], {}):
+        if not self._probed:
             raise UserError(
                 "the chat template of model.path does not write tool calls. Give one that does as "
                 "data.chat_template_kwargs.chat_template, or use agent.fn with a protocol of your own"
@@ -111,6 +117,26 @@ class Format:
                 "agent.format to a tool-call parser of vLLM's, or to a JSON file with a response_template"
             )
 
+    def require_shown_tools(self) -> None:
+        """For a loop that tells the model of its tools in no other way."""
+        self.require_tools()
+        if self._probed and "probe" not in self._probed[0]:
+            raise UserError(
+                "the chat template of model.path does not show the model its tools. Give one that does as "
+                "data.chat_template_kwargs.chat_template, or describe them yourself with agent.fn"
+            )
+
+    @cached_property
+    def _probed(self) -> tuple[str, str] | None:
+        return self.written(_PROBE, [_PROBE_SCHEMA], {})
+
+    @cached_property
+    def error_role(self) -> str:
+        """Who answers a malformed call. Some templates refuse or drop a result that follows no call."""
+        roles = {"user": "?", "assistant": "?", "tool": "probe"}
+        text = self._template.tried([{"role": role, "content": said} for role, said in roles.items()])
+        return "tool" if "probe" in text else "user"
+
     def parse(self, context: str, reply: str, tools: Schemas) -> Message:
         """The assistant's message. Without reasoning or calls, its content is the reply as it stands."""
         plain = {"role": "assistant", "content": reply}
@@ -118,7 +144,7 @@ class Format:
             return plain
         try:
             parsed = self._parser(context, reply, tools)
-            calls = [_checked(each["function"]) for each in parsed.get("tool_calls") or ()]
+            calls = [_checked(each, tools) for each in parsed.get("tool_calls") or ()]
         except Exception as error:  # the parsers' errors share no base
             if tools:
                 raise MalformedCall(str(error.__cause__ or error).partition("\n")[0][:200]) from None
@@ -146,7 +172,7 @@ class Format:
         if shared < len(context):  # the cue opens or closes the reasoning, which a past reply lacks
             shared = max(context.rfind("<", 0, shared + 1), 0)
         text = whole[shared:]
-        for stop in self._stops:
+        for stop in self.stops:
             text = text.partition(stop)[0]
         return (context[:shared], text) if call["function"]["name"] in text else None
 
@@ -155,26 +181,33 @@ class Format:
         own = getattr(self._template.tokenizer, "response_template", None)
         if own:
             return _with_transformers(own)
-        if not (written := self.written(_PROBE, [_PROBE_SCHEMA], {})):
+        if not (written := self._probed):
             return None
         for name in _FORMATS:
             self._parser = _built_in(name, self._template)
             try:
-                if self.parse(*written, [_PROBE_SCHEMA]).get("tool_calls") == [_PROBE]:
+                calls = self.parse(*written, [_PROBE_SCHEMA]).get("tool_calls", ())
+                if [call["function"] for call in calls] == [_PROBE["function"]]:
                     return self._parser
             except MalformedCall:
                 continue
         return None
 
 
-def _checked(function: dict[str, Any]) -> dict[str, Any]:
+def _checked(given: dict[str, Any], tools: Schemas) -> dict[str, Any]:
+    """The call in OpenAI's form. It has an id only if the model has written one."""
+    function = given["function"]
     name, arguments = function["name"], function.get("arguments") or {}
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("a call needs a name, and an object of arguments")
+    schemas = (tool.get("function", tool) for tool in tools)
+    schema: dict[str, Any] = next((each for each in schemas if each.get("name") == name), {})
+    arguments = typed(arguments, schema.get("parameters") or {})
     if nested_deeper(arguments, MAX_ARGUMENT_DEPTH):
         raise ValueError(f"its arguments are nested more than {MAX_ARGUMENT_DEPTH} levels deep")
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    call |= {"id": given["id"]} if given.get("id") else {}
     # Python reads NaN and half a character from JSON, which no tokenizer or other reader would take.
     return json.loads(json.dumps(call, ensure_ascii=False, allow_nan=False).encode())
 
@@ -189,22 +222,86 @@ def _named(name: str, template: ChatTemplate) -> Parser:
             raise UserError(f"agent.format: cannot use {name} as a response_template: {error}") from None
     if name not in (names := vllm_parser_names()):
         raise UserError(f"agent.format: give a JSON file, or one of {', '.join(sorted({*_FORMATS, *names}))}")
-    return lambda context, reply, tools: parse_with_vllm(name, template.tokenizer, reply, tools)
+    return partial(_with_vllm, name, template)
+
+
+def _with_vllm(name: str, template: ChatTemplate, context: str, reply: str, tools: Schemas) -> Message:
+    """vLLM's parsers of calls expect the reasoning to have been taken off."""
+    opening, reasoning, answer = _THINK["open"], "", reply
+    is_open = context.rstrip().endswith(opening) or reply.lstrip().startswith(opening)
+    if is_open and _knows_reasoning(template, opening):
+        reasoning, _, answer = reply.lstrip().removeprefix(opening).partition(_THINK["close"])
+    parsed = parse_with_vllm(name, template.tokenizer, answer, tools)
+    return parsed | {"content": parsed["content"].strip(), "reasoning_content": reasoning.strip()}
+
+
+def _knows_reasoning(template: ChatTemplate, opening: str) -> bool:
+    """To a template that knows none, such as Qwen2.5's, `<think>` is content like any other."""
+    return any(word in template.source for word in (opening, "</think>", *REASONING))
 
 
 def _built_in(name: str, template: ChatTemplate) -> Parser:
     call, reasoning = _FORMATS[name]
     fields = {"tool_calls": {"content": "json", "repeats": True} | call}
-    # To a template that knows no reasoning, such as Qwen2.5's, `<think>` is content like any other.
-    if any(word in template.source for word in (reasoning["open"], "</think>", *REASONING)):
+    if _knows_reasoning(template, reasoning["open"]):
         fields["reasoning_content"] = reasoning
     fields["content"] = {"repeats": True, "join": "\n"}
     parse = _with_transformers({"start_anchor_pattern": "^", "fields": fields})
-    # Of the context, only reasoning that the cue has opened matters.
     opening = reasoning["open"]
-    return lambda context, reply, tools: parse(opening * context.rstrip().endswith(opening), reply, tools)
+
+    def parse_reply(context: str, reply: str, tools: Schemas) -> Message:
+        # Of the context, only reasoning that the cue has opened matters.
+        parsed = parse(opening * context.rstrip().endswith(opening), reply, tools)
+        if name not in _FINISHES or not parsed.get("tool_calls"):
+            return parsed
+        answer = reply.replace(parsed.get("reasoning_content") or "", "", 1)
+        return _FINISHES[name](parsed, answer)
+
+    return parse_reply
 
 
 def _with_transformers(response_template: dict[str, Any]) -> Parser:
+    """It is not told the tools, by which transformers 5.17 would make `"None"` null even for a text."""
     parse = partial(parse_response, response_template=load_response_template(response_template))
-    return lambda context, reply, tools: parse(reply, prefix=context, tools=tools)
+    return lambda context, reply, tools: parse(reply, prefix=context)
+
+
+def _with_every_tag(call_tags: list[str], argument_tags: list[str], parsed: Message, answer: str) -> Message:
+    """The parser skips what it cannot match, and the tool would then run with other arguments."""
+    calls = parsed["tool_calls"]
+    arguments = sum(len(call["function"]["arguments"] or ()) for call in calls)
+    for tag, expected in (
+        dict.fromkeys(call_tags, len(calls)) | dict.fromkeys(argument_tags, arguments)
+    ).items():
+        if answer.count(tag) != expected:
+            raise ValueError("a tag is not closed, or stands twice in one call")
+    return parsed
+
+
+def _with_written_ids(parsed: Message, answer: str) -> Message:
+    calls, ids = parsed["tool_calls"], re.findall(rf"\[CALL_ID\]({_MISTRAL_ID})\[ARGS\]", answer)
+    if len(ids) != len(calls):
+        return parsed
+    return parsed | {"tool_calls": [call | {"id": own} for call, own in zip(calls, ids, strict=True)]}
+
+
+def _from_lists(parsed: Message, answer: str) -> Message:
+    functions = [function for listed in parsed["tool_calls"] for function in listed]
+    ids = [each["id"] if re.fullmatch(_MISTRAL_ID, str(each.get("id"))) else None for each in functions]
+    return parsed | {
+        "tool_calls": [{"id": own, "function": x} for x, own in zip(functions, ids, strict=True)]
+    }
+
+
+def _without_channels(parsed: Message, answer: str) -> Message:
+    return parsed | {"content": _COMMENTARY.sub("", parsed.get("content") or "").strip()}
+
+
+# What a `response_template` cannot say. Each gets a message with calls, and the reply without its reasoning.
+_FINISHES: dict[str, Callable[[Message, str], Message]] = {
+    "qwen3_xml": partial(_with_every_tag, ["<function=", "</function>"], ["<parameter="]),
+    "glm": partial(_with_every_tag, ["</tool_call>"], ["<arg_key>", "<arg_value>"]),
+    "mistral": _with_written_ids,
+    "mistral_nemo": _from_lists,
+    "harmony": _without_channels,
+}

@@ -4,6 +4,7 @@ Mostly that is the rest of the template's text for the finished conversation. Bu
 a conversation's past: some cut a reply's reasoning, or begin it otherwise than their generation prompt does.
 """
 
+import re
 from collections.abc import Callable
 
 from models.errors import UserError
@@ -14,13 +15,14 @@ from workers.batch import common_length
 type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
 
 OPEN, CLOSE = "<think>", "</think>"
+_FIRST_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")
 
 
 def reply_text(message: Message, context: str, render: Render) -> str:
     """The text that follows `context`, with the message's reasoning and the template's ending."""
     reasoning, answer = _reasoning_and_answer(message)
     if reasoning is None:
-        reply = _without_reasoning(message, context, render)
+        reply = _as_written(message, context, render)
         if context.rstrip().endswith(OPEN) and CLOSE not in reply:  # or the answer would pass for reasoning
             return "\n" * context.endswith("\n") + f"{CLOSE}\n\n{reply}"
         return reply
@@ -48,6 +50,17 @@ def reply_text(message: Message, context: str, render: Render) -> str:
         written = written.lstrip().removeprefix(OPEN)
         written = written.lstrip("\n") if context.endswith("\n") else written
     return written + _around_content(answer, render)[1]
+
+
+def _as_written(message: Message, context: str, render: Render) -> str:
+    """The reply with all of its content, though the template may cut reasoning under tags of its own."""
+    reply, content = _without_reasoning(message, context, render), message["content"]
+    if "".join(content.split()) in "".join(reply.split()):
+        return reply
+    marked = _without_reasoning(message | {"content": PLACEHOLDER}, context, render)
+    if (tag := _FIRST_TAG.match(content)) and context.rstrip().endswith(tag[1]):  # the cue has opened it
+        content = content[tag.end() :].lstrip("\n" * context.endswith("\n"))
+    return marked.replace(PLACEHOLDER, content)
 
 
 def _without_reasoning(message: Message, context: str, render: Render) -> str:

@@ -13,6 +13,8 @@ from rlhf.chat.plain import from_json
 
 type Variables = Mapping[str, Any]
 
+_QUESTION = {"role": "user", "content": "?"}
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None = None) -> None:
@@ -46,7 +48,10 @@ class ChatTemplate:
                 "Use text, or give one as data.chat_template_kwargs.chat_template"
             )
         if any("tool_calls" in message for message in messages):
-            messages = [self._with_readable_arguments(message) for message in messages]
+            messages = [self._with_writable_calls(message) for message in messages]
+            messages = _with_call_ids(messages) if self._needs_call_ids else messages
+        if variables.get("tools") and not self._takes_bare_schemas:
+            variables = {**variables, "tools": list(map(_wrapped, variables["tools"]))}
         messages = self._in_known_roles(messages)
         try:
             return self._apply(messages, {**variables, **options})
@@ -81,19 +86,22 @@ class ChatTemplate:
         if role not in self._left_out:
             probe = [{"role": role, "content": "probe"}, {"role": "user", "content": "?"}]
             # A template that raises here will refuse the real conversation too, with its own reason.
-            text = "probe" if role in self.source else self._tried(probe) or "probe"
+            is_named = role in self.source if role in ("system", "tool") else self._quotes(role)
+            text = "probe" if is_named else self.tried(probe) or "probe"
             self._left_out[role] = "probe" not in text
         return self._left_out[role]
+
+    def _quotes(self, word: str) -> bool:
+        return f"'{word}'" in self.source or f'"{word}"' in self.source
 
     def _apply(self, messages: Messages, variables: Variables) -> str:
         return self.tokenizer.apply_chat_template(
             messages, tokenize=False, **{**self._variables, **variables}
         )
 
-    def _with_readable_arguments(self, message: Message) -> Message:
-        """A call's arguments may be a mapping or JSON text, and most templates write only one form."""
-
+    def _with_writable_calls(self, message: Message) -> Message:
         def readable(call: dict[str, Any]) -> dict[str, Any]:
+            """Arguments may be a mapping or JSON text, and most templates write only one form."""
             if isinstance(call.get("function"), dict):
                 return call | {"function": readable(call["function"])}
             arguments = call.get("arguments")
@@ -107,8 +115,39 @@ class ChatTemplate:
                 return call | {"arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
             return call
 
-        calls = message.get("tool_calls")
-        return message | {"tool_calls": list(map(readable, calls))} if calls else message
+        if not (calls := message.get("tool_calls")):
+            return message
+        if len(calls) > 1 and self._drops_later_calls:
+            raise UserError(
+                "the chat template writes only one of a message's tool_calls; give each a message"
+            )
+        if message.get("thinking") and message["content"] and self._takes_one_text_beside_calls:
+            message = message | {"thinking": f"{message['thinking']}\n{message['content']}", "content": ""}
+        return message | {"tool_calls": list(map(readable, calls))}
+
+    @cached_property
+    def _drops_later_calls(self) -> bool:
+        text = self.tried([_QUESTION, _calling("first_probe", "second_probe")])
+        return "first_probe" in text and "second_probe" not in text
+
+    @cached_property
+    def _takes_one_text_beside_calls(self) -> bool:
+        """gpt-oss's refuses a call with both reasoning and a sentence for the user."""
+        reply = _calling("f") | {"thinking": "?"}
+        return bool(self.tried([_QUESTION, reply])) and not self.tried([_QUESTION, reply | {"content": "?"}])
+
+    @cached_property
+    def _needs_call_ids(self) -> bool:
+        call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+        reply = _calling() | {"tool_calls": [call]}
+        bare: Messages = [_QUESTION, reply, {"role": "tool", "content": "probe"}]
+        return "probe" not in self.tried(bare) and "probe" in self.tried(_with_call_ids(bare))
+
+    @cached_property
+    def _takes_bare_schemas(self) -> bool:
+        """As ShareGPT's data has them, without OpenAI's `{"type": "function", "function": ...}`."""
+        schema = {"name": "probe", "description": "?", "parameters": {"type": "object", "properties": {}}}
+        return "probe" in self.tried([_QUESTION], tools=[schema])
 
     @cached_property
     def _writes_text_arguments(self) -> bool:
@@ -121,12 +160,36 @@ class ChatTemplate:
 
     def _with_a_call(self, arguments: object) -> str:
         """The text of a conversation with one tool call, or none if the template raises."""
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return self._tried([{"role": "user", "content": "?"}, reply])
+        return self.tried([_QUESTION, _calling("f", arguments=arguments)])
 
-    def _tried(self, messages: Messages) -> str:
+    def tried(self, messages: Messages, **variables: Any) -> str:
+        """The text of a made-up conversation, or the empty text if the template raises."""
         try:
-            return self._apply(messages, {})
+            return self._apply(messages, variables)
         except Exception:
             return ""
+
+
+def _calling(*names: str, arguments: object = None) -> Message:
+    functions = [{"name": name, "arguments": arguments or {}} for name in names]
+    calls = [{"id": "123456789", "type": "function", "function": function} for function in functions]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _wrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": schema} if "name" in schema else schema
+
+
+def _with_call_ids(messages: Messages) -> Messages:
+    """Each call without an id gets one, and the results that follow answer the calls in their order."""
+    numbered: Messages = []
+    unanswered: list[dict[str, Any]] = []
+    for place, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            calls = [{"id": f"{place:06}{at:03}"} | call for at, call in enumerate(calls)]  # Mistral's length
+            message, unanswered = message | {"tool_calls": calls}, list(calls)
+        elif message["role"] == "tool" and unanswered and "tool_call_id" not in message:
+            call = unanswered.pop(0)
+            message = {"tool_call_id": call["id"], "name": call.get("function", call).get("name")} | message
+        numbered.append(message)
+    return numbered

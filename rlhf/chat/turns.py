@@ -13,6 +13,9 @@ from rlhf.chat.replies import reply_text
 from rlhf.chat.template import ChatTemplate, Variables
 from rlhf.chat.turn_ends import TurnEnds
 
+# False or 0 for a turn that is only context, as OpenAI, ms-swift, Axolotl and slime write it.
+_LOSS_MARKS = ("weight", "loss", "train", "training", "step_loss_mask")
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -48,6 +51,7 @@ def transcripts_of(
             return whole if last is messages[-1] else template.render([*messages[:index], last], variables)
 
         context = template.render(messages[:index], variables, add_generation_prompt=True)
+        _require_shown(messages[:index], variables, template)
         reply = reply_text(messages[index], context, render)
         _require_calls(messages[index], reply)
         return context, reply
@@ -70,7 +74,9 @@ def transcripts_of(
         transcripts.append(Transcript(text, [*earlier, (len(context), len(text))]))
 
     if not transcripts:
-        raise UserError("every assistant message has the weight 0, so the row has nothing to train")
+        raise UserError(
+            "every assistant message has the weight 0 or the like, so the row has nothing to train"
+        )
     # Where it can be, the last text is that of `apply_chat_template`, with what follows the last reply.
     if whole.startswith(transcripts[-1].text):
         transcripts[-1] = Transcript(whole, transcripts[-1].trained)
@@ -78,10 +84,20 @@ def transcripts_of(
 
 
 def _is_left_out(message: Message) -> bool:
-    """By `weight`, as in OpenAI's fine-tuning files."""
-    if (weight := message.get("weight", 1)) not in (0, 1):
-        raise UserError(f"a message's weight must be 0 or 1, not {weight!r:.40}")
-    return not weight
+    marks = {name: message[name] for name in _LOSS_MARKS if name in message}
+    for name in (name for name in marks if marks[name] not in (0, 1)):
+        raise UserError(f"a message's {name} must be 0 or 1, not {marks[name]!r:.40}")
+    return not all(marks.values())
+
+
+def _require_shown(context: Messages, variables: Variables, template: ChatTemplate) -> None:
+    """A template may know a role, and still drop it in some places, such as a result that follows no call."""
+    for index in reversed(range(1, len(context))):
+        if (role := context[index]["role"]) == "assistant":
+            return
+        marked = [*context[:index], context[index] | {"content": "probe7c1e"}, *context[index + 1 :]]
+        if role != "user" and "probe7c1e" not in template.prompt(marked, variables):
+            raise UserError(f"the chat template leaves out message {index + 1}, whose role is {role!r}")
 
 
 def _trained_within(transcript: Transcript, context: str, ends: TurnEnds) -> list[tuple[int, int]]:

@@ -92,7 +92,7 @@ def _message(given: Any, column: str) -> Message:
     if not calls and (call := from_json(find(given, "function_call", None))):  # OpenAI's older form
         calls = [{"type": "function", "function": call}]
     if isinstance(content, list) and all(map(_is_text, map(from_json, content))):
-        content = "".join(find(from_json(part), "text") for part in content)
+        content = "".join(_text_in(from_json(part)) for part in content)
     if not isinstance(role, str) or not (isinstance(content, str) or calls):
         raise UserError(f"a message in {column!r} needs a role and text as its content: {given!r:.120}")
     # Templates test for a key's presence, so `"tool_calls": null` must mean what no such key means.
@@ -106,7 +106,11 @@ def _message(given: Any, column: str) -> Message:
 
 
 def _is_text(part: Any) -> bool:
-    return isinstance(find(part, "text"), str) and "text" in str(find(part, "type", None) or "text")
+    return isinstance(_text_in(part), str) and "text" in str(find(part, "type", None) or "text")
+
+
+def _text_in(part: Any) -> Any:
+    return find(part, "text", find(part, "value"))
 
 
 @lru_cache(maxsize=64)

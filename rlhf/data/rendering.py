@@ -73,6 +73,9 @@ def variables_of(row: Row, template: ChatTemplate, with_tools: bool = True) -> d
     if not (is_blank(own) or isinstance(own, dict)):
         raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
     variables = {name: value for name, value in (own or {}).items() if value is not None}
+    thinks = from_json(str(find(row, "enable_thinking", None)).lower())  # a column of verl's
+    if thinks in (0, 1) and "enable_thinking" in template.source:
+        variables = {"enable_thinking": bool(thinks)} | variables
     if with_tools and find(row, "tools", None):
         if "tools" not in template.source:
             template.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")

@@ -84,7 +84,11 @@ def _reading_the_policy(key: str, path: str, policy: Policy, weights: bool) -> R
     if has_head_of_its_own(architecture, folder):
         architecture.tie_word_embeddings = False  # as transformers does
     # `rlhf plan` has no tokenizers.
-    if policy.tokenizer and load_tokenizer(folder, key).get_vocab() != policy.tokenizer.get_vocab():
+    # Further tokens of its own do no harm: it is only given the policy's.
+    if (
+        policy.tokenizer
+        and policy.tokenizer.get_vocab().items() - load_tokenizer(folder, key).get_vocab().items()
+    ):
         raise UserError(
             f"{key}: {path} has another tokenizer than the policy, whose tokens it must read. Choose a model "
             "with the same vocabulary"

@@ -89,6 +89,13 @@ def test_a_cut_tail_is_weighted_by_the_mass_that_is_kept(cluster, task, tmp_path
     assert row["rollout/truncation_gap"] == pytest.approx(-torch.stack(masses).log().mean().item(), abs=1e-4)
 
 
+def test_a_teacher_may_have_further_tokens(task, tiny, tmp_path):
+    teacher, tokenizer = shutil.copytree(tiny(vocab_size=70), tmp_path / "teacher"), tiny_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(teacher)
+    assert Environment(load_config(distilling(task, teacher))).spec.roles["teacher"].folder == teacher
+
+
 def test_a_teacher_that_cannot_read_the_samples_is_refused(task, tiny, tmp_path):
     other = shutil.copytree(tiny(), tmp_path / "other")
     tiny_tokenizer([f"x{index}" for index in range(55)]).save_pretrained(other)

@@ -403,3 +403,11 @@ def test_the_overlong_penalty_keeps_its_weight_against_the_graders_range(
     penalised = f"{DAPO} +{OVERLONG}.len=64 +reward.reward_kwargs.max_resp_len=512"
     arguments, _ = translate(f"A.model.path=m data.train_files={rows} {penalised}")
     assert_settings(arguments, {"reward.length_penalty": penalty})
+
+
+def test_a_tool_format_is_mapped_and_an_unknown_format_or_script_is_named(translate, capsys):
+    given = f"A.model.path=m {TURNS}.enable=True {TURNS}.tool_config_path=t.yaml {TURNS}.format="
+    assert "agent.format=kimi_k2" in translate(given + "kimi")[0]
+    assert "multi_turn.format" in translate(given + "own")[1].partition("# Unsupported")[2]
+    assert main(["from-verl", "torchrun", "--nnodes=1", "-m", "own.trainer", "model.path=m"]) == 2
+    assert "own.trainer" in "".join(capsys.readouterr())

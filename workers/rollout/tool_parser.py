@@ -20,7 +20,10 @@ def parse_with_vllm(name: str, tokenizer: Any, text: str, tools: list[dict[str, 
         text, request
     )
     calls = [
-        {"function": {"name": call.function.name, "arguments": json.loads(call.function.arguments)}}
+        {
+            "id": call.id if call.id in text else None,  # any other is random
+            "function": {"name": call.function.name, "arguments": json.loads(call.function.arguments)},
+        }
         for call in found.tool_calls
     ]
     return {"content": found.content or "", "tool_calls": calls}

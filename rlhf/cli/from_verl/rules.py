@@ -33,7 +33,8 @@ _PRESETS = {
 }
 _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
-_TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml"}
+_TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml", "kimi": "kimi_k2"}
+_TOOL_FORMATS |= {name: name for name in ("hermes", "gemma4", "glm")}
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _REWARD_MANAGERS = ("naive", "batch", "prime", "dapo", "gdpo")  # they call the function as we do
 _SEGMENTS = 4  # verl interrupts a response whenever the clock says so
@@ -144,7 +145,7 @@ def agent(verl: Translation) -> None:
     limits = verl[replies], verl[results] and verl[results] + 1, verl["data.max_response_length"]
     verl.put("agent.max_turns", min(filter(None, limits)), replies, results)
     verl.put("agent.max_reply_tokens", max(verl[length], 8), length)
-    verl.put("agent.format", _TOOL_FORMATS.get(verl[format_], verl[format_]), format_)
+    verl.choose("agent.format", format_, _TOOL_FORMATS)
     verl.notes.append("verl cuts a tool's result by characters. Here the same number counts tokens.")
     verl.notes.append("Every row gets the tools here, unless its agent_name is single_turn_agent.")
 

@@ -105,6 +105,9 @@ class Translation:
 def _without_launcher(arguments: Sequence[str]) -> list[str]:
     """Leave out what starts verl's script, such as `uv run` or `torchrun`, but keep torchrun's GPU count."""
     start = next((at for at, each in enumerate(arguments) if _SCRIPT.fullmatch(each)), 0)
+    if not start and "-m" in arguments[:-1]:
+        module = arguments[arguments.index("-m") + 1]
+        raise UserError(f"the script {module} is unsupported. To translate its overrides, give them alone")
     launcher = " ".join(arguments[:start])
     counts = {key: re.search(rf"{option}[= ](\d+)( |$)", launcher) for key, option in _TORCHRUN.items()}
     overrides = [each for each in arguments[:start] if re.match(r"\+*\w+\.[\w.]+=", each)]

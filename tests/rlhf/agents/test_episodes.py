@@ -139,7 +139,8 @@ def mcp_config(folder):
 def tools(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
     schema = {"type": "function", "function": {"name": "check", "description": "?", "parameters": {}}}
-    config = {"class_name": "for_verl.Check", "config": {"type": "native"}, "tool_schema": schema}
+    own = {"type": "native", "key": "${oc.env:SEARCH_API_KEY}"}
+    config = {"class_name": "for_verl.Check", "config": own, "tool_schema": schema}
     (folder / "verl.yaml").write_text(json.dumps({"tools": [config]}))
     entries = f"[{PLUGINS}/tools.py,{mcp_config(folder)},verl.yaml,{PLUGINS}/for_verl.py]"
     rewards = f"reward.fn=[{PLUGINS}/rewards.py:as_verl,{PLUGINS}/rewards.py:as_trl]"
@@ -292,7 +293,7 @@ def test_metrics_are_means_for_an_episode(tools):
         name.removeprefix("val/agent/"): value * len(TOOL_SCRIPTS) for name, value in tools.metrics.items()
     }
     expected = {"turns": 29, "tool_calls": 19, "tool_errors": 7, "tool_timeouts": 2, "unknown_tools": 1}
-    expected |= {"malformed_calls": 1, "tool/add/calls": 4, "tool/add/errors": 2, "failed": 0}
+    expected |= {"malformed_calls": 1, "tool/add/calls": 4, "tool/add/errors": 2, "failed": 0, "branches": 0}
     assert {name: totals[name] for name in expected} == pytest.approx(expected)
     assert tools.metrics["val/agent/tool/hang/seconds"] >= 2
     assert 0 < tools.metrics["val/agent/tokens_saved"] < 1

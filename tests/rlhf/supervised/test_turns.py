@@ -242,3 +242,60 @@ def test_check_shows_each_sequence_of_a_pair_and_truncation_keeps_those_that_fit
         assert main(["check", "dpo", *given, *cut]) == 0
         shown = [line for line in capsys.readouterr().out.splitlines() if line in lines]
         assert shown == [line for line in lines if not (cut and line == second)]
+
+
+def trained(overrides, text, **row):
+    return sequences(SFT(load_config(overrides(text, row), command="sft")))
+
+
+@pytest.mark.parametrize("mark", ["loss", "train", "training", "step_loss_mask"])
+def test_other_trainers_marks_leave_a_turn_out(overrides, mark):
+    messages = [each | {mark: False} if each["content"] == "b" else each for each in TWO_TURNS]
+    assert trained(overrides, PLAIN, messages=messages) == [
+        "<user>a<assistant>b<end><user>c<assistant>⟦d<end>⟧"
+    ]
+
+
+def test_a_column_switches_reasoning_off(overrides):
+    text = template(cue="{% if enable_thinking is false %}!{% endif %}")
+    assert trained(overrides, text, messages=chat("a", "b"), enable_thinking=False) == [
+        "<user>a<assistant>!⟦b<end>⟧"
+    ]
+
+
+@pytest.mark.parametrize(("cue", "start"), [("", "⟦[R]"), ("[R]", "[R]⟦")])
+def test_reasoning_under_a_templates_own_tags_is_trained(overrides, cue, start):
+    text = template("{{ m.content.split('[/R]')[-1] }}<end>", cue=cue)
+    assert trained(overrides, text, messages=chat("a", "[R]x[/R]b")) == [
+        f"<user>a<assistant>{start}x[/R]b<end>⟧"
+    ]
+
+
+CALL = {"function": {"name": "f", "arguments": {}}}
+FIRST_CALL = (
+    "{% for m in messages if m.role in ('user', 'assistant') or (m.role == 'tool' and m.tool_call_id) %}"
+    "<{{ m.role }}>{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}<end>{% endfor %}"
+    "{{ '<assistant>' * add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("turn", "named"),
+    [
+        ({"role": "tool_call", "content": "{}"}, "'tool_call'"),
+        ({"role": "tool", "content": "12"}, "message 2"),
+        ({"role": "assistant", "tool_calls": [CALL, CALL]}, "tool_calls"),
+    ],
+)
+def test_a_turn_that_the_template_would_leave_out_is_refused(overrides, turn, named):
+    with pytest.raises(UserError, match=f"line 1: .*{named}"):
+        trained(overrides, FIRST_CALL, messages=[TWO_TURNS[0], turn, TWO_TURNS[1]])
+
+
+def test_sharegpts_bare_schemas_and_calls_without_ids_are_trained(overrides):
+    text = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" + FIRST_CALL
+    said = {"human": [{"type": "text", "value": "a"}], "function_call": json.dumps(CALL["function"])}
+    turns = [{"from": who, "value": what} for who, what in (said | {"observation": "12", "gpt": "b"}).items()]
+    assert trained(overrides, text, conversations=turns, tools=json.dumps([{"name": "f"}])) == [
+        "f;<user>a<end><assistant>⟦f<end>⟧<tool>12<end><assistant>⟦b<end>⟧"
+    ]

@@ -14,6 +14,7 @@ class Check(BaseTool):
         return instance_id, response
 
     async def execute(self, instance_id, parameters, **kwargs):
+        assert kwargs["agent_data"].messages[-1]["role"] == "assistant" and len(self.config["key"]) == 16
         is_right = parameters["answer"] == self.truths[instance_id]
         return ToolResponse(text="right" if is_right else "wrong"), 0.5 * is_right, {}
 
