@@ -39,6 +39,9 @@ class Batch:
     per_response: Columns = field(default_factory=dict)  # each (responses, ...)
     unit: int = 1  # so many consecutive responses of one prompt are never separated; 2 for pairs
     per_prompt_token: Columns = field(default_factory=dict)  # each (prompt tokens, ...)
+    # What else the controller knows of each response, or None for one that it has not sampled. It is empty
+    # if there is nothing. It follows `select` and `concatenate`, and is never pickled or sent to a worker.
+    episodes: tuple[Any, ...] = field(default=(), repr=False)
 
     @staticmethod
     def of(prompts: Sequence[Ids], responses: Sequence[Ids], group: Ids, unit: int = 1) -> "Batch":
@@ -72,6 +75,7 @@ class Batch:
             joined([batch.per_response for batch in batches]),
             first.unit,
             joined([batch.per_prompt_token for batch in batches]),
+            tuple(each for batch in batches for each in batch.episodes or [None] * len(batch)),
         )
 
     def __len__(self) -> int:
@@ -144,6 +148,7 @@ class Batch:
             {name: column[rows] for name, column in self.per_response.items()},
             self.unit,
             {name: take_prompts(column) for name, column in self.per_prompt_token.items()},
+            self.episodes and tuple(self.episodes[row] for row in rows.tolist()),
         )
 
     def to(self, device: torch.device) -> "Batch":
@@ -154,7 +159,7 @@ class Batch:
         return _from_arrays, tuple(_convert(self._fields(), Tensor.numpy))
 
     def _fields(self) -> list[Any]:
-        return [getattr(self, name) for name in self.__dataclass_fields__]
+        return [getattr(self, name) for name in self.__dataclass_fields__ if name != "episodes"]
 
 
 def _from_arrays(*fields: Any) -> Batch:

@@ -5,6 +5,7 @@ and use NumPy where torch would first build an index for every token.
 """
 
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 import torch
@@ -51,6 +52,7 @@ def compact(batch: Batch, mask: Tensor) -> Batch:
         group=batch.group[rows],
         per_token={name: torch.from_numpy(column.numpy()[keep]) for name, column in batch.per_token.items()},
         per_response={name: column[rows] for name, column in batch.per_response.items()},
+        episodes=tuple(compress(batch.episodes, rows.tolist())),
     )
 
 
