@@ -26,7 +26,7 @@ from rlhf.cli.from_verl.command import from_verl
 from rlhf.cli.plan.workload import planned_spec
 from rlhf.config.loading import SCHEMAS, load
 from rlhf.config.schemas import PlanConfig
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from tests.tiny import BOS, EOS, tiny_tokenizer
 from workers.layout import check_layout
 from workers.memory.choice import choose
@@ -63,7 +63,7 @@ def check_command(command: str, overrides: list[str]) -> None:
     overrides = [each for each in overrides if not each.startswith(("run.trackers=", "run.project="))]
     config: Any = load(SCHEMAS[command], overrides)
     if command == "eval":  # which `rlhf check` does not take, so these are the checks that it starts with
-        check_layout(Environment(config, weights=False, training=False).spec, config.cluster.workers)
+        check_layout(Job.of(config, weights=False, training=False).spec, config.cluster.workers)
     else:
         (check_supervised if command == "sft" else check).check(config)
 

@@ -44,10 +44,10 @@ class Workers:
             )
         self._method = PPO(config)  # for all but its loop
         self._method.callbacks.refuse_rollout_hooks("a loop of your own has the prompts and the batch itself")
-        self._environment = self._method.environment
-        plugins = partial(self._environment.running, steps=config.run.steps or 0)
-        self._session = Session(config, self._environment.spec, plugins, command=False)
-        self.tokenizer = self._environment.policy.tokenizer
+        self._job = self._method.job
+        plugins = partial(self._job.running, steps=config.run.steps or 0)
+        self._session = Session(config, self._job.spec, plugins, command=False)
+        self.tokenizer = self._job.policy.tokenizer
         self.folder = self._session.folder.home
         self._present: Step | None = None  # within `steps`
         self._is_used = False
@@ -58,7 +58,7 @@ class Workers:
             self._workers = workers = stack.enter_context(self._session.workers())
             self._stack = stack.pop_all()
         self._trainers, self._weights = workers.trainers, workers.weights
-        self._rollouts = RolloutStream(self._environment, workers)
+        self._rollouts = RolloutStream(self._job, workers)
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -107,7 +107,7 @@ class Workers:
         """`batch.prompts` rows of `data.train`, in the seed's order. Steps count from 1."""
         count, start = self._config.batch.prompts, self._method.start
         cursor = max(start.cursor + (step - 1 - start.step) * count, 0)
-        return self._environment.prompts.take(cursor, count, self._config.run.seed)
+        return self._job.prompts.take(cursor, count, self._config.run.seed)
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""
@@ -119,7 +119,7 @@ class Workers:
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""
-        rewards = self._environment.rewards
+        rewards = self._job.rewards
         talks = self._rollouts.conversations(batch)
         with self._step.timed("reward"):
             scores = rewards.score(prompts, batch, step, self._rollouts.classify, conversations=talks)
@@ -151,7 +151,7 @@ class Workers:
 
     def export(self, folder: str | Path) -> None:
         """The actor in Hugging Face format, into a new folder."""
-        description = self._environment.policy.description(self._trainers.dtype)
+        description = self._job.policy.description(self._trainers.dtype)
         with files.publishing(files.vacant(folder, "folder")) as unfinished:
             self._trainers.export("actor", description, unfinished).result()
 
@@ -162,7 +162,7 @@ class Workers:
         return self._held(role, trained=True)
 
     def _held(self, role: str, trained: bool = False) -> str:
-        roles = [name for name, each in self._environment.spec.roles.items() if each.optimizer or not trained]
+        roles = [name for name, each in self._job.spec.roles.items() if each.optimizer or not trained]
         if role not in roles:
             raise UserError(
                 f"the workers {'train' if trained else 'hold'} {', '.join(roles)}, not {role!r}. A reference "

@@ -9,7 +9,7 @@ from rlhf import console
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.rollout.stream import RolloutStream
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.checkpoints import newest_of
@@ -39,12 +39,12 @@ class PPO(Method):
         if checkpoint := newest_of(config.run.dir):
             config = with_earlier_defaults(config, checkpoint.identity)
         self.algorithm = Algorithm.of(config)
-        self.environment = env = Environment(config)
-        super().__init__(config, env.policy, env.spec, env.prompts, env.val_prompts, config.batch.prompts)
+        self.job = job = Job.of(config)
+        super().__init__(config, job.policy, job.spec, job.prompts, job.val_prompts, config.batch.prompts)
 
     def loop(self, workers: Deployment, steps: Steps) -> None:
         trainers, weights = workers.trainers, workers.weights
-        rollouts = RolloutStream(self.environment, workers, self.callbacks)
+        rollouts = RolloutStream(self.job, workers, self.callbacks)
 
         for step in steps(rollouts.validate):
             with rollouts.take(step) as (prompts, batch):  # with rollout.lag, the engines go on meanwhile
@@ -59,7 +59,7 @@ class PPO(Method):
             step.samples = rollouts.rows(
                 prompts, self.algorithm.as_trained(batch), self.config.run.logged_samples
             )
-        if not self.callbacks.keeps_any(self.environment.prompts):
+        if not self.callbacks.keeps_any(self.job.prompts):
             console.say("keep_prompt leaves no prompt to train on, so the run ends")
 
     def _with_model_outputs(self, trainers: TrainerGroup, batch: Batch, step: Step) -> Batch:
@@ -100,13 +100,13 @@ class PPO(Method):
 
     def resume_at(self, progress: Progress) -> None:
         super().resume_at(progress)
-        self.environment.rewards.steps = self.steps
+        self.job.rewards.steps = self.steps
 
     def is_finished(self, progress: Progress) -> bool:
-        return super().is_finished(progress) or not self.callbacks.keeps_any(self.environment.prompts)
+        return super().is_finished(progress) or not self.callbacks.keeps_any(self.job.prompts)
 
     @contextmanager
     def running(self, logs: Path) -> Iterator[None]:
-        with self.environment.running(logs, self.steps):
-            try_rewards(self.environment)
+        with self.job.running(logs, self.steps):
+            try_rewards(self.job)
             yield

@@ -4,6 +4,7 @@ import os
 import queue
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
@@ -78,30 +79,30 @@ class _Playing:
 
 
 class Agents:
-    def __init__(self, setup: Setup, log: Path | None) -> None:
-        settings, self._switchboard = setup.settings, Switchboard()
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
         self._playing: dict[int, _Playing] = {}  # by the task's number
         self._decoding: dict[int, _Call] = {}  # by the number that the engines know
         self._paused: dict[int, list[_Call]] = {}  # until a later round, by the task's number
         self._allowances: dict[int, int] = {}  # of this round's episodes that have not ended
         self._running: set[int] = set()  # those of them without a paused call
+
+    @contextmanager
+    def running(self, log: Path | None, live_rewards: tuple[int, ...]) -> Iterator[None]:
+        """Start the agent's processes for this block."""
+        settings = self._setup.settings
         places = [
             entry.partition(":")[0] for entry in (settings.fn, settings.env, *settings.tool_entries) if entry
         ]
-        setup = replace(setup, address=self._switchboard.address, mcp_tools={})
-        load = partial(load_player, setup)
-        source = Source(next(filter(file_of, places), ""), load, _EPISODE_LIMIT_S, "a day", spread=True)
         size = settings.processes or min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
-        try:
-            self._pool = Pool([source], size, settings.concurrency, log)
-        except BaseException:
-            self._switchboard.close()
-            raise
-        setup.mcp_tools.update(self._pool.descriptions[0])
-
-    def close(self) -> None:
-        self._pool.close()
-        self._switchboard.close()
+        with closing(Switchboard()) as self._switchboard:
+            address = self._switchboard.address
+            setup = replace(self._setup, live_rewards=live_rewards, address=address, mcp_tools={})
+            load = partial(load_player, setup)
+            source = Source(next(filter(file_of, places), ""), load, _EPISODE_LIMIT_S, "a day", spread=True)
+            with closing(Pool([source], size, settings.concurrency, log)) as self._pool:
+                setup.mcp_tools.update(self._pool.descriptions[0])
+                yield
 
     def rehearse(self, task: Task) -> Played:
         """Play one episode with a script in the model's place. One that fails has no tree."""

@@ -14,9 +14,9 @@ from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
+from rlhf.job import Job
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.summary import show_scores
-from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import batch_of_trees
 from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
@@ -31,38 +31,38 @@ def check(config: Config) -> None:
     """`rlhf check`: what `train` checks first, shown in words, with no Ray, weights or GPU."""
     Algorithm.of(config)
     Callbacks(config)
-    environment = Environment(config, weights=False)
-    workers = config.cluster.workers or count_workers(environment.spec, config.cluster)
-    check_layout(environment.spec, workers)
+    job = Job.of(config, weights=False)
+    workers = config.cluster.workers or count_workers(job.spec, config.cluster)
+    check_layout(job.spec, workers)
     RunFolder(config.run)
     require_clients(config.run)
 
-    for key, prompts in ("data.train", environment.prompts), ("data.val", environment.val_prompts):
+    for key, prompts in ("data.train", job.prompts), ("data.val", job.val_prompts):
         if prompts:
             console.say(f"{key}: {_lengths(prompts)}")
-    first = environment.prompts[0]
+    first = job.prompts[0]
     console.say(f"\nThe prompt of {first.where}, as the model reads it:", "bold")
     console.say(first.text if len(first.text) <= 2000 else f"{first.text[:1000]}\n...\n{first.text[-1000:]}")
     if first.answer is not None:
         console.say(f"Its answer: {first.answer!r:.300}")
 
-    with environment.running(None, config.run.steps or 0):
-        trial = try_rewards(environment)
-        if environment.agents:
-            _show_an_episode(environment)
+    with job.running(None, config.run.steps or 0):
+        trial = try_rewards(job)
+        if job.agents:
+            _show_an_episode(job)
     if trial:
         prompts_tried, batch, scores = trial
         console.say("\nRewards, with a row's answer and then its prompt as the response:", "bold")
         show_scores([prompts_tried[index].where for index in batch.group], scores)
     if config.reward.model:
         console.say("\nreward.model has been read, but not run.")
-    console.say(f"\n{_step_in_words(environment, workers)}\n\nNothing is wrong with the settings.")
+    console.say(f"\n{_step_in_words(job, workers)}\n\nNothing is wrong with the settings.")
 
 
-def _show_an_episode(environment: Environment) -> None:
-    assert environment.agents
-    prompt, tokenizer = environment.prompts[0], environment.policy.tokenizer
-    played = environment.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
+def _show_an_episode(job: Job) -> None:
+    assert job.agents
+    prompt, tokenizer = job.prompts[0], job.policy.tokenizer
+    played = job.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
     if isinstance(grade := played.conversation.grade, Failure):
         raise UserError(f"the agent fails on {prompt.where}: {grade.text}")
     assert played.tree
@@ -80,12 +80,12 @@ def _show_an_episode(environment: Environment) -> None:
             pieces.append(f"\u27e6{text}\u27e7" if trained else text)
     console.say("".join(pieces))
     batch = batch_of_trees([tree], [0]).with_per_response(truncated=torch.tensor([played.truncated]))
-    if not (environment.rewards.functions or played.conversation.grade):
-        if environment.config.reward.model:
+    if not (job.rewards.functions or played.conversation.grade):
+        if job.config.reward.model:
             return
         raise UserError("the episode has no reward. Let the agent give one, or set reward.fn")
-    scores = environment.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
-    require_a_score(scores, environment.config.reward)
+    scores = job.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
+    require_a_score(scores, job.config.reward)
     show_scores([prompt.where], scores)
 
 
@@ -97,16 +97,16 @@ def _lengths(prompts: Prompts) -> str:
     return f"{len(prompts):,} prompts{dropped}. Tokens: {spread}."
 
 
-def _step_in_words(environment: Environment, workers: int) -> str:
+def _step_in_words(job: Job, workers: int) -> str:
     """How a step splits into updates, replicas and micro-batches, and how long the run is."""
-    config, sizes, limit = environment.config, environment.config.batch, environment.sampling.max_tokens
+    config, sizes, limit = job.config, job.config.batch, job.sampling.max_tokens
     per_update, replicas = sizes.mini_batch_prompts, workers // config.parallel.replica_size
-    prompts = [prompt.ids for prompt in environment.prompts.take(0, per_update, config.run.seed)]
+    prompts = [prompt.ids for prompt in job.prompts.take(0, per_update, config.run.seed)]
     group = np.arange(per_update).repeat(sizes.samples_per_prompt)
     longest = Batch.of(prompts, [np.zeros(limit, np.int32)] * len(group), group)
-    budget = environment.spec.micro_tokens_on(torch.cuda.is_available() or config.cluster.device == "cuda")
+    budget = job.spec.micro_tokens_on(torch.cuda.is_available() or config.cluster.device == "cuda")
     parts = max(len(micro_batches(longest.select(rows), budget)) for rows in rank_shares(longest, replicas))
-    steps = config.run.length_in_steps(len(environment.prompts), sizes.prompts)
+    steps = config.run.length_in_steps(len(job.prompts), sizes.prompts)
     return (
         f"A step draws {sizes.prompts} prompts and samples {sizes.samples_per_prompt} responses of up to "
         f"{limit} tokens to each: {sizes.prompts * sizes.samples_per_prompt} samples, on "
@@ -116,6 +116,6 @@ def _step_in_words(environment: Environment, workers: int) -> str:
         f"An update is shared by {replicas} data-parallel replica(s) of {config.parallel.replica_size} "
         f"worker(s). With responses at the limit, each runs {parts} micro-batch(es) "
         f"of up to {budget:,} tokens.\n"
-        f"The workers hold: {', '.join(environment.spec.roles)}. The run has {steps:,} step(s), "
-        f"{steps * sizes.prompts / len(environment.prompts):.2f} epochs of the data."
+        f"The workers hold: {', '.join(job.spec.roles)}. The run has {steps:,} step(s), "
+        f"{steps * sizes.prompts / len(job.prompts):.2f} epochs of the data."
     )

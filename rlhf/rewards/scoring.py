@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -47,12 +46,12 @@ class Rewards:
         user: Mapping[str, Any] = {},
         absent: bool = False,
     ) -> None:
-        self.settings, self.steps, self.absent = settings, steps, absent
+        self.settings, self.log, self.steps, self.absent = settings, log, steps, absent
         self.tokenizer, self.max_response_tokens = tokenizer, max_response_tokens
         self.functions: Functions | None = None
         self.model: RewardModel | None = None
-        self._start_functions = partial(
-            Functions, settings, prompts, log, in_process, bool(agent and agent.env), dict(user)
+        self._start_functions = lambda: Functions(
+            settings, prompts, self.log, in_process, bool(agent and agent.env), dict(user)
         )
         # An agent or an environment may give the whole reward.
         self._needs_graders = not absent and (not (agent and (agent.fn or agent.env)) or has_graders(prompts))

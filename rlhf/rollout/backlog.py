@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from models.errors import UserError
 from rlhf import console
 from rlhf.data.prompts import Prompt
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.rollout.episode import Episode, Group
 from rlhf.rollout.stored import episode_from, stored_episode
 from rlhf.secrets import masked
@@ -34,9 +34,9 @@ class Backlog:
     rounds as there are segments. So no more than so many rounds' prompts wait, which bounds the staleness.
     """
 
-    def __init__(self, environment: Environment, keeps: Callable[[Prompt], bool] = lambda _: True) -> None:
+    def __init__(self, job: Job, keeps: Callable[[Prompt], bool] = lambda _: True) -> None:
         self._keeps = keeps
-        self._config, self._prompts, sampling = environment.config, environment.prompts, environment.sampling
+        self._config, self._prompts, sampling = job.config, job.prompts, job.sampling
         greedy = [replace(sampling, samples=1, temperature=0)] if self._config.algorithm.needs_greedy else []
         self._samplings = [sampling, *greedy]
         self._admitted: list[Admitted] = []  # oldest first

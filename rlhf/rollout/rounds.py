@@ -6,8 +6,8 @@ from dataclasses import replace
 from rlhf import console
 from rlhf.agents.agents import Agents, Stint
 from rlhf.agents.episodes import Task
+from rlhf.job import Job
 from rlhf.rewards.scoring import Grading
-from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Episode, Group
 from rlhf.signals import stop_if_asked
 from workers.rollout.group import EngineGroup, sample_numbers
@@ -16,14 +16,12 @@ from workers.spec import Request
 type Place = tuple[Group, int]  # of a sample
 
 
-def play_round(
-    environment: Environment, engines: EngineGroup, groups: Sequence[Group], tokens: int
-) -> Iterator[list[Place]]:
+def play_round(job: Job, engines: EngineGroup, groups: Sequence[Group], tokens: int) -> Iterator[list[Place]]:
     """Give each unfinished sample at most so many more tokens. Yields the samples as they end."""
     engines.forget()  # what an interrupted call has left
     unfinished = [group for group in groups if not group.has_ended]
-    if environment.agents:
-        endings = _agents_round(environment, environment.agents, engines, unfinished, tokens)
+    if job.agents:
+        endings = _agents_round(job, job.agents, engines, unfinished, tokens)
     else:
         endings = _responses_round(engines, unfinished, tokens)
     total = sum(len(group.unfinished) for group in unfinished)
@@ -69,12 +67,12 @@ def _responses_round(engines: EngineGroup, groups: Sequence[Group], tokens: int)
 
 
 def _agents_round(
-    environment: Environment, agents: Agents, engines: EngineGroup, groups: Sequence[Group], tokens: int
+    job: Job, agents: Agents, engines: EngineGroup, groups: Sequence[Group], tokens: int
 ) -> Iterator[list[Place]]:
     places = {group.numbers[at]: (group, at) for group in groups for at in group.unfinished}
     stints = []
     for number, (group, at) in places.items():
-        state = environment.rewards.trainer_state(group.step)
+        state = job.rewards.trainer_state(group.step)
         task = Task(number, group.prompt, group.seed + at, group.seed, state)
         stints.append(Stint(task, group.sampling, allowance=(group.rounds + 1) * tokens))
     for ended in agents.play(stints, engines):

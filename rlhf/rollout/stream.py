@@ -14,13 +14,13 @@ from models.errors import RunStopped, UserError
 from rlhf import console
 from rlhf.algorithms.algorithm import informative
 from rlhf.data.prompts import Prompt
+from rlhf.job import Job
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 from rlhf.rewards.scores import Scores
 from rlhf.rewards.scoring import Grading
 from rlhf.rewards.summary import failure_metrics, reward_metrics, source_metrics, validation_metrics
 from rlhf.rollout.backlog import Backlog
-from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Episode, Group, batch_of
 from rlhf.rollout.metrics import agent_metrics, response_metrics, staleness_metrics
 from rlhf.rollout.rounds import grade, play_round
@@ -35,18 +35,16 @@ from workers.spec import Sampling
 
 
 class RolloutStream:
-    def __init__(
-        self, environment: Environment, workers: Deployment, callbacks: Callbacks | None = None
-    ) -> None:
-        self._environment, self._config, self._workers = environment, environment.config, workers
-        self._rewards = environment.rewards
+    def __init__(self, job: Job, workers: Deployment, callbacks: Callbacks | None = None) -> None:
+        self._job, self._config, self._workers = job, job.config, workers
+        self._rewards = job.rewards
         self._callbacks = callbacks = callbacks or Callbacks()
-        self._backlog, self._grading = Backlog(environment, callbacks.keeps), Grading(self._rewards)
+        self._backlog, self._grading = Backlog(job, callbacks.keeps), Grading(self._rewards)
         self._has_begun = False
         self._episodes: dict[int, Episode] = {}  # of the latest batch, by its column `episode`
         self._failures: dict[int, Failure | None] = {}  # likewise
-        if environment.agents:
-            environment.agents.give_up()  # the episodes that were paused when earlier workers were lost
+        if job.agents:
+            job.agents.give_up()  # the episodes that were paused when earlier workers were lost
 
     @contextmanager
     def take(self, step: Step) -> Iterator[tuple[list[Prompt], Batch]]:
@@ -69,7 +67,7 @@ class RolloutStream:
 
     def evaluate(self, prompts: Sequence[Prompt], step: int) -> tuple[Batch, Scores, dict[str, float]]:
         """Sample and score these prompts as `val.*` says. Also returns the `val/` metrics."""
-        sampling, grading = self._environment.val_sampling, Grading(self._rewards)
+        sampling, grading = self._job.val_sampling, Grading(self._rewards)
         groups = self._groups(prompts, sampling, step, ("validation", step))
         _expect(grading, groups)
         for ended in self._play_to_the_end(groups):
@@ -80,16 +78,16 @@ class RolloutStream:
             console.warn(f"{failed} validation samples failed. The first: {scores.first_error}")
         for group, prompt in enumerate(prompts[: self._config.val.shown]):
             row, text = group * sampling.samples, prompt.text
-            if self._environment.agents:  # whose first call may hold more than the row's prompt
-                text = self._environment.policy.tokenizer.decode(batch.prompts()[group])
+            if self._job.agents:  # whose first call may hold more than the row's prompt
+                text = self._job.policy.tokenizer.decode(batch.prompts()[group])
             console.say(f"  {scores.reward[row]:6.2f}  {text[-200:]!r} -> {scores.texts[row]!r}", "dim")
         of_agent = {f"val/{name}": value for name, value in agent_metrics(self._of(batch), batch).items()}
         return batch, scores, validation_metrics(prompts, batch.group, scores) | of_agent
 
     def validate(self, step: int) -> dict[str, float]:
-        prompts = list(self._environment.val_prompts or ())
+        prompts = list(self._job.val_prompts or ())
         metrics: dict[str, float] = {}
-        if not self._rewards.absent or self._config.val.shown or self._environment.agents:
+        if not self._rewards.absent or self._config.val.shown or self._job.agents:
             _, scores, metrics = self.evaluate(prompts, step)
             settings = self._config.reward  # `lowest` too is made from the samples that were scored
             unknown = scores.outages if isinstance(settings.on_failure, float) else scores.failed
@@ -105,7 +103,7 @@ class RolloutStream:
         Every validation has the same seeds, so that two steps differ by their weights rather than by luck.
         """
         temperature = self._config.rollout.temperature
-        sampling = replace(self._environment.val_sampling, temperature=temperature, top_p=1.0)
+        sampling = replace(self._job.val_sampling, temperature=temperature, top_p=1.0)
         groups = self._groups(prompts, sampling, step, ("teacher",))
         for _ in self._play_to_the_end(groups):
             pass
@@ -125,19 +123,19 @@ class RolloutStream:
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """The samples that this step would draw for these prompts, unscored."""
-        groups = self._groups(prompts, self._environment.sampling, step, (step, 0))
+        groups = self._groups(prompts, self._job.sampling, step, (step, 0))
         for _ in self._play_to_the_end(groups):
             pass
         return self._numbered_batch(groups)
 
     def conversations(self, batch: Batch) -> dict[int, Conversation]:
         """By row, if the batch holds an agent's latest episodes."""
-        episodes = self._of(batch) if self._environment.agents and "episode" in batch else []
+        episodes = self._of(batch) if self._job.agents and "episode" in batch else []
         return {row: each.played.conversation for row, each in enumerate(episodes) if each.played}
 
     def rows(self, prompts: Sequence[Prompt], batch: Batch, count: int) -> list[dict[str, Any]]:
         """The batch's first samples, as the run folder keeps them."""
-        versions, tokenizer = [each.versions for each in self._of(batch)], self._environment.policy.tokenizer
+        versions, tokenizer = [each.versions for each in self._of(batch)], self._job.policy.tokenizer
         failures = [self._failures.get(number) for number in batch["episode"].tolist()]
         return sample_rows(prompts, batch, tokenizer, count, versions, failures, self.conversations(batch))
 
@@ -151,7 +149,7 @@ class RolloutStream:
 
     def _metrics(self, prompts: Sequence[Prompt], batch: Batch, scores: Scores) -> dict[str, float]:
         metrics = reward_metrics(scores) | response_metrics(batch) | agent_metrics(self._of(batch), batch)
-        is_mixed = len(self._environment.prompts.sources) > 1
+        is_mixed = len(self._job.prompts.sources) > 1
         return metrics | (source_metrics(prompts, batch.group, scores) if is_mixed else {})
 
     def classify(self, sequences: Batch) -> Tensor:
@@ -217,18 +215,14 @@ class RolloutStream:
         engines, tokens = self._workers.engines, self._config.rollout.segment_tokens
         while not self._backlog.is_ready:
             _expect(self._grading, self._backlog.admit(step, cursor))
-            for ended in play_round(self._environment, engines, self._backlog.groups, tokens):
+            for ended in play_round(self._job, engines, self._backlog.groups, tokens):
                 grade(self._grading, ended)
 
     @contextmanager
     def _looking_ahead(self, step: Step) -> Iterator[None]:
         """The next step's rounds run beside the block, or before it if the engines share the devices."""
         rollout, fill = self._config.rollout, partial(self._fill, step.number + 1, step.cursor)
-        if (
-            not rollout.lag
-            or self._backlog.is_ready
-            or not self._callbacks.keeps_any(self._environment.prompts)
-        ):
+        if not rollout.lag or self._backlog.is_ready or not self._callbacks.keeps_any(self._job.prompts):
             yield
             return
         with step.timed("sync"):
@@ -261,7 +255,7 @@ class RolloutStream:
         self._workers.weights.deliver()
         self._episodes, self._failures = {}, {}
         tokens = self._config.rollout.max_response_tokens
-        return play_round(self._environment, self._workers.engines, groups, tokens)
+        return play_round(self._job, self._workers.engines, groups, tokens)
 
     def _scored(self, kinds: Sequence[Sequence[Group]], grading: Grading) -> tuple[list[Batch], Scores]:
         """A batch for each kind of group, and the scores of all their samples in that order."""

@@ -7,27 +7,25 @@ import torch
 from models.errors import UserError
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
+from rlhf.job import Job
 from rlhf.rewards.scores import Scores
-from rlhf.rollout.environment import Environment
 from workers.batch import Batch
 
 _TRIAL_ROWS = 4
 
 
-def try_rewards(environment: Environment) -> tuple[list[Prompt], Batch, Scores] | None:
+def try_rewards(job: Job) -> tuple[list[Prompt], Batch, Scores] | None:
     """Call the reward functions on a few rows, with the row's answer and then its prompt as the response."""
-    rewards = environment.rewards
-    if environment.agents or not rewards.functions:  # an agent's rewards expect a conversation
+    rewards = job.rewards
+    if job.agents or not rewards.functions:  # an agent's rewards expect a conversation
         return None
-    data = environment.prompts
+    data = job.prompts
     firsts = list(data.first_rows.values()) if rewards.settings.sources else []
     prompts = [data[index] for index in sorted({*range(min(_TRIAL_ROWS, len(data))), *firsts})]
-    responses, group, limit = [], [], environment.sampling.max_tokens
+    responses, group, limit = [], [], job.sampling.max_tokens
     for index, prompt in enumerate(prompts):
         answer = "" if prompt.answer is None else str(prompt.answer)
-        for ids in filter(
-            None, (environment.policy.tokenizer.encode(answer, add_special_tokens=False), prompt.ids)
-        ):
+        for ids in filter(None, (job.policy.tokenizer.encode(answer, add_special_tokens=False), prompt.ids)):
             responses.append(ids[-limit:])
             group.append(index)
     batch = Batch.of([prompt.ids for prompt in prompts], responses, group)

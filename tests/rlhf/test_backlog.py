@@ -14,10 +14,10 @@ import pytest
 import rlhf
 from rlhf.agents.episodes import Played
 from rlhf.agents.tree import Turn, tree_of
+from rlhf.job import Job
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Conversation
 from rlhf.rollout.backlog import Backlog
-from rlhf.rollout.environment import Environment
 from rlhf.rollout.episode import Episode
 from rlhf.rollout.stored import episode_from, stored_episode
 from rlhf.rollout.stream import RolloutStream
@@ -70,7 +70,7 @@ def long_tailed(word, seed):
 
 
 @pytest.fixture(scope="module")
-def environment(tiny, tmp_path_factory):
+def job(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("backlog")
     (folder / "reward.py").write_text("def compute_score(solution_str): return len(solution_str)")
     data = write_jsonl(folder / "rows.jsonl", [{"prompt": f"w{10 + row}"} for row in range(ROWS)])
@@ -85,16 +85,16 @@ def environment(tiny, tmp_path_factory):
         "batch.samples_per_prompt=2",
         f"rollout.max_response_tokens={LIMIT}",
     ]
-    environment = Environment(rlhf.load_config([*given, "reward.processes=1"]))
-    with environment.running(None):
-        yield environment
+    job = Job.of(rlhf.load_config([*given, "reward.processes=1"]))
+    with job.running(None):
+        yield job
 
 
-def steps(environment, workers, count, /, progress=Progress(), during=lambda: None, **rollout):  # noqa: B008
+def steps(job, workers, count, /, progress=Progress(), during=lambda: None, **rollout):  # noqa: B008
     """For each step: its rows of `samples/`, its metrics and the progress after it."""
-    config = environment.config
-    environment.config = config.model_copy(update={"rollout": config.rollout.model_copy(update=rollout)})
-    stream, environment.config, done = RolloutStream(environment, workers), config, []
+    config = job.config
+    config = config.model_copy(update={"rollout": config.rollout.model_copy(update=rollout)})
+    stream, done = RolloutStream(replace(job, config=config), workers), []
     for _ in range(count):
         workers.version, step = progress.step, Step(progress)
         with stream.take(step) as (prompts, batch):
@@ -110,14 +110,12 @@ def words(step):
     return [row["prompt_ids"][0] for row in step.rows[::2]]
 
 
-def test_a_worked_case(environment):
+def test_a_worked_case(job):
     """Two segments of 6 tokens. A long prompt takes a second round, whose new prompts carry over."""
-    first, second, third = steps(
-        environment, Workers(lambda word, _: 8 if word in (11, 16) else 2), 3, segments=2
-    )
+    first, second, third = steps(job, Workers(lambda word, _: 8 if word in (11, 16) else 2), 3, segments=2)
     assert [words(each) for each in (first, second, third)] == [[10, 11, 12], [13, 14, 15], [16, 17, 18]]
     assert [each.metrics["rollout/decode_steps"] for each in (first, second, third)] == [2, 0, 2]
-    first, second = steps(environment, Workers(lambda word, _: 8 if word in (11, 13) else 2), 2, segments=2)
+    first, second = steps(job, Workers(lambda word, _: 8 if word in (11, 13) else 2), 2, segments=2)
     assert [words(first), words(second)] == [[10, 11, 12], [13, 14, 15]]
     assert second.rows[0]["versions"] == [0] * 6 + [1] * 2 and second.rows[2]["versions"] == [0, 0]
     assert (first.metrics["rollout/carried"], first.metrics["rollout/unfinished"]) == (6, 2)
@@ -125,8 +123,8 @@ def test_a_worked_case(environment):
 
 
 @pytest.mark.parametrize(("segments", "lag"), [*product([1, 2, 4, 6], [0, 1])])
-def test_each_epoch_trains_on_every_prompt_once_and_staleness_is_bounded(environment, segments, lag):
-    done = steps(environment, Workers(long_tailed), 5 * ROWS // PROMPTS, segments=segments, lag=lag)
+def test_each_epoch_trains_on_every_prompt_once_and_staleness_is_bounded(job, segments, lag):
+    done = steps(job, Workers(long_tailed), 5 * ROWS // PROMPTS, segments=segments, lag=lag)
     order = [word for step in done for word in words(step)]
     assert all(len(step.rows) == 2 * PROMPTS for step in done)
     for first in range(0, len(order), ROWS):
@@ -144,25 +142,23 @@ def test_each_epoch_trains_on_every_prompt_once_and_staleness_is_bounded(environ
     assert segments - 1 + lag <= max(ages) <= 2 * (segments - 1) + lag
 
 
-def test_a_snapshot_resumes_to_the_same_steps_wherever_the_engines_are(environment):
+def test_a_snapshot_resumes_to_the_same_steps_wherever_the_engines_are(job):
     settings = {"segments": 4, "lag": 1}
-    unbroken = steps(environment, Workers(long_tailed), 10, **settings)
+    unbroken = steps(job, Workers(long_tailed), 10, **settings)
     for at in 1, 4, 7:
-        resumed = steps(
-            environment, Workers(long_tailed), 10 - at, unbroken[at - 1].progress, workers=1, **settings
-        )
+        resumed = steps(job, Workers(long_tailed), 10 - at, unbroken[at - 1].progress, workers=1, **settings)
         assert [each.rows for each in resumed] == [each.rows for each in unbroken[at:]]
 
 
-def test_carried_prompts_are_sampled_afresh_under_another_limit(environment, monkeypatch, capsys):
-    (first,) = steps(environment, Workers(lambda *_: 20), 1, segments=4)
-    monkeypatch.setattr(environment, "sampling", replace(environment.sampling, max_tokens=5))
-    (second,) = steps(environment, Workers(lambda *_: 20), 1, first.progress)
+def test_carried_prompts_are_sampled_afresh_under_another_limit(job, capsys):
+    (first,) = steps(job, Workers(lambda *_: 20), 1, segments=4)
+    job = replace(job, sampling=replace(job.sampling, max_tokens=5))
+    (second,) = steps(job, Workers(lambda *_: 20), 1, first.progress)
     assert words(second) == [13, 14, 15] and all(row["versions"] == [1] * 5 for row in second.rows)
     assert "sampled afresh" in "".join(capsys.readouterr())
 
 
-def test_separate_engines_generate_while_the_step_trains(environment):
+def test_separate_engines_generate_while_the_step_trains(job):
     """The second step's first sample ends only while the first step is in its block."""
     meeting = threading.Barrier(2, timeout=30)
 
@@ -172,7 +168,7 @@ def test_separate_engines_generate_while_the_step_trains(environment):
         return 2
 
     met = []
-    (step,) = steps(environment, Workers(length), 1, during=meeting.wait, lag=1, workers=1)
+    (step,) = steps(job, Workers(length), 1, during=meeting.wait, lag=1, workers=1)
     assert met and step.metrics["rollout/carried"] == 6
 
 
@@ -211,10 +207,10 @@ def test_an_agents_episode_comes_back_from_a_checkpoint_as_it_was():
         (Failure("raised"), Failure("raised"), [0, 1]),  # more than reward.max_failed
     ],
 )
-def test_a_resume_plays_those_episodes_again_that_would_stop_it(environment, grade, others, again):
-    backlog = Backlog(environment)
+def test_a_resume_plays_those_episodes_again_that_would_stop_it(job, grade, others, again):
+    backlog = Backlog(job)
     group = backlog.admit(1, 0)[0]
     talks = [Conversation([], 0, [], grade=each) for each in (grade, others)]
     group.episodes = [Episode.of_agent(Played(None, talk)) for talk in talks]
-    (resumed := Backlog(environment)).restore(backlog.snapshot()())
+    (resumed := Backlog(job)).restore(backlog.snapshot()())
     assert resumed.groups[0].unfinished == again

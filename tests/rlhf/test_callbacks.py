@@ -13,7 +13,7 @@ from rlhf.cli import main
 from rlhf.config.loading import as_written
 from rlhf.config.objects import with_objects
 from rlhf.data.prompts import Prompt
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.step import Progress, Step
@@ -276,9 +276,9 @@ def test_a_closure_scores_a_datasets_rows_with_the_users_keys(tiny, tmp_path, mo
     settings = {"model": {"path": tiny()}, "rollout.max_response_tokens": 4, "user.scale": 3, "val.shown": 1}
     config = rlhf.load_config(settings | {"reward": {"weights": [1, 2], "processes": 1}})
     config = with_objects(config, [by_level, lambda solution_str: 0.5], rows, rows)
-    environment = Environment(config)
-    with environment.running(None):
-        assert try_rewards(environment)[2].reward.tolist() == [14, 17]
+    job = Job.of(config)
+    with job.running(None):
+        assert try_rewards(job)[2].reward.tolist() == [14, 17]
     assert as_written(config)["reward"]["fn"] == ["python:by_level", "python:lambda"]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rlhf import UserError, load_config
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from tests import oracle
 from tests.runs import metrics
 from tests.tiny import EOS, read_jsonl, tiny_tokenizer, write_jsonl
@@ -93,7 +93,7 @@ def test_a_teacher_may_have_further_tokens(task, tiny, tmp_path):
     teacher, tokenizer = shutil.copytree(tiny(vocab_size=70), tmp_path / "teacher"), tiny_tokenizer()
     tokenizer.add_tokens(["<think>"])
     tokenizer.save_pretrained(teacher)
-    assert Environment(load_config(distilling(task, teacher))).spec.roles["teacher"].folder == teacher
+    assert Job.of(load_config(distilling(task, teacher))).spec.roles["teacher"].folder == teacher
 
 
 def test_a_teacher_that_cannot_read_the_samples_is_refused(task, tiny, tmp_path):
@@ -101,6 +101,6 @@ def test_a_teacher_that_cannot_read_the_samples_is_refused(task, tiny, tmp_path)
     tiny_tokenizer([f"x{index}" for index in range(55)]).save_pretrained(other)
     for teacher, message in (other, "has another tokenizer"), (tiny(max_position_embeddings=8), "context"):
         with pytest.raises(UserError, match=f"teacher.path: .*{message}"):
-            Environment(load_config(distilling(task, teacher)))
+            Job.of(load_config(distilling(task, teacher)))
     with pytest.raises(UserError, match=r"teacher\.path is required"):
         load_config(distilling(task, other)[:-1])

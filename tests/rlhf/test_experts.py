@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from rlhf import UserError, export, load_config
 from rlhf.agents.tree import Turn, tree_of
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.rollout.episode import batch_of_trees
 from tests.runs import assert_same_steps
 from tests.tiny import read_jsonl, write_multimodal_model
@@ -34,7 +34,7 @@ def test_a_run_saved_at_ep_2_resumes_at_ep_1_with_replayed_routes(cluster, task,
 
 def test_replay_needs_experts(task):
     with pytest.raises(UserError, match="replay_routes would have no effect"):
-        Environment(load_config([*task, "rollout.replay_routes=true"]))
+        Job.of(load_config([*task, "rollout.replay_routes=true"]))
 
 
 def test_a_trees_token_has_the_routes_of_the_first_call_that_read_it():

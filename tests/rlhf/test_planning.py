@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 from rlhf import UserError, load_config
 from rlhf.cli import main
 from rlhf.cli.plan.workload import planned_spec
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from tests.runs import assert_same_steps
 from workers.memory.phases import GIB, checkpoint_bytes
 from workers.memory.resolve import resolve_memory
@@ -168,7 +168,7 @@ def test_offloaded_optimizers_stay_between_updates_where_they_fit(plan):
 @pytest.mark.slow
 def test_the_checkpoint_is_as_large_as_planned(task, unbroken):
     sizes = [path.stat().st_size for path in unbroken.glob("checkpoints/step_6/*/rank_*.bin")]
-    assert checkpoint_bytes(Environment(load_config(task)).spec, ByteCounter(2)) == sum(sizes)
+    assert checkpoint_bytes(Job.of(load_config(task)).spec, ByteCounter(2)) == sum(sizes)
 
 
 @pytest.mark.slow

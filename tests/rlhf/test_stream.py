@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import rlhf
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs.step import Progress, Step
 from tests.cluster import wait_until
@@ -55,9 +55,9 @@ def test_a_sample_is_scored_before_the_next_has_ended(tiny, tmp_path, monkeypatc
     write_jsonl("a.jsonl", [{"prompt": "w10", "answer": 1}, {"prompt": "w20", "answer": -1}])
     given = [f"model.path={tiny()}", "data.train=a.jsonl", "data.shuffle=false", "reward.fn=reward.py"]
     given += ["batch.prompts=2", "batch.samples_per_prompt=2", "rollout.max_response_tokens=4"]
-    environment = Environment(rlhf.load_config(given))
+    job = Job.of(rlhf.load_config(given))
     workers = SimpleNamespace(engines=BackwardEngines(), weights=SimpleNamespace(deliver=lambda: None))
-    with environment.running(None), RolloutStream(environment, workers).take(Step(Progress())) as (_, batch):
+    with job.running(None), RolloutStream(job, workers).take(Step(Progress())) as (_, batch):
         pass
     assert batch.response_ids.tolist() == [10, 11, 20, 21]
     assert batch["reward"].tolist() == [10, 11, -20, -21]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import rlhf
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from tests.tiny import EOS, TEMPLATE, write_jsonl
 
 
@@ -16,7 +16,7 @@ def test_a_reply_ends_with_its_turn_in_the_run_and_in_its_export(is_conversation
     (model / "chat_template.jinja").write_text(TEMPLATE.replace("</s>", "<system>"))  # whose id is 3
     given = {"model.path": model, "data.train": write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "w7"}])}
     given |= {"data.as_chat": is_conversation, "rollout.max_response_tokens": 4, "reward.fn": "gsm8k"}
-    environment = Environment(rlhf.load_config(given))
-    assert environment.sampling.stop_ids == ((EOS, 3) if is_conversation else (EOS,))
-    generation = json.loads(environment.policy.description("float32")["generation_config.json"])
+    job = Job.of(rlhf.load_config(given))
+    assert job.sampling.stop_ids == ((EOS, 3) if is_conversation else (EOS,))
+    generation = json.loads(job.policy.description("float32")["generation_config.json"])
     assert generation["eos_token_id"] == ([EOS, 3] if is_conversation else EOS)

@@ -7,9 +7,9 @@ from models.families import require_supported
 from models.files.adapters import Adapter, Lora, SoftPrompt
 from models.files.source import locate, read_config
 from rlhf.config.schemas import PlanConfig
+from rlhf.job import Job
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
-from rlhf.rollout.environment import Environment
 from workers.spec import WorkerSpec
 
 _USUAL_PROMPT = 1024
@@ -50,7 +50,7 @@ def _prompt_tokens(config: PlanConfig, room: int) -> tuple[int, str]:
     assumed = "assumed; set data.max_prompt_tokens or data.train"
     if config.data.train and room > 0:
         try:
-            return Environment(config, weights=False).longest_prompt, "the data's longest"
+            return Job.of(config, weights=False).longest_prompt, "the data's longest"
         except UserError as error:
             assumed = f"assumed, since the data could not be measured: {str(error).rstrip('.')}"
     return min(_USUAL_PROMPT, room), assumed

@@ -17,7 +17,7 @@ import pytest
 import rlhf
 from rlhf.agents.mcp_config import servers_in
 from rlhf.cli import main
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.rollout.stream import RolloutStream
 from tests.rlhf.agents.scripts import END, byte_tokenizer, call_of
 from tests.rlhf.agents.tool_server import ToolServer
@@ -76,13 +76,13 @@ def played(model, folder, scripts, *overrides, columns={}):  # noqa: B006
         "agent.processes=1",
         *overrides,
     ]
-    environment, weights = Environment(rlhf.load_config(given)), SimpleNamespace(deliver=lambda: None)
+    job, weights = Job.of(rlhf.load_config(given)), SimpleNamespace(deliver=lambda: None)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("SEARCH_API_KEY", KEY)
-        with environment.running(folder):
+        with job.running(folder):
             engines = ScriptedEngines(scripts)
-            stream = RolloutStream(environment, SimpleNamespace(engines=engines, weights=weights))
+            stream = RolloutStream(job, SimpleNamespace(engines=engines, weights=weights))
 
             def play(*names):
                 batch, scores, metrics = stream.evaluate([prompts[name] for name in names], 1)
@@ -104,7 +104,7 @@ def played(model, folder, scripts, *overrides, columns={}):  # noqa: B006
                     parts={part: float(column[row]) for part, column in scores.parts.items()},
                 )
 
-            prompts = dict(zip(scripts, environment.prompts, strict=True))
+            prompts = dict(zip(scripts, job.prompts, strict=True))
             yield play(*scripts)
 
 

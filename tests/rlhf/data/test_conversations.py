@@ -13,7 +13,7 @@ from models.errors import UserError
 from rlhf.config.data import DataSettings
 from rlhf.config.loading import load_config
 from rlhf.data.prompts import load_prompts
-from rlhf.rollout.environment import Environment
+from rlhf.job import Job
 from rlhf.runs.checkpoints import seal
 from rlhf.runs.step import Progress
 from rlhf.supervised.methods import SFT
@@ -184,7 +184,7 @@ def test_a_resumed_run_keeps_its_date_and_a_new_one_has_todays(tiny, tmp_path, c
 
     def day():
         config = load_config(overrides, command=command)
-        return (Environment(config).prompts if command == "train" else SFT(config).train_rows)[0].ids[0] - 10
+        return (Job.of(config).prompts if command == "train" else SFT(config).train_rows)[0].ids[0] - 10
 
     before, told, after = datetime.now().day, day(), datetime.now().day
     assert told in (before, after)

@@ -9,8 +9,8 @@ import torch
 
 from rlhf import UserError, load_config
 from rlhf.data.mixing import interleaved
+from rlhf.job import Job
 from rlhf.rewards.summary import source_metrics
-from rlhf.rollout.environment import Environment
 from rlhf.rollout.trial import try_rewards
 from tests.tiny import write_jsonl
 from workers.batch import Batch
@@ -33,7 +33,7 @@ def mixed(tiny, tmp_path):
     write_jsonl(tmp_path / "chat.jsonl", [{"prompt": f"w{at}"} for at in range(10, 30)])
     keys = {"model.path": tiny(), "rollout.max_response_tokens": 4, "reward.processes": 1}
     keys["data.train"] = [tmp_path / "sums.jsonl", tmp_path / "chat.jsonl"]
-    return lambda **more: Environment(load_config(keys | more))
+    return lambda **more: Job.of(load_config(keys | more))
 
 
 @pytest.mark.parametrize("weights", [[3, 1], {"chat": 0.25, "sums": 0.75}])
@@ -51,13 +51,11 @@ def test_each_source_has_its_own_reward_and_metrics(mixed):
         "kwargs": [{}, {"pattern": "w8"}],
         "sources": ["sums", ["chat"]],
     }
-    environment = mixed(reward=reward)
-    prompts = [environment.prompts[0], environment.prompts[2]]
+    job = mixed(reward=reward)
+    prompts = [job.prompts[0], job.prompts[2]]
     batch = Batch.of([[6], [10]], [[9], [8], [9], [8], [8], [8]], [0, 0, 1, 1, 1, 1])
-    with environment.running(None):
-        scores = environment.rewards.score(
-            prompts, batch.with_per_response(truncated=torch.zeros(6)), 1, None
-        )
+    with job.running(None):
+        scores = job.rewards.score(prompts, batch.with_per_response(truncated=torch.zeros(6)), 1, None)
     assert scores.reward.tolist() == [1, 0, 0, 1, 1, 1]
     assert source_metrics(prompts, batch.group, scores) == pytest.approx(
         {
@@ -85,6 +83,6 @@ def test_a_mix_that_does_not_fit_the_data_is_refused(settings, message, mixed):
 
 def test_each_sources_reward_is_tried_before_the_run(mixed, tmp_path):
     (tmp_path / "broken.py").write_text("def compute_score(solution_str): raise KeyError('no key')")
-    environment = mixed(reward={"fn": ["exact_match", f"{tmp_path}/broken.py"], "sources": ["sums", "chat"]})
-    with environment.running(None), pytest.raises(UserError, match=r"(?s)responses of 'chat'.*no key"):
-        try_rewards(environment)
+    job = mixed(reward={"fn": ["exact_match", f"{tmp_path}/broken.py"], "sources": ["sums", "chat"]})
+    with job.running(None), pytest.raises(UserError, match=r"(?s)responses of 'chat'.*no key"):
+        try_rewards(job)

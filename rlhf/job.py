@@ -1,0 +1,170 @@
+"""What an RL run is made of: the policy, the data, the rewards, and an agent if it has one."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from models.errors import UserError
+from models.families import blueprint_of, experts_of
+from models.families.engines import require_samplable
+from models.files.adapters import SoftPrompt
+from rlhf.agents.agents import Agents
+from rlhf.agents.episodes import Setup
+from rlhf.chat.template import ChatTemplate
+from rlhf.chat.turn_ends import TurnEnds
+from rlhf.config.schemas import Config
+from rlhf.data.prompts import Prompts, load_prompts
+from rlhf.rewards.scoring import Rewards
+from rlhf.roles.policy import Policy
+from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.runs.checkpoints import start_time
+from workers.rollout.speculation import speculative_config
+from workers.settings import FP8_NEEDS_BFLOAT16
+from workers.spec import Sampling, WorkerSpec
+
+AGENT_ALLOWANCE = 4096  # tokens that tools' schemas or an agent's own words may add to a row's prompt
+
+
+@dataclass(frozen=True)
+class Job:
+    """Making one starts no process and loads no weights. Users' code runs only within `running`."""
+
+    config: Config
+    policy: Policy
+    prompts: Prompts
+    val_prompts: Prompts | None
+    longest_prompt: int  # in tokens
+    sampling: Sampling
+    val_sampling: Sampling
+    spec: WorkerSpec  # the models that the workers hold
+    rewards: Rewards
+    agents: Agents | None
+
+    @staticmethod
+    def of(config: Config, weights: bool = True, training: bool = True) -> "Job":
+        """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
+        policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
+        _require_usable(config, policy, training)
+        limit, room = config.rollout.max_response_tokens, policy.context - config.rollout.max_response_tokens
+        read = partial(
+            load_prompts,
+            config.data,
+            tokenizer=policy.tokenizer,
+            room=room,
+            now=policy.started,
+            optional=bool(config.agent.env),
+            vocab_size=policy.config.vocab_size,
+            by_source=bool(config.reward.sources),
+        )
+        prompts = read("train" if training else "val")
+        val_prompts = read("val") if training and config.data.val else None
+        data_sets = [each for each in (prompts, val_prompts) if each]
+        if any(each.has_messages for each in data_sets):  # a base model's EOS may not be what ends a turn
+            ends = TurnEnds(ChatTemplate(policy.tokenizer, config.data.chat_template_kwargs, policy.started))
+            with suppress(UserError):  # it may refuse every conversation that ends with a reply
+                policy = replace(policy, turn_end_ids=ends.closing_ids())
+
+        longest = max(each.longest for each in data_sets)
+        if config.agent.is_set:
+            longest = min(max(longest, config.data.max_prompt_tokens or longest + AGENT_ALLOWANCE), room)
+        spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
+        if (teacher := spec.roles.get("teacher")) and teacher.config.max_position_embeddings < spec.context:
+            raise UserError(
+                f"teacher.path: its context is shorter than the {spec.context} tokens of a sample"
+            )
+        rewards = Rewards(
+            config.reward,
+            data_sets,
+            policy.tokenizer,
+            limit,
+            None,
+            agent=config.agent,
+            user=config.user,
+            absent=training and config.only_distills,
+        )
+        agents = Agents(_agents_setup(config, policy, longest)) if config.agent.is_set else None
+        return Job(
+            config, policy, prompts, val_prompts, longest, *_samplings(config, policy), spec, rewards, agents
+        )
+
+    @contextmanager
+    def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
+        """Start the processes of the rewards and the agent for this block. `steps` is the run's length."""
+        self.rewards.log, self.rewards.steps = logs and logs / "rewards.log", steps
+        with self.rewards, ExitStack() as stack:
+            if self.agents:
+                live = self.rewards.functions.live if self.rewards.functions else ()
+                places = tuple(at for at, is_live in enumerate(live) if is_live)
+                stack.enter_context(self.agents.running(logs and logs / "agents.log", places))
+            yield
+
+
+def _samplings(config: Config, policy: Policy) -> tuple[Sampling, Sampling]:
+    """Those of training and of validation."""
+    rollout, val = config.rollout, config.val
+    sampling = Sampling(
+        config.batch.samples_per_prompt,
+        rollout.max_response_tokens,
+        policy.stop_ids,
+        rollout.temperature,
+        rollout.top_p,
+        tuple(rollout.stop),
+        rollout.top_k,
+    )
+    return sampling, replace(
+        sampling, samples=val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p, top_k=None
+    )
+
+
+def _agents_setup(config: Config, policy: Policy, longest_prompt: int) -> Setup:
+    return Setup(
+        config.agent,
+        config.reward,
+        policy.folder,
+        config.data.chat_template_kwargs,
+        policy.started,
+        policy.stop_ids,
+        tuple(config.rollout.stop),
+        longest_prompt,
+        config.rollout.max_response_tokens,
+        config.rollout.segments > 1,
+        vocab_size=policy.config.vocab_size,
+        user=config.user,
+    )
+
+
+def _require_usable(config: Config, policy: Policy, training: bool) -> None:
+    """Refuse settings that this model, or the lack of a reward, rules out."""
+    algorithm, rollout = config.algorithm, config.rollout
+    if (
+        training
+        and config.only_distills
+        and (algorithm.needs_critic or algorithm.whiten or algorithm.resample)
+    ):
+        raise UserError(
+            "There is a teacher.path and no reward, which a critic, algorithm.whiten and "
+            "algorithm.resample would need. Set algorithm=distill without them, or set reward.fn"
+        )
+    require_samplable(policy.config, on_gpu=True)  # which devices there are shows only in Ray
+    if (limit := rollout.max_response_tokens) >= policy.context:
+        raise UserError(
+            f"rollout.max_response_tokens is {limit}, but the model's context is {policy.context}"
+        )
+    if rollout.stop and not policy.tokenizer.is_fast:
+        raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
+    if rollout.fp8 and config.model.dtype == "float32":
+        raise UserError(FP8_NEEDS_BFLOAT16)
+    speculative_config(rollout, policy.config.hidden_size)  # refuses a head that does not suit
+    if not rollout.replay_routes:
+        return
+    family = blueprint_of(policy.config)
+    if not family or not experts_of(policy.config):
+        raise UserError(
+            "rollout.replay_routes would have no effect: the model is no ported mixture of experts"
+        )
+    if family.window:
+        raise UserError("rollout.replay_routes: vLLM records no routes in a model with a sliding_window")
+    if isinstance(policy.adapter, SoftPrompt):
+        raise UserError("rollout.replay_routes and model.soft_prompt exclude each other")
