@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,12 +18,25 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf.plugins.process import PluginProcess, start_log
-from rlhf.plugins.runner import Call, Failure, Source
+from rlhf.plugins.runner import Call, Failure, Question, Reply, Source
 
 IMPORT_LIMIT_S = 600
 GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this step, or outages in a row
 _GRACE_S = 1.0  # for an async function's own timeout to come first
 _MAX_CHUNK = 64  # calls of a plain function that are sent at once
+
+
+@dataclass(frozen=True)
+class Request:
+    """A question that a plugin has put to the controller with `controller.ask`."""
+
+    question: Any
+    _number: int
+    _process: PluginProcess
+
+    def reply(self, answer: Any) -> None:
+        """Answer it, once and from any thread. That never waits, and does nothing if the process is gone."""
+        self._process.send(Reply(self._number, answer))
 
 
 @dataclass
@@ -49,8 +62,19 @@ class _Slot:
 class Pool:
     """A thread of its own hands calls out and collects their outcomes."""
 
-    def __init__(self, sources: Sequence[Source], size: int, concurrency: int, log: Path | None) -> None:
-        """At most `concurrency` calls of one plugin are under way at once."""
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        size: int,
+        concurrency: int,
+        log: Path | None,
+        on_request: Callable[[Request], object] | None = None,
+    ) -> None:
+        """At most `concurrency` calls of one plugin are under way at once.
+
+        `on_request` is called in the pool's thread, so it must not wait: a queue's `put` will do.
+        """
+        self._on_request = on_request
         self._sources, self._size, self._concurrency = sources, size, concurrency
         self._slots: list[_Slot] = []
         self._queues: list[deque[_Job]] = [deque() for _ in sources]
@@ -152,6 +176,10 @@ class Pool:
             return
         if isinstance(message, Failure):
             self._lose(slot, message)
+            return
+        if isinstance(message, Question):
+            assert self._on_request
+            self._on_request(Request(message.content, message.number, slot.process))
             return
         if slot.ready:
             self._finish(slot.jobs.pop(message.number), message.outcome)

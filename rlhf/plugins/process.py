@@ -5,6 +5,7 @@ main module again in every process. These start as fresh interpreters.
 """
 
 import os
+import pickle
 import signal
 import socket
 import struct
@@ -50,7 +51,9 @@ class PluginProcess:
 
     def send(self, message: Any) -> None:
         """Never waits, though the process may be stuck. If it is gone, the next `receive` says so."""
-        self._sender.submit(self.connection.send, message)
+        content = pickle.dumps(message)
+        with suppress(RuntimeError):  # it has been killed
+            self._sender.submit(self.connection.send_bytes, content)
 
     def receive(self) -> Any:
         """The next message, or a `Failure` if the process has ended."""

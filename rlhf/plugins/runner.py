@@ -7,12 +7,14 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,6 +80,57 @@ class Answer(NamedTuple):
     number: int  # the call's
     outcome: Any
     retired: bool  # the process wants no more calls
+
+
+class Question(NamedTuple):
+    """What a plugin asks the controller in the middle of a call."""
+
+    number: int
+    content: Any
+
+
+class Reply(NamedTuple):
+    number: int  # the question's
+    content: Any
+
+
+class Controller:
+    """A process's end of its connection. Any thread may use it, also while the event loop is blocked."""
+
+    connection: Connection
+
+    def __init__(self) -> None:
+        self._numbers, self._sending = count(), threading.Lock()
+        self._replies: dict[int, Future] = {}
+
+    def ask(self, question: Any) -> Future:
+        """The future of the reply. In the controller, the pool's `on_request` gets the question."""
+        number = next(self._numbers)
+        future = self._replies[number] = Future()
+        future.set_running_or_notify_cancel()  # the controller goes on whether or not the caller still waits
+        self.send(Question(number, question))
+        return future
+
+    def send(self, message: Any) -> None:
+        with self._sending:
+            self.connection.send(message)
+
+    def listen(self, on_calls: Callable[[list[Call]], object]) -> None:
+        """Receive calls and replies. The process ends when it can no longer do so."""
+        try:
+            while True:
+                if isinstance(message := self.connection.recv(), Reply):
+                    self._replies.pop(message.number).set_result(message.content)
+                else:
+                    on_calls(message)
+        except EOFError:
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+
+controller = Controller()
 
 
 class Runner:
@@ -160,8 +213,8 @@ def serve(descriptor: int) -> None:
     fork_under_reaper(descriptor)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
-    controller = Connection(descriptor)
-    sources, sys.path[:] = controller.recv()
+    controller.connection = Connection(descriptor)
+    sources, sys.path[:] = controller.connection.recv()
     del sys.argv[1:]  # a plugin may parse it
     packages.prefer_users()
     try:
@@ -170,45 +223,37 @@ def serve(descriptor: int) -> None:
         controller.send(Failure(str(error)))
         return
     controller.send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
-    while True:
-        calls = controller.recv()
-        if runner.plugins[calls[0].plugin].is_async:
-            runner.loop.run_until_complete(_serve_async(runner, calls, controller))
-            continue
-        for call in calls:
-            outcome = runner.call(call)
-            signal.alarm(0)  # one that a call left behind would ring in the next
-            _send(controller, call, outcome)
-
-
-def _send(controller: Connection, call: Call, outcome: Any) -> None:
-    try:
-        message = pickle.dumps(Answer(call.number, outcome, _retired.is_set()))
-    except Exception as error:  # it holds an object of the user's, such as a generator
-        failure = Failure(f"its result cannot be sent to the controller: {error!r}")
-        message = pickle.dumps(Answer(call.number, failure, _retired.is_set()))
-    controller.send_bytes(message)
-
-
-async def _serve_async(runner: Runner, calls: list[Call], controller: Connection) -> None:
-    """Run these calls at once, with any that arrive meanwhile, until none is left."""
-    running: dict[int, asyncio.Task] = {}
-    idle = asyncio.Event()
+    plain: list[Call] = []
+    running: set[asyncio.Task] = set()
 
     async def answer(call: Call) -> None:
-        outcome = await runner.call_async(call)
-        del running[call.number]
-        _send(controller, call, outcome)
-        if not running:  # the next message may be for a plain function
-            runner.loop.remove_reader(controller)
-            idle.set()
+        _send(call, await runner.call_async(call))
 
-    def start(more: list[Call]) -> None:
-        running.update({call.number: asyncio.create_task(answer(call)) for call in more})
+    def start(calls: list[Call]) -> None:
+        if not runner.plugins[calls[0].plugin].is_async:
+            plain.extend(calls)
+            runner.loop.stop()
+            return
+        for call in calls:
+            running.add(task := runner.loop.create_task(answer(call)))
+            task.add_done_callback(running.discard)
 
-    start(calls)
-    runner.loop.add_reader(controller, lambda: start(controller.recv()))
-    await idle.wait()
+    on_calls = partial(runner.loop.call_soon_threadsafe, start)
+    threading.Thread(target=controller.listen, args=[on_calls], daemon=True).start()
+    while True:
+        runner.loop.run_forever()
+        while plain:
+            outcome = runner.call(call := plain.pop(0))
+            signal.alarm(0)  # one that a call left behind would ring in the next
+            _send(call, outcome)
+
+
+def _send(call: Call, outcome: Any) -> None:
+    try:
+        controller.send(Answer(call.number, outcome, _retired.is_set()))
+    except Exception as error:  # it holds an object of the user's, such as a generator
+        failure = Failure(f"its result cannot be sent to the controller: {error!r}")
+        controller.send(Answer(call.number, failure, _retired.is_set()))
 
 
 class InProcess:
