@@ -67,12 +67,14 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         names = ["values"] if role == "critic" else ["logprobs", "entropy"]
         return batch.with_per_token(**{name: constant(len(batch.response_ids), -1.1) for name in names})
 
-    def train(role: str, batch: Batch, *_: Any) -> Update:
+    def forward_backward(role: str, batch: Batch, *_: Any) -> dict[str, float]:
         pack_all(batch)
-        return Update({}, 1.0)
+        return {}
 
     held = sys.modules["workers.cluster.process"].held
-    held["trainer"] = SimpleNamespace(forward=forward, train=train, usage=dict)
+    held["trainer"] = SimpleNamespace(
+        forward=forward, forward_backward=forward_backward, optim_step=lambda *_: Update({}, 1.0), usage=dict
+    )
     held["engine"] = SimpleNamespace(advance=advance)
     return rank
 

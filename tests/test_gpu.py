@@ -31,11 +31,11 @@ def update_and_resume(roles, folder):
         worker, resumed = TrainerRank(spec), TrainerRank(spec)
         for role in roles:
             outputs = worker.forward(role, BATCH, 0.7)
-            norm = worker.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7).grad_norm
+            norm = updates.train(worker, role, BATCH, oracle.weighted_sum, 1e-3, 0.7).grad_norm
             updates.save(worker, role, folder / dtype / role)
             resumed.load(role, folder / dtype / role)
             for each in worker, resumed:
-                each.train(role, BATCH, oracle.weighted_sum, 1e-3, 0.7)
+                updates.train(each, role, BATCH, oracle.weighted_sum, 1e-3, 0.7)
             results[dtype, role] = (
                 outputs,
                 norm,

@@ -54,6 +54,12 @@ def forward(worker, role):
     return {"rows": rows, "outputs": worker.forward(role, BATCH.select(rows), TEMPERATURE)}
 
 
+def train(worker, role, batch, loss, lr, temperature):
+    if isinstance(error := worker.forward_backward(role, batch, loss, temperature), Exception):
+        raise error
+    return worker.optim_step(role, lr)
+
+
 def keep_gradients(worker, role):
     """A list that gets this rank's gradient blocks at each of the role's updates, before clipping."""
     kept, optimizer = [], worker.models[role].optimizer
@@ -70,7 +76,7 @@ def update(worker, role):
     """This rank's outputs, gradient blocks and gradient norm."""
     record, gradients = forward(worker, role), keep_gradients(worker, role)
     share = BATCH.select(record["rows"])
-    record["norm"] = worker.train(role, share, oracle.weighted_sum, LR, TEMPERATURE).grad_norm
+    record["norm"] = train(worker, role, share, oracle.weighted_sum, LR, TEMPERATURE).grad_norm
     return record | {"blocks": gradients[0]}
 
 
@@ -135,6 +141,6 @@ def sampler_gaps(spec):
         return scored and (scored["logprobs"] - batch["sampler_logprobs"]).abs().max().item()
 
     stale = sample(0)
-    trainer.train("actor", BATCH, oracle.weighted_sum, LR, TEMPERATURE)
+    train(trainer, "actor", BATCH, oracle.weighted_sum, LR, TEMPERATURE)
     fresh, short = sample(1), generate(engine, [[1]], [30], Sampling(8, 2, (), TEMPERATURE))
     return {"fresh": gap(fresh), "stale": gap(stale), "one token": gap(short)}

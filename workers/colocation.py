@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
@@ -23,6 +23,7 @@ class Colocation:
         self._offload_idle, self._engine = offload_idle, engine
         self._weights: dict[str, Offload] = {}
         self._optimizers: list[Offload] = []
+        self.park_gradients: dict[str, Callable[[], None]] = {}  # for each trained role
         self._peak_gpu_bytes, self._sleep_s = 0, 0.0
 
     def add(self, role: str, weights: Offload, optimizer: Offload | None = None) -> None:
@@ -38,6 +39,7 @@ class Colocation:
         """Put the engine to sleep, and bring the role's weights to the device.
 
         Optimizer state that an update has left on the device stays only for further `training`.
+        Gradients that wait for an optimizer step stay only for the training of their own role.
         """
         self._note_gpu_memory()
         if self._engine:
@@ -46,6 +48,9 @@ class Colocation:
             self._sleep_s += time.perf_counter() - start
         if not training:
             self.offload_optimizers()
+        for name, park in self.park_gradients.items():
+            if name != role or not training:
+                park()
         self._offload_all_but(role)
         self._weights[role].to_device()
         yield

@@ -121,5 +121,5 @@ class Completions:
 class Update:
     """The result of one optimizer step. If `grad_norm` is not finite, the step was skipped."""
 
-    metrics: dict[str, float]  # the loss's, summed over the whole batch
+    metrics: dict[str, float]  # those of its losses, summed over all their batches
     grad_norm: float  # before clipping

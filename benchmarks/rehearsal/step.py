@@ -113,7 +113,9 @@ class Rehearsal:
         trained = [name for name, role in spec.roles.items() if role.optimizer]
         for name in trained * scene.updates:
             with ledger.during(phase=f"train {name}"):
-                trainer.train(name, batch, losses[name], workload.lr, 1.0)
+                if isinstance(error := trainer.forward_backward(name, batch, losses[name], 1.0), Exception):
+                    raise error
+                trainer.optim_step(name, workload.lr)
         for name in trained:
             with ledger.during(phase=f"save {name}"), tempfile.TemporaryDirectory() as folder:
                 trainer.begin_save(name, Path(folder))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from rlhf.runs.failing_loss import Guarded, LossFailure
 from rlhf.signals import stop_if_asked
 from workers.batch import Batch, Loss
 from workers.launch import Deployment
@@ -74,13 +73,11 @@ class Step:
     ) -> Update:
         """One update. Its metrics are averaged with the step's other updates."""
         with self.timed(f"train_{role}"):
+            trainers.forward_backward(role, batch, loss, temperature).result()
             had_changed, self.has_changed_weights = self.has_changed_weights, True  # if this is interrupted
-            update = trainers.train(role, batch, Guarded(loss), lr, temperature).result()
+            update = trainers.optim_step(role, lr).result()
         finite = math.isfinite(update.grad_norm)
         self.has_changed_weights = had_changed or finite
-        for name in update.metrics:
-            if isinstance(name, LossFailure):
-                raise name.error(role)
         self.applied.append((role, finite))
         self.metrics[f"{role}/lr"] = lr
         self.metrics[f"{role}/skipped"] = self.applied.count((role, False))

@@ -19,6 +19,7 @@ from tests import oracle, updates
 from tests.ranks import on_ranks
 from tests.tiny import MOE
 from workers.balance import rank_shares
+from workers.batch import Batch
 from workers.layout import check_layout
 from workers.settings import ParallelSettings, RolloutSettings
 from workers.spec import Sampling, WorkerSpec
@@ -40,11 +41,17 @@ def rank_of(roles, layout, **more):
     return TrainerRank(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=24, **more))
 
 
-def train(worker, batch, loss=oracle.weighted_sum):
+def share_of(worker, batch):
     from megatron.core import parallel_state
 
-    rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()]
-    return worker.train("actor", batch.select(rows), loss, updates.LR, updates.TEMPERATURE)
+    return batch.select(rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()])
+
+
+def train(worker, batch, loss=oracle.weighted_sum):
+    return updates.train(worker, "actor", share_of(worker, batch), loss, updates.LR, updates.TEMPERATURE)
+
+
+SINGLES = [oracle.random_batch((0,), seed=seed) for seed in (2, 3)]
 
 
 def weights_of(worker):
@@ -53,11 +60,12 @@ def weights_of(worker):
 
 
 def two_updates(role, layout, folder):
-    """The second, after a checkpoint, leaves a replica without work and some experts without a token."""
+    """The second has two passes, with a checkpoint between. Each leaves a replica and some experts idle."""
     worker = rank_of({"actor": role}, layout)
     record = updates.update(worker, "actor")
+    worker.forward_backward("actor", share_of(worker, SINGLES[0]), oracle.weighted_sum, updates.TEMPERATURE)
     updates.save(worker, "actor", folder)
-    return record, train(worker, oracle.random_batch((0,), seed=2)).metrics, weights_of(worker)
+    return record, train(worker, SINGLES[1]).metrics, weights_of(worker)
 
 
 def resumed(roles, folders):
@@ -65,7 +73,7 @@ def resumed(roles, folders):
     for role, folder in zip(roles, folders, strict=True):
         worker = rank_of({"actor": role}, {})
         worker.load("actor", folder)
-        results.append((train(worker, oracle.random_batch((0,), seed=2)).metrics, weights_of(worker)))
+        results.append((train(worker, Batch.concatenate(SINGLES)).metrics, weights_of(worker)))
     return results
 
 
@@ -162,7 +170,7 @@ def sample_and_replay(role):
     gradients, results = updates.keep_gradients(worker, "actor"), []
     for batch in sampled, shifted:
         outputs = worker.forward("actor", batch, updates.TEMPERATURE)
-        update = worker.train("actor", batch, logprob_sum, 0, updates.TEMPERATURE)
+        update = updates.train(worker, "actor", batch, logprob_sum, 0, updates.TEMPERATURE)
         record = {"blocks": gradients[-1], "norm": update.grad_norm, "outputs": outputs}
         results.append((batch, update.metrics, record))
     return results

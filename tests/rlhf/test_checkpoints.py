@@ -116,7 +116,13 @@ def test_the_run_folder(unbroken):
     names = {
         event.get("name") for event in json.loads((unbroken / "trace_step_2.json").read_text())["traceEvents"]
     }
-    assert {"generate", "train actor", "train critic", "forward reference", "aten::mm"} <= names
+    assert {
+        "generate",
+        "forward_backward actor",
+        "optim_step critic",
+        "forward reference",
+        "aten::mm",
+    } <= names
 
 
 def test_a_lock_from_another_node_blocks_only_while_it_beats(tmp_path, monkeypatch):

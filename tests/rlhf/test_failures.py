@@ -154,7 +154,7 @@ def test_hangs_are_named_and_survived_and_a_slow_phase_is_left_alone(cluster, pl
     ]
     assert re.findall(r"Resuming after step (\d)", output) == ["2", "4"]
     stacks = (tmp_path / "run/logs/stacks.log").read_text()
-    assert "in stall" in stacks.split("Rank 1")[1] and "in train" in stacks.split("Rank 1")[0]
+    assert "in stall" in stacks.split("Rank 1")[1] and "in forward_backward" in stacks.split("Rank 1")[0]
     assert_ends_as(unbroken, tmp_path / "run")
 
 

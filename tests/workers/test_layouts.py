@@ -64,11 +64,18 @@ def three_updates(roles, layout):
     for name, steps in record.items():
         gradients = keep_gradients(worker, name)
         free_frames_late(worker.models[name].stages[0])
-        for batch in BATCHES:
+        for batch, passes in zip(BATCHES, (3, 1, 1), strict=True):
             rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()]
             share = batch.select(rows)
+            # The first update accumulates, with forward passes before its last part and before its step.
+            *early, last = (share.select(range(at, len(share), passes)) for at in range(passes))
+            for part in early:
+                worker.forward_backward(name, part, oracle.weighted_sum, TEMPERATURE)
             steps.append({"rows": rows, "outputs": worker.forward(name, share, TEMPERATURE)})
-            steps[-1]["update"] = worker.train(name, share, oracle.weighted_sum, LR, TEMPERATURE)
+            worker.forward_backward(name, last, oracle.weighted_sum, TEMPERATURE)
+            if early:
+                worker.forward("critic", last, TEMPERATURE)
+            steps[-1]["update"] = worker.optim_step(name, LR)
             steps[-1]["blocks"] = gradients[-1]
         with worker.colocation.held_by(name):
             steps.append(

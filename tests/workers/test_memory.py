@@ -11,6 +11,7 @@ from models.files.adapters import Lora, SoftPrompt
 from tests import oracle
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MOE, SHARED, UNPORTED, needs_shared
+from tests.updates import train
 from workers.batch import Batch
 from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place
@@ -46,7 +47,7 @@ def held_after_an_update(spec):
         parameters = [each for stage in model.stages for each in stage.parameters()]
         weights, gradients, optimizer = storages(parameters), {}, {}
         if role.optimizer:
-            worker.train(name, oracle.random_batch(), oracle.weighted_sum, 1e-3, 1.0)
+            train(worker, name, oracle.random_batch(), oracle.weighted_sum, 1e-3, 1.0)
             states = [(run.master, run.state) for run in model.optimizer._runs.values()]
             gradients = storages(each.main_grad for each in parameters if each.requires_grad)
             gradients |= storages(master.grad for master, _ in states)

@@ -57,7 +57,9 @@ def two_steps(actor, folder):
                 lambda w=worker, x=name: updates.save(w, "actor", folder / x),
             ):
                 for role in ["critic", "actor"] * 3:
-                    worker.train(role, updates.BATCH, oracle.weighted_sum, updates.LR, updates.TEMPERATURE)
+                    updates.train(
+                        worker, role, updates.BATCH, oracle.weighted_sum, updates.LR, updates.TEMPERATURE
+                    )
                 resident.append(moment.nbytes() > 0)
                 end()
                 resident.append(moment.nbytes() > 0)

@@ -77,7 +77,7 @@ def events_of_an_update(role, recompute):
             _Transfer, start=noting("start", _Transfer.start), wait=noting("wait", _Transfer.wait)
         ),
     ):
-        worker.train("actor", updates.BATCH, oracle.weighted_sum, updates.LR, updates.TEMPERATURE)
+        updates.train(worker, "actor", updates.BATCH, oracle.weighted_sum, updates.LR, updates.TEMPERATURE)
     return events
 
 

@@ -86,7 +86,7 @@ def call(part: str, method: str, *arguments: Any) -> Any:
     role = f" {arguments[0]}" if arguments and isinstance(arguments[0], str) else ""
     with phase("generate" if part == "engine" else method + role):
         result = getattr(held[part], method)(*arguments)
-    if method == "train" and not held.get("compiled"):
+    if method == "optim_step" and not held.get("compiled"):
         # The compiler's objects live on too, and on a GPU every sleep of the engine runs a full collection.
         held["compiled"] = True
         gc.collect()

@@ -4,32 +4,46 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from models.llama.router import Router
 from workers.training.model import MegatronModel
 
 
-@contextmanager
-def measuring_experts(model: MegatronModel) -> Iterator[dict[str, float]]:
-    """Every rank must enter. Afterwards the first has the metrics of the passes within, over all ranks."""
-    metrics: dict[str, float] = {}
-    if not model.experts:
-        yield metrics
-        return
-    routers = [each for stage in model.stages for each in stage.modules() if isinstance(each, Router)]
-    layers, count = model.experts.layers, model.experts.count
-    tallies = torch.zeros(len(layers), count + 2, dtype=torch.long, device=model.device)
-    for router in routers:
-        router.tally = tallies[layers.index(router.layer)]
-    try:
-        yield metrics
-    finally:
-        for router in routers:
-            router.tally = None
-    torch.distributed.all_reduce(tallies)
-    loads, replayed, differing = tallies.cpu().double().split([count, 1, 1], 1)
-    if torch.distributed.get_rank() == 0 and loads.any():
-        metrics["max_expert_load"] = float((loads.amax(1) / loads.mean(1)).mean())
-        metrics["idle_experts"] = float((loads == 0).double().mean())
-        if replayed.any():
-            metrics["route_mismatch"] = float((differing / replayed).mean())
+class ExpertLoad:
+    """Counts the tokens of an update's backward passes. It does nothing for a dense model."""
+
+    def __init__(self, model: MegatronModel) -> None:
+        self._model = model
+        modules = (each for stage in model.stages for each in stage.modules())
+        self._routers = [each for each in modules if isinstance(each, Router)]
+        self._tallies: Tensor | None = None  # (layers, experts + 2), each row as `Router.tally`
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        if experts := self._model.experts:
+            if self._tallies is None:
+                shape = len(experts.layers), experts.count + 2
+                self._tallies = torch.zeros(shape, dtype=torch.long, device=self._model.device)
+            for router in self._routers:
+                router.tally = self._tallies[experts.layers.index(router.layer)]
+        try:
+            yield
+        finally:
+            for router in self._routers:
+                router.tally = None
+
+    def take(self) -> dict[str, float]:
+        """On the first rank, the metrics of all ranks' counts, which start again. Every rank must call it."""
+        tallies, self._tallies = self._tallies, None
+        if tallies is None:
+            return {}
+        torch.distributed.all_reduce(tallies)
+        loads, replayed, differing = tallies.cpu().double().tensor_split([-2, -1], 1)
+        if torch.distributed.get_rank() or not loads.any():
+            return {}
+        metrics = {
+            "max_expert_load": float((loads.amax(1) / loads.mean(1)).mean()),
+            "idle_experts": float((loads == 0).double().mean()),
+        }
+        return metrics | ({"route_mismatch": float((differing / replayed).mean())} if replayed.any() else {})

@@ -1,13 +1,14 @@
 """The trainer ranks as one object. Each is sent only its share of a batch."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from models.errors import RunStopped, UserError
 from models.files import storage
 from workers.balance import rank_shares
 from workers.batch import Batch, Columns, Loss
@@ -17,7 +18,7 @@ from workers.spec import Update, WorkerSpec
 from workers.training.checkpoint_files import index_files
 from workers.training.transfer import RaggedColumn, Share, in_row_order, ragged_columns
 
-_PHASES = {"begin_save": "save", "saves_are_done": "save", "upload": "export"}
+_PHASES = {"begin_save": "save", "saves_are_done": "save", "upload": "export", "optim_step": "update"}
 
 
 class TrainerGroup:
@@ -27,6 +28,7 @@ class TrainerGroup:
         """`replicas` has each rank's data-parallel rank."""
         self.spec, self.dtype, self.size = spec, dtype, len(replicas)
         self._actors, self._replicas = actors, replicas
+        self.with_gradients: set[str] = set()  # the roles whose gradients wait for an `optim_step`
 
     @property
     def trained_roles(self) -> list[str]:
@@ -46,13 +48,34 @@ class TrainerGroup:
         )
         return call.then(lambda answers: in_row_order(zip(rows_by_rank, answers, strict=True)))
 
-    def train(
-        self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0
-    ) -> Pending[Update]:
-        """One optimizer step on the sum of the loss over the batch."""
+    def forward_backward(
+        self, role: str, batch: Batch, loss: Loss, temperature: float = 1.0
+    ) -> Pending[dict[str, float]]:
+        """Add the gradient of the loss's sum over the batch to the role's. The result is the loss's metrics.
+
+        If the loss has raised, so does the result, and the role's gradients since its last step are dropped.
+        """
+
+        def metrics(answers: list[dict[str, float] | Exception]) -> dict[str, float]:
+            for error in (each for each in answers if isinstance(each, Exception)):
+                self.with_gradients.discard(role)
+                self._on_all("discard_gradients", role).result()
+                if isinstance(error, UserError):  # whose message says it all
+                    raise error
+                raise RunStopped(f"the {role}'s loss raised:\n{error}")
+            return _summed(answers)
+
         _, shares = self._share(role, batch, self._replicas)
-        arguments = (("trainer", "train", role, share, loss, lr, temperature) for share in shares)
-        return self._actors.start(process.call, arguments, f"train {role}").then(_summed)
+        arguments = (("trainer", "forward_backward", role, share, loss, temperature) for share in shares)
+        self.with_gradients.add(role)
+        return self._actors.start(process.call, arguments, f"train {role}").then(metrics)
+
+    def optim_step(self, role: str, lr: float) -> Pending[Update]:
+        """Clip and apply the gradients of the role's `forward_backward` calls since its last step."""
+        self.with_gradients.discard(role)
+        return self._on_all("optim_step", role, lr).then(
+            lambda updates: Update(_summed(each.metrics for each in updates), updates[0].grad_norm)
+        )
 
     def begin_save(self, role: str, folder: Path) -> Pending[dict[str, bytes]]:
         """Begin to write the master weights and optimizer state, which any layout can load.
@@ -66,6 +89,7 @@ class TrainerGroup:
         return self._on_all("saves_are_done", patient).then(_all_saved)
 
     def load(self, role: str, folder: Path) -> Pending[Any]:
+        self.with_gradients.discard(role)
         return self._on_all("load", role, folder)
 
     def export(self, role: str, description: dict[str, bytes], folder: Path) -> Pending[Any]:
@@ -109,8 +133,8 @@ def _all_saved(outcomes: list[bool | OSError]) -> bool:
     return all(outcomes)
 
 
-def _summed(updates: list[Update]) -> Update:
+def _summed(shares: Iterable[Any]) -> dict[str, float]:
     metrics: Counter[str] = Counter()
-    for update in updates:
-        metrics.update(update.metrics)
-    return Update(dict(metrics), updates[0].grad_norm)
+    for share in shares:
+        metrics.update(share)
+    return dict(metrics)

@@ -99,9 +99,9 @@ class MegatronModel:
         )
         # All go to the device beforehand, so that no micro-batch waits for the host.
         inputs = [self._inputs(part, loss) for part in parts]
-        packed, filler, _ = self._inputs(_FILLER, _weightless)
+        packed, filler, _ = self._inputs(_FILLER, weightless)
         fillers = count + -count % round_size - len(parts)
-        inputs += [(replace(packed, is_filler=True), filler, _weightless)] * fillers
+        inputs += [(replace(packed, is_filler=True), filler, weightless)] * fillers
 
         begun = itertools.count()
 
@@ -155,5 +155,5 @@ class MegatronModel:
         return packed.to(self.device), part.without_routes().to(self.device), loss
 
 
-def _weightless(outputs: Mapping[str, Tensor], _: Batch) -> tuple[Tensor, Columns]:
+def weightless(outputs: Mapping[str, Tensor], _: Batch) -> tuple[Tensor, Columns]:
     return next(iter(outputs.values())).sum() * 0, {}

@@ -67,6 +67,9 @@ class Optimizer:
         self.in_weights = {
             f"weights.{piece.name}" for x in self._runs if x.dtype == torch.float32 for piece in pieces_of(x)
         }
+        # The next step's gradients are the sum of those in Megatron's buffers and those that are parked.
+        self._buffers_count = False
+        self._parked: list[Tensor] = []  # in host memory, one for each run
         self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading those
         self._rest()
 
@@ -82,14 +85,52 @@ class Optimizer:
         sharded._defer_param_sync = True  # or each of the two would gather all weights
         return sharded.optimizer
 
-    def zero_grad(self) -> None:
+    def prepare_backward(self) -> None:
+        """Give a backward pass empty buffers, and keep the gradients of earlier passes for the step.
+
+        Megatron ends each pass by summing the buffers over replicas, and tied embeddings over stages.
+        It would count an earlier pass's gradients several times if they stayed there.
+        """
+        self.park_gradients()
         for chunk in self._chunks:
             chunk.restore_grad_buffers(synchronize=False)
             chunk.zero_grad_buffer()
+        self._buffers_count = True
+
+    def park_gradients(self) -> None:
+        """Move this rank's share of any gradients that wait for a step to host memory."""
+        if self._buffers_count:
+            self._add_parked()
+            self._parked = [gradient.to("cpu", copy=True) for gradient in self._own_gradients()]
+            self._free_buffers()
+
+    def discard_gradients(self) -> None:
+        self._parked = []
+        self._free_buffers()
+
+    def _add_parked(self) -> None:
+        for parked, gradient in zip(self._parked, self._own_gradients(), strict=False):
+            gradient += parked.to(self._device)
+        self._parked = []
+
+    def _own_gradients(self) -> Iterator[Tensor]:
+        """The views of the buffers that hold this rank's share, after the sum over the replicas."""
+        for parameter, run in self._runs.items():
+            yield vars(parameter)["main_grad"].view(-1).narrow(0, run.start, run.master.numel())
+
+    def _free_buffers(self) -> None:
+        self._buffers_count = False
+        # On a CPU, getting the pages back would cost time.
+        if self._layout.offloads_optimizer or torch.cuda.is_available():
+            for chunk in self._chunks:
+                chunk.offload_grad_buffers(empty_cache=False)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip and apply the gradients, unless their norm, which is returned, is not finite."""
+        if not self._buffers_count:
+            self.prepare_backward()
+        self._add_parked()
         with self.resident():
             for sharded in self._sharded:
                 sharded.prepare_grads()
@@ -155,12 +196,9 @@ class Optimizer:
             self._rest()
 
     def _rest(self) -> None:
-        """Free the gradients, which no update passes on to the next, and park the state if asked to."""
-        offloads = self._layout.offloads_optimizer
-        if offloads or torch.cuda.is_available():  # on a CPU, getting the pages back would cost time
-            for chunk in self._chunks:
-                chunk.offload_grad_buffers(empty_cache=False)
-        if offloads and not self._layout.keep_optimizer:
+        """Drop the gradients, which belong to the weights as they were, and offload the state if asked to."""
+        self.discard_gradients()
+        if self._layout.offloads_optimizer and not self._layout.keep_optimizer:
             self.state.to_host()
 
 

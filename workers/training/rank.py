@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -25,7 +24,6 @@ from workers.spec import Role, Update, WorkerSpec
 from workers.training import checkpoint
 from workers.training.checkpoint_files import Manifest
 from workers.training.classifier import Classifier
-from workers.training.expert_load import measuring_experts
 from workers.training.model import MegatronModel
 from workers.training.trainer import Trainer
 
@@ -60,6 +58,8 @@ class TrainerRank:
                 self.models[name] = model = self._build(role)
                 state = model.optimizer.state if isinstance(model, Trainer) else None
                 self.colocation.add(name, model.weights, state if spec.parallel.offloads_optimizer else None)
+                if isinstance(model, Trainer):
+                    self.colocation.park_gradients[name] = model.optimizer.park_gradients
 
     def _build(self, role: Role) -> MegatronModel | Classifier:
         on_gpu = torch.cuda.is_available()
@@ -82,11 +82,18 @@ class TrainerRank:
                 return model.forward(batch)
             return model.forward(batch, temperature)
 
-    def train(self, role: str, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
+    def forward_backward(
+        self, role: str, batch: Batch, loss: Loss, temperature: float
+    ) -> dict[str, float] | Exception:
         with self._using(role, training=True) as model:
-            with measuring_experts(model) as of_experts:
-                update = model.train(batch, loss, lr, temperature)
-            return replace(update, metrics=update.metrics | {f"{role}/{x}": y for x, y in of_experts.items()})
+            return model.forward_backward(batch, loss, temperature)
+
+    def optim_step(self, role: str, lr: float) -> Update:
+        with self._using(role, training=True) as model:
+            return model.optim_step(lr, role)
+
+    def discard_gradients(self, role: str) -> None:
+        self.models[role].discard_gradients()
 
     def begin_save(self, role: str, folder: Path) -> Manifest:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
@@ -116,6 +123,7 @@ class TrainerRank:
 
     def load(self, role: str, folder: Path) -> None:
         with self._using(role) as model:
+            model.discard_gradients()
             checkpoint.load(model.optimizer, folder)
 
     def export(self, role: str, folder: Path) -> None:

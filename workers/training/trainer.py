@@ -1,21 +1,30 @@
 """A model that learns: Megatron's DDP around it, and its optimizer."""
 
-from collections import defaultdict
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from torch import nn
+from torch import Tensor, nn
 
-from workers.batch import Batch, Loss
+from models.errors import RunStopped, UserError
+from workers.batch import Batch, Columns, Loss
+from workers.cluster.actors import is_out_of_memory
 from workers.offload import return_freed_memory
 from workers.spec import Role, Update
-from workers.training.model import MegatronModel
+from workers.training.expert_load import ExpertLoad
+from workers.training.model import MegatronModel, weightless
 from workers.training.optimizer import Optimizer
+
+_MAX_TRACEBACK = 8000  # characters
 
 
 class Trainer(MegatronModel):
@@ -31,25 +40,66 @@ class Trainer(MegatronModel):
         self.config.finalize_model_grads_func = _finish_without_averaging
         return_freed_memory()  # the loaded weights, which DDP has copied into its buffer
         self.optimizer = Optimizer(chunks, role.optimizer, self.layout)
+        self._expert_load = ExpertLoad(self)
+        self._metrics: Counter[str] = Counter()  # of the losses since the last step
         return chunks
 
-    def train(self, batch: Batch, loss: Loss, lr: float, temperature: float) -> Update:
-        """One optimizer step. The metrics are this rank's share."""
-        self.optimizer.zero_grad()
+    def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> dict[str, float] | Exception:
+        """Add the loss's gradients to those for the next step. Returns this rank's share of its metrics.
+
+        If the loss raises, the error is returned, since a rank that raises ends all workers.
+        """
+        self.optimizer.prepare_backward()
         # Only for an update: after a forward-only pass, megatron-core 0.21's pipeline schedules leave
         # `no_sync` open. Python closes it at any later time, which starts the gradients' reduction too early.
         no_syncs = [chunk.no_sync for chunk in self.chunks]
         self.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+        errors: list[Exception] = []
         try:
-            results = self._run(batch, loss, temperature, forward_only=False)
+            with self._expert_load.counting():
+                results = self._run(batch, partial(_guarded, loss, errors), temperature, forward_only=False)
         finally:
             self.config.no_sync_func = None
-        grad_norm = self.optimizer.step(lr)
+        if errors:
+            return errors[0]
         sums: dict[str, Any] = defaultdict(float)
         for _, _, metrics in results:
             for name, value in metrics.items():
                 sums[name] += value.double()
-        return Update({name: float(value) for name, value in sums.items()}, grad_norm)
+        own = {name: float(value) for name, value in sums.items()}
+        self._metrics.update(own)
+        return own
+
+    def optim_step(self, lr: float, name: str) -> Update:
+        """Apply the gradients. The metrics are this rank's share, with the experts' load under `name/`."""
+        grad_norm = self.optimizer.step(lr)
+        metrics, self._metrics = dict(self._metrics), Counter()
+        return Update(
+            metrics | {f"{name}/{key}": x for key, x in self._expert_load.take().items()}, grad_norm
+        )
+
+    def discard_gradients(self) -> None:
+        self.optimizer.discard_gradients()
+        self._metrics.clear()
+        self._expert_load.take()
+
+
+def _guarded(
+    loss: Loss, errors: list[Exception], outputs: Mapping[str, Tensor], batch: Batch
+) -> tuple[Tensor, Columns]:
+    """The loss, or zero where it raises, so that the rank goes on to the collectives that its peers await."""
+    try:
+        value, metrics = loss(outputs, batch)
+        return value.reshape(()), {name: torch.as_tensor(x).reshape(()) for name, x in metrics.items()}
+    except UserError as error:
+        errors.append(UserError(str(error)))
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(repr(error)):
+            raise
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        errors.append(RunStopped(text[-_MAX_TRACEBACK:]))
+    return weightless(outputs, batch)
 
 
 def _finish_without_averaging(chunks: list[nn.Module], token_count: Any, **groups: Any) -> None:

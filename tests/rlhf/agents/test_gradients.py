@@ -13,7 +13,7 @@ from tests.ranks import on_ranks
 from tests.rlhf.agents.loops import AGENTS, user
 from tests.rlhf.agents.scripts import scripted_chat
 from tests.tiny import EOS, FAMILIES, UNPORTED, VOCAB, tiny_tokenizer
-from tests.updates import ADAM, keep_gradients
+from tests.updates import ADAM, keep_gradients, train
 from workers.batch import Batch
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
@@ -54,7 +54,7 @@ def one_update(roles, layout, batch):
     worker, record = TrainerRank(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=120)), {}
     for name in roles:
         gradients, outputs = keep_gradients(worker, name), worker.forward(name, batch.bare(), 0.7)
-        worker.train(name, batch, oracle.weighted_sum, 1e-3, 0.7)
+        train(worker, name, batch, oracle.weighted_sum, 1e-3, 0.7)
         record[name] = outputs, gradients[0]
     return record
 

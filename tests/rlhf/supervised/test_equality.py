@@ -116,8 +116,11 @@ class OneReplica:
     def share_done(self):
         return 0
 
-    def train(self, *arguments):
-        self.updates.append(self.worker.train(*arguments))
+    def forward_backward(self, *arguments):
+        return SimpleNamespace(result=lambda: self.worker.forward_backward(*arguments))
+
+    def optim_step(self, *arguments):
+        self.updates.append(self.worker.optim_step(*arguments))
         return SimpleNamespace(result=lambda: self.updates[-1])
 
     def forward(self, role, batch):
