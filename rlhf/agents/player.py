@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from contextlib import nullcontext
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
@@ -14,14 +14,14 @@ from models.files.source import load_tokenizer
 from rlhf.agents.channel import Line
 from rlhf.agents.chat import Chat, EpisodeOver, Model
 from rlhf.agents.endpoint import Endpoint, exempt_loopback_from_proxies
-from rlhf.agents.environments import Environments
+from rlhf.agents.environments.base import Environment
+from rlhf.agents.environments.loading import Environments
 from rlhf.agents.episodes import FailedEpisode, Played, Setup, StateLost, Task
-from rlhf.agents.limits import Clock, awaited, has_stuck_threads
 from rlhf.agents.loop import Loop
-from rlhf.agents.mcp_server import episode_sessions
 from rlhf.agents.script import Script
-from rlhf.agents.tools import ToolContext, by_name, load_tools
-from rlhf.agents.verl_tools import AgentData
+from rlhf.agents.timeouts import Timeout, awaited, exit_when_blocked, has_stuck_threads
+from rlhf.agents.tools.base import ToolContext
+from rlhf.agents.tools.loading import Toolbox
 from rlhf.chat.contexts import Contexts
 from rlhf.chat.formats import Format
 from rlhf.chat.messages import Messages, normalised, text_of
@@ -45,6 +45,7 @@ def load_player(setup: Setup, folder: Folder) -> Plugin:
     # A tool may quote a credential, which would reach the run's files as tokens.
     learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
     player = Player(setup, folder)
+    exit_when_blocked(setup.settings.timeout_s, _waits_for_model)
     return Plugin(player.play, True, setup.mcp_tools)
 
 
@@ -60,8 +61,8 @@ class Player:
         entries = [*settings.tool_entries, *(setup.reward.functions[at] for at in setup.live_rewards)]
         files = (file_of(entry.partition(":")[0]) for entry in entries)
         sys.path.extend(str(file.parent) for file in files if file)
-        self._tools = [tool for entry in settings.tool_entries for tool in load_tools(entry, folder, setup)]
-        if by_name(self._tools):
+        self._toolbox = Toolbox(setup, folder)
+        if self._toolbox.tools:
             self._model.format.require_shown_tools()
         self._function = settings.fn and _loaded("agent.fn", settings.fn, folder, "play")
         if self._function:
@@ -71,8 +72,7 @@ class Player:
                 raise UserError(f"agent.fn: {settings.fn} must be `async def play(row, chat)`") from None
         factories = settings.env and _loaded("agent.env", settings.env, folder, None)
         self._live_rewards = LiveRewards(setup.reward, setup.live_rewards, folder)
-        self._clock = Clock(settings.timeout_s, _waits_for_model)
-        self._environments = Environments(factories, self._clock) if factories else None
+        self._environments = Environments(factories) if factories else None
         self._line, self._endpoint = Line(setup.address), Endpoint(self._require_free_loop)
         self._loop = asyncio.get_event_loop()
 
@@ -142,7 +142,8 @@ class Player:
             return chat.waiting or seen > before
 
         try:
-            value = await self._clock.limited(awaited(self._function, row, chat), is_with_the_model)
+            timeout = Timeout(self._model.setup.settings.timeout_s)
+            value = await timeout.wait_for(awaited(self._function, row, chat), restarts=is_with_the_model)
         except (EpisodeOver, Exception) as error:
             if outage := outage_in(error):
                 raise StateLost(f"agent.fn: {outage}") from None
@@ -153,22 +154,24 @@ class Player:
         return _played(chat, None, grade=grade, is_final=grade is not None)
 
     async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Played:
-        environment = (
-            self._environments.playing(row, task.group_seed) if self._environments else nullcontext()
-        )
-        async with environment as live, episode_sessions() as sessions:
-            loop = Loop(
-                self._model, chat, ToolContext(row, self._clock, sessions, AgentData()), self._tools, live
-            )
-            await loop.play()
-            reward = await live.reward() if live else None
+        timeout = Timeout(self._model.setup.settings.timeout_s)
+        async with AsyncExitStack() as cleanup:
+            environment = Environment(None, timeout)
+            if self._environments:
+                opened = self._environments.open(row, task.group_seed % 2**31, timeout)
+                environment = await cleanup.enter_async_context(opened)
+            context = ToolContext(row, list(map(dict, row["prompt"])), timeout, cleanup)
+            await Loop(self._model, chat, context, self._toolbox.for_row(row), environment).play()
+            reward = await environment.reward()
             grade: Grade | None = None if reward is None else (reward, {})
-            played = _played(chat, loop.messages, grade=grade, tool_rewards=loop.tool_rewards)
-            if not (live and self._model.setup.live_rewards):
+            played = _played(chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)
+            if not (self._environments and self._model.setup.live_rewards):
                 return played
             (sample,) = decode_samples([task.prompt], [played.conversation.ids], self._tokenizer)
             sample = replace(sample, conversation=played.conversation)
-            grades = await self._live_rewards.grade(sample, live.instance, task.trainer_state, live.call)
+            grades = await self._live_rewards.grade(
+                sample, environment.instance, task.trainer_state, timeout.call
+            )
             return replace(played, conversation=replace(played.conversation, live_grades=grades))
 
 

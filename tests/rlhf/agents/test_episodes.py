@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import rlhf
-from rlhf.agents.mcp_config import servers_in
+from rlhf.agents.tools.mcp_config import servers_in
 from rlhf.cli import main
 from rlhf.job import Job
 from rlhf.rollout.stream import RolloutStream
@@ -121,7 +121,6 @@ TOOL_SCRIPTS = {
     "unknown": [call_of("subtract"), "."],
     "malformed": ['<tool_call>{"name": "add", </tool_call>', "."],
     "hangs": [call_of("hang"), "."],
-    "blocks": [call_of("block"), "."],
     "long": [call_of("repeat", text="0123456789", times=10**6), "."],
     "mcp": [call_of("shout", text="hi") + call_of("shout", text=""), "."],
     "where": [call_of("process") + call_of("leak"), "."],
@@ -179,8 +178,8 @@ def test_the_model_reads_every_failure_and_goes_on(tools):
     ]
     assert "there is no tool 'subtract'; there are: add, note" in tools.unknown.said[0]
     assert "the tool call cannot be read" in tools.malformed.said[0]
-    assert tools.hangs.said == tools.blocks.said == [error("no result within agent.timeout_s=2")]
-    for name in "raises", "unknown", "malformed", "hangs", "blocks":
+    assert tools.hangs.said == [error("no result within agent.timeout_s=2")]
+    for name in "raises", "unknown", "malformed", "hangs":
         assert getattr(tools, name).messages[-1]["content"] == "."
 
 
@@ -292,7 +291,7 @@ def test_metrics_are_means_for_an_episode(tools):
     totals = {
         name.removeprefix("val/agent/"): value * len(TOOL_SCRIPTS) for name, value in tools.metrics.items()
     }
-    expected = {"turns": 29, "tool_calls": 19, "tool_errors": 7, "tool_timeouts": 2, "unknown_tools": 1}
+    expected = {"turns": 27, "tool_calls": 18, "tool_errors": 6, "tool_timeouts": 1, "unknown_tools": 1}
     expected |= {"malformed_calls": 1, "tool/add/calls": 4, "tool/add/errors": 2, "failed": 0, "branches": 0}
     assert {name: totals[name] for name in expected} == pytest.approx(expected)
     assert tools.metrics["val/agent/tool/hang/seconds"] >= 2

@@ -62,11 +62,6 @@ def hang():
     time.sleep(3600)
 
 
-async def block():
-    """Never returns, and holds the event loop."""
-    time.sleep(3600)
-
-
 @functools.cache
 def repeat(text: str, times: int):
     """Repeats.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from rlhf.agents.mcp_config import ServerConfig
+from rlhf.agents.tools.mcp_config import ServerConfig
 from rlhf.plugins.outages import Unavailable, outage_for
 
 if TYPE_CHECKING:

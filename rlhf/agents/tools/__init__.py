@@ -1,0 +1,1 @@
+"""`agent.tools`. `base.py` says what a tool is, and each other convention has an adapter."""

@@ -1,0 +1,33 @@
+"""Plain functions as tools, as TRL takes them: with type hints and a Google-style docstring."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from models.errors import UserError
+from rlhf.agents.tools.base import Tool, ToolContext
+from rlhf.chat.messages import text_of
+
+
+def function_tool(function: Callable[..., Any]) -> Tool:
+    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+        value = await context.timeout.call(function, **arguments)
+        is_parts = isinstance(value, list) and value and all(map(_is_text_part, value))
+        return text_of(value) if is_parts else str(value)
+
+    return Tool(schema_of(function), call)
+
+
+def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # its errors share no base
+        raise UserError(
+            f"{getattr(function, '__name__', function)} needs type hints and a Google-style docstring to "
+            f"be a tool, or a leading _ to be none: {error}"
+        ) from None
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, dict) and "type" in value and "text" in value

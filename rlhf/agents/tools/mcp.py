@@ -1,0 +1,122 @@
+"""The tools of MCP servers: which session each call gets, and what follows when that is lost."""
+
+import asyncio
+import json
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from models.errors import UserError
+from rlhf.agents.episodes import Setup, StateLost
+from rlhf.agents.timeouts import Timeout
+from rlhf.agents.tools.base import Tool, ToolContext
+from rlhf.agents.tools.mcp_config import ServerConfig, servers_in
+from rlhf.agents.tools.mcp_session import Session, TransportFailure
+
+_FORGOTTEN = (400, 404)  # what servers answer for a session that they do not know
+_TURNED_AWAY = (401, 403, 429, 503)  # so the call has not been made
+_PROBE_S = 10
+
+
+def mcp_tools(servers: dict[str, dict[str, Any]], entry: str, setup: Setup) -> list[Tool]:
+    """The tools of the servers that an entry of `agent.tools` describes."""
+    tools = []
+    for name, config in servers_in(servers).items():
+        server = McpServer(config, for_each_episode=setup.settings.mcp_session == "episode")
+        if (key := f"{entry} {name}") not in setup.mcp_tools:
+            setup.mcp_tools[key] = asyncio.get_event_loop().run_until_complete(server.schemas())
+        for schema in setup.mcp_tools[key]:
+            tools.append(Tool(schema, partial(_call_tool, server, schema["function"]["name"]), config.host))
+    return tools
+
+
+class McpServer:
+    """A server with one session at a time, which serves the process or else one episode."""
+
+    def __init__(self, config: ServerConfig, for_each_episode: bool) -> None:
+        self.config, self.for_each_episode = config, for_each_episode
+        self._session: Session | None = None
+
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.aclose()
+
+    async def schemas(self) -> list[dict[str, Any]]:
+        self._session = Session(self.config)
+        try:
+            return list(map(schema_of_mcp_tool, await self._session.list_tools()))
+        except TransportFailure as failure:
+            raise UserError(str(failure)) from None
+        finally:
+            if self.config.url or self.for_each_episode:  # a command is slow to start again
+                await self.aclose()
+
+    async def call(self, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
+        """The tool's result. Raises a `TransportFailure` if the call is worth making again."""
+        if not (session := self._session) or not session.is_open:
+            if session and session.has_answered and self.for_each_episode:
+                raise StateLost(f"the MCP server {self.config.host} has lost the episode's session")
+            session = self._session = Session(self.config, self.for_each_episode)
+        if self.config.command and self.for_each_episode:
+            return await _call_alone(session, name, arguments, timeout)
+        await session.connected()
+        try:
+            return await _call(session, name, arguments, timeout)
+        except TransportFailure as failure:
+            is_unsure = self.for_each_episode and failure.status not in _TURNED_AWAY
+            if self.config.command or self.config.is_sse or failure.status in _FORGOTTEN or is_unsure:
+                await session.aclose()
+            if self.config.url:
+                raise
+        # Any of the calls under way may have crashed or blocked the command's process.
+        async with aclosing(Session(self.config)) as alone:
+            return await _call_alone(alone, name, arguments, timeout)
+
+
+async def _call_tool(server: McpServer, name: str, arguments: dict[str, Any], context: ToolContext) -> str:
+    if server.for_each_episode:
+        server = await context.hold(server, lambda: aclosing(McpServer(server.config, for_each_episode=True)))
+    return text_of_mcp_result(await server.call(name, arguments, context.timeout))
+
+
+async def _call(session: Session, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
+    """A timeout is the tool's only if the server still answers other requests."""
+    try:
+        return await timeout.wait_for(session.call_tool(name, arguments))
+    except TimeoutError:
+        await session.list_tools(min(_PROBE_S, timeout.seconds))
+        raise
+
+
+async def _call_alone(session: Session, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
+    """A command is the user's code. If a process of it that serves one episode ends, that is to blame."""
+    await session.connected()
+    try:
+        return await timeout.wait_for(session.call_tool(name, arguments))
+    except TransportFailure as failure:
+        raise UserError(str(failure)) from None
+
+
+def schema_of_mcp_tool(tool: Any) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+    return {"type": "function", "function": function}
+
+
+def text_of_mcp_result(result: Any) -> str:
+    """Raises the text if the tool has reported an error."""
+    if not hasattr(result, "content"):  # OpenEnv's client has unwrapped it
+        return str(result)
+    texts = list(filter(None, map(_text_of_block, result.content)))
+    has_text = any(getattr(block, "text", None) for block in result.content)  # which repeats the JSON
+    if not has_text and (structured := getattr(result, "structured_content", None)) is not None:
+        texts.append(json.dumps(structured, ensure_ascii=False))
+    if result.is_error:
+        raise RuntimeError("\n".join(texts))
+    return "\n".join(texts)
+
+
+def _text_of_block(block: Any) -> str:
+    part = block.resource if block.type == "resource" else block
+    if hasattr(part, "text"):
+        return part.text
+    return f"[{block.type}: {part.uri}]" if hasattr(part, "uri") else f"[{block.type}]"

@@ -1,0 +1,164 @@
+"""Tools written for verl. They import three of its modules, so those are stood in for."""
+
+import json
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic import BaseModel, ConfigDict
+
+from models.errors import UserError
+from rlhf.agents.tools.base import Tool, ToolContext
+from rlhf.agents.tools.functions import schema_of
+from rlhf.data.columns import Row, find
+from rlhf.plugins.loading import Folder
+from rlhf.secrets import learn
+
+_MARK = "_verl_tool"  # on a decorated function: its name and its schema, where given
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class ToolResponse(_Open):
+    text: str | None = None
+
+
+class FunctionSchema(_Open):
+    name: str
+
+
+class ToolSchema(_Open):
+    type: str = "function"
+    function: FunctionSchema
+
+
+class BaseTool:
+    def __init__(self, config: dict[str, Any], tool_schema: Any = None) -> None:
+        self.config, self.tool_schema = config, tool_schema
+        self.tool_schema = tool_schema or self.get_openai_tool_schema()
+        self.name = self.tool_schema and self.tool_schema.function.name
+
+    def get_openai_tool_schema(self) -> Any:
+        return self.tool_schema
+
+    async def create(self, instance_id: str | None = None, **options: Any) -> tuple[str, ToolResponse]:
+        return instance_id or str(uuid.uuid4()), ToolResponse()
+
+    async def release(self, instance_id: str, **options: Any) -> None:
+        """A tool without state has nothing to release."""
+
+
+def function_tool(name: Any = None, *, schema: Any = None) -> Callable[..., Any]:
+    """verl's decorator, with or without arguments."""
+
+    def mark(function: Any, name: str | None = name) -> Any:
+        setattr(function, _MARK, {"name": name, "schema": schema and _plain(schema)})
+        return function
+
+    return mark(name, None) if callable(name) else mark
+
+
+def provide_imports() -> None:
+    """The decorator is always ours, since verl's keeps its tools to itself."""
+    schemas: dict[str, Any] = {"OpenAIFunctionParametersSchema": _Open, "OpenAIFunctionPropertySchema": _Open}
+    schemas |= {"OpenAIFunctionSchema": FunctionSchema, "OpenAIFunctionToolSchema": ToolSchema}
+    modules: dict[str, dict[str, Any]] = {"verl.tools.function_tool": {"function_tool": function_tool}}
+    if "verl" not in sys.modules and find_spec("verl") is None:
+        schemas["ToolResponse"] = ToolResponse
+        modules |= {name: {"__path__": []} for name in ("verl", "verl.tools", "verl.utils")}
+        modules |= {"verl.tools.schemas": schemas, "verl.tools.base_tool": {"BaseTool": BaseTool, **schemas}}
+        modules["verl.utils.rollout_trace"] = {"rollout_trace_op": lambda function: function}
+    for name, members in modules.items():
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
+
+
+def decorated_tool(function: Callable[..., Any]) -> Tool | None:
+    """The function as a tool, if it has verl's decorator."""
+    if not (given := getattr(function, _MARK, None)):
+        return None
+    schema = given["schema"] or schema_of(function)
+    schema["function"]["name"] = given["name"] or schema["function"]["name"]
+
+    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+        return _read(await context.timeout.call(function, **arguments), context)
+
+    return Tool(schema, call)
+
+
+def configured_tools(config: dict[str, Any], folder: Folder) -> list[Tool]:
+    """The tools of a tool config, whose references to the environment are resolved as in verl."""
+    resolved: Any = OmegaConf.to_container(OmegaConf.create(config), resolve=True)
+    provide_imports()
+    return [_class_tool(entry, folder) for entry in resolved["tools"]]
+
+
+def _class_tool(entry: dict[str, Any], folder: Folder) -> Tool:
+    """One instance serves all episodes."""
+    module, _, class_name = entry["class_name"].rpartition(".")
+    config, schema = entry.get("config") or {}, entry.get("tool_schema")
+    learn(config)
+    kind = folder.load(module, [class_name])[0]
+    try:
+        tool = kind(config=config, tool_schema=schema and ToolSchema.model_validate(schema))
+        schema = schema or _plain(tool.get_openai_tool_schema())
+    except Exception as error:
+        raise UserError(f"cannot make a {class_name} with a schema: {error!r}") from None
+
+    async def execute(arguments: dict[str, Any], context: ToolContext) -> Any:
+        agent_data = await context.hold("agent_data", lambda: nullcontext(_agent_data(context)))
+        options = find(agent_data.tools_kwargs, f"{schema['function']['name']}.create_kwargs", None)
+        instance, _ = await tool.create(create_kwargs=options or {})
+        try:
+            return await tool.execute(instance, arguments, agent_data=agent_data)
+        finally:
+            await tool.release(instance)
+
+    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+        return _read(await context.timeout.call(execute, arguments, context), context)
+
+    return Tool(schema, call)
+
+
+def selected_by(row: Row, tools: dict[str, Tool]) -> list[Tool]:
+    """The tools that a row chooses, as verl's data may; by default all."""
+    if find(row, "agent_name", None) == "single_turn_agent":
+        return []
+    names = find(row, "extra_info.tool_selection", None)
+    if names is not None and (unknown := set(names) - tools.keys()):
+        raise ValueError(f"extra_info.tool_selection names {min(unknown)!r}, which agent.tools lacks")
+    return [tool for name, tool in tools.items() if names is None or name in names]
+
+
+def _agent_data(context: ToolContext) -> SimpleNamespace:
+    """What a tool class may read of its episode. `extra_fields` lasts from one call to the next."""
+    return SimpleNamespace(
+        messages=context.messages,
+        tools_kwargs=find(context.row, "extra_info.tools_kwargs", None) or {},
+        tool_rewards=context.tool_rewards,
+        extra_fields={},
+        metrics={},
+        request_id=uuid.uuid4().hex,
+    )
+
+
+def _read(value: Any, context: ToolContext) -> str:
+    """The text in what a tool has returned. Its reward, if it gives one, is noted in the context."""
+    response, reward = (*value, None)[:2] if isinstance(value, tuple) else (value, None)
+    response = (response.text or "") if hasattr(response, "text") else response
+    text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
+    if reward is not None:
+        context.tool_rewards.append(float(reward))
+    return text
+
+
+def _plain(schema: Any) -> dict[str, Any]:
+    if isinstance(schema, dict):
+        return schema
+    return {"type": "function", **schema.model_dump(exclude_unset=True, exclude_none=True)}

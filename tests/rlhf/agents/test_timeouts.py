@@ -1,0 +1,38 @@
+"""The last resort against code that blocks an agent's event loop."""
+
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+import asyncio, re, time
+from rlhf.agents import timeouts
+
+async def busy():
+    for _ in range(30):
+        time.sleep(0.05)
+        await asyncio.sleep(0)
+
+async def waits_for_the_model():
+    time.sleep(1.5)
+
+async def stuck():
+    {}
+
+timeouts.GRACE_S, loop = 0, asyncio.new_event_loop()
+asyncio.set_event_loop(loop)
+timeouts.exit_when_blocked(1, lambda task: task.get_coro().__name__ == "waits_for_the_model")
+for work in {}, stuck:
+    loop.run_until_complete(work())
+"""
+
+
+@pytest.mark.parametrize(
+    ("blocking", "allowed"),
+    [("time.sleep(60)", "busy"), ("re.match('(a+)+b', 'a' * 60)", "waits_for_the_model")],
+)
+def test_a_process_ends_when_one_task_holds_its_loop_and_names_that_code(blocking, allowed):
+    command = [sys.executable, "-c", PROGRAM.format(blocking, allowed)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    assert ended.returncode == 1 and " in stuck" in ended.stderr
