@@ -8,8 +8,8 @@ import yaml
 
 from models.errors import UserError
 from models.files import storage
-from rlhf.config.given import PREFIX
 from rlhf.config.loading import flatten, format_override, within
+from rlhf.config.python_object import PREFIX
 from rlhf.rewards.sources import BUILT_IN
 from rlhf.runs.files import own_mark
 from rlhf.secrets import MASK, masked

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, field_validator
 
 from models.settings import Settings
+from rlhf.config.python_object import PythonObject
 
 type Name = Annotated[str, Field(min_length=1)]
-type Sources = Name | Annotated[list[Name], Field(min_length=1)]
+type Entry = Name | PythonObject
+type Sources = Name | Annotated[list[Entry], Field(min_length=1)]
 
 # Not str.format: prompts are full of braces, as in \boxed{} and JSON, which must stay as they are.
 PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w.]*\})\}|\{([^\W\d][\w.]*)\}")
@@ -18,8 +20,8 @@ _FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|jinja2?|j2|tmpl|tpl|template|prompt)
 
 
 class DataSettings(Settings):
-    train: Sources
-    """A file, folder, glob or `hf:OWNER/NAME[/CONFIG]:SPLIT`, or a list of them."""
+    train: Sources | None = None
+    """A file, folder, glob or `hf:OWNER/NAME[/CONFIG]:SPLIT`, or a list of them. Training needs it."""
     val: Sources | None = None
     """The validation prompts, given like `data.train`."""
     weights: list[PositiveFloat] | dict[str, PositiveFloat] | None = None

@@ -20,11 +20,9 @@ from pydantic import ValidationError
 
 from models.errors import UserError
 from models.settings import Settings
-from rlhf.config import trl_keys
-from rlhf.config.given import FOR_SCRIPT
-from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig, ScriptConfig
+from rlhf.config import verl_keys
+from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
-from rlhf.config.verl_keys import answer
 from rlhf.packages import ROOT
 from rlhf.secrets import learn, masked, redacting_errors, stands_for_a_credential
 
@@ -40,9 +38,8 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
     "dpo": DPOConfig,
 }
 _GROUP = "algorithm"
-# Reasons for a key to be idle that a script may still remove, by giving the validation rows or the reward.
-_UNTIL_GIVEN = ("there is no data.val", "there is no reward.fn", "reward.fn has no")
-_NEAR = 0.78  # of difflib's ratio: one slip in a word of five letters
+# Whether these have an effect shows only once a script has given its reward and its validation rows.
+_AWAITING_OBJECTS = ("reward", "val", "run.eval_every", "run.keep_best")
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
@@ -65,14 +62,17 @@ def load_config(
         raise UserError(f"command must be one of {', '.join(SCHEMAS)}, not {command!r}")
     if isinstance(overrides, Mapping):
         overrides = list(_as_overrides(overrides, keys_of(SCHEMAS[command])))
-    return load(ScriptConfig if command == "train" else SCHEMAS[command], overrides, name, folder)
+    takes_objects = command in ("train", "sft", "rm", "dpo")
+    config = load(SCHEMAS[command], overrides, name, folder, complete=not takes_objects)
+    _require_effect(config, but=_AWAITING_OBJECTS)
+    return config
 
 
 def _as_overrides(tree: Mapping[str, Any], keys: dict[str, Any], prefix: str = "") -> Iterator[str]:
     """In a setting that is a mapping, a name such as `openai/gsm8k` can only be written within braces."""
     for name, value in tree.items():
         key, inner = f"{prefix}{name}", value if isinstance(value, Mapping) else {}
-        is_setting = any(within(key, known) for known in keys)
+        is_setting = within(key, *keys)
         if inner and (not is_setting or all(str(each).isidentifier() for each in inner)):
             yield from _as_overrides(inner, keys, f"{key}.")
         else:
@@ -99,9 +99,12 @@ def load[Schema: BaseConfig](
     name: str | None = None,
     folder: str | None = None,
     beneath: Callable[[Any], Mapping[str, Any]] | None = None,
-    refuse_idle: bool = True,
+    complete: bool = True,
 ) -> Schema:
-    """`beneath` is given the user's settings, and returns others that lie beneath them."""
+    """Compose and check the settings. If they are `complete`, nothing will be added to them later.
+
+    `beneath` is given the user's settings, and returns others that lie beneath them.
+    """
     typed = {_key_of(override): override for override in overrides}
     for key in typed.keys() - {_GROUP} if _GROUP in schema.model_fields else typed:
         _require_known(key, schema)
@@ -134,25 +137,33 @@ def load[Schema: BaseConfig](
         if stands_for_a_credential(key, value):
             raise UserError(f"{key} is masked. Give the secret itself, or '{key}=${{oc.env:NAME}}'")
     try:
-        context = FOR_SCRIPT if schema is ScriptConfig else None
-        config = schema.model_validate({"model": {}, "data": {}} | values, context=context)
+        config = schema.model_validate({"model": {}, "data": {}} | values)
     except ValidationError as error:
         raise UserError("\n".join(dict(_explain(error, schema)).values())) from None
 
     config._written = from_environment
     config._typed = [key for key, override in typed.items() if not override.startswith("~")]
-    if refuse_idle:
-        require_effect(config, _UNTIL_GIVEN if context else ())
+    if complete:
+        require_complete(config)
     return config
 
 
-def require_effect(config: BaseConfig, pardoned: tuple[str, ...] = ()) -> None:
-    """Refuse the overrides that the other settings leave without effect, unless for a `pardoned` reason."""
+def require_complete(config: BaseConfig) -> None:
+    """The checks that must wait until a script has added its objects."""
+    try:
+        config.require_inputs()
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    _require_effect(config)
+
+
+def _require_effect(config: BaseConfig, but: tuple[str, ...] = ()) -> None:
+    """Refuse the overrides that the other settings leave without effect."""
     refused = {
         key: f"{key} would have no effect: {reason}. Leave it out."
         for idle, reason in config.idle_keys().items()
         for key in config._typed
-        if within(key, idle) and not reason.startswith(pardoned)
+        if within(key, idle) and not within(key, *but)
     }
     if refused:
         raise UserError("\n".join(refused.values()))
@@ -166,8 +177,9 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def within(key: str, section: str) -> bool:
-    return f"{key}.".startswith(f"{section}.")
+def within(key: str, *sections: str) -> bool:
+    """Whether the key is one of these, or lies in one of them."""
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
 def as_written(config: BaseConfig) -> dict[str, Any]:
@@ -236,34 +248,17 @@ def _require_known(key: str, schema: type[BaseConfig]) -> None:
         return
     if any(within(key, known) and "dict" in str(field.annotation) for known, field in keys.items()):
         return
-    if ours := answer(key):
-        raise UserError(ours)
+    if advice := verl_keys.answer(key):
+        raise UserError(advice)
+    same_word = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    near = get_close_matches(key, keys, 1, 0.8) or same_word[:3]
+    guess = f" Did you mean {' or '.join(near)}?" if near else ""
     section = key.rpartition(".")[0]
-    section = section if any(within(known, section) for known in keys) else key.partition(".")[0]
-    own = [known.removeprefix(f"{section}.") for known in keys if known.startswith(f"{section}.")]
-    listing = f" {section} has {', '.join(own)}." if own else ""
-    if ours := trl_keys.answer(key):
-        raise UserError(ours + listing)
-    if near := _near(key, list(keys)):
-        listing = "" if within(near[0], section) else listing
-        raise UserError(f"{key} is not a key. Did you mean {' or '.join(near)}?{listing}")
-    if ours := answer(f"actor_rollout_ref.{key}") if own else None:
-        listing = f" {ours}{listing}" if "Here it is" in ours else listing
-    hint = listing or f" The sections are {', '.join(schema.model_fields)}."
-    raise UserError(f"{key} is not a key.{hint} Keys of your own go under user.")
-
-
-def _near(key: str, keys: list[str]) -> list[str]:
-    """The keys whose last word is this one's, or a slip away. Those of a like section go first."""
-    section, _, word = key.rpartition(".")
-    words = {known: known.rpartition(".")[2] for known in keys}
-    sections = get_close_matches(section, {known.rpartition(".")[0] for known in keys}, 1, _NEAR)
-    for candidates in [known for known in keys if known.rpartition(".")[0] in sections], keys:
-        if best := get_close_matches(word, {words[known] for known in candidates}, 1, _NEAR):
-            return [known for known in candidates if words[known] == best[0]][:3]
-    parts = set(word.split("_"))  # as in max_prompt_tokens for max_tokens
-    shorter = [x for x in keys if within(x, section) and "_" in words[x] and set(words[x].split("_")) < parts]
-    return shorter[:3] or get_close_matches(key, keys, 1, 0.9)
+    own = [known.removeprefix(f"{section}.") for known in keys if within(known, section)]
+    listing = (
+        f"{section} has {', '.join(own)}" if own else f"The sections are {', '.join(schema.model_fields)}"
+    )
+    raise UserError(f"{key} is not a key.{guess} {listing}. Keys of your own go under user.")
 
 
 def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> DictConfig:
@@ -299,12 +294,18 @@ def _compose_file(overrides: Sequence[str], stem: str, home: Path, folders: list
         each if each[0] == "~" else "++" + each.lstrip("+") for each in overrides if _key_of(each) != _GROUP
     ]
     with initialize_config_dir(str(home), version_base="1.3"):
-        try:
-            return compose(stem, [search, *choices[-1:], *values])
-        except ConfigCompositionException as error:
-            if not choices or "No match in the defaults list" not in str(error):
-                raise
-            return compose(stem, [search, f"+{choices[-1]}", *values])
+        if choices and not _chooses_a_preset(stem, search):
+            choices.append(f"+{choices[-1]}")
+        return compose(stem, [search, *choices[-1:], *values])
+
+
+def _chooses_a_preset(stem: str, search: str) -> bool:
+    """Whether the file's `defaults:` list has one. Hydra replaces and adds a choice by different syntax."""
+    try:
+        compose(stem, [search, f"{_GROUP}=ppo"])
+    except ConfigCompositionException:
+        return False
+    return True
 
 
 def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple[str, str]]:
@@ -322,7 +323,7 @@ def _explain(error: ValidationError, schema: type[BaseConfig]) -> Iterator[tuple
                 else f"set keys as {key}.NAME=VALUE"
             )
             yield key, f"{key} is a section, not a value: {cure}"
-        elif len(fault["loc"]) < 2 or message.startswith(key):
-            yield key, message if message.startswith(key) else f"{key}: {message}"
+        elif isinstance(fault["input"], dict) and fault["type"] == "value_error":  # it names its own keys
+            yield key, f"{key}: {message}" if key else message
         else:
             yield key, f"{key}: {message}, not {masked(fault['input'], key)!r:.80}"

@@ -1,65 +1,57 @@
-"""Putting what a script gives `rlhf.train` into its settings."""
+"""Putting what a script gives `rlhf.train`, `sft`, `rm` or `dpo` into its settings."""
 
-from collections.abc import Iterable, Mapping, Sized
+import pickle
+from collections.abc import Mapping, Sequence, Sized
 from os import PathLike
 from typing import Any
 
 from models.errors import UserError
-from rlhf.config.given import Given
-from rlhf.config.loading import require_effect
-from rlhf.config.schemas import Config
+from rlhf.config.loading import require_complete
+from rlhf.config.python_object import PythonObject
+from rlhf.config.schemas import BaseConfig
 
 
-def with_objects(
-    config: Config, reward: Any = None, data: Any = None, val: Any = None, callbacks: Iterable[Any] = ()
-) -> Config:
+def with_objects[Schema: BaseConfig](
+    config: Schema, reward: Any = None, data: Any = None, val: Any = None, callbacks: Sequence[Any] = ()
+) -> Schema:
     """`reward`, `data` and `val` take the place of their keys, and `callbacks` follow `run.callbacks`."""
-    if not isinstance(config, Config):
-        raise UserError(
-            f"the config must come from rlhf.load_config for train, and not be a {type(config).__name__}"
-        )
+    if not isinstance(config, BaseConfig):
+        raise UserError(f"the config must come from rlhf.load_config, and not be a {type(config).__name__}")
     if not isinstance(callbacks, list | tuple):
         raise UserError("callbacks must be a list")
     functions = reward if isinstance(reward, list | tuple) else [] if reward is None else [reward]
-    changes: dict[str, dict[str, Any]] = {
-        "reward": {"fn": list(map(_function, functions))} if functions else {},
-        "data": {
-            key: _rows(rows, key) for key, rows in {"train": data, "val": val}.items() if rows is not None
-        },
-        "run": {"callbacks": [*config.run.callback_entries, *map(Given.of, callbacks)]} if callbacks else {},
+    entries = {
+        "reward.fn": list(map(_function, functions)),
+        "data.train": _rows(data, "train"),
+        "data.val": _rows(val, "val"),
     }
-    for key in {f"{name}.{key}" for name in ("reward", "data") for key in changes[name]} & {*config._typed}:
+    for key in filter(entries.get, config._typed):
         raise UserError(f"{key} is both a setting and an argument; leave one out")
-    config = config.model_copy(
-        update={name: getattr(config, name).model_copy(update=own) for name, own in changes.items()}
-    )
-    if config.data.train is None:
-        raise UserError("data.train is required, unless rlhf.train is given the rows as data=")
-    try:
-        config.reward.require_fitting_functions()
-        config.require_groups()
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    require_effect(config)
+    if callbacks:
+        entries["run.callbacks"] = [*config.run.callback_entries, *map(PythonObject, callbacks)]
+    config = config.replaced({key: value for key, value in entries.items() if value})
+    require_complete(config)
     return config
 
 
-def _function(function: Any) -> str:
+def _function(function: Any) -> str | PythonObject:
     if isinstance(function, str):
         return function
-    given = Given.of(function)
+    entry = PythonObject(function)
     try:
-        given.__reduce__()
+        pickle.dumps(entry)
     except Exception as error:
-        raise UserError(f"reward: {given.name} cannot be sent to its own process: {error}") from None
-    return given
+        raise UserError(f"reward: {entry.name} cannot be sent to its own process: {error}") from None
+    return entry
 
 
-def _rows(rows: Any, split: str) -> str:
+def _rows(rows: Any, split: str) -> list[str | PythonObject]:
     """A generator would be empty when the run is started again."""
+    if rows is None:
+        return []
     if isinstance(rows, str | PathLike | Mapping) or not isinstance(rows, Sized) or hasattr(rows, "iloc"):
         raise UserError(
             f"the rows of data.{split} must be a list or a datasets.Dataset, not a {type(rows).__name__}. "
             f"Give a file as the setting data.{split}"
         )
-    return Given.of(rows, split)
+    return [PythonObject(rows, split)]

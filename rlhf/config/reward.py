@@ -3,11 +3,10 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from models.settings import Settings
-from rlhf.config.data import Name, text_or_file
-from rlhf.config.given import FOR_SCRIPT
+from rlhf.config.data import Entry, Name, text_or_file
 
 
 def is_url(entry: str) -> bool:
@@ -34,7 +33,7 @@ class JudgeSettings(Settings):
 
 
 class RewardSettings(Settings):
-    fn: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    fn: Name | Annotated[list[Entry], Field(min_length=1)] | None = None
     """`file.py:name`, `package.module:name`, a built-in's name or a URL; or a list of them."""
     kwargs: dict[str, Any] | list[dict[str, Any]] = {}
     """Keyword arguments for the functions that take them; or a list, with one mapping for each function."""
@@ -78,8 +77,13 @@ class RewardSettings(Settings):
     """Give each step's rewards mean 0 and deviation 1 before advantages. Logged rewards stay as they are."""
 
     @property
-    def functions(self) -> list[str]:
+    def entries(self) -> list[Entry]:
         return [self.fn] if isinstance(self.fn, str) else self.fn or []
+
+    @property
+    def functions(self) -> list[str]:
+        """Each of `entries` as text."""
+        return list(map(str, self.entries))
 
     @property
     def is_set(self) -> bool:
@@ -93,8 +97,8 @@ class RewardSettings(Settings):
         return self.headers if function in servers or not servers else {}
 
     @model_validator(mode="after")
-    def _consistent(self, info: ValidationInfo) -> Self:
-        if self.fn or info.context != FOR_SCRIPT:
+    def _consistent(self) -> Self:
+        if self.fn:  # or else a script may still give them
             self.require_fitting_functions()
         if self.judge.scale[0] >= self.judge.scale[1]:
             raise ValueError("reward.judge.scale must be [worst, best], with worst below best")

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from models.settings import Settings
-from rlhf.config.data import Name
+from rlhf.config.data import Entry, Name
 
 
 class RunSettings(Settings):
@@ -35,7 +35,7 @@ class RunSettings(Settings):
     """How many samples of each step are written to `samples/`."""
     samples_mb: PositiveFloat = 256
     """The cap on `samples/` in MiB. Beyond it the oldest steps go, except the first."""
-    callbacks: Name | list[Name] = []
+    callbacks: Name | list[Entry] = []
     """`file.py:Name` or `package.module:Name` of a callback's class, or a list of them."""
     allow_changes: list[str] = []
     """Keys, or sections, that may differ from the checkpoint's when the run resumes."""
@@ -59,7 +59,7 @@ class RunSettings(Settings):
         return self
 
     @property
-    def callback_entries(self) -> list[str]:
+    def callback_entries(self) -> list[Entry]:
         return [self.callbacks] if isinstance(self.callbacks, str) else self.callbacks
 
     def rows_to_draw(self, rows: int) -> int:

@@ -1,14 +1,15 @@
 """All keys, section by section. Importing this loads no heavy library."""
 
 import math
-from typing import Any, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
 from models.settings import ModelSettings, Settings
 from rlhf.config.agent import AgentSettings
 from rlhf.config.algorithm import AlgorithmSettings
-from rlhf.config.data import DataSettings, Sources
+from rlhf.config.data import DataSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.config.run import RunSettings
 from rlhf.packages import ROOT
@@ -122,10 +123,26 @@ class BaseConfig(Settings):
     run: RunSettings = RunSettings()
     user: dict[str, Any] = {}
     """Your own keys, as `user.NAME=VALUE`. Callbacks and plugins get them by having a parameter `user`."""
+    data: DataSettings
 
+    trains: ClassVar[bool] = True
     # Keys whose value came from the environment and may be a secret, with what the user wrote.
     _written: dict[str, Any] = PrivateAttr(default_factory=dict)
     _typed: list[str] = PrivateAttr(default_factory=list)  # the keys of the user's overrides
+
+    def replaced(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, by `section.name`. They are not checked."""
+        config = self
+        for key, value in values.items():
+            section, _, name = key.partition(".")
+            changed = getattr(config, section).model_copy(update={name: value})
+            config = config.model_copy(update={section: changed})
+        return config
+
+    def require_inputs(self) -> None:
+        """Check what a script may give as objects: the rows and the reward. Raises `ValueError`."""
+        if self.trains and self.data.train is None:
+            raise ValueError("data.train is required, unless a script gives the rows as data=")
 
     def idle_keys(self) -> dict[str, str]:
         """Keys, or whole sections, that have no effect given the others, each with the reason."""
@@ -139,7 +156,6 @@ class BaseConfig(Settings):
 class Config(BaseConfig):
     """The settings of `rlhf train`."""
 
-    data: DataSettings
     reward: RewardSettings = RewardSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
     batch: SampledBatchSettings = SampledBatchSettings()
@@ -170,15 +186,18 @@ class Config(BaseConfig):
         """Whether there is a teacher and no reward."""
         return bool(self.teacher.path) and not (self.reward.is_set or self.agent.fn or self.agent.env)
 
-    @model_validator(mode="after")
-    def _groups_have_members(self) -> Self:
-        self.require_groups()
-        return self
-
-    def require_groups(self) -> None:
+    def require_inputs(self) -> None:
+        super().require_inputs()
+        self.reward.require_fitting_functions()
         if self.algorithm.needs_groups and self.batch.samples_per_prompt < 2 and not self.only_distills:
             raise ValueError(
                 "batch.samples_per_prompt must be at least 2: this algorithm compares a prompt's responses"
+            )
+        needs_reward = self.algorithm.needs_critic or self.algorithm.whiten or self.algorithm.resample
+        if self.trains and self.only_distills and needs_reward:
+            raise ValueError(
+                "There is a teacher.path and no reward, which a critic, algorithm.whiten and "
+                "algorithm.resample would need. Set algorithm=distill without them, or set reward.fn"
             )
 
     @model_validator(mode="after")
@@ -210,27 +229,16 @@ class Config(BaseConfig):
         return {key: reason for key in keys if not f"{key}.".startswith(tuple(f"{each}." for each in used))}
 
 
-class OptionalDataSettings(DataSettings):
-    train: Sources | None = None  # type: ignore[assignment]
-    """The prompts of training."""
-
-
-class ScriptConfig(Config):
-    """The settings of `rlhf.train`, which may also be given its data and its reward as objects."""
-
-    data: OptionalDataSettings
-
-
 class PlanConfig(Config):
     """The settings of `rlhf plan`: any of `train`'s, so that the same overrides serve both."""
 
-    data: OptionalDataSettings
+    trains = False
 
 
 class EvalConfig(Config):
     """The settings of `rlhf eval`."""
 
-    data: OptionalDataSettings
+    trains = False
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
@@ -266,7 +274,7 @@ class ScoreConfig(Config):
     """The settings of `rlhf score`."""
 
     model: OptionalModelSettings
-    data: OptionalDataSettings
+    trains = False
 
     def idle_keys(self) -> dict[str, str]:
         used = ("model.path", "data", "reward", "rollout.max_response_tokens")

@@ -21,7 +21,7 @@ def interleaved(weights: Sequence[float], start: int) -> Iterator[tuple[int, int
         drawn[source] += 1
 
 
-def source_names(entries: Sequence[str]) -> list[str]:
+def source_names(entries: Sequence[object]) -> list[str]:
     """For rows without a `data_source`: each entry's file name without its endings, if those all differ."""
-    names = [PurePosixPath(entry.partition("?")[0]).name.partition(".")[0] for entry in entries]
-    return names if all(names) and len(set(names)) == len(names) else list(masked(list(entries)))
+    names = [PurePosixPath(str(entry).partition("?")[0]).name.partition(".")[0] for entry in entries]
+    return names if all(names) and len(set(names)) == len(names) else list(masked(list(map(str, entries))))

@@ -12,7 +12,8 @@ from pathlib import Path
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
-from rlhf.config.given import Given
+from rlhf.config.data import Sources
+from rlhf.config.python_object import PythonObject
 from rlhf.data.columns import ArrowRow, Rows, listed
 from rlhf.data.formats import READERS, format_of
 from rlhf.data.sources import HUB_FORM, select_files
@@ -21,13 +22,16 @@ from rlhf.secrets import masked
 _HUB = re.compile(r"hf:([^/:]+/[^/:]+)(?:/([^:]+))?:(.+)")
 
 
-def read_rows(sources: str | list[str], key: str, *columns: str, quiet: bool = False) -> Rows:
+def read_rows(sources: Sources | None, key: str, *columns: str, quiet: bool = False) -> Rows:
     """Every row, as plain Python values, after where it is: `train.csv, line 7`.
 
     The rows should have one of `columns`. Any marks a table's header, and the first names a text file's
     lines. Unless `quiet`, it prints each file's count of rows, and the files that it leaves out.
     """
-    names = [sources] if isinstance(sources, str) else sources
+    if sources is None:
+        raise UserError(f"{key} is required")
+    entries = [sources] if isinstance(sources, str) else sources
+    names = [entry for entry in entries if isinstance(entry, str)]
     split = "val" if key == "data.val" else "train"
     copies = {name: storage.fetch(name, key) for name in names if storage.is_url(name)}
     shown = partial(_by_its_url, copies)
@@ -36,16 +40,16 @@ def read_rows(sources: str | list[str], key: str, *columns: str, quiet: bool = F
         selections = {
             name: select_files(str(copies.get(name, name.removeprefix("file://"))), split)
             for name in names
-            if name in copies or not (isinstance(name, Given) or name.startswith("hf:"))
+            if name in copies or not name.startswith("hf:")
         }
         parts: list[tuple[object, Rows]] = []
-        for name in names:
-            if name in selections:
-                parts += [(shown(path), _file_rows(path, columns)) for path in selections[name].files]
+        for entry in entries:
+            if isinstance(entry, PythonObject):
+                parts.append((entry, _given_rows(entry, columns)))
+            elif entry in selections:
+                parts += [(shown(path), _file_rows(path, columns)) for path in selections[entry].files]
             else:
-                parts.append(
-                    (name, _given_rows(name, columns) if isinstance(name, Given) else _hub_rows(name))
-                )
+                parts.append((entry, _hub_rows(entry)))
         for selection in () if quiet else selections.values():
             _show_left_out(key, selection.left_out, shown)
         for source, rows in parts:
@@ -98,7 +102,7 @@ def _file_rows(path: Path, columns: tuple[str, ...]) -> Rows:
         raise UserError(f"cannot read {path} as {format_of(path)[1:]}: {error}") from None
 
 
-def _given_rows(given: Given, columns: tuple[str, ...]) -> Rows:
+def _given_rows(given: PythonObject, columns: tuple[str, ...]) -> Rows:
     """In a list, a text or a conversation is a row with that as its first column."""
     for number, row in enumerate(given.value, 1):
         if isinstance(row, str | list):

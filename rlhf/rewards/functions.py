@@ -39,7 +39,10 @@ class Functions:
         self._entries, self._sources = entries, _sources_of_each(settings, data)
         self.is_server = [entry == JUDGE or is_url(entry) for entry in entries]
         self.retry_s = settings.retry_s
-        sources = [source_of(entry, settings, settings.headers_for(at)) for at, entry in enumerate(entries)]
+        sources = [
+            source_of(entry, settings, settings.headers_for(at))
+            for at, entry in enumerate(settings.entries or entries)
+        ]
         size = settings.processes or min(len(os.sched_getaffinity(0)), 8)
         try:
             self.pool = InProcess(sources) if in_process else Pool(sources, size, settings.concurrency, log)

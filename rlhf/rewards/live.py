@@ -16,7 +16,7 @@ from rlhf.rewards.sources import Question, load_function
 class LiveRewards:
     def __init__(self, settings: RewardSettings, places: Sequence[int], folder: Folder) -> None:
         """`places` says which of `reward.fn` they are."""
-        self._plugins = {at: load_function(settings.functions[at], folder) for at in places}
+        self._plugins = {at: load_function(settings.entries[at], folder) for at in places}
         kwargs, self._retry_s = settings.kwargs, settings.retry_s
         self._kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(settings.functions)
 

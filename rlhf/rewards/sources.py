@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from models.errors import UserError
-from rlhf.config.given import Given
+from rlhf.config.data import Entry
+from rlhf.config.python_object import PythonObject
 from rlhf.config.reward import RewardSettings, is_url
 from rlhf.plugins.loading import Folder, file_of, users_traceback
 from rlhf.plugins.outages import Outage
@@ -34,9 +35,9 @@ class Question(NamedTuple):
     arguments: Arguments
 
 
-def source_of(entry: str, settings: RewardSettings, headers: dict[str, str]) -> Source:
-    if entry != JUDGE and not is_url(entry):
-        place = "" if isinstance(entry, Given) else BUILT_IN.get(entry, entry).partition(":")[0]
+def source_of(entry: Entry, settings: RewardSettings, headers: dict[str, str]) -> Source:
+    if isinstance(entry, PythonObject) or (entry != JUDGE and not is_url(entry)):
+        place = "" if isinstance(entry, PythonObject) else BUILT_IN.get(entry, entry).partition(":")[0]
         limit_name = f"reward.timeout_s={settings.timeout_s:g}"
         return Source(place, partial(load_function, entry), settings.timeout_s, limit_name)
     from rlhf.rewards.judge import Judge
@@ -48,10 +49,10 @@ def source_of(entry: str, settings: RewardSettings, headers: dict[str, str]) -> 
     return Source("", load, _SERVER_LIMIT_S, "three days")
 
 
-def load_function(entry: str, folder: Folder) -> Plugin:
-    place, _, name = BUILT_IN.get(entry, entry).partition(":")
+def load_function(entry: Entry, folder: Folder) -> Plugin:
+    place, _, name = BUILT_IN.get(str(entry), str(entry)).partition(":")
     try:
-        if isinstance(entry, Given):
+        if isinstance(entry, PythonObject):
             function = _scripts_function(entry)
         elif name or file_of(place):
             function, name = folder.load(place, [name] if name else _USUAL_NAMES)
@@ -64,7 +65,7 @@ def load_function(entry: str, folder: Folder) -> Plugin:
     return Plugin(partial(_grade, function, signature), signature.is_async, signature)
 
 
-def _scripts_function(given: Given) -> Any:
+def _scripts_function(given: PythonObject) -> Any:
     try:
         return given.value
     except Exception as error:

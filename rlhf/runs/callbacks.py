@@ -12,7 +12,8 @@ from torch import Tensor
 
 from models.errors import RunStopped, UserError
 from rlhf import console
-from rlhf.config.given import Given
+from rlhf.config.data import Entry
+from rlhf.config.python_object import PythonObject
 from rlhf.config.schemas import BaseConfig
 from rlhf.data.prompts import Prompt
 from rlhf.plugins.loading import load_here, users_traceback
@@ -47,7 +48,7 @@ class Callbacks:
     def __init__(self, config: BaseConfig | None = None) -> None:
         self._hooks: dict[str, dict[str, Callable[..., Any]]] = {}  # by each callback's name
         for entry in config.run.callback_entries if config else ():
-            name = entry.rpartition(":")[2]
+            name = str(entry).rpartition(":")[2]
             while name in self._hooks:
                 name += "'"
             self._hooks[name] = {
@@ -168,9 +169,9 @@ def _like(columns: Columns, given: Columns, length: int, unit: str, label: str) 
     return columns
 
 
-def _hooks_of(entry: str, config: Any) -> dict[str, Callable[..., Any]]:
+def _hooks_of(entry: Entry, config: Any) -> dict[str, Callable[..., Any]]:
     label = f"run.callbacks: {entry}"
-    callback, folder = (entry.value, None) if isinstance(entry, Given) else load_here(label, entry)
+    callback, folder = (entry.value, None) if isinstance(entry, PythonObject) else load_here(label, entry)
     importable = folder.importable if folder else nullcontext
     if inspect.isclass(callback):
         parameters = inspect.signature(callback).parameters

@@ -9,6 +9,7 @@ from models.errors import UserError
 from models.files import hub
 from rlhf import console
 from rlhf.config.loading import as_written, flatten, format_override, keys_of, within
+from rlhf.config.migrations import EARLIER_DEFAULTS, migrated
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import user_code
 from rlhf.secrets import MASK, masked
@@ -20,8 +21,6 @@ _FREE = (
     *("reward.retry_s", "reward.judge.url"),
     *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
-# These keys are stored even at their default. A checkpoint that lacks one was written under the value here.
-_EARLIER_DEFAULTS: dict[str, Any] = {"reward.on_failure": None}
 CODE, PATHS, COMMITS = "code", "paths", "commits"  # stored beside the settings; release 0.1 had none
 _DEFAULT = "the default"
 
@@ -35,7 +34,7 @@ class Change:
     file: str | None = None  # that was edited
 
     def touches(self, sections: Iterable[str]) -> bool:
-        return any(within(self.key, section) for section in sections)
+        return within(self.key, *sections)
 
     def __str__(self) -> str:
         if self.cause == "edit":
@@ -64,16 +63,15 @@ class Identity:
         settings = {
             key: value
             for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
-            if value != {}
-            and (key in ("run.seed", "run.callbacks") or not any(within(key, free) for free in _FREE))
+            if value != {} and (key in ("run.seed", "run.callbacks") or not within(key, *_FREE))
         }
         fields = keys_of(type(config))
-        self._new_defaults = {key: fields[key].default for key in _EARLIER_DEFAULTS.keys() & fields}
-        settings = self._new_defaults | settings
+        self._new_defaults = {key: fields[key].default for key in EARLIER_DEFAULTS.keys() & fields}
+        settings = self._new_defaults | settings  # these are stored even at their default
 
         def digested(values: dict[str, Any]) -> dict[str, Any]:
             """What came from the environment is stored as a digest."""
-            hidden = [key for key in values if any(within(key, each) for each in config._written)]
+            hidden = [key for key in values if within(key, *config._written)]
             digests = {key: hashlib.sha256(repr(values[key]).encode()).hexdigest() for key in hidden}
             return values | {key: f"sha256:{each}" for key, each in {**digests, **contents}.items()}
 
@@ -89,8 +87,10 @@ class Identity:
 
     def changes(self, stored: Mapping[str, Any]) -> list[Change]:
         """How this launch differs from the one that has stored its identity."""
-        settings = {key: _EARLIER_DEFAULTS[key] for key in self._new_defaults}
-        settings |= {key: value for key, value in stored.items() if key not in (CODE, PATHS, COMMITS)}
+        settings = {key: EARLIER_DEFAULTS[key] for key in self._new_defaults}
+        settings |= {
+            key: value for key, value in migrated(stored).items() if key not in (CODE, PATHS, COMMITS)
+        }
         earlier = {} if PATHS in stored else self._earlier_contents
         unchanged = {key for key, value in self._in_format_1.items() if settings.get(key, MASK) == value}
         unchanged |= {key for key, digest in earlier.items() if settings.get(key) == f"sha256:{digest}"}
@@ -130,11 +130,11 @@ class Identity:
 
 def with_earlier_defaults[Config: BaseConfig](config: Config, stored: Mapping[str, Any]) -> Config:
     """A run keeps the defaults that it began with, so that the same command gives the same results."""
-    for key, value in _EARLIER_DEFAULTS.items():
+    for key, value in EARLIER_DEFAULTS.items():
         name, _, field = key.partition(".")
         section = getattr(config, name, None)
         if section and field not in section.model_fields_set and stored.get(key, value) == value:
-            config = config.model_copy(update={name: section.model_copy(update={field: value})})
+            config = config.replaced({key: value})
             console.warn(
                 f"this run keeps {format_override(key, value)}, as it began. For today's default, add "
                 f"{format_override(key, getattr(section, field))} 'run.allow_changes=[{key}]'"

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rlhf.config.given import Given
+from rlhf.config.data import Entry
 from rlhf.config.loading import flatten
+from rlhf.config.python_object import PythonObject
 from rlhf.config.schemas import BaseConfig
 from rlhf.packages import ROOT
 from rlhf.plugins.loading import file_of
@@ -35,8 +36,8 @@ def digests(config: BaseConfig) -> dict[str, dict[str, str]]:
     return found
 
 
-def _sources(entry: str) -> Iterator[tuple[str, bytes]]:
-    if isinstance(entry, Given):
+def _sources(entry: Entry) -> Iterator[tuple[str, bytes]]:
+    if isinstance(entry, PythonObject):
         own = getattr(entry.value, "func", entry.value)  # of a partial
         with suppress(OSError, TypeError):  # Python keeps no source of what was typed at its prompt
             definition = own if inspect.isroutine(own) or inspect.isclass(own) else type(own)

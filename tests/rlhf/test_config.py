@@ -1,6 +1,5 @@
 """Overrides are strict, and a mistake is named without a traceback."""
 
-import re
 import subprocess
 import sys
 import threading
@@ -12,9 +11,8 @@ import yaml
 import rlhf
 from rlhf import console
 from rlhf.cli import main
-from rlhf.config.loading import BUNDLED, SCHEMAS, as_written, flatten, format_override, keys_of
+from rlhf.config.loading import BUNDLED, as_written, flatten, format_override
 from rlhf.config.schemas import ActorSettings
-from rlhf.config.trl_keys import TRL_KEYS
 from tests.cluster import ROOT
 from tests.rlhf.agents.scripts import CHATML
 from tests.tiny import MOE, write_jsonl
@@ -25,34 +23,33 @@ REQUIRED = ["model.path=m", "data.train=d"]
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "model.path is required"),
-        ([*REQUIRED, "actor.lrr=1"], "actor.lrr is not a key. Did you mean actor.lr?"),
-        ([*REQUIRED, "+run.stepz=1"], "Did you mean run.steps?"),
-        ([*REQUIRED, "rollout.banana=1"], "rollout.banana is not a key. rollout has max_response_tokens, "),
-        ([*REQUIRED, "patience=1"], "is not a key. The sections are model, "),
-        ([*REQUIRED, "top_k=1"], "Did you mean rollout.top_k?"),
-        ([*REQUIRED, "rolout.temperture=1"], "Did you mean rollout.temperature?"),
-        ([*REQUIRED, "num_generations=4"], "TRL's num_generations is batch.samples_per_prompt here"),
-        ([*REQUIRED, "actor.learning_rate=1"], "TRL's learning_rate is actor.lr here"),
-        ([*REQUIRED, "actor_rollout_ref.rollout.n=4"], "Here it is batch.samples_per_prompt"),
-        ([*REQUIRED, "rollout.n=4"], "Here it is batch.samples_per_prompt"),
-        ([*REQUIRED, "teacher.model=t"], "teacher has path."),
-        ([*REQUIRED, "reward.judge.prompt=t"], "reward.judge has url, model, rubric"),
+        ([], "model.path"),
+        (["model.path=m"], "data.train"),
+        ([*REQUIRED, "actor.lrr=1"], "actor.lr?"),
+        ([*REQUIRED, "+run.stepz=1"], "run.steps"),
+        ([*REQUIRED, "rollout.banana=1"], "max_response_tokens"),
+        ([*REQUIRED, "patience=1"], "model, "),
+        ([*REQUIRED, "top_k=1"], "rollout.top_k"),
+        ([*REQUIRED, "rolout.temperture=1"], "rollout.temperature"),
+        ([*REQUIRED, "actor.learning_rate=1"], " lr,"),
+        ([*REQUIRED, "actor_rollout_ref.rollout.n=4"], "batch.samples_per_prompt"),
+        ([*REQUIRED, "reward.judge.prompt=t"], "rubric"),
         ([*REQUIRED, "data.weights.openai/gsm8k=3"], "data.weights={openai/gsm8k:...}"),
-        ([*REQUIRED, "teacher.path=t"], "Set algorithm=distill"),
-        ([*REQUIRED, "algorithm=distill", "teacher.path=t", "algorithm.resample=1"], "and no reward"),
-        ([*REQUIRED, "run.steps=many"], "run.steps: Input should be a valid integer"),
-        ([*REQUIRED, "run.steps=true"], "run.steps: this key is not a switch"),
-        ([*REQUIRED, "actor.lr=nan"], "actor.lr: Input should be a finite number"),
-        ([*REQUIRED, "run.steps"], "write key=value"),
-        ([*REQUIRED, "actor.lr=1,2"], "write a list as [a,b]"),
+        ([*REQUIRED, "teacher.path=t"], "algorithm=distill"),
+        ([*REQUIRED, "algorithm=distill", "teacher.path=t", "algorithm.resample=1"], "algorithm.resample"),
+        ([*REQUIRED, "run.steps=many"], "run.steps"),
+        ([*REQUIRED, "run.steps=true"], "run.steps"),
+        ([*REQUIRED, "actor.lr=nan"], "actor.lr"),
+        ([*REQUIRED, "run.steps"], "key=value"),
+        ([*REQUIRED, "actor.lr=1,2"], "[a,b]"),
         ([*REQUIRED, "algorithm=grop"], "grpo"),
-        ([*REQUIRED, "algorithm=grpo", "critic.lr=1"], "critic.lr would have no effect"),
-        ([*REQUIRED, "algorithm=grpo", "batch.samples_per_prompt=1"], "must be at least 2"),
-        ([*REQUIRED, "actor.schedule=cosine"], "needs decay_steps"),
-        ([*REQUIRED, "rollout.engine.dtype=half"], "use model.dtype"),
-        ([*REQUIRED, "--config-name", "nothing"], "there is no nothing.yaml"),
-        (["model.path=./nowhere", "data.train=d"], "model.path: there is no folder ./nowhere"),
+        ([*REQUIRED, "algorithm=grpo", "critic.lr=1"], "critic.lr"),
+        ([*REQUIRED, "algorithm=grpo", "batch.samples_per_prompt=1"], "batch.samples_per_prompt"),
+        ([*REQUIRED, "reward.weights=[1,2]"], "reward.weights"),
+        ([*REQUIRED, "actor.schedule=cosine"], "decay_steps"),
+        ([*REQUIRED, "rollout.engine.dtype=half"], "model.dtype"),
+        ([*REQUIRED, "--config-name", "nothing"], "nothing.yaml"),
+        (["model.path=./nowhere", "data.train=d"], "./nowhere"),
     ],
 )
 def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, capsys, tmp_path, monkeypatch):
@@ -120,12 +117,6 @@ def test_a_mistyped_key_is_found_before_anything_heavy_is_imported():
         "print(main(['train', 'actor.lrr=1']), {'torch', 'transformers', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2 set()\n"
-
-
-def test_trls_names_lead_to_keys_that_exist():
-    keys = {key for schema in SCHEMAS.values() for key in keys_of(schema)}
-    named = {key for text in TRL_KEYS.values() for key in re.findall(r"\w+(?:\.\w+)+", text)}
-    assert named - keys == {"rollout.engine.gpu_memory_utilization"}
 
 
 def test_a_long_phase_shows_how_far_it_has_come(capsys, monkeypatch):

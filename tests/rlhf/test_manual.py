@@ -38,7 +38,7 @@ def test_the_reference_of_keys_is_current():
 
 def test_a_row_has_the_values_the_default_and_the_meaning():
     assert "| `val.top_p` | number > 0, ≤ 1 | `1.0` | Sample from the likeliest" in settings_page()
-    assert "| `data.train` | text or list of text | required | A file," in settings_page()
+    assert "| `model.path` | text | required | The policy" in settings_page()
     assert [key for key, field in keys_of(Config).items() if not field.description] == []
 
 

@@ -101,7 +101,7 @@ def _needed(verl: Translation) -> dict[str, str]:
     names = [f"{key}=_" for key in _NAMES if key in overrides]
     checked = names + [each for each in overrides.values() if "${" not in each]
     try:
-        config = load(schema, checked, refuse_idle=False)
+        config = load(schema, checked, complete=False)
     except UserError as error:
         raise UserError("\n".join(_in_verls_words(verl, str(error)))) from None
     for section, reason in config.idle_keys().items():
@@ -109,7 +109,7 @@ def _needed(verl: Translation) -> dict[str, str]:
             del overrides[key]
             verl.drop(key, reason)
     least = names + [overrides[key] for key in overrides.keys() & {"algorithm"}]
-    defaults = flatten(load(schema, least, refuse_idle=False).model_dump())
+    defaults = flatten(load(schema, least, complete=False).model_dump())
     kept = [key for key in overrides if key not in defaults or verl.ours[key] != defaults[key]]
     ranks = {section: rank for rank, section in enumerate((*_ORDER, "cluster", "run"))}
     kept.sort(key=lambda key: (ranks[key.partition(".")[0]], "." in key))
