@@ -22,9 +22,12 @@ import torch
 
 import rlhf
 from benchmarks.workloads import WORKLOADS
-from rlhf.ppo import PPO
+from rlhf import ppo
+from rlhf.algorithms.algorithm import Algorithm
+from rlhf.job import Job
 from rlhf.rewards.scores import Scores
 from rlhf.rollout import stream
+from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
 from workers import launch, processes, weight_sync
@@ -92,8 +95,8 @@ class RandomGrading:
         return Scores(reward, reward, [], {}, [None] * len(reward))
 
 
-def seconds(method: PPO, workers: launch.Deployment) -> float:
-    folder, times, done = RunFolder(method.config.run), [], []
+def seconds(job: Job, workers: launch.Deployment) -> float:
+    folder, times, done = RunFolder(job.config.run), [], []
 
     def steps(validate: Any) -> Iterator[Step]:
         for number in range(6):
@@ -104,10 +107,11 @@ def seconds(method: PPO, workers: launch.Deployment) -> float:
             times.append(time.perf_counter() - start)
             done.append(step)
 
-    with folder.locked(), method.running(folder.logs):
+    with folder.locked(), job.running(folder.logs):
         folder.rewind(0)
         with patch.object(stream, "Grading", RandomGrading):
-            method.loop(workers, steps)
+            run: Any = SimpleNamespace(steps=steps, length=6, callbacks=Callbacks())
+            ppo.loop(job, Algorithm.of(job.config), run, workers)
     step = done[-1]
     print(
         "   ",
@@ -134,7 +138,7 @@ def main() -> None:
             "cluster.address=local",
             "cluster.device=cpu",
         ]
-        first = PPO(rlhf.load_config(given))
+        first = Job.of(rlhf.load_config(given))
         with (
             connect(first.config.cluster, WORKERS) as cluster,
             closing(processes.Processes(first.spec.parallel, first.spec.rollout).start(cluster)) as actors,
@@ -142,11 +146,11 @@ def main() -> None:
             workers = launch.Deployment(first.spec, actors, folder)
             for algorithm in "grpo", "ppo":
                 for samples in 2048, 4096, 8192:
-                    method = PPO(
+                    job = Job.of(
                         rlhf.load_config([*given, f"algorithm={algorithm}", f"batch.prompts={samples // 8}"])
                     )
-                    workers.trainers.spec = method.spec
-                    took = seconds(method, workers)
+                    workers.trainers.spec = job.spec
+                    took = seconds(job, workers)
                     print(f"{algorithm}, {samples:,} samples: {took:.2f} s")
                 met &= took < 2
     sys.exit(not met)

@@ -13,13 +13,14 @@ from models.files import storage
 from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
-from rlhf.ppo import PPO
+from rlhf.job import Job
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs import files
-from rlhf.runs.callbacks import as_numbers
+from rlhf.runs.callbacks import Callbacks, as_numbers
 from rlhf.runs.run import Run
 from rlhf.runs.step import Progress, Step
-from rlhf.session import Session, open_run, require_runnable
+from rlhf.runs.trainers import Trainers
+from rlhf.session import Session, as_begun, open_run, require_runnable
 from workers.batch import Batch, Loss
 from workers.spec import Update
 
@@ -37,19 +38,18 @@ class Workers:
         callbacks: Sequence[Any] = (),
     ) -> None:
         """The keywords are those of `rlhf.train`."""
-        self._config = config = with_objects(config, reward, data, val, callbacks)
+        self._config = config = as_begun(with_objects(config, reward, data, val, callbacks))
         if config.rollout.lag or config.rollout.segments > 1:
             raise UserError(
                 "rollout.segments and rollout.lag belong to rlhf.train's loop; leave them out here"
             )
-        self._method = PPO(config)  # for all but its loop
-        self._method.callbacks.refuse_rollout_hooks("a loop of your own has the prompts and the batch itself")
-        self._job = self._method.job
-        plugins = partial(self._job.running, steps=config.run.steps or 0)
-        self._session = Session(config, self._job.spec, plugins, command=False)
+        self._job, self._callbacks = Job.of(config), Callbacks(config)
+        self._callbacks.refuse_rollout_hooks("a loop of your own has the prompts and the batch itself")
+        self._session = Session(self._job, config.run.steps or 0, command=False)
         self.tokenizer = self._job.policy.tokenizer
         self.folder = self._session.folder.home
         self._present: Step | None = None  # within `steps`
+        self._start = Progress()  # where `steps` has resumed
         self._is_used = False
 
     def __enter__(self) -> Self:
@@ -71,12 +71,13 @@ class Workers:
         """
         if self._is_used:
             raise UserError("call workers.steps() once, before anything generates or trains")
-        require_runnable(self._method)
-        self._is_used, folder = True, self._session.folder
-        run = Run(self._method, folder, open_run(self._method, folder), self._workers)
+        require_runnable(self._job)
+        self._is_used = True
+        run = Run(self._job, self._callbacks, open_run(self._job, self._session.folder), self._workers)
+        self._start, self._job.rewards.steps = run.start, run.length
         self._stack.enter_context(run.running())
         numbers = self._numbers(run.steps(self._rollouts.validate))
-        self._stack.push(partial(self._end_a_broken_loop, numbers))
+        self._stack.push(partial(self._end_a_broken_loop, run, numbers))
         return numbers
 
     def _numbers(self, steps: Iterator[Step]) -> Iterator[int]:
@@ -86,10 +87,10 @@ class Workers:
             yield step.number
             self._present = None
 
-    def _end_a_broken_loop(self, numbers: Iterator[int], error: Any, *_: Any) -> None:
+    def _end_a_broken_loop(self, run: Run, numbers: Iterator[int], error: Any, *_: Any) -> None:
         """After a `break`, that step is the last."""
         if self._present and not error:
-            self._method.is_cut_short = True
+            run.is_cut_short = True
             next(numbers, None)
 
     @property
@@ -105,7 +106,7 @@ class Workers:
 
     def prompts(self, step: int) -> list[Prompt]:
         """`batch.prompts` rows of `data.train`, in the seed's order. Steps count from 1."""
-        count, start = self._config.batch.prompts, self._method.start
+        count, start = self._config.batch.prompts, self._start
         cursor = max(start.cursor + (step - 1 - start.step) * count, 0)
         return self._job.prompts.take(cursor, count, self._config.run.seed)
 
@@ -134,8 +135,9 @@ class Workers:
 
     def train(self, role: str, batch: Batch, loss: Loss, lr: float) -> Update:
         """One optimizer step on the sum of `loss(outputs, micro_batch)` over the batch."""
-        temperature = self._config.rollout.temperature
-        return self._step.train(self._trainers, self._to_change(role), batch, loss, lr, temperature)
+        trainers = Trainers(self._trainers, self._step, self._config.rollout.temperature)
+        trainers.forward_backward(self._to_change(role), batch, loss)
+        return trainers.optim_step(role, lr)
 
     def save(self, role: str, folder: str | Path) -> None:
         """A role's weights and optimizer state, into a new folder. Any layout can load them."""

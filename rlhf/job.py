@@ -15,30 +15,27 @@ from rlhf.agents.episodes import Setup
 from rlhf.chat.template import ChatTemplate
 from rlhf.chat.turn_ends import TurnEnds
 from rlhf.config.schemas import Config
-from rlhf.data.prompts import Prompts, load_prompts
+from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.runs.base_job import BaseJob
 from rlhf.runs.checkpoints import start_time
 from workers.rollout.speculation import speculative_config
 from workers.settings import FP8_NEEDS_BFLOAT16
-from workers.spec import Sampling, WorkerSpec
+from workers.spec import Sampling
 
 AGENT_ALLOWANCE = 4096  # tokens that tools' schemas or an agent's own words may add to a row's prompt
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(BaseJob):
     """Making one starts no process and loads no weights. Users' code runs only within `running`."""
 
     config: Config
-    policy: Policy
-    prompts: Prompts
-    val_prompts: Prompts | None
     longest_prompt: int  # in tokens
     sampling: Sampling
     val_sampling: Sampling
-    spec: WorkerSpec  # the models that the workers hold
     rewards: Rewards
     agents: Agents | None
 
@@ -86,7 +83,7 @@ class Job:
         )
         agents = Agents(_agents_setup(config, policy, longest)) if config.agent.is_set else None
         return Job(
-            config, policy, prompts, val_prompts, longest, *_samplings(config, policy), spec, rewards, agents
+            config, policy, prompts, val_prompts, spec, longest, *_samplings(config, policy), rewards, agents
         )
 
     @contextmanager

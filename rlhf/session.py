@@ -11,10 +11,13 @@ from models.errors import UserError
 from models.files import storage
 from rlhf import console
 from rlhf.config.loading import format_override
-from rlhf.config.schemas import BaseConfig
+from rlhf.config.schemas import Config
 from rlhf.head_start import worker_processes
+from rlhf.runs.base_job import BaseJob
+from rlhf.runs.callbacks import Callbacks
+from rlhf.runs.checkpoints import newest_of
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.method import Method
+from rlhf.runs.identity import with_earlier_defaults
 from rlhf.runs.run import Run
 from rlhf.runs.saving import Saver
 from rlhf.runs.tracking import require_clients
@@ -25,19 +28,21 @@ from workers.cluster.connection import address_of
 from workers.launch import Deployment
 from workers.layout import count_workers
 from workers.memory.resolve import MemorySettings
-from workers.spec import WorkerSpec
-
-type Plugins = Callable[[Path], AbstractContextManager]  # given the folder for logs
 
 
 class Session:
     """Entering locks the run folder and starts the plugins. `workers` then starts Ray and the models."""
 
-    def __init__(self, config: BaseConfig, spec: WorkerSpec, plugins: Plugins, command: bool = True) -> None:
-        """A `command` shows its progress, and takes over signals and standard error. A script's does not."""
-        self._config, self._spec, self._plugins, self._command = config, spec, plugins, command
-        self._size = count_workers(spec, config.cluster)
-        self.folder = RunFolder(config.run)
+    def __init__(
+        self, job: BaseJob, steps: int = 0, command: bool = True, trial: Callable[[], Any] | None = None
+    ) -> None:
+        """A `command` shows its progress, and takes over signals and standard error. A script's does not.
+
+        `steps` is the run's length, for the plugins. A `trial` tries those before any worker starts.
+        """
+        self._job, self._steps, self._command, self._trial = job, steps, command, trial
+        self._size = count_workers(job.spec, job.config.cluster)
+        self.folder = RunFolder(job.config.run)
 
     def __enter__(self) -> Self:
         folder = self.folder
@@ -51,7 +56,9 @@ class Session:
             if self._command:
                 stack.enter_context(console.noise_to(folder.logs / "controller.log"))
             try:
-                stack.enter_context(self._plugins(folder.logs))
+                stack.enter_context(self._job.running(folder.logs, self._steps))
+                if self._trial:
+                    self._trial()
             except UserError:
                 if is_new:
                     shutil.rmtree(folder.path, ignore_errors=True)
@@ -67,31 +74,37 @@ class Session:
         """New workers, on a new connection to Ray."""
         with ExitStack() as stack:
             with self._working("Starting Ray"):
-                actors = stack.enter_context(worker_processes(self._config))
+                actors = stack.enter_context(worker_processes(self._job.config))
             if self._command:
                 stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
             device = "GPU" if actors.cluster.on_gpus else "CPU"
             with self._working(f"Loading the models on {self._size} {device} worker(s)"):
                 shared = not storage.is_remote(self.folder.home)
-                workers = Deployment(self._spec, actors, self.folder.logs, shared)
+                workers = Deployment(self._job.spec, actors, self.folder.logs, shared)
             yield workers
 
     def _working(self, text: str) -> AbstractContextManager:
         return console.working(text) if self._command else nullcontext()
 
 
-def run_to_end(method: Method) -> Path:
-    """Run the method's loop, again from the last checkpoint whenever a worker is lost. Returns its folder."""
-    config, settings = method.config, method.config.run
-    require_runnable(method)
+def run_to_end(
+    job: BaseJob,
+    callbacks: Callbacks,
+    loop: Callable[[Run, Deployment], None],
+    trial: Callable[[], Any] | None = None,
+) -> Path:
+    """Run a loop, again from the last checkpoint whenever a worker is lost. Returns the run folder."""
+    config, settings = job.config, job.config.run
+    require_runnable(job)
     restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
-    with Session(config, method.spec, method.running) as session:
-        folder, saver = session.folder, open_run(method, session.folder)
+    with Session(job, job.steps, trial=trial) as session:
+        folder, saver = session.folder, open_run(job, session.folder)
         while True:
             try:
                 with session.workers() as workers:
                     _show_memory(workers.memory)
-                    Run(method, folder, saver, workers).to_end()
+                    with (run := Run(job, callbacks, saver, workers)).running():
+                        loop(run, workers)
                 break
             except WorkerLost as error:
                 if isinstance(error, ClusterLost) and address_of(config.cluster):
@@ -108,20 +121,26 @@ def run_to_end(method: Method) -> Path:
     return folder.home
 
 
-def require_runnable(method: Method) -> None:
-    settings = method.config.run
-    if (settings.profile or 0) > method.steps:
-        raise UserError(f"run.profile is {settings.profile}, but the run has {method.steps} steps")
+def as_begun(config: Config) -> Config:
+    """The settings, with the defaults that the run in `run.dir` began with."""
+    checkpoint = newest_of(config.run.dir)
+    return with_earlier_defaults(config, checkpoint.identity) if checkpoint else config
+
+
+def require_runnable(job: BaseJob) -> None:
+    settings = job.config.run
+    if (settings.profile or 0) > job.steps:
+        raise UserError(f"run.profile is {settings.profile}, but the run has {job.steps} steps")
     require_clients(settings)
 
 
-def open_run(method: Method, folder: RunFolder) -> Saver:
+def open_run(job: BaseJob, folder: RunFolder) -> Saver:
     """Record the settings in a locked folder, unless it holds another run."""
-    saver = Saver(folder, method.config, method.policy, method.identity(folder.earlier_settings()))
-    folder.write_config(method.config)
+    saver = Saver(folder, job.config, job.policy, job.identity(folder.earlier_settings()))
+    folder.write_config(job.config)
     console.say(f"Run folder: {folder.home}")
-    if method.train_rows.dropped:
-        console.warn(f"{method.train_rows.dropped} rows of data.train are too long, and are left out")
+    if job.prompts.dropped:
+        console.warn(f"{job.prompts.dropped} rows of data.train are too long, and are left out")
     return saver
 
 

@@ -96,11 +96,6 @@ class Algorithm:
             if mini_batch["mask"].any():  # or Adam would move the weights on momentum alone
                 yield mini_batch
 
-    def updates(self, batch: Batch, sizes: SampledBatchSettings, step: int) -> int:
-        """How many optimizer steps the batch gives at most, over all roles."""
-        mini_batches = sizes.passes * -(-len(batch.prompt_lengths) // sizes.mini_batch_prompts)
-        return mini_batches * (self.settings.needs_critic + self._trains_actor(step))
-
     def losses(self, mini_batch: Batch, kl_coef: float, step: int) -> Iterator[tuple[str, Batch, Loss]]:
         """Each role that learns from this mini-batch, with what the trainers need for that."""
         if self.settings.needs_critic:

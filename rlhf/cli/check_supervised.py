@@ -6,40 +6,36 @@ from typing import Any
 import numpy as np
 
 from rlhf import console
-from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
+from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
 from rlhf.supervised.examples import sequences_by_response
-from rlhf.supervised.methods import DPO, RM, SFT, SupervisedMethod
+from rlhf.supervised.methods import SupervisedJob, callbacks_of
 from workers.layout import check_layout, count_workers
 
-_METHODS: dict[type[SupervisedConfig], type[SupervisedMethod]] = {
-    SFTConfig: SFT,
-    RMConfig: RM,
-    DPOConfig: DPO,
-}
 _SHOWN_CHARACTERS = 1000  # of one trained or untrained stretch
 
 
 def check(config: SupervisedConfig) -> None:
     """Needs no Ray, weights or GPU."""
-    method = _METHODS[type(config)](config, weights=False)
-    check_layout(method.spec, config.cluster.workers or count_workers(method.spec, config.cluster))
+    job = SupervisedJob.of(config, weights=False)
+    check_layout(job.spec, config.cluster.workers or count_workers(job.spec, config.cluster))
+    callbacks_of(config)
     RunFolder(config.run)
     require_clients(config.run)
 
-    for key, examples in ("data.train", method.train_examples), ("data.val", method.val_examples):
+    for key, examples in ("data.train", job.prompts), ("data.val", job.val_prompts):
         if examples:
             console.say(f"{key}: {_counts(examples)}")
-    tokenizer, first = method.policy.tokenizer, method.train_examples[0]
-    _show_example(first, method.unit == 2, tokenizer)
+    tokenizer, first = job.policy.tokenizer, job.prompts[0]
+    _show_example(first, job.unit == 2, tokenizer)
     if first.answer.masks:
-        stops = ", ".join(tokenizer.convert_ids_to_tokens(list(method.policy.stop_ids)))
+        stops = ", ".join(tokenizer.convert_ids_to_tokens(list(job.policy.stop_ids)))
         console.say(f"\nThe exported model stops at: {stops}")
-    epochs = method.steps * config.batch.prompts / len(method.train_examples)
+    epochs = job.steps * config.batch.prompts / len(job.prompts)
     console.say(
-        f"\nA step is one update on {config.batch.prompts} rows. The run has {method.steps:,} step(s), "
+        f"\nA step is one update on {config.batch.prompts} rows. The run has {job.steps:,} step(s), "
         f"{epochs:.2f} epochs of the data.\n\nNothing is wrong with the settings."
     )
 

@@ -15,7 +15,7 @@ def evaluate(config: EvalConfig) -> Path:
     """Returns a run folder whose step 0 has the metrics and every sample."""
     job = Job.of(config, training=False)
     prompts = list(job.prompts)
-    with Session(config, job.spec, job.running) as session:
+    with Session(job) as session:
         folder = session.folder
         if read_metrics(folder.path) or folder.checkpoints.exists():
             raise UserError(f"run.dir: {folder.home} holds results already; choose another folder")

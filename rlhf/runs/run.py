@@ -1,17 +1,19 @@
-"""All that happens around a method's steps: resuming, validation, logging, checkpoints and the export."""
+"""All that happens around a loop's steps: resuming, validation, logging, checkpoints and the export."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from models.errors import RunStopped
 from rlhf import console
+from rlhf.config.schemas import BaseConfig, Config
+from rlhf.runs.base_job import BaseJob
+from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.files import read_metrics
-from rlhf.runs.folder import RunFolder
 from rlhf.runs.lock import LockLost
-from rlhf.runs.method import Method, Validate
 from rlhf.runs.saving import CannotSave, Saver, every
 from rlhf.runs.step import Step
 from rlhf.runs.symptoms import Symptoms
@@ -24,29 +26,44 @@ MAX_SKIPPED = 3  # updates of one role in a row
 # Every validation gives one of these. Other names under val/ may be a user's.
 _OF_VALIDATIONS = {"val/failed", "val/teacher_kl", "val/loss"}
 
+type Validate = Callable[[int], dict[str, float]]  # from a step's number to the `val/` metrics
+
 
 class Run:
-    """One attempt at a run, on one set of workers."""
+    """A job on one set of workers. It resumes, and hands a loop the steps that are left."""
 
-    def __init__(self, method: Method, folder: RunFolder, saver: Saver, workers: Deployment) -> None:
-        self._method, self._folder, self._saver, self._settings = method, folder, saver, method.config.run
-        self._workers = workers
-        self._skipped: Counter[str] = Counter()
-        self._progress = saver.restore(workers)
-        workers.weights.publish(self._progress.step)
-        method.resume_at(self._progress)
+    def __init__(self, job: BaseJob, callbacks: Callbacks, saver: Saver, workers: Deployment) -> None:
+        self.callbacks, self._job, self._settings = callbacks, job, job.config.run
+        self._saver, self._folder, self._workers = saver, saver.folder, workers
+        self.start = self._progress = saver.restore(workers)  # `start` is where this launch began
+        workers.weights.publish(self.start.step)
+        callbacks.restore(self.start.states)
+        self.length = self._length()  # in steps
+        self.is_cut_short = False  # makes the step under way the last
         self._step: Step | None = None  # the one under way
-        self._history = read_metrics(folder.path)
+        self._skipped: Counter[str] = Counter()
+        self._history = read_metrics(self._folder.path)
         self._symptoms = Symptoms(self._history, self._settings.silence)
 
-    def to_end(self) -> None:
-        with self.running():
-            self._method.loop(self._workers, self.steps)
+    def _length(self) -> int:
+        """New data starts at its beginning, so a length in epochs is counted from the rows that are left."""
+        start, per_step = self.start, self._job.config.batch.prompts
+        if self._settings.steps or start.cursor >= start.step * per_step:
+            return self._job.steps
+        return start.step + math.ceil(self._rows_left() / per_step)
+
+    def _rows_left(self) -> int:
+        return max(self._settings.rows_to_draw(len(self._job.prompts)) - self._progress.cursor, 0)
+
+    def _is_finished(self) -> bool:
+        is_stopped = self.is_cut_short or self._progress.stopped_by in self.callbacks
+        is_done = self._progress.step >= self.length if self._settings.steps else not self._rows_left()
+        return is_stopped or is_done or not self.callbacks.keeps_any(self._job.prompts)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """A loop over `steps` lies within this block. Leaving it saves and exports the model."""
-        with Tracking(self._method.config, self._folder.path) as self._tracking, on_signals(patient=True):
+        with Tracking(self._job.config, self._folder.path) as self._tracking, on_signals(patient=True):
             try:
                 with self._saving_at_the_end():
                     yield
@@ -95,12 +112,12 @@ class Run:
     def steps(self, validate: Validate) -> Iterator[Step]:
         """The steps that are left. Each is validated, logged and saved when the loop asks for the next."""
         self._make_up_for_an_ending(validate)
-        while not self._method.is_finished(self._progress):
+        while not self._is_finished():
             stop_if_asked()
             step = self._step = Step(self._progress)
             trace = self._folder.home / f"trace_step_{step.number}.json"
             tracing = self._workers.profile(trace) if step.number == self._settings.profile else nullcontext()
-            with console.working(f"Step {step.number} of {self._method.steps}", lasting=False), tracing:
+            with console.working(f"Step {step.number} of {self.length}", lasting=False), tracing:
                 yield step
                 self._progress, self._step = step.finish(self._workers), None
             try:
@@ -111,21 +128,23 @@ class Run:
                 self._record(step.metrics, step.samples)
             self._require_finite(step.applied)
             self._saver.after_step(self._workers, self._progress)
-        if self._progress.stopped_by in self._method.callbacks:
+        if self._progress.stopped_by in self.callbacks:
             console.say(f"{self._progress.stopped_by} has stopped the run after step {self._progress.step}")
+        if not self.callbacks.keeps_any(self._job.prompts):
+            console.say("keep_prompt leaves no prompt to train on, so the run ends")
 
     def _end(self, step: Step, validate: Validate) -> None:
         """A step's validation and its callbacks, as far as those are still to come."""
         self._validate_if_due(step, validate)
         if not self._progress.is_reported:
-            self._method.callbacks.on_step_end(step)
+            self.callbacks.on_step_end(step)
             self._note_callbacks(step, is_reported=True)
             self._validate_if_due(step, validate)  # it may have become the last
 
     def _note_callbacks(self, step: Step, is_reported: bool) -> None:
         states = dict(self._progress.states)
         try:
-            states.update(self._method.callbacks.states())
+            states.update(self.callbacks.states())
         finally:  # a callback whose state_dict fails keeps its last state
             self._progress = replace(
                 self._progress, states=states, stopped_by=step.stopped_by, is_reported=is_reported
@@ -152,14 +171,14 @@ class Run:
 
     def _validation_is_due(self) -> bool:
         step = self._progress.step
-        due = step == 0 or every(self._settings.eval_every, step) or self._method.is_finished(self._progress)
-        return due and self._method.val_rows is not None
+        due = step == 0 or every(self._settings.eval_every, step) or self._is_finished()
+        return due and self._job.val_prompts is not None
 
     def _validate(self, validate: Validate) -> dict[str, float]:
         stop_if_asked()
         with console.working("Validating", lasting=False):
             metrics = validate(self._progress.step)
-        if self._settings.keep_best and (score := self._method.score_of(metrics)) is not None:
+        if self._settings.keep_best and (score := score_of(self._job.config, metrics)) is not None:
             stop_if_asked()
             self._saver.export_if_best(self._workers, self._progress.step, score)
         return metrics
@@ -174,7 +193,7 @@ class Run:
         self._show(metrics)
 
     def _show(self, metrics: dict[str, float]) -> None:
-        console.show_step(self._progress.step, self._method.steps, metrics)
+        console.show_step(self._progress.step, self.length, metrics)
         self._tracking.log(row := {"step": self._progress.step, **metrics})
         for warning in self._symptoms.after(row):
             console.warn(warning)
@@ -189,3 +208,10 @@ class Run:
                     f"the {role}'s gradient was not finite {MAX_SKIPPED} times in a row. Look for huge "
                     f"rewards in samples/, or lower {role}.lr and resume with run.allow_changes."
                 )
+
+
+def score_of(config: BaseConfig, validation: dict[str, float]) -> float | None:
+    """Of these `val/` metrics, the one whose highest `run.keep_best` keeps."""
+    if not isinstance(config, Config):
+        return validation.get("val/accuracy", -validation["val/loss"])
+    return -validation["val/teacher_kl"] if config.only_distills else validation.get("val/reward")

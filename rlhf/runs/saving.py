@@ -39,7 +39,7 @@ class CannotSave(OSError):
 class Saver:
     def __init__(self, folder: RunFolder, config: BaseConfig, policy: Policy, identity: Identity) -> None:
         """Refuses to resume a run that has changed."""
-        self._folder, self._policy, self._identity = folder, policy, identity
+        self.folder, self._policy, self._identity = folder, policy, identity
         self._settings = settings = config.run
         self._stall_s = config.cluster.stall_s
         self._only_distills = isinstance(config, Config) and config.only_distills
@@ -80,7 +80,7 @@ class Saver:
                 workers.trainers.load(role, checkpoint.path / role).result()
             elif checkpoint:
                 console.warn(f"{checkpoint.path} has no {role}, so the {role} starts afresh")
-        self._folder.rewind(progress.step, changes)
+        self.folder.rewind(progress.step, changes)
         self.saved_step, self._saved_at = progress.step, time.monotonic()
         return progress
 
@@ -91,7 +91,7 @@ class Saver:
             console.warn(f"from step {progress.step + 1} on, {change}")
         if changes and progress.step == self._settings.steps:
             console.warn(f"run.steps is {progress.step}, so no step is trained with these changes")
-        if self.has_export("best") and not (scored_by := self._folder.home / "best" / _SCORED_BY).exists():
+        if self.has_export("best") and not (scored_by := self.folder.home / "best" / _SCORED_BY).exists():
             # Release 0.1 wrote none, and took val/teacher_kl otherwise.
             files.write_atomically(scored_by, json.dumps({} if self._only_distills else checkpoint.identity))
         if any(change.key == "data.train" and change.cause == "settings" for change in changes):
@@ -103,7 +103,7 @@ class Saver:
         self, verify: Callable[[Checkpoint], None]
     ) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
         damaged: dict[Path, Damaged] = {}
-        for path in reversed(checkpoints.saved_in(self._folder.checkpoints)):
+        for path in reversed(checkpoints.saved_in(self.folder.checkpoints)):
             try:
                 checkpoint = Checkpoint.read(path)
                 self._identity.require_same(checkpoint.identity, self._settings.allow_changes)
@@ -148,27 +148,27 @@ class Saver:
             unfinished.give_up()
 
     def _begin(self, workers: Deployment, progress: Progress) -> None:
-        target, self._saved_at = self._folder.checkpoints / f"step_{progress.step}", time.monotonic()
+        target, self._saved_at = self.folder.checkpoints / f"step_{progress.step}", time.monotonic()
         seal, rotate = partial(self._seal, progress), partial(self._rotate, progress.step)
         contents = {f"{checkpoints.DESCRIPTION}/{name}": each for name, each in self._description.items()}
         contents |= {checkpoints.CARRIED: progress.carried()} if progress.carried else {}
         try:
             with storage.client_errors_as_os_errors():
-                self._folder.lock.confirm()
+                self.folder.lock.confirm()
                 self._unfinished = UnfinishedCheckpoint(workers, target, contents, seal, rotate)
         except OSError as error:
             self._failed(target, error)
 
     def _seal(self, progress: Progress, folder: Path, checksums: Checksums) -> None:
-        self._folder.push()  # a checkpoint's step must be on record
-        self._folder.lock.confirm()
+        self.folder.push()  # a checkpoint's step must be on record
+        self.folder.lock.confirm()
         checkpoints.seal(folder, progress, self._identity.stored, self._policy.started, checksums)
 
     def _rotate(self, step: int) -> None:
         """Older checkpoints go only once the new one is whole."""
         self.saved_step = step
-        kept = checkpoints.saved_in(self._folder.checkpoints)[-self._folder.settings.keep :]
-        for path in files.by_step(self._folder.checkpoints).values():
+        kept = checkpoints.saved_in(self.folder.checkpoints)[-self.folder.settings.keep :]
+        for path in files.by_step(self.folder.checkpoints).values():
             if path not in kept:
                 files.remove(path, STATE)
 
@@ -195,7 +195,7 @@ class Saver:
 
     def export(self, workers: Deployment, name: str, notes: Mapping[str, bytes] = {}) -> None:
         """Write the actor, with the files in `notes`. The run waits for object storage that is away."""
-        target = self._folder.home / name
+        target = self.folder.home / name
 
         def write() -> None:
             with files.publishing(target) as folder:
@@ -206,7 +206,7 @@ class Saver:
     def _until_stored[Result](self, target: Path, write: Callable[[], Result]) -> Result:
         @storage.client_errors_as_os_errors()
         def attempt() -> Result:
-            self._folder.lock.confirm()
+            self.folder.lock.confirm()
             return write()
 
         retrying = Retrying(
@@ -219,16 +219,16 @@ class Saver:
         return retrying(attempt)
 
     def has_export(self, name: str) -> bool:
-        return (self._folder.home / name / storage.WHOLE_MODEL).exists()
+        return (self.folder.home / name / storage.WHOLE_MODEL).exists()
 
     def export_if_best(self, workers: Deployment, step: int, score: float) -> None:
         notes = {"validation.json": {"step": step, "score": score}, _SCORED_BY: self._identity.stored}
-        if score > self._until_stored(self._folder.home / "best", self._score_to_beat):
+        if score > self._until_stored(self.folder.home / "best", self._score_to_beat):
             self.export(workers, "best", {name: json.dumps(each).encode() for name, each in notes.items()})
 
     def _score_to_beat(self) -> float:
         """A best model that was scored otherwise than this launch scores is moved to `exports/`."""
-        best = self._folder.home / "best"
+        best = self.folder.home / "best"
         if not self.has_export("best"):
             return -math.inf
         result = json.loads((best / "validation.json").read_bytes())
@@ -236,7 +236,7 @@ class Saver:
         if not any(change.touches(_OF_THE_SCORE) for change in self._identity.changes(scored_by)):
             return result["score"]
         name = f"exports/best_step_{result['step']}"
-        files.move(best, self._folder.home / name, storage.WHOLE_MODEL)
+        files.move(best, self.folder.home / name, storage.WHOLE_MODEL)
         console.say(f"Validation scores otherwise now, so best/ starts again. Its model is kept as {name}")
         return -math.inf
 

@@ -10,10 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from rlhf.signals import stop_if_asked
-from workers.batch import Batch, Loss
+from workers.batch import Batch
 from workers.launch import Deployment
 from workers.spec import Update
-from workers.training.group import TrainerGroup
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Progress:
 
 
 class Step:
+    """The step under way: its `number`, from 1, its place in the data, and its `metrics` and `samples`."""
+
     def __init__(self, before: Progress) -> None:
         self.number, self.cursor, self.kl_scale = before.step + 1, before.cursor, before.kl_scale
         self.carried, self._states = before.carried, before.states
@@ -61,30 +62,24 @@ class Step:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Until its first update, a step is given up when a signal has asked the run to stop."""
-        if not self.applied:
-            stop_if_asked()
         start = time.perf_counter()
         yield
         self.metrics[f"time/{phase}"] = self.metrics.get(f"time/{phase}", 0) + time.perf_counter() - start
 
-    def train(
-        self, trainers: TrainerGroup, role: str, batch: Batch, loss: Loss, lr: float, temperature: float = 1.0
-    ) -> Update:
-        """One update. Its metrics are averaged with the step's other updates."""
-        with self.timed(f"train_{role}"):
-            trainers.forward_backward(role, batch, loss, temperature).result()
-            had_changed, self.has_changed_weights = self.has_changed_weights, True  # if this is interrupted
-            update = trainers.optim_step(role, lr).result()
+    def give_up_if_asked(self) -> None:
+        """Raise if a signal has asked the run to stop. A step that has made an update goes on to its end."""
+        if not self.applied:
+            stop_if_asked()
+
+    def record_update(self, role: str, lr: float, update: Update) -> None:
+        """Its metrics are averaged with those of the step's other updates."""
         finite = math.isfinite(update.grad_norm)
-        self.has_changed_weights = had_changed or finite
         self.applied.append((role, finite))
         self.metrics[f"{role}/lr"] = lr
         self.metrics[f"{role}/skipped"] = self.applied.count((role, False))
         if finite:
             for name, value in (update.metrics | {f"{role}/grad_norm": update.grad_norm}).items():
                 self._of_updates[name].append(value)
-        return update
 
     def finish(self, workers: Deployment) -> Progress:
         self.metrics |= {name: fmean(values) for name, values in self._of_updates.items()}

@@ -1,9 +1,8 @@
 """SFT, reward modelling and DPO: one update a step, on the next rows of the data."""
 
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import batched, chain
 from pathlib import Path
 
@@ -16,9 +15,12 @@ from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import say_what_is_unused, say_what_stays_whole
+from rlhf.runs.base_job import BaseJob
+from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.checkpoints import start_time
-from rlhf.runs.method import Method, Steps
+from rlhf.runs.run import Run
 from rlhf.runs.step import Step
+from rlhf.runs.trainers import Trainers
 from rlhf.session import run_to_end
 from rlhf.signals import stop_if_asked
 from rlhf.supervised.examples import batch_of, load_examples
@@ -30,110 +32,103 @@ from workers.training.group import TrainerGroup
 
 def sft(config: SFTConfig) -> Path:
     """Fine-tune a model on the assistant's tokens. Returns the run folder."""
-    return run_to_end(SFT(config))
+    return _train(config)
 
 
 def rm(config: RMConfig) -> Path:
     """Train a Bradley-Terry reward model on pairs. Returns the run folder."""
-    return run_to_end(RM(config))
+    return _train(config)
 
 
 def dpo(config: DPOConfig) -> Path:
     """Train a policy on pairs with DPO. Returns the run folder."""
-    return run_to_end(DPO(config))
+    return _train(config)
 
 
-class SupervisedMethod(Method):
+@dataclass(frozen=True)
+class SupervisedJob(BaseJob):
+    """The type of its config says whether it is SFT, reward modelling or DPO."""
+
     config: SupervisedConfig
-    unit = 2  # responses that the loss needs together
+    unit: int  # responses that the loss needs together
 
-    def __init__(self, config: SupervisedConfig, weights: bool = True) -> None:
+    @staticmethod
+    def of(config: SupervisedConfig, weights: bool = True) -> "SupervisedJob":
         """Without `weights` none need exist."""
-        self.config = config
         policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
-        roles = self.roles(policy)
+        roles = _roles(config, policy)
         say_what_stays_whole(roles, config.parallel.tp)
         say_what_is_unused(roles)
-        masked = roles["actor"].head == "language"
-        self.train_examples = load_examples(config.data, "train", policy, masked)
-        self.val_examples = load_examples(config.data, "val", policy, masked) if config.data.val else None
-        policy = replace(policy, turn_end_ids=frozenset(self.train_examples.turn_end_ids))
-        rows = chain(self.train_examples, self.val_examples or ())
-        together: Callable[[Iterable[int]], int] = max if self.unit == 1 else sum
-        longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in rows)
+        masked, unit = roles["actor"].head == "language", 1 if isinstance(config, SFTConfig) else 2
+        train = load_examples(config.data, "train", policy, masked)
+        val = load_examples(config.data, "val", policy, masked) if config.data.val else None
+        policy = replace(policy, turn_end_ids=frozenset(train.turn_end_ids))
+        together: Callable[[Iterable[int]], int] = max if unit == 1 else sum
+        longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in chain(train, val or ()))
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
         spec = replace(spec, context=longest, update_samples=config.batch.prompts)
-        super().__init__(config, policy, spec, self.train_examples, self.val_examples, config.batch.prompts)
-        self.callbacks.refuse_rollout_hooks("only rlhf train samples")
-
-    def roles(self, policy: Policy) -> dict[str, Role]:
-        return {"actor": policy.actor("language", self.config.actor)}
-
-    @abstractmethod
-    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
-        """What `TrainerGroup.train` needs for this batch."""
-
-    def loop(self, workers: Deployment, steps: Steps) -> None:
-        for step in steps(lambda _: self.validate(workers.trainers)):
-            self.step(workers.trainers, step)
-
-    def step(self, trainers: TrainerGroup, step: Step) -> None:
-        rows = self.config.batch.prompts
-        batch = batch_of(self.train_examples.take(step.advance(rows), rows, self.config.run.seed), self.unit)
-        step.count_tokens(batch)
-        inputs = self.loss(trainers, batch)
-        with console.progress("Training", trainers.share_done):
-            step.train(trainers, "actor", *inputs, self.config.actor.rate(step.number))
-
-    def validate(self, trainers: TrainerGroup) -> dict[str, float]:
-        """The training metrics as if all rows were one batch, though only a step's worth is held at once."""
-        sums: dict[str, float] = defaultdict(float)
-        total = 0
-        for examples in batched(self.val_examples or (), self.config.batch.prompts):
-            stop_if_asked()
-            batch, loss = self.loss(trainers, batch_of(examples, self.unit))
-            weight = int(batch["mask"].sum()) if batch.unit == 1 else len(examples)  # what the loss averages
-            total += weight
-            for name, mean in loss(trainers.forward("actor", batch).result(), batch)[1].items():
-                sums[f"val/{name.partition('/')[2]}"] += weight * float(mean)
-        return {name: value / total for name, value in sums.items()}
-
-    def score_of(self, validation: dict[str, float]) -> float | None:
-        return validation.get("val/accuracy", -validation["val/loss"])
+        return SupervisedJob(config, policy, train, val, spec, unit)
 
 
-class SFT(SupervisedMethod):
-    unit = 1
+def _train(config: SupervisedConfig) -> Path:
+    job = SupervisedJob.of(config)
 
-    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
-        return sft_loss(batch)
+    def loop(run: Run, workers: Deployment) -> None:
+        for step in run.steps(lambda _: validate(job, workers.trainers)):
+            train_step(job, Trainers(workers.trainers, step), step)
 
-
-class RM(SupervisedMethod):
-    def roles(self, policy: Policy) -> dict[str, Role]:
-        # The policy's config is the export's, which must load as a classifier with one output.
-        config = policy.config
-        if not has_plain_score_head(config):
-            raise UserError(
-                f"model.path: transformers has no {config.model_type} classifier with a plain score head, "
-                "so it could not load the reward model; start from another family"
-            )
-        config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[config.model_type]]
-        config.num_labels = 1
-        return {"actor": policy.actor("value", self.config.actor)}
-
-    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
-        return reward_model_loss(batch)
+    return run_to_end(job, callbacks_of(config), loop)
 
 
-class DPO(SupervisedMethod):
-    config: DPOConfig
+def callbacks_of(config: SupervisedConfig) -> Callbacks:
+    (callbacks := Callbacks(config)).refuse_rollout_hooks("only rlhf train samples")
+    return callbacks
 
-    def roles(self, policy: Policy) -> dict[str, Role]:
-        return super().roles(policy) | {"reference": policy.reference()}
 
-    def loss(self, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
+def train_step(job: SupervisedJob, trainers: Trainers, step: Step) -> None:
+    rows = job.config.batch.prompts
+    batch = batch_of(job.prompts.take(step.advance(rows), rows, job.config.run.seed), job.unit)
+    step.count_tokens(batch)
+    batch, loss = _loss(job.config, trainers.ranks, batch)
+    with console.progress("Training", trainers.share_done):
+        trainers.forward_backward("actor", batch, loss)
+        trainers.optim_step("actor", job.learning_rate("actor", step.number))
+
+
+def validate(job: SupervisedJob, trainers: TrainerGroup) -> dict[str, float]:
+    """The training metrics as if all rows were one batch, though only a step's worth is held at once."""
+    sums: dict[str, float] = defaultdict(float)
+    total = 0
+    for examples in batched(job.val_prompts or (), job.config.batch.prompts):
+        stop_if_asked()
+        batch, loss = _loss(job.config, trainers, batch_of(examples, job.unit))
+        weight = int(batch["mask"].sum()) if batch.unit == 1 else len(examples)  # what the loss averages
+        total += weight
+        for name, mean in loss(trainers.forward("actor", batch).result(), batch)[1].items():
+            sums[f"val/{name.partition('/')[2]}"] += weight * float(mean)
+    return {name: value / total for name, value in sums.items()}
+
+
+def _loss(config: SupervisedConfig, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
+    if isinstance(config, DPOConfig):
         reference = trainers.forward("reference", batch).result()["logprobs"]
-        return dpo_loss(batch.with_per_token(ref_logprobs=reference), self.config.dpo.beta)
+        return dpo_loss(batch.with_per_token(ref_logprobs=reference), config.dpo.beta)
+    return reward_model_loss(batch) if isinstance(config, RMConfig) else sft_loss(batch)
+
+
+def _roles(config: SupervisedConfig, policy: Policy) -> dict[str, Role]:
+    if not isinstance(config, RMConfig):
+        reference = {"reference": policy.reference()} if isinstance(config, DPOConfig) else {}
+        return {"actor": policy.actor("language", config.actor), **reference}
+    # The policy's config is the export's, which must load as a classifier with one output.
+    family = policy.config.model_type
+    if not has_plain_score_head(policy.config):
+        raise UserError(
+            f"model.path: transformers has no {family} classifier with a plain score head, "
+            "so it could not load the reward model; start from another family"
+        )
+    policy.config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[family]]
+    policy.config.num_labels = 1
+    return {"actor": policy.actor("value", config.actor)}

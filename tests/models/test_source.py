@@ -16,7 +16,7 @@ from models.settings import ModelSettings
 from rlhf import load_config
 from rlhf.job import Job
 from rlhf.roles.policy import Policy
-from rlhf.supervised.methods import SFT
+from rlhf.supervised.methods import SupervisedJob
 from tests import oracle
 from tests.tiny import write_jsonl
 
@@ -79,9 +79,9 @@ def test_a_tokenizer_beyond_the_embedding_serves_until_such_a_token_comes(tiny, 
     keys = [f"model.path={tiny(vocab_size=60)}", f"data.train={tmp_path}/rows.jsonl"]
     rl, sft = load_config([*keys, "rollout.max_response_tokens=4"]), load_config(keys, command="sft")
     write_jsonl(tmp_path / "rows.jsonl", rows[:1])
-    assert Job.of(rl).prompts[0].ids == [7, 59] and len(SFT(sft).train_examples) == 1
+    assert Job.of(rl).prompts[0].ids == [7, 59] and len(SupervisedJob.of(sft).prompts) == 1
     write_jsonl(tmp_path / "rows.jsonl", rows)
-    for start in lambda: Job.of(rl), lambda: SFT(sft):
+    for start in lambda: Job.of(rl), lambda: SupervisedJob.of(sft):
         with pytest.raises(UserError, match=r"rows.jsonl.* 2: .*'w60' with the id 60.* only 60 tokens"):
             start()
 

@@ -17,10 +17,11 @@ from safetensors.torch import load_file
 import rlhf
 from models.files import hub as client
 from rlhf.config.objects import with_objects
-from rlhf.ppo import PPO
+from rlhf.job import Job
 from rlhf.runs.checkpoints import seal
 from rlhf.runs.identity import Identity, with_earlier_defaults
 from rlhf.runs.step import Progress
+from rlhf.session import as_begun
 from tests.models.test_hub import FIRST, NAME, SECOND, hub  # noqa: F401
 from tests.oracle import assert_close
 from tests.runs import metrics
@@ -46,7 +47,7 @@ def test_a_run_of_the_release_goes_on_as_it_would_have_with_the_same_command(clu
     assert_close(load_file(task / "run/model/model.safetensors"), expected, 1e-5)
     assert not (task / "run/changes.jsonl").exists() and not (task / "run/exports").exists()
     with chdir(task):  # and so does the next resume
-        assert PPO(rlhf.load_config([*OF_THE_RELEASE, "run.dir=run"])).config.reward.on_failure is None
+        assert as_begun(rlhf.load_config([*OF_THE_RELEASE, "run.dir=run"])).reward.on_failure is None
 
 
 @pytest.mark.slow
@@ -146,23 +147,23 @@ def test_a_default_that_has_changed_is_a_change_like_any_other():
             )
 
 
-def method_of(model, rows, folder, *overrides):
+def job_of(model, rows, folder, *overrides):
     given = [
         f"model.path={model}",
         f"data.train={write_jsonl(folder / 'rows.jsonl', rows)}",
         "reward.fn=gsm8k",
     ]
-    return PPO(rlhf.load_config([*given, "rollout.max_response_tokens=4", *overrides]))
+    return Job.of(rlhf.load_config([*given, "rollout.max_response_tokens=4", *overrides]))
 
 
 def test_a_resume_has_the_runs_commit_after_the_branch_has_moved(hub, tmp_path):  # noqa: F811
-    first = method_of(NAME, [{"prompt": "w7"}], tmp_path)
+    first = job_of(NAME, [{"prompt": "w7"}], tmp_path)
     (checkpoint := tmp_path / "run/checkpoints/step_1").mkdir(parents=True)
     seal(checkpoint, Progress(1), first.identity({}).stored, first.policy.started, {})
     hub.branches["main"] = SECOND
     for overrides, commit in ([], SECOND), ([f"run.dir={tmp_path}/run"], FIRST):
         client.COMMITS.clear()  # as in a new process
-        assert method_of(NAME, [{"prompt": "w7"}], tmp_path, *overrides).policy.folder.name == commit
+        assert job_of(NAME, [{"prompt": "w7"}], tmp_path, *overrides).policy.folder.name == commit
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ def test_a_resume_has_the_runs_commit_after_the_branch_has_moved(hub, tmp_path):
 def test_fingerprints_that_the_release_took_otherwise_do_not_stop_its_run(
     prompt, path, overrides, cause, tiny, tmp_path
 ):
-    identity = method_of(tiny(), [{"prompt": prompt}], tmp_path, *overrides).identity(
+    identity = job_of(tiny(), [{"prompt": prompt}], tmp_path, *overrides).identity(
         {"data.train": str(tmp_path / path)}
     )
     of_config = hashlib.sha256((tiny() / "config.json").read_bytes()).hexdigest()

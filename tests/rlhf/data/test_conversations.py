@@ -16,7 +16,7 @@ from rlhf.data.prompts import load_prompts
 from rlhf.job import Job
 from rlhf.runs.checkpoints import seal
 from rlhf.runs.step import Progress
-from rlhf.supervised.methods import SFT
+from rlhf.supervised.methods import SupervisedJob
 from tests.tiny import TEMPLATE, tiny_tokenizer, write_jsonl
 
 WITH_TOOLS = (
@@ -184,7 +184,9 @@ def test_a_resumed_run_keeps_its_date_and_a_new_one_has_todays(tiny, tmp_path, c
 
     def day():
         config = load_config(overrides, command=command)
-        return (Job.of(config).prompts if command == "train" else SFT(config).train_rows)[0].ids[0] - 10
+        return (Job.of(config).prompts if command == "train" else SupervisedJob.of(config).prompts)[0].ids[
+            0
+        ] - 10
 
     before, told, after = datetime.now().day, day(), datetime.now().day
     assert told in (before, after)

@@ -9,7 +9,9 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf.config import supervised as settings
 from rlhf.config.loading import load
+from rlhf.runs.run import score_of
 from rlhf.runs.step import Progress, Step
+from rlhf.runs.trainers import Trainers
 from rlhf.supervised import methods
 from tests import oracle
 from tests.ranks import on_ranks
@@ -68,9 +70,9 @@ BRANCHED = (
     "<user> w40 </s> <assistant> w44 </s> <user> w45 </s> <assistant> [w46] [w47] [</s>]",
 )
 COMMANDS = {
-    "sft": (methods.SFT, settings.SFTConfig, DEMONSTRATIONS),
-    "rm": (methods.RM, settings.RMConfig, PAIRS),
-    "dpo": (methods.DPO, settings.DPOConfig, [*PAIRS[:2], BRANCHED]),
+    "sft": (settings.SFTConfig, DEMONSTRATIONS),
+    "rm": (settings.RMConfig, PAIRS),
+    "dpo": (settings.DPOConfig, [*PAIRS[:2], BRANCHED]),
 }
 
 
@@ -97,7 +99,7 @@ def expected(command, model, reference):
             return model(ids_and_labels(text)[0]).logits[0, 0]
         return BETA * (log_probability(model, text) - log_probability(reference, text).detach())
 
-    pairs = COMMANDS[command][2]
+    pairs = COMMANDS[command][1]
     chosen, rejected = (torch.stack([reward(pair[side]) for pair in pairs]) for side in (1, 2))
     margin = chosen - rejected
     measures = {"loss": -logsigmoid(margin), "accuracy": margin > 0, "margin": margin, "chosen": chosen}
@@ -111,6 +113,7 @@ class OneReplica:
         from workers.training.rank import TrainerRank
 
         self.worker, self.updates = TrainerRank(spec), []
+        self.spec, self.trained_roles = spec, ["actor"]
         self.gradients = keep_gradients(self.worker, "actor")
 
     def share_done(self):
@@ -132,20 +135,20 @@ class OneReplica:
 def second_step(overrides, out):
     """The first step moves the model off its reference, and the reward head off zero. It is exported."""
     results = {}
-    for command, (kind, schema, _) in COMMANDS.items():
-        method = kind(load(schema, overrides[command]))
-        assert method.spec.rollout is None
-        workers = OneReplica(method.spec)
-        method.step(workers, Step(Progress()))
+    for command, (schema, _) in COMMANDS.items():
+        job = methods.SupervisedJob.of(loaded := load(schema, overrides[command]))
+        assert job.spec.rollout is None
+        workers = OneReplica(job.spec)
+        methods.train_step(job, Trainers(workers, step := Step(Progress())), step)
         if torch.distributed.get_rank() == 0:
-            method.policy.describe(out / command, "float32")
+            job.policy.describe(out / command, "float32")
         workers.worker.export("actor", out / command)
-        validation = method.validate(workers)
-        method.step(workers, Step(Progress(1, 3)))
+        validation = methods.validate(job, workers)
+        methods.train_step(job, Trainers(workers, step := Step(Progress(1, 3))), step)
         results[command] = (
             workers.updates[-1].metrics,
             workers.gradients[-1],
-            (validation, method.score_of(validation)),
+            (validation, score_of(loaded, validation)),
         )
     return results
 
@@ -153,7 +156,7 @@ def second_step(overrides, out):
 @pytest.mark.parametrize("tp", [1, 2])
 def test_sft_rm_and_dpo_equal_transformers(tp, tiny, tmp_path):
     start, overrides = tiny(pad_token_id=EOS, tie_word_embeddings=True), {}
-    for command, (_, _, rows) in COMMANDS.items():
+    for command, (_, rows) in COMMANDS.items():
         file = write_jsonl(tmp_path / f"{command}.jsonl", [row for row, *_ in rows])
         overrides[command] = [
             f"model.path={start}",

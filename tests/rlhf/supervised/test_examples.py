@@ -19,10 +19,10 @@ from rlhf.rewards.contracts import Sample
 from rlhf.rewards.model import RewardModel
 from rlhf.roles.policy import Policy
 from rlhf.supervised.examples import batch_of, load_examples
-from rlhf.supervised.methods import DPO, RM, SFT
+from rlhf.supervised.methods import SupervisedJob
 from tests.tiny import EOS, TEMPLATE, write_jsonl
 
-METHODS = {"sft": (SFT, SFTConfig), "rm": (RM, RMConfig), "dpo": (DPO, DPOConfig)}
+SCHEMAS = {"sft": SFTConfig, "rm": RMConfig, "dpo": DPOConfig}
 CHATML = (
     "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nBe kind<|im_end|>\n' }}{% endif %}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -37,10 +37,9 @@ def chat(*turns):
 @pytest.fixture
 def build(tiny, tmp_path):
     def method(command, rows, *overrides, pad=EOS):
-        kind, schema = METHODS[command]
         file = write_jsonl(tmp_path / "rows.jsonl", rows)
         given = [each.replace("ROWS", str(file)) for each in ("data.train=ROWS", *overrides)]
-        return kind(load(schema, [f"model.path={tiny(pad_token_id=pad)}", *given]))
+        return SupervisedJob.of(load(SCHEMAS[command], [f"model.path={tiny(pad_token_id=pad)}", *given]))
 
     return method
 
@@ -129,7 +128,7 @@ FORMS = [
 @pytest.mark.parametrize(("command", "row", "overrides", "sequences"), FORMS)
 def test_each_form_of_row(build, command, row, overrides, sequences):
     method = build(command, [row], *overrides)
-    assert shown(method.train_rows, method.policy.tokenizer) == sequences
+    assert shown(method.prompts, method.policy.tokenizer) == sequences
 
 
 def test_masks_under_a_byte_level_tokenizer_and_chatml(tiny, tmp_path):
@@ -164,7 +163,7 @@ def test_masks_under_a_byte_level_tokenizer_and_chatml(tiny, tmp_path):
 def test_a_reward_model_learns_on_the_ids_that_it_is_given_in_rl(build, tiny, messages):
     replies, given = [" w8 w9", " w10"], []
     row = {"prompt": messages or "w6 w7", "chosen": replies[0], "rejected": replies[1]}
-    ours = batch_of(list(build("rm", [row], pad=None).train_rows))
+    ours = batch_of(list(build("rm", [row], pad=None).prompts))
     samples = [
         Sample(Prompt([], "w6 w7", messages=messages), [], text, lambda _, x=text: x) for text in replies
     ]
@@ -179,7 +178,7 @@ def test_a_reward_model_learns_on_the_ids_that_it_is_given_in_rl(build, tiny, me
 def test_a_pairs_tools_reach_the_template(build, command):
     with_tools = template("{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + TEMPLATE)
     method = build(command, [WHOLE | {"tools": [{"name": "w20"}]}], with_tools)
-    sequences = shown(method.train_rows, method.policy.tokenizer)
+    sequences = shown(method.prompts, method.policy.tokenizer)
     assert [each.partition(" |")[0] for each in sequences] == ["w20 <user> w6 </s> <assistant>"] * 2
 
 
@@ -188,18 +187,18 @@ LONG = [TEXT, {"prompt": "w6", "completion": " w7 w8 w9"}, {"prompt": "w6 w7 w8"
 
 def test_overlong_rows_are_dropped_and_counted_but_not_in_validation(build):
     method = build("sft", LONG, "data.max_tokens=3", "data.val=ROWS")
-    assert (len(method.train_rows), method.train_rows.dropped, len(method.val_rows)) == (1, 2, 3)
+    assert (len(method.prompts), method.prompts.dropped, len(method.val_prompts)) == (1, 2, 3)
 
 
 def test_truncation_keeps_the_start_and_drops_rows_left_with_nothing_to_learn(build):
     limit = "data.max_tokens=3", "data.overlong=truncate"
     method = build("sft", LONG, *limit)
-    assert shown(method.train_rows, method.policy.tokenizer) == ["w6 | [w7] [</s>]", "w6 | [w7] [w8]"]
-    assert method.train_rows.dropped == 1
+    assert shown(method.prompts, method.policy.tokenizer) == ["w6 | [w7] [</s>]", "w6 | [w7] [w8]"]
+    assert method.prompts.dropped == 1
     pairs = [{"chosen": "w6 w7 w8 w9", "rejected": text} for text in ("w6 w7 </s> w9", "w6 w7 w8 w10")]
     method = build("rm", pairs, *limit)
-    assert shown(method.train_rows, method.policy.tokenizer) == ["w6 | w7 w8", "w6 | w7"]
-    assert method.train_rows.dropped == 1
+    assert shown(method.prompts, method.policy.tokenizer) == ["w6 | w7 w8", "w6 | w7"]
+    assert method.prompts.dropped == 1
 
 
 def template(text):

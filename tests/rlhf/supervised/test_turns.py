@@ -11,7 +11,7 @@ from models.errors import UserError
 from rlhf.cli import main
 from rlhf.config.loading import load_config
 from rlhf.supervised.examples import batch_of
-from rlhf.supervised.methods import SFT
+from rlhf.supervised.methods import SupervisedJob
 from tests.tiny import write_jsonl
 
 
@@ -157,7 +157,7 @@ def overrides(base, tmp_path):
 
 
 def sequences(method):
-    batch, lines = batch_of(list(method.train_rows)), []
+    batch, lines = batch_of(list(method.prompts)), []
     for group, ids, mask in zip(
         batch.group, *map(batch.split, (batch.response_ids, batch["mask"])), strict=True
     ):
@@ -170,7 +170,7 @@ def sequences(method):
 @pytest.mark.parametrize("name", CASES)
 def test_what_is_trained_and_where_the_export_stops(overrides, tmp_path, name):
     text, messages, expected, end = CASES[name]
-    method = SFT(load_config(overrides(text, {"messages": messages}), command="sft"))
+    method = SupervisedJob.of(load_config(overrides(text, {"messages": messages}), command="sft"))
     assert sequences(method) == expected
     method.policy.describe(tmp_path / "out", "float32")
     stops = GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
@@ -180,9 +180,9 @@ def test_what_is_trained_and_where_the_export_stops(overrides, tmp_path, name):
 def test_rows_of_several_sequences_share_a_batch_and_truncation_keeps_those_that_fit(overrides):
     given = overrides(LAST_TURN_DIFFERS, {"messages": TWO_TURNS}, {"messages": chat("e", "f")})
     expected = [*CASES["the last turn differs"][2], "<user>e<assistant>⟦f<return>⟧"]
-    assert sequences(SFT(load_config(given, command="sft"))) == expected
+    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == expected
     given += ["data.max_tokens=6", "data.overlong=truncate"]
-    assert sequences(SFT(load_config(given, command="sft"))) == expected[::2]
+    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == expected[::2]
 
 
 def test_tools_reach_the_template_and_calls_are_trained(overrides):
@@ -193,22 +193,24 @@ def test_tools_reach_the_template_and_calls_are_trained(overrides):
     ]
     row = {"messages": messages, "tools": json.dumps([{"name": "f"}])}
     given = overrides("{% for tool in tools or [] %}{{ tool.name }};{% endfor %}" + template(calls), row)
-    assert sequences(SFT(load_config(given, command="sft"))) == ["f;<user>a<assistant>⟦f()<end>⟧"]
+    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == [
+        "f;<user>a<assistant>⟦f()<end>⟧"
+    ]
     older = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": "{}"}}
     given = overrides(template(calls), {"messages": [*chat("a"), older]})
-    assert sequences(SFT(load_config(given, command="sft"))) == ["<user>a<assistant>⟦f()<end>⟧"]
+    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == ["<user>a<assistant>⟦f()<end>⟧"]
     with pytest.raises(UserError, match="line 1: message 2: the chat template leaves its tool_calls out"):
-        SFT(load_config(overrides(PLAIN, row), command="sft"))
+        SupervisedJob.of(load_config(overrides(PLAIN, row), command="sft"))
 
 
 def test_a_template_that_leaves_the_reply_out_is_refused(overrides):
     with pytest.raises(UserError, match="message 2: the chat template leaves its content out"):
-        SFT(load_config(overrides(template("<end>"), {"messages": TWO_TURNS}), command="sft"))
+        SupervisedJob.of(load_config(overrides(template("<end>"), {"messages": TWO_TURNS}), command="sft"))
 
 
 def test_reasoning_that_contradicts_the_generation_prompt_is_refused(overrides):
     with pytest.raises(UserError, match=r"line 1: message 2: .*switches reasoning off"):
-        SFT(load_config(overrides(SKIPS_REASONING, {"messages": THOUGHT}), command="sft"))
+        SupervisedJob.of(load_config(overrides(SKIPS_REASONING, {"messages": THOUGHT}), command="sft"))
 
 
 PAIR = {"chosen": chat("a", "b"), "rejected": chat("a", "cd")}
@@ -245,7 +247,7 @@ def test_check_shows_each_sequence_of_a_pair_and_truncation_keeps_those_that_fit
 
 
 def trained(overrides, text, **row):
-    return sequences(SFT(load_config(overrides(text, row), command="sft")))
+    return sequences(SupervisedJob.of(load_config(overrides(text, row), command="sft")))
 
 
 @pytest.mark.parametrize("mark", ["loss", "train", "training", "step_loss_mask"])
