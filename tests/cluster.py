@@ -2,7 +2,7 @@
 
 import json
 import os
-import secrets
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -12,37 +12,32 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).resolve().parents[1]
-FORKS, MAIN = ROOT / "tests" / "forks.py", ROOT / "rlhf" / "__main__.py"
+from tests import forks
+from tests.forks import ROOT
+
+MAIN = ROOT / "rlhf" / "__main__.py"
 NODE_CPUS = 4
 
 
 class Cluster:
-    def __init__(self, folder):
-        from workers.cluster.connection import private_environment
-
-        self._folder, self._socket = folder, str(folder / "forks")
-        caches = {"HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))}
-        path = {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": str(ROOT),
-        }
-        # What the libraries read on import, and so must have in the server.
-        early = {"CUDA_VISIBLE_DEVICES": "-1", "VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
-        early |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        early |= {"RAY_TMPDIR": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
-        self.environment = os.environ | private_environment(folder) | caches | path | early
-        self._server = self._helper(FORKS, self._socket)
-        self._nodes = self._helper("-m", "tests.cluster", folder)
+    def __init__(self):
+        self._forks = forks.server()
+        self._folder, self.environment = self._forks.folder, dict(self._forks.environment)
+        (command := self._folder / "bin" / "rlhf").parent.mkdir()
+        command.write_text(f'#!/bin/sh\nexec {shlex.join(self._forks.python)} "{MAIN}" "$@"\n')
+        command.chmod(0o755)
+        self.environment["PATH"] = f"{command.parent}{os.pathsep}{self.environment['PATH']}"
+        self._nodes = subprocess.Popen(
+            [sys.executable, "-m", "tests.cluster", self._folder],
+            env=self.environment | {"REPORTER_UPDATE_INTERVAL_MS": "600000"},  # nobody reads the reports
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
         self.address, self.dashboard = json.loads(self._nodes.stdout.readline())
 
-    def _helper(self, *arguments):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        return subprocess.Popen([sys.executable, *arguments], env=self.environment, **pipes)
-
     def close(self):
-        for helper in self._nodes, self._server:
-            helper.communicate(timeout=60)
+        self._nodes.communicate(timeout=60)
 
     def replace_second_node(self):
         """Kill it, with all that runs there, and start another."""
@@ -51,7 +46,7 @@ class Cluster:
 
     def start(self, *arguments, script=MAIN, cwd=None, variables=None):
         return subprocess.Popen(
-            [sys.executable, FORKS, self._socket, script, *map(str, arguments)],
+            [*self._forks.python, script, *map(str, arguments)],
             env=self.environment | {"RAY_ADDRESS": self.address} | (variables or {}),
             cwd=cwd or self._folder,
             stdin=subprocess.DEVNULL,
@@ -75,16 +70,12 @@ class Cluster:
 
     def for_scripts(self):
         """An environment in which a shell script's `rlhf` is the one that `start` runs."""
-        (command := self._folder / "bin" / "rlhf").parent.mkdir(exist_ok=True)
-        command.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{FORKS}" {self._socket} "{MAIN}" "$@"\n')
-        command.chmod(0o755)
-        path = f"{command.parent}{os.pathsep}{self.environment['PATH']}"
-        return self.environment | {"RAY_ADDRESS": self.address, "PATH": path}
+        return self.environment | {"RAY_ADDRESS": self.address}
 
     def workers(self):
         """The processes that hold a model."""
         found = []
-        for process in psutil.Process(self._server.pid).children():
+        for process in psutil.Process(self._forks.process.pid).children():
             with suppress(OSError):
                 if Path(f"/proc/{process.pid}/fd/1").readlink().match("logs/worker_*.log"):
                     found.append(process)
@@ -111,12 +102,8 @@ def wait_until(condition, seconds=120):
 def _host_nodes(folder):
     import ray.cluster_utils
 
-    real = Path(ray.__file__).parent / "_private" / "workers" / "default_worker.py"
-    command = [sys.executable, str(FORKS), str(folder / "forks"), str(real)]
-    (worker := folder / "worker.py").write_text(
-        f"import os, sys\nos.execv(sys.executable, {command} + sys.argv[1:])"
-    )
-    node = {"num_cpus": NODE_CPUS, "worker_path": str(worker), "dashboard_agent_listen_port": 0}
+    forks.fork_rays_workers(folder)
+    node = {"num_cpus": NODE_CPUS, "dashboard_agent_listen_port": 0, "include_log_monitor": False}
     cluster = ray.cluster_utils.Cluster()
     quick = {
         "enable_worker_prestart": False,
@@ -125,7 +112,7 @@ def _host_nodes(folder):
     }
     try:
         head = {"include_dashboard": True, "dashboard_host": "127.0.0.1", "dashboard_port": 0}
-        cluster.add_node(**node, **head, _system_config=quick)
+        cluster.add_node(**node, **head, no_monitor=True, _system_config=quick)
         second = cluster.add_node(**node)
         print(json.dumps([cluster.address, f"http://{cluster.webui_url}"]), flush=True)
         for _ in sys.stdin:

@@ -1,14 +1,10 @@
+"""Nothing here imports torch at the top: the process that only hands out the tests reads this file too."""
+
+import gc
 import os
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
-from transformers import AutoModelForSequenceClassification
-
-from tests.cluster import Cluster
-from tests.runs import write_task
-from tests.tiny import write_tiny_model
 
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
 
@@ -16,13 +12,28 @@ os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did 
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # the others are in float32 on the CPU, on any machine
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors a second thread costs more than it computes
+        os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"  # or importing vLLM starts a compiler
         sys.modules["fla"] = None  # transformers would choose its GPU kernels on a CPU too
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million objects that live on, which Python would search for garbage all along."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under `make test` one process has the cluster. Any other file goes, whole, to whichever is free."""
     for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
         group = "cluster" if "cluster" in item.fixturenames else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
 
@@ -30,6 +41,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(head, **config)` is the folder of a tiny model, written once."""
+    from transformers import AutoModelForSequenceClassification
+
+    from tests.tiny import write_tiny_model
+
     folders = {}
 
     def folder(head="language", **changes):
@@ -44,15 +59,18 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster():
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # short, for Unix sockets
-        started = Cluster(Path(folder))
-        yield started
-        started.close()
+    from tests.cluster import Cluster
+
+    started = Cluster()
+    yield started
+    started.close()
 
 
 @pytest.fixture(scope="session")
 def task(tiny, tmp_path_factory):
     """Its model has four tied layers, which suit every layout."""
+    from tests.runs import write_task
+
     return write_task(tmp_path_factory.mktemp("task"), tiny(num_hidden_layers=4, tie_word_embeddings=True))
 
 

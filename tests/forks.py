@@ -1,56 +1,127 @@
-"""`python forks.py SOCKET SCRIPT ARGUMENT...` is `python SCRIPT ARGUMENT...` with the libraries imported.
+"""Processes that start with the libraries imported.
 
-A worker takes a quarter of a minute to import them, and the tests start some eighty. So one server imports
-them, and forks. The caller stays as its child's stand-in: signals, streams, status and death pass through.
+Importing them takes a quarter of a minute, and the tests start hundreds of ranks, workers and controllers.
+So one server imports them, and forks.
 """
 
+import atexit
+import gc
+import importlib.metadata
 import json
 import os
+import runpy
+import secrets
+import select
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
 import threading
+import traceback
+from contextlib import suppress
+from functools import cache, partialmethod
+from pathlib import Path
 
-PRELOADED = (
-    "rlhf.ppo",
-    "rlhf.supervised.methods",
-    "workers.training.rank",
-    "workers.rollout.engine",
-    "models.llama.model",
+ROOT = Path(__file__).resolve().parents[1]
+_INHERITED = dict(os.environ)  # before any test has changed it
+# What a controller, a worker or a rank would import as it runs.
+_PRELOADED = (
+    *("rlhf.cli", "rlhf.ppo", "rlhf.api", "rlhf.supervised.methods", "models.llama.model"),
+    *("tests.oracle", "tests.ranks", "workers.training.communicators", "workers.cpu.engine_worker"),
+    *("pydantic.v1", "pyarrow.json", "ray.dag", "ray._common.usage.usage_lib"),
+    *("megatron.core.optimizer", "megatron.core.dist_checkpointing.strategies.torch"),
+    *("megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"),
+    *("vllm.entrypoints.openai.cli_args", "vllm.model_executor.models.llama", "vllm.v1.core.sched.scheduler"),
+    *("vllm.v1.attention.backends.cpu_attn", "vllm.v1.worker.cpu_model_runner"),
+    *("vllm.distributed.elastic_ep.elastic_execute", "transformers.models.qwen3_5.modeling_qwen3_5"),
 )
-PRELOADED += (
-    "vllm.model_executor.models.llama",
-    "workers.cpu.engine_worker",
-    "vllm.v1.worker.cpu_model_runner",
-)
 
 
-def stand_in(path, argv):
-    server = socket.socket(socket.AF_UNIX)
-    server.connect(path)
-    socket.send_fds(server, [b"\n"], [0, 1, 2])
-    server.sendall(json.dumps([argv, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
-    answers = server.makefile()
-    child = int(answers.readline())
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
-        signal.signal(number, lambda number, _: os.kill(child, number))
-    sys.exit(int(answers.read() or 137))
+class Server:
+    """`subprocess.run([*python, ARGUMENT...], env=environment)` runs a script, a `-m` module or `-c` code.
+
+    A fork cannot show what a program imports, and is no child of the process that asked for it.
+    """
+
+    def __init__(self):
+        from workers.cluster.connection import private_environment
+
+        self._temporary = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")  # short, for Unix sockets
+        self.folder = folder = Path(self._temporary.name)
+        self.python = [sys.executable, "-SP", str(ROOT / "tests/stand_in.py"), str(folder / "forks")]
+        self.environment = _INHERITED | private_environment(folder)
+        self.environment |= {
+            "HF_HOME": _INHERITED.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{_INHERITED['PATH']}",
+            "PYTHONPATH": str(ROOT),
+        }
+        # What the libraries read on import, and so must have in the server.
+        self.environment |= {
+            **{"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": "1", "HUMMING_DISABLE_PARALLEL_BUILD": "1"},
+            **{"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"},
+            **{"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            **{"RAY_TMPDIR": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()},
+        }
+        (folder / "worker.py").write_text(_RAYS_WORKER.format(python=self.python, script=_rays_worker()))
+        with socket.create_server(self.python[-1], family=socket.AF_UNIX) as listener:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tests.forks", folder, str(listener.fileno())],
+                env=self.environment,
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+            )
+        atexit.register(self._close)
+
+    def _close(self):
+        self.process.communicate(timeout=60)
+        self._temporary.cleanup()
 
 
-def serve(path):
-    """Until standard input closes. Only the children return."""
-    import gc
-    import importlib
-    import select
+server = cache(Server)  # this process's, started on first use
 
-    listener = socket.create_server(path, family=socket.AF_UNIX)
+_RAYS_WORKER = "import os, sys\nos.execv(sys.executable, {python} + [{script!r}] + sys.argv[1:])"
+
+
+def _rays_worker():
+    import ray
+
+    return str(Path(ray.__file__).parent / "_private" / "workers" / "default_worker.py")
+
+
+def fork_rays_workers(folder):
+    """Ray's nodes that this process starts from now on get their workers from the server in this folder."""
+    from ray._private.parameter import RayParams
+
+    RayParams.__init__ = partialmethod(RayParams.__init__, worker_path=f"{folder}/worker.py")
+
+
+def _preload(folder):
+    from workers.processes import _import_libraries
+
     gc.disable()
-    for name in PRELOADED:
+    # Each of an engine's searches for vLLM's plugins would read every installed package's metadata.
+    importlib.metadata.entry_points = importlib.metadata.entry_points().select
+    _import_libraries(is_trainer=True, has_engine=True)
+    for name in _PRELOADED:
         importlib.import_module(name)
+    # The cores are all busy, and on tiny tensors a second thread costs more than it computes.
+    sys.modules["torch"].set_num_threads = lambda _: None
     importlib.import_module("tests.collectives").record_where_asked()
-    gc.freeze()
+    fork_rays_workers(folder)
+    gc.freeze()  # a collection would copy every page that the server shares
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+
+def _reap(*_):
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _serve(listener):
+    """Until standard input closes. Only the forks return, each with the connection to its stand-in."""
+    signal.signal(signal.SIGCHLD, _reap)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         caller, _ = listener.accept()
         if os.fork() == 0:
@@ -61,18 +132,17 @@ def serve(path):
     os._exit(0)
 
 
-def become(caller):
-    import runpy
-    import traceback
-
+def _become(caller):
     for stream, given in enumerate(socket.recv_fds(caller, 1, 3)[1]):
         os.dup2(given, stream)
         os.close(given)
-    sys.argv, environment, folder = json.loads(caller.makefile().readline())
+    argv, environment, folder = json.loads(caller.makefile().readline())
     os.environ.update(environment)
     os.chdir(folder)
+    tempfile.tempdir = None
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also where the tests run under nohup
     sys.path[:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    sys.executable = environment.get("FORKS_EXECUTABLE", sys.executable)
     caller.sendall(b"%d\n" % os.getpid())
     descriptor = caller.detach()  # stays open to the very end, which is what the stand-in waits for
 
@@ -83,18 +153,37 @@ def become(caller):
             os.kill(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=follow_the_stand_in, daemon=True).start()
-    status = 0
+    status = _status_of(*argv)
+    # As the interpreter ends, short of taking a million shared objects apart.
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os.write(descriptor, b"%d" % status)
+    os._exit(status)
+
+
+def _status_of(first, *rest):
+    sys.argv = list(rest) if first in ("-m", "-c") else [first, *rest]
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        if first == "-m":
+            runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+        elif first == "-c":
+            exec(rest[0], {"__name__": "__main__"})
+        else:
+            runpy.run_path(first, run_name="__main__")
     except SystemExit as error:
-        status = error.code or 0
+        if not isinstance(error.code, str):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
     except BaseException:
         traceback.print_exc()
-        status = 1
-    os.write(descriptor, b"%d" % status)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":
-    if sys.argv[2:]:
-        stand_in(sys.argv[1], sys.argv[2:])
-    become(serve(sys.argv[1]))
+    _preload(sys.argv[1])
+    _become(_serve(socket.socket(fileno=int(sys.argv[2]))))

@@ -7,7 +7,6 @@ gradients under tensor parallelism, and in the sampler's log-probs after a weigh
 it rewrites the table in docs/models.md. It fails if any model does neither.
 """
 
-import multiprocessing
 import os
 import re
 import sys
@@ -25,7 +24,7 @@ from models.families import is_ported, require_supported
 from models.families.engines import unsamplable
 from models.files.language_model import MULTIMODAL
 from tests import oracle, updates
-from tests.ranks import PRELOADED, on_ranks
+from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MOE, VOCAB, tiny_config, write_multimodal_model, write_tiny_model
 from workers.settings import ParallelSettings
 from workers.spec import Sampling, WorkerSpec
@@ -147,9 +146,6 @@ def table(outcomes):
 
 
 def main(names):
-    multiprocessing.get_context("forkserver").set_forkserver_preload(
-        [*PRELOADED, "workers.rollout.engine", "workers.cpu.engine_worker", "workers.cpu.layers"]
-    )
     outcomes, faults = defaultdict(list), []
     for name in names or known_to_both():
         with tempfile.TemporaryDirectory() as folder:

@@ -152,12 +152,20 @@ def test_caches_stay_where_the_user_has_put_them(names, monkeypatch):
     assert os.environ == dict.fromkeys(names, "/mine")
 
 
-def attention_back_ends():
-    from torch.backends.cuda import cudnn_sdp_enabled
+def cudnn_attends_after_joining():
+    from megatron.core import parallel_state
+    from torch.backends.cuda import cudnn_sdp_enabled, enable_cudnn_sdp
 
-    return "vllm" in sys.modules, cudnn_sdp_enabled()
+    from workers.settings import ParallelSettings
+    from workers.training.rank import join_groups
+
+    parallel_state.destroy_model_parallel()
+    torch.distributed.destroy_process_group()
+    enable_cudnn_sdp(True)  # as in a process that has not imported vLLM
+    join_groups(torch.distributed.HashStore(), 0, 1, ParallelSettings(), timeout_s=60)
+    return cudnn_sdp_enabled()
 
 
 @pytest.mark.slow
 def test_a_rank_without_an_engine_has_cudnns_attention_off():
-    assert on_ranks(1, {}, attention_back_ends) == [(False, False)]
+    assert on_ranks(1, {}, cudnn_attends_after_joining) == [False]
