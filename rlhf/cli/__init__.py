@@ -54,6 +54,8 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
         parser.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="see docs/settings.md"
         )
+    if name == "score":
+        parser.add_argument("--trust", action="store_true", help="use a run's settings even if they run code")
     takes_all = any(argument.endswith("...") for argument in command.arguments)  # options of verl's too
     as_they_are = takes_all and not {"-h", "--help"} & set(argv)
     options = parser.parse_args(["--", *argv]) if as_they_are else parser.parse_intermixed_args(argv)
@@ -64,7 +66,7 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
 
         if options.overrides and (variant := command.variants.get(options.overrides[0])):
             name, function = options.overrides.pop(0), variant
-        beneath = _settings_of_its_run(options.FILE) if "FILE" in command.arguments else None
+        beneath = _settings_of_its_run(options.FILE, options.trust) if name == "score" else None
         arguments.append(
             load(SCHEMAS[name], options.overrides, options.config_name, options.config_dir, beneath)
         )
@@ -91,10 +93,10 @@ def _without_collections() -> Iterator[None]:
         gc.enable()
 
 
-def _settings_of_its_run(file: str) -> Callable | None:
+def _settings_of_its_run(file: str, trusted: bool) -> Callable | None:
     from rlhf.cli.stored import run_holding, stored_settings
 
-    return partial(stored_settings, run) if (run := run_holding(file)) else None
+    return partial(stored_settings, run, trusted) if (run := run_holding(file)) else None
 
 
 def _fail(message: str, status: int) -> int:

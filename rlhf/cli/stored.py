@@ -11,7 +11,7 @@ from models.files import storage
 from rlhf.config.loading import flatten, format_override, within
 from rlhf.config.python_object import PREFIX
 from rlhf.rewards.sources import BUILT_IN
-from rlhf.runs.files import own_mark
+from rlhf.runs.lock import is_run_folder
 from rlhf.secrets import MASK, masked
 
 _USED = {"model": ["path"], "rollout": ["max_response_tokens"], "data": None, "reward": None}  # None is all
@@ -20,17 +20,16 @@ _PLACES = ("model.path", "data.train", "data.val", "reward.model")
 
 def run_holding(file: str) -> Path | None:
     samples = storage.path_of(file, "FILE").parent
-    return samples.parent if samples.name == "samples" and (samples.parent / "run.lock").exists() else None
+    return samples.parent if samples.name == "samples" and is_run_folder(samples.parent) else None
 
 
-def stored_settings(run: Path, given: dict[str, Any]) -> dict[str, Any]:
+def stored_settings(run: Path, trusted: bool, given: dict[str, Any]) -> dict[str, Any]:
     """What lies beneath the `given` settings.
 
-    Unless this user wrote the folder here, it may not choose code to run, hosts or environment variables.
+    Unless the folder is `trusted`, it may not choose code to run, hosts or environment variables.
     """
-    content = (run / "config.yaml").read_bytes()
     try:
-        tree = yaml.safe_load(content)
+        tree = yaml.safe_load((run / "config.yaml").read_bytes())
         stored = {name: {key: tree[name][key] for key in keys or tree[name]} for name, keys in _USED.items()}
     except (KeyError, TypeError):
         raise UserError(f"{run / 'config.yaml'} holds no settings of an RL run") from None
@@ -48,12 +47,12 @@ def stored_settings(run: Path, given: dict[str, Any]) -> dict[str, Any]:
     }
     if hidden := [key for key, value in inherited.items() if _is_masked(key, value)]:
         raise UserError(f"a run folder keeps no secrets, so give {', '.join(hidden)} on the command line")
-    if not own_mark(run, content).exists():
+    if not trusted:
         risky = [format_override(key, value) for key, value in inherited.items() if _is_risky(key, value)]
         if risky:
             raise UserError(
                 f"{run} may be someone else's, and its settings would run code, contact a host or read your "
-                f"environment. If you trust them, add them to the command line: {shlex.join(risky)}"
+                f"environment. If you trust them, add --trust, or these: {shlex.join(risky)}"
             )
     return stored
 

@@ -4,15 +4,18 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic_core import to_json
 
 from models.errors import UserError
 from models.files import storage
+from rlhf.config.loading import flatten
+from rlhf.config.migrations import migrated
 
 CHANGES = "changes.jsonl"  # what each resume has changed
 _PARTIAL, _REPLACED = ".partial", ".replaced"
@@ -21,6 +24,16 @@ _PARTIAL, _REPLACED = ".partial", ".replaced"
 def json_line(row: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity; they become null. This writes floats ten times faster than `json`."""
     return to_json(row, ensure_ascii=True, inf_nan_mode="null").decode() + "\n"
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the folder's last launch, by dotted key."""
+    try:
+        return migrated(flatten(yaml.safe_load((folder / "config.yaml").read_bytes())))
+    except FileNotFoundError:
+        return {}
+    except (yaml.YAMLError, AttributeError):
+        raise UserError(f"{folder / 'config.yaml'} holds no settings in YAML; mend or delete it") from None
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -54,9 +67,8 @@ def vacant(path: str | Path, key: str) -> Path:
     return target
 
 
-def own_mark(run: Path, config: bytes) -> Path:
-    """A file that exists if this user, on this machine, wrote this `config.yaml` into this run folder."""
-    return storage.cache_for("own", (str(run), config))
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    write_atomically(path, "".join(map(json_line, rows)))
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -14,20 +14,19 @@ import yaml
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
-from rlhf.config.loading import as_written, flatten
+from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import files
 from rlhf.runs.identity import Change, hub_commits
-from rlhf.runs.lock import Lock
+from rlhf.runs.lock import Lock, is_run_folder
 from rlhf.runs.mirror import Mirror
 from rlhf.runs.samples import SampleFolder
 from rlhf.secrets import scrub
 from workers.cluster.connection import is_temporary
 
-_LOCK = "run.lock"  # which also marks a folder as a run's
 _WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")
-_ONLY_AT_HOME = ("checkpoints/", "exports/", "model/", "best/", _LOCK, "report.html", "trace_step_")
+_ONLY_AT_HOME = ("checkpoints/", "exports/", "model/", "best/", "run.lock", "report.html", "trace_step_")
 _RETENTION = {"keep", "samples_mb"}  # the keys of `run` by which files are deleted
 _PACKAGES = ("rlhf", "torch", "megatron-core", "vllm", "ray", "transformers", "hydra-core")
 
@@ -45,7 +44,7 @@ class RunFolder:
                 storage.cache_for("runs", self.home) / secrets.token_hex(4) / (self.home.name or "run")
             )
             self._mirror = Mirror(self.path, self.home, _ONLY_AT_HOME, self._before_push)
-        self.lock = Lock(self.home / _LOCK)
+        self.lock = Lock(self.home)
         self.logs, self.checkpoints = self.path / "logs", self.home / "checkpoints"
         self._metrics, self.settings = self.path / "metrics.jsonl", settings
         self._scrubbed: dict[Path, int] = {}  # how far each log has been searched for secrets
@@ -56,7 +55,7 @@ class RunFolder:
             )
         with self._usable():
             taken = [name for name in _WRITTEN if (self.home / name).exists()]
-            ours = (self.home / _LOCK).exists() or any(self.checkpoints.glob("step_*/state.json"))
+            ours = is_run_folder(self.home) or any(self.checkpoints.glob("step_*/state.json"))
         if taken and not ours:
             raise UserError(
                 f"run.dir: {self.home} is no run's folder, and its {taken[0]} would be overwritten"
@@ -107,18 +106,10 @@ class RunFolder:
             allow_unicode=True,
         )
         files.write_atomically(self.path / "config.yaml", text)
-        files.own_mark(self.home, text.encode()).touch()
 
     def earlier_settings(self) -> dict[str, Any]:
         """Those of the folder's last launch, by dotted key."""
-        try:
-            return flatten(yaml.safe_load((self.path / "config.yaml").read_bytes()))
-        except FileNotFoundError:
-            return {}
-        except (yaml.YAMLError, AttributeError):
-            raise UserError(
-                f"{self.home / 'config.yaml'} holds no settings in YAML; mend or delete it"
-            ) from None
+        return files.read_settings(self.path)
 
     def _with_earlier_retention(self, settings: RunSettings) -> RunSettings:
         """A resume that leaves out `run.keep` must not delete what the run was told to keep."""
@@ -141,7 +132,7 @@ class RunFolder:
         for folder in (self.path, self.checkpoints, self.home / "exports"):
             files.recover(folder)
         kept = [row for row in files.read_metrics(self.path) if step and row["step"] <= step]
-        files.write_atomically(self._metrics, "".join(map(files.json_line, kept)))
+        files.write_lines(self._metrics, kept)
         for number, path in files.by_step(self.path / "samples", ".jsonl").items():
             if number > step:
                 path.unlink()
@@ -154,7 +145,7 @@ class RunFolder:
             file = {"file": each.file} if each.file else {}
             rows.append({"step": step, "key": each.key, **file, "before": each.before, "after": each.after})
         if rows or path.exists():
-            files.write_atomically(path, "".join(map(files.json_line, rows)))
+            files.write_lines(path, rows)
 
     def record_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         self.lock.raise_if_lost() if self._mirror else self.lock.confirm()  # the copy is this launch's own
@@ -172,7 +163,7 @@ class RunFolder:
         rows = files.read_metrics(self.path)
         known = rows.pop() if rows and rows[-1]["step"] == step else {}
         rows.append({"step": step, **dict(sorted({**known, **metrics}.items()))})
-        files.write_atomically(self._metrics, "".join(map(files.json_line, rows)))
+        files.write_lines(self._metrics, rows)
 
 
 def _version(package: str) -> str:

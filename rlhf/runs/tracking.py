@@ -1,27 +1,22 @@
-"""Sending a run's metrics to trackers. Each has a process of its own, so none can stop or stall the run."""
+"""Sending a run's metrics to trackers. Each has a thread of its own, so none can stop or stall the run."""
 
 import json
 import os
-import signal
-import subprocess
-import sys
+import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.config.loading import as_written, flatten
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
-from rlhf.runs import trackers
-from rlhf.runs.files import json_line, read_metrics
+from rlhf.runs.files import json_line, read_metrics, write_atomically
+from rlhf.runs.trackers import CLIENTS, NO_TELEMETRY, PATIENCE_S, Client
 
-PATIENCE_S = 60.0  # for all trackers together, at the end of a run
 RETRY_S = 600.0
 
 
@@ -39,85 +34,66 @@ class Tracking:
 
     def __enter__(self) -> Self:
         for tracker in self._trackers:
+            os.environ.update(NO_TELEMETRY)
             tracker.start()
         return self
 
     def log(self, row: Mapping[str, Any]) -> None:
-        """A row that is in `metrics.jsonl` already."""
         for tracker in self._trackers:
-            tracker.log(row)
+            tracker.rows.put(json.loads(json_line(row)))  # as metrics.jsonl has it
 
     def __exit__(self, error: object, *_: object) -> None:
         deadline = time.monotonic() + PATIENCE_S
-        try:
-            for tracker in self._trackers:
-                tracker.end_input(succeeded=error is None)
-            for tracker in self._trackers:
-                tracker.wait(deadline)
-        finally:
-            for tracker in self._trackers:
-                tracker.kill()
+        for tracker in self._trackers:
+            tracker.end(succeeded=error is None)
+        for tracker in self._trackers:
+            tracker.join(max(0, deadline - time.monotonic()))
+            if tracker.is_alive():
+                tracker.warn(f"did not finish within {PATIENCE_S:g} s")
 
 
-class _Tracker:
+class _Tracker(threading.Thread):
+    """It begins with the steps in the run folder that its tracker has missed."""
+
     def __init__(self, name: str, config: BaseConfig, folder: Path) -> None:
-        self._name, self._config, self._folder = name, config, folder
-        self._log = folder / "logs" / f"{name}.log"
-        self._process: subprocess.Popen[bytes] | None = None
-        self._writer = ThreadPoolExecutor(1)  # a full pipe blocks this thread, and not the run
-        self._retry_at = 0.0
+        super().__init__(name=name, daemon=True)
+        self._config, self._folder, self._bookmark = config, folder, folder / "logs" / f"{name}.json"
+        self._client: Client | None = None
+        self._has_ended, self._has_succeeded = threading.Event(), False
+        if not (history := read_metrics(folder)):  # the run starts over
+            self._bookmark.unlink(missing_ok=True)
+        self._earlier = json.loads(self._bookmark.read_bytes()) if self._bookmark.exists() else {}
+        self.rows: SimpleQueue[dict[str, Any] | None] = SimpleQueue()  # None follows the last
+        for row in history:
+            if row["step"] > self._earlier.get("step", -1):
+                self.rows.put(row)
 
-    def start(self) -> None:
-        """The process is given every step so far, and sends those that its tracker has missed."""
-        settings, history = flatten(as_written(self._config)), read_metrics(self._folder)
-        launch = trackers.Launch(str(self._folder), self._config.run.project, settings, history, PATIENCE_S)
-        # -P: a user's folder called wandb or mlflow must not pass for the client.
-        command = [sys.executable, "-P", trackers.__file__, self._name]
-        try:
-            with self._log.open("ab") as log:
-                self._process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-                )
-        except OSError as error:
-            self._give_up(f"could not start: {error}")
-        else:
-            self._send(json.dumps(vars(launch)) + "\n")
+    def run(self) -> None:
+        row = self.rows.get()
+        while True:
+            try:
+                while row is not None:
+                    self._send(row)
+                    row = self.rows.get()
+                if self._client:
+                    self._client.finish(self._has_succeeded)
+                return
+            except (Exception, SystemExit) as error:
+                self.warn(f"failed, and is tried again in {RETRY_S / 60:g} minutes: {error!r:.500}")
+                if self._has_ended.wait(RETRY_S):
+                    return
 
-    def log(self, row: Mapping[str, Any]) -> None:
-        if self._process is None:
-            if time.monotonic() >= self._retry_at:
-                self.start()
-        elif self._process.poll() is None:
-            self._send(json_line(row))
-        else:
-            self._give_up(f"failed, and is tried again in {RETRY_S / 60:g} minutes")
+    def _send(self, row: dict[str, Any]) -> None:
+        self._client = self._client or CLIENTS[self.name](self._config, self._folder, self._earlier.get("id"))
+        self._client.log(
+            row["step"], {name: x for name, x in row.items() if name != "step" and x is not None}
+        )
+        write_atomically(self._bookmark, json.dumps({"id": self._client.id, "step": row["step"]}))
 
-    def end_input(self, succeeded: bool) -> None:
-        if self._process and self._process.stdin:
-            self._send("null\n" if succeeded else "")
-            self._writer.submit(self._process.stdin.close)
+    def end(self, succeeded: bool) -> None:
+        self._has_succeeded = succeeded
+        self._has_ended.set()
+        self.rows.put(None)
 
-    def wait(self, deadline: float) -> None:
-        try:
-            if self._process and self._process.wait(max(0, deadline - time.monotonic())):
-                self._give_up("failed")
-        except subprocess.TimeoutExpired:
-            self._give_up(f"did not finish within {PATIENCE_S:g} s")
-
-    def kill(self) -> None:
-        if self._process:
-            if self._process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            self._process = None
-
-    def _send(self, text: str) -> None:
-        assert self._process and self._process.stdin
-        self._writer.submit(self._process.stdin.write, text.encode())
-        self._writer.submit(self._process.stdin.flush)
-
-    def _give_up(self, what: str) -> None:
-        self.kill()
-        self._retry_at = time.monotonic() + RETRY_S
-        console.warn(f"the tracker {self._name} {what}. metrics.jsonl has every step. See {self._log}")
+    def warn(self, what: str) -> None:
+        console.warn(f"the tracker {self.name} {what}. metrics.jsonl has every step")

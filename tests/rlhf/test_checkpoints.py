@@ -1,6 +1,7 @@
 """Resuming, forking and exporting."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -125,16 +126,17 @@ def test_the_run_folder(unbroken):
     } <= names
 
 
-def test_a_lock_from_another_node_blocks_only_while_it_beats(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_S", 0.2)
-    path = tmp_path / "run.lock"
-    with lock.Lock(path).held():
-        monkeypatch.setattr(lock.socket, "gethostname", lambda: "another-node")
-        with pytest.raises(rlhf.UserError, match="another run is using"), lock.Lock(path).held():
+def test_a_second_run_is_refused_and_one_whose_lock_was_deleted_stops(tmp_path):
+    first = lock.Lock(tmp_path)
+    with first.held():
+        with pytest.raises(rlhf.UserError, match=f"process {os.getpid()}"), lock.Lock(tmp_path).held():
             pass
-    path.write_text("a-dead-node 1 0.0")
-    with lock.Lock(path).held():
-        assert path.read_text().startswith("another-node ")
+        first.confirm()
+        (tmp_path / "run.lock").unlink()
+        with lock.Lock(tmp_path).held(), pytest.raises(lock.LockLost):
+            first.confirm()
+    with lock.Lock(tmp_path).held():
+        assert lock.is_run_folder(tmp_path)
 
 
 def test_a_replacement_that_was_killed_halfway_gives_the_old_folder_back(tmp_path):

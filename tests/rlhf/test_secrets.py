@@ -180,7 +180,7 @@ def test_score_runs_a_foreign_reward_only_when_it_is_named(foreign):
         "algorithm": {"loss": "run/theirs.py:f"},
     }
     status, output = foreign(theirs)
-    assert status == 2 and output.endswith("add them to the command line: reward.fn=run/theirs.py\n")
+    assert status == 2 and output.endswith("reward.fn=run/theirs.py\n")
     assert foreign(theirs, "reward.fn=regex", "reward.kwargs.pattern=b")[0] == 0
     assert not Path("ran").exists()
     assert "reward 7" in foreign(theirs, "reward.fn=run/theirs.py")[1]

@@ -111,12 +111,12 @@ def test_a_wrong_url_is_named_and_makes_no_local_folder(bucket, task, tmp_path, 
 
 def test_a_second_controller_is_refused_and_a_dead_one_is_replaced(s3, bucket, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
-    path = storage.path_of(f"{bucket}/run.lock", "run.dir")
+    path = storage.path_of(bucket, "run.dir")
     with lock.Lock(path).held(), pytest.raises(rlhf.UserError, match=r"run\.dir"), lock.Lock(path).held():
         pass
-    s3.pipe(str(path), b"a-dead-node 1 0.0")
+    s3.pipe(f"{bucket}/run.lock", b"a-dead-node 1 0.0")
     with lock.Lock(path).held():
-        assert not s3.cat(str(path)).startswith(b"a-dead-node")
+        assert not s3.cat(f"{bucket}/run.lock").startswith(b"a-dead-node")
 
 
 def test_a_controller_that_was_cut_off_and_replaced_writes_nothing_more(s3, bucket, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_controller_that_was_cut_off_and_replaced_writes_nothing_more(s3, buck
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
     with pytest.raises(rlhf.RunError, match=r"run\.dir"), first.locked():
         with monkeypatch.context() as cut_off:
-            cut_off.setattr(first.lock, "_write", lambda text: None)
+            cut_off.setattr(first.lock, "_beat", lambda text: None)
             first.rewind(0)
             first.record(1, {"by": 1}, [])
             with second.locked():
@@ -226,7 +226,7 @@ def test_a_run_outlasts_the_server_and_resumes_from_its_url_alone(
     finish(controller)
 
     assert main(["report", run]) == 0
-    assert main(["score", f"{run}/samples/step_6.jsonl"]) == 0
+    assert main(["score", f"{run}/samples/step_6.jsonl", "--trust"]) == 0
     assert "reward/mean" in capfd.readouterr().out
     s3.get(run, str(copy := tmp_path / "copy"), recursive=True)
     assert_same_steps(copy, unbroken, 6)

@@ -9,7 +9,6 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import yaml
 from plotly.offline import get_plotlyjs
 
 from models.errors import UserError
@@ -17,8 +16,8 @@ from models.files import storage
 from rlhf import console
 from rlhf.cli.report.curves import curves, phases
 from rlhf.cli.report.samples import extremes, find_tokenizer
-from rlhf.config.loading import flatten
-from rlhf.runs.files import CHANGES, read_lines, read_metrics, write_atomically
+from rlhf.runs.files import CHANGES, read_lines, read_metrics, read_settings, write_atomically
+from rlhf.runs.lock import is_run_folder
 from rlhf.runs.symptoms import Symptoms
 from rlhf.secrets import masked
 
@@ -42,15 +41,11 @@ def report(folders: Sequence[str]) -> Path:
 
 
 def _read(run: Path) -> dict[str, Any]:
-    config = run / "config.yaml"
-    if not (run / "metrics.jsonl").is_file() and not (run / "run.lock").exists():
+    if not (run / "metrics.jsonl").is_file() and not is_run_folder(run):
         inner = sorted(each.parent for each in run.glob("*/metrics.jsonl"))
         hint = f" Did you mean {inner[-1]}?" if inner else ""
         raise UserError(f"RUN_DIR: {run} is no run folder, since it has no metrics.jsonl.{hint}")
-    try:
-        settings = flatten(yaml.safe_load(config.read_bytes())) if config.exists() else {}
-    except (yaml.YAMLError, AttributeError):
-        raise UserError(f"{config} holds no settings in YAML; mend or delete it") from None
+    settings = read_settings(run)
     rows, symptoms = read_metrics(run), Symptoms(silence=settings.get("run.silence") or ())
     warnings = [{"step": row["step"], "text": text} for row in rows for text in symptoms.after(row)]
     tokenizer = find_tokenizer(run, str(settings.get("model.path")))

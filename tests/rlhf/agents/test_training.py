@@ -88,7 +88,7 @@ def test_episodes_pause_between_rounds_alike_on_shared_and_separate_engines(clus
 def test_score_gives_an_episode_the_reward_that_it_had(run, cluster):
     rewards = [row["reward"] for row in read_jsonl(run / "samples/step_1.jsonl")]
     assert f"reward/mean {sum(rewards) / len(rewards):.4g}" in cluster.run(
-        "score", run / "samples/step_1.jsonl"
+        "score", run / "samples/step_1.jsonl", "--trust"
     )
 
 

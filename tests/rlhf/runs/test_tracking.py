@@ -3,10 +3,10 @@
 import json
 import os
 import socket
-import subprocess
 import sys
+import threading
+from unittest import mock
 
-import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -17,15 +17,6 @@ from rlhf.runs.tracking import Tracking, require_clients
 from tests.cluster import wait_until
 from tests.runs import metrics
 
-READ_MLFLOW = """
-import json, mlflow
-client = mlflow.MlflowClient()
-(run,) = client.search_runs([client.get_experiment_by_name("lab").experiment_id])
-history = {name: client.get_metric_history(run.info.run_id, name) for name in run.data.metrics}
-curves = {name: sorted((each.step, each.value) for each in points) for name, points in history.items()}
-print(json.dumps([run.info.run_name, run.info.status, run.data.params, curves]))
-"""
-
 
 @pytest.fixture(autouse=True)
 def local_only(monkeypatch, tmp_path):
@@ -34,6 +25,10 @@ def local_only(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:1")
+    with mock.patch.dict(os.environ):  # the clients set variables of their own
+        yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
 
 
 @pytest.fixture
@@ -88,10 +83,11 @@ def test_the_real_clients_get_every_step_of_a_resumed_run_and_no_secret(run, mon
     expected = [(1, 0.25), (2, 0.5), (3, 0.75)]
     assert scalars(run, "reward/mean") == expected
 
-    store = {"MLFLOW_TRACKING_URI": (run / "mlflow").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
-    environment = os.environ | store | {"MLFLOW_DISABLE_TELEMETRY": "true"}
-    answer = subprocess.check_output([sys.executable, "-c", READ_MLFLOW], env=environment, timeout=120)
-    name, status, settings, curves = json.loads(answer.splitlines()[-1])
+    client = sys.modules["mlflow"].MlflowClient((run / "mlflow").as_uri())
+    (its,) = client.search_runs([client.get_experiment_by_name("lab").experiment_id])
+    history = {name: client.get_metric_history(its.info.run_id, name) for name in its.data.metrics}
+    curves = {name: sorted([each.step, each.value] for each in points) for name, points in history.items()}
+    name, status, settings = its.info.run_name, its.info.status, its.data.params
     assert (name, status) == ("first try", "FINISHED")
     assert (settings["actor.lr"], settings["reward.kwargs.judge"]) == ("0.5", "${oc.env:JUDGE}")
     assert curves == {
@@ -128,41 +124,38 @@ def test_tensorboard_forgets_the_steps_that_a_run_has_gone_back_on(run):
     assert scalars(run, "reward/mean") == [(1, 0.25), (2, 9)]
 
 
-@pytest.fixture
-def stand_in(monkeypatch, tmp_path):
-    def write(name, source):
-        (tmp_path / f"{name}.py").write_text(source)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-
-    return write
-
-
-def test_a_tracker_that_hangs_holds_up_no_step_and_is_ended(run, stand_in, monkeypatch, capsys):
-    stand_in("wandb", "import os, signal\nos.kill(os.getpid(), signal.SIGSTOP)")
-    monkeypatch.setattr(tracking, "PATIENCE_S", 0.5)
-    before = set(psutil.Process().children())
-    with tracked(run, "run.trackers=[wandb]") as trackers:
-        (process,) = set(psutil.Process().children()) - before
-        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
-        for step in range(50):  # far more than a pipe holds
-            record(run, trackers, step, **{f"metric/{index}": 0.1 for index in range(1000)})
-    assert "wandb did not finish within 0.5 s" in capsys.readouterr().out
-    assert not process.is_running()
+def test_a_tracker_that_hangs_holds_up_no_step(run, monkeypatch, capsys):
+    freed = threading.Event()
+    monkeypatch.setitem(tracking.CLIENTS, "wandb", lambda *_: freed.wait(60))
+    monkeypatch.setattr(tracking, "PATIENCE_S", 0.1)
+    with tracked(run, "run.trackers=[wandb,tensorboard]") as trackers:
+        for step in 1, 2:
+            record(run, trackers, step)
+        wait_until(
+            lambda: (mark := run / "logs/tensorboard.json").exists() and '"step": 2' in mark.read_text()
+        )
+    assert "wandb" in capsys.readouterr().out and scalars(run, "reward/mean") == [(1, 0.25), (2, 0.5)]
+    freed.set()
+    wait_until(lambda: "wandb" not in [each.name for each in threading.enumerate()])
 
 
-def test_a_tracker_that_failed_is_tried_again_and_catches_up(run, stand_in, monkeypatch, capsys):
-    stand_in("tensorboard", "raise OSError('the disk is away')")
+def test_a_tracker_that_failed_is_tried_again_and_catches_up(run, monkeypatch, capsys):
+    real, faults = tracking.CLIENTS["tensorboard"].log, [None, OSError("the disk is away")]
+
+    def log(*arguments):
+        if faults and (fault := faults.pop(0)):
+            raise fault
+        real(*arguments)
+
+    monkeypatch.setattr(tracking.CLIENTS["tensorboard"], "log", log)
     monkeypatch.setattr(tracking, "RETRY_S", 0)
-    before = set(psutil.Process().children())
     with tracked(run, "run.trackers=[tensorboard]") as trackers:
-        (process,) = set(psutil.Process().children()) - before
-        wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
-        record(run, trackers, 1)
-        monkeypatch.delenv("PYTHONPATH")
-        record(run, trackers, 2)
-        record(run, trackers, 3)
-    assert capsys.readouterr().out.count("warning: the tracker tensorboard failed") == 1
-    assert "the disk is away" in (run / "logs" / "tensorboard.log").read_text()
+        for step in 1, 2, 3:
+            record(run, trackers, step)
+        wait_until(
+            lambda: (mark := run / "logs/tensorboard.json").exists() and '"step": 3' in mark.read_text()
+        )
+    assert capsys.readouterr().out.count("the disk is away") == 1
     assert scalars(run, "reward/mean") == [(1, 0.25), (2, 0.5), (3, 0.75)]
 
 
