@@ -12,8 +12,7 @@ from models.families.engines import require_samplable
 from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
-from rlhf.chat.template import ChatTemplate
-from rlhf.chat.turn_ends import TurnEnds
+from rlhf.chat.renderer import Renderer
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
@@ -59,7 +58,7 @@ class Job(BaseJob):
         val_prompts = read("val") if training and config.data.val else None
         data_sets = [each for each in (prompts, val_prompts) if each]
         if any(each.has_messages for each in data_sets):  # a base model's EOS may not be what ends a turn
-            ends = TurnEnds(ChatTemplate(policy.tokenizer, config.data.chat_template_kwargs, policy.started))
+            ends = Renderer(policy.tokenizer, config.data.chat_template_kwargs, policy.started).ends
             with suppress(UserError):  # it may refuse every conversation that ends with a reply
                 policy = replace(policy, turn_end_ids=ends.closing_ids())
 

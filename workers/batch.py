@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
-from operator import ne
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from workers.prefixes import common_length
 
 type Ids = Sequence[int] | np.ndarray
 type Columns = dict[str, Tensor]
@@ -174,15 +174,6 @@ def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
         return value if isinstance(value, int) else convert(value)
 
     return list(map(converted, fields))
-
-
-def common_length(rows: Sequence[Sequence[Any]]) -> int:
-    """The length of the start that all the rows share."""
-    first, *others = rows
-    length = min(map(len, rows))
-    for row in others:
-        length = next(compress(range(length), map(ne, first, row)), length)
-    return length
 
 
 def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:

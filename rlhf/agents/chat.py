@@ -7,10 +7,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from copy import deepcopy
 from math import inf
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -19,13 +19,12 @@ from transformers.utils import get_json_schema
 from models.files.source import beyond_embedding
 from rlhf.agents.channel import Ask
 from rlhf.agents.episodes import Setup, Task
-from rlhf.agents.history import History
-from rlhf.agents.transcript import Call, Transcript, transcript_of
+from rlhf.agents.history import Call, History
 from rlhf.agents.tree import Branches, Turn, shared_length
-from rlhf.chat.contexts import Contexts
-from rlhf.chat.formats import Format, MalformedCall, Schemas
+from rlhf.chat.formats import Schemas
 from rlhf.chat.messages import Message, Messages, normalised
 from rlhf.chat.plain import plain_json
+from rlhf.chat.renderer import Renderer
 from workers.rollout.response import Response
 
 MAX_STOP_CHARACTERS = 10_000  # of all the stop strings of a call
@@ -38,45 +37,28 @@ class EpisodeOver(BaseException):
     """No `Exception`, so that an agent's own retries do not catch it."""
 
 
-@dataclass(frozen=True)
-class Model:
-    """The policy, as an agent's process knows it."""
-
-    setup: Setup
-    contexts: Contexts
-    format: Format
-
-
-class Reply(NamedTuple):
-    message: Message
-    prompt_tokens: int = 0
-    tokens: int = 0
-    truncated: bool = True
-    malformed: str | None = None  # why a tool call in it cannot be read
-
-
 class Chat:
     """One episode's. It may be called from several tasks and threads at once."""
 
     def __init__(
         self,
-        model: Model,
+        renderer: Renderer,
+        setup: Setup,
         task: Task,
         sample: Callable[[Ask, Schemas], Future[Response | None]],
         serve: Callable[["Chat"], str],
     ) -> None:
-        self._model, self._task, self._sample, self._serve = model, task, sample, serve
-        trusted = [message["content"] for message in task.prompt.messages or ()]
-        self._calls: list[Call] = []
-        self._history, self.branches = History(model.contexts, trusted, model.format.stops), Branches()
+        self.renderer, self.setup, self.user = renderer, setup, setup.user
+        self._task, self._sample, self._serve = task, sample, serve
+        self.history, self.branches = History(renderer, task.prompt.messages or []), Branches()
         self._repeats: Counter[bytes] = Counter()  # of each context
         self._callers: set[object] = set()
         self._has_overlapped = self._is_closed = False
         self._under_way: dict[Future[None], int] = {}  # each call's end, with the most tokens that it may add
-        self._begun = self._refused = self._tokens = 0
-        self._limit: int | None = None  # on `_tokens`, known from the first call on
+        self._begun = self._refused = 0  # calls
+        self._left: int | None = None  # the tokens that the episode may still add, from its first call on
         self._lock = threading.Lock()
-        self.truncated, self.user = False, model.setup.user
+        self.truncated = False
         self.counts: Counter[str] = Counter()
 
     @property
@@ -103,41 +85,34 @@ class Chat:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Message:
         """The assistant's message. `tools` are schemas or functions. The text ends before a `stop` string."""
-        return (await self.reply(messages, tools, max_tokens, stop, chat_template_kwargs)).message
+        call = await self.call(messages, tools, max_tokens, stop, chat_template_kwargs)
+        return deepcopy(call.reply) if call else {"role": "assistant", "content": ""}
 
     def close(self) -> None:
         """Refuse the calls of any task or thread that outlives the episode."""
         self._is_closed = True
 
-    async def reply(
-        self,
-        given: Any,
-        tools: Any,
-        max_tokens: Any = None,
-        stop: Any = None,
-        chat_template_kwargs: Any = None,
-    ) -> Reply:
+    async def call(
+        self, given: Any, tools: Any, max_tokens: Any = None, stop: Any = None, template_kwargs: Any = None
+    ) -> Call | None:
+        """Sample a reply and record it. An episode at a limit gets `None`."""
         messages, stops, max_tokens = normalised(given), _stops(stop), _token_limit(max_tokens)
-        variables = {**(self._task.prompt.variables or {}), **_variables(tools, chat_template_kwargs)}
+        variables = {**(self._task.prompt.variables or {}), **_variables(tools, template_kwargs)}
         if schemas := variables.get("tools") or []:
-            self._model.format.require_tools()
-        setup, contexts = self._model.setup, self._model.contexts
-        text = self._history.render(messages, variables)
-        with self._lock:
-            whole = [call for call in self._calls if call.turn.sampled[-1] in setup.stop_ids]
-            self._history.keep_spelling(messages, variables, text, whole)
+            self.renderer.format.require_tools()
+        context = self.history.render(messages, variables)
         while True:
             with self._lock:
                 if self._is_closed:
                     raise EpisodeOver("the episode has ended")
-                most = setup.max_prompt_tokens + setup.max_response_tokens
-                context = contexts.encode(text, self._history.spellings, most)
-                if not (earlier := self._call_to_wait_for(context, max_tokens)):
-                    ask, room = self._admitted(context, max_tokens, stops)
-                    if ask is None:
-                        return Reply({"role": "assistant", "content": ""}, len(context))
-                    ask = ask._replace(known_routes=self._known_routes(context, messages))
-                    self._under_way[ended := Future[None]()] = self._unshared(context) + ask.max_tokens
+                ids = self.history.encode(
+                    context, self.setup.max_prompt_tokens + self.setup.max_response_tokens
+                )
+                if not (earlier := self._call_to_wait_for(ids, max_tokens)):
+                    if not (room := self._admit(ids)):
+                        return None
+                    ask = self._ask(ids, messages, room, max_tokens, stops)
+                    self._under_way[ended := Future[None]()] = self._unshared(ids) + ask.max_tokens
                     ended.set_running_or_notify_cancel()
                     sampling = self._sample(ask, schemas)  # within the lock, so that the first is sent first
                     break
@@ -145,125 +120,106 @@ class Chat:
         try:
             if (answer := await asyncio.wrap_future(sampling)) is None:
                 raise EpisodeOver("the step has been given up")
-            turn = Turn(context, answer.ids.astype(np.int32), answer.logprobs, answer.routes)
+            turn = Turn(ids, answer.ids.astype(np.int32), answer.logprobs, answer.routes)
             with self._lock:
-                reply = self._read(text, turn, ask.seed, stops, schemas)._replace(truncated=answer.truncated)
-                self._tokens += self._unshared(context) + len(turn.sampled)
-                self.branches.add(turn)
-                said = [*messages, *normalised([reply.message])]
-                self._calls.append(Call(turn, said, variables, text, answer.versions))
+                reply, malformed = self.history.read(context, turn, stops, ask.seed)
+                self._record(call := Call(turn, context, reply, malformed, answer.truncated, answer.versions))
                 self.truncated |= answer.truncated and ask.max_tokens == room
-            return reply
+            return call
         finally:
             with self._lock:
                 del self._under_way[ended]
             ended.set_result(None)
 
-    def _unshared(self, context: np.ndarray) -> int:
-        return len(context) - self.branches.shared_start(context)[0]
+    def calls_in_order(self) -> list[Call]:
+        """One task's calls keep their order. Those of several are sorted, so that no race shows."""
+        if len(self._callers) <= 1 and not self._has_overlapped:
+            return list(self.history.calls)
 
-    def _known_routes(self, context: np.ndarray, messages: Messages) -> int:
-        """For how many tokens the last call has the routes, if it is sure to come first in the tree."""
-        if not self._calls:
-            return 0
-        last = self._calls[-1]
-        shared = shared_length(context, last.turn.tokens)
-        return shared - 1 if shared > len(last.turn.context) and len(messages) >= len(last.messages) else 0
+        def order(call: Call) -> tuple[int, int, list[int]]:
+            return len(call.context.messages), len(call.turn.context), call.turn.tokens.tolist()
+
+        return sorted(self.history.calls, key=order)
+
+    def _unshared(self, context: np.ndarray) -> int:
+        """The tokens that a context adds to the episode's tree."""
+        return len(context) - self.branches.shared_start(context)[0]
 
     def _call_to_wait_for(self, context: np.ndarray, max_tokens: int | None) -> Future[None] | None:
         """The oldest call under way, if those might use tokens of the episode that this one needs."""
-        if not self._under_way or self._limit is None:
+        if not self._under_way or self._left is None:
             return None
-        wanted = min(max_tokens or inf, self._model.setup.settings.max_turn_tokens or inf)
-        free = self._limit - self._tokens - sum(self._under_way.values()) - self._unshared(context)
+        wanted = min(max_tokens or inf, self.setup.settings.max_turn_tokens or inf)
+        free = self._left - sum(self._under_way.values()) - self._unshared(context)
         return next(iter(self._under_way)) if free < wanted else None
 
-    def _admitted(
-        self, context: np.ndarray, max_tokens: int | None, stops: tuple[str, ...]
-    ) -> tuple[Ask | None, int]:
-        """The request, unless the episode is at a limit; and the tokens that the limits leave for it."""
-        setup, tokenizer = self._model.setup, self._model.contexts.template.tokenizer
-        ids = context.tolist()
-        if setup.vocab_size and (reason := beyond_embedding(ids, setup.vocab_size, tokenizer)):
+    def _admit(self, context: np.ndarray) -> int:
+        """Count the call, and return the tokens that the limits leave for its reply: 0 if it is refused."""
+        setup, highest = self.setup, [int(context.max(initial=0))]
+        if setup.vocab_size and (
+            reason := beyond_embedding(highest, setup.vocab_size, self.renderer.tokenizer)
+        ):
             raise ValueError(f"the model call {reason}")
-        if self._limit is None:
+        if self._left is None:
             if not 0 < len(context) <= setup.max_prompt_tokens:
                 raise ValueError(
                     f"the first model call must have 1 to {setup.max_prompt_tokens} tokens. Shorten it, or "
                     "raise data.max_prompt_tokens"
                 )
-            self._limit = len(context) + setup.max_response_tokens
-        left = self._limit - self._tokens - self._unshared(context)
-        room = min(left, setup.settings.max_turn_tokens or left)
-        if room <= 0 or self._begun >= setup.settings.max_turns:
+            self._left = len(context) + setup.max_response_tokens
+        left = self._left - self._unshared(context)
+        if left <= 0 or self._begun >= setup.settings.max_turns:
             self.truncated, self._refused = True, self._refused + 1
             if self.is_over:
                 raise EpisodeOver("it went on after agent.max_turns or rollout.max_response_tokens")
-            return None, 0
+            return 0
         self._begun += 1
         self._has_overlapped |= self.waiting
         if threading.current_thread() is threading.main_thread():  # the endpoint has a task for each request
             self._callers.add(asyncio.current_task())
+        return min(left, setup.settings.max_turn_tokens or left)
+
+    def _ask(
+        self,
+        context: np.ndarray,
+        messages: Messages,
+        room: int,
+        max_tokens: int | None,
+        stops: tuple[str, ...],
+    ) -> Ask:
+        assert self._left is not None
         # From the call itself, so that neither a tool's speed nor the order of concurrent calls matters.
-        digest = hashlib.sha256(repr((self._task.seed, ids, stops, max_tokens)).encode()).digest()
+        digest = hashlib.sha256(
+            repr((self._task.seed, context.tolist(), stops, max_tokens)).encode()
+        ).digest()
         self._repeats[digest] += 1
         seed = (int.from_bytes(digest[:8]) >> 2) + self._repeats[digest]
-        tokens, spent = min(room, max_tokens or room), setup.max_response_tokens - left
-        all_stops, is_first = (*setup.stop, *stops), self._begun == 1
-        return Ask(self._task.number, context, seed, tokens, all_stops, spent, is_first), room
+        spent = self.setup.max_response_tokens - self._left + self._unshared(context)
+        tokens, all_stops = min(room, max_tokens or room), (*self.setup.stop, *stops)
+        known_routes = self._known_routes(context, messages)
+        return Ask(self._task.number, context, seed, tokens, all_stops, spent, self._begun == 1, known_routes)
 
-    def _read(
-        self, context_text: str, turn: Turn, seed: int, stops: tuple[str, ...], tools: Schemas
-    ) -> Reply:
-        contexts = self._model.contexts
-        tokens, start = turn.tokens, len(turn.context)
-        has_ended = turn.sampled[-1] in self._model.setup.stop_ids
-        said = turn.sampled[:-1] if has_ended else turn.sampled
-        # A template may end a past turn with another token than the sampled one, as gpt-oss's does.
-        for ids in (said, turn.sampled) if has_ended else (said,):
-            spelt = context_text + contexts.continuation(turn.context, ids)
-            self._history.spellings.add(spelt, tokens[: start + len(ids)])
-        text = contexts.continuation(turn.context, said)
-        if ends := [text.index(each) for each in stops if each in text]:
-            text = text[: min(ends)]
-            while not text.startswith(kept := contexts.continuation(turn.context, said)):
-                said = said[:-1]
-            self._history.spellings.add(context_text + kept, tokens[: start + len(said)])
-        sizes = len(turn.context), len(turn.sampled)
-        try:
-            message = self._model.format.parse(context_text, text, tools)
-        except MalformedCall as error:
+    def _known_routes(self, context: np.ndarray, messages: Messages) -> int:
+        """For how many tokens the last call has the routes, if it is sure to come first in the tree."""
+        if not self.history.calls:
+            return 0
+        last = self.history.calls[-1]
+        shared = shared_length(context, last.turn.tokens)
+        return (
+            shared - 1
+            if shared > len(last.turn.context) and len(messages) > len(last.context.messages)
+            else 0
+        )
+
+    def _record(self, call: Call) -> None:
+        assert self._left is not None
+        self._left -= self._unshared(call.turn.context) + len(call.turn.sampled)
+        self.branches.add(call.turn)
+        self.history.calls.append(call)
+        if call.malformed is None:
+            self.counts["tool_calls"] += len(call.reply.get("tool_calls", ()))
+        else:
             self.counts["malformed_calls"] += 1
-            self._history.malformed.add(text)
-            return Reply({"role": "assistant", "content": text}, *sizes, malformed=str(error))
-        for index, call in enumerate(message.get("tool_calls", ())):
-            # Templates may print the id, so it follows from the seed. Mistral's wants nine characters.
-            call.setdefault("id", hashlib.sha256(f"{seed} {index}".encode()).hexdigest()[:9])
-        self.counts["tool_calls"] += len(message.get("tool_calls", ()))
-        return Reply(message, *sizes)
-
-    @property
-    def turns(self) -> list[Turn]:
-        return [call.turn for call in self._calls]
-
-    def calls_in_order(self) -> list[Call]:
-        """One task's calls keep their order. Those of several are sorted, so that no race shows."""
-        if len(self._callers) <= 1 and not self._has_overlapped:
-            return list(self._calls)
-
-        def order(call: Call) -> tuple[int, int, list[int]]:
-            return len(call.messages), len(call.turn.context), call.turn.tokens.tolist()
-
-        return sorted(self._calls, key=order)
-
-    def transcript(self, calls: Sequence[Call]) -> Transcript:
-        """What rewards read of these calls, which are `calls_in_order()`."""
-
-        def ids_after(call: Call, place: int) -> list[int]:
-            text = self._history.after_reply(call.messages[:-1], place, call.variables)
-            return self._model.contexts.encode_within(text)
-
-        return transcript_of(calls, ids_after, self._model.setup.stop_ids)
 
 
 def _stops(stop: Any) -> tuple[str, ...]:

@@ -14,7 +14,8 @@ from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from models.errors import UserError
-from rlhf.agents.chat import Chat, EpisodeOver, Reply
+from rlhf.agents.chat import Chat, EpisodeOver
+from rlhf.agents.history import Call
 
 MAX_REQUEST_BYTES = 32 << 20
 KEEP_ALIVE_S = 2.0  # httpx gives up after 5 s of silence, and the openai client after 600 s
@@ -133,20 +134,20 @@ async def _body_of(request: web.Request) -> _Request:
     return body
 
 
-async def _reply(chat: Chat, body: _Request) -> Reply | str:
+async def _reply(chat: Chat, body: _Request) -> Call | str | None:
     """The reply, or why there is none."""
     tools = [] if body.tool_choice == "none" else body.tools
     variables = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     variables |= body.chat_template_kwargs or {}
     limit = body.max_completion_tokens or body.max_tokens
     try:
-        return await chat.reply(body.messages, tools, limit, body.stop, variables)
+        return await chat.call(body.messages, tools, limit, body.stop, variables)
     except _REFUSALS as error:
         return str(error)
 
 
 async def _respond(
-    request: web.Request, body: _Request, task: asyncio.Task[Reply | str]
+    request: web.Request, body: _Request, task: asyncio.Task[Call | str | None]
 ) -> web.StreamResponse:
     """While the reply is sampled or paused, the client gets what JSON or an event stream ignores."""
     await asyncio.wait([task], timeout=KEEP_ALIVE_S)
@@ -165,15 +166,16 @@ async def _respond(
     return response
 
 
-def _parts(reply: Reply, body: _Request) -> list[dict[str, Any]]:
+def _parts(call: Call | None, body: _Request) -> list[dict[str, Any]]:
     """The completion, or the chunks of a stream, which are cut from the finished reply."""
-    message = dict(reply.message)
+    message = dict(call.reply) if call else {"role": "assistant", "content": ""}
     if "reasoning_content" in message:
         message["reasoning"] = message["reasoning_content"]
     if calls := message.get("tool_calls"):
         message["tool_calls"] = list(map(_with_json_arguments, calls))
-    reason = "tool_calls" if calls else "length" if reply.truncated else "stop"
-    usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.tokens}
+    reason = "tool_calls" if calls else "length" if not call or call.truncated else "stop"
+    read, written = (len(call.turn.context), len(call.turn.sampled)) if call else (0, 0)
+    usage = {"prompt_tokens": read, "completion_tokens": written}
     usage["total_tokens"] = sum(usage.values())
     head = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": 0, "model": body.model}
     if not body.stream:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from models.errors import UserError
-from rlhf.agents.chat import Chat, Model
+from rlhf.agents.chat import Chat
 from rlhf.agents.environments.base import Environment, InvalidAction
 from rlhf.agents.episodes import StateLost
 from rlhf.agents.tools.base import Tool, ToolContext, by_name
@@ -18,13 +18,11 @@ from rlhf.secrets import redacted
 class Loop:
     """One episode. Its conversation grows in `context.messages`."""
 
-    def __init__(
-        self, model: Model, chat: Chat, context: ToolContext, tools: list[Tool], environment: Environment
-    ) -> None:
-        self._model, self._chat, self._context, self._environment = model, chat, context, environment
+    def __init__(self, chat: Chat, context: ToolContext, tools: list[Tool], environment: Environment) -> None:
+        self._chat, self._context, self._environment = chat, context, environment
         self._tools = by_name([*tools, *environment.tools])
         if self._tools:
-            model.format.require_shown_tools()
+            chat.renderer.format.require_shown_tools()
 
     async def play(self) -> None:
         """Play until the environment is done, nothing answers a reply, or a limit is reached."""
@@ -35,33 +33,33 @@ class Loop:
             separator = environment.separator if messages[-1]["content"] else ""
             messages[-1]["content"] += separator + redacted(environment.opening)
         while not environment.done:
-            reply = await self._chat.reply(messages, [tool.schema for tool in self._tools.values()] or None)
-            if not reply.tokens:
+            made = await self._chat.call(messages, [tool.schema for tool in self._tools.values()] or None)
+            if not made:
                 return
-            messages.append(reply.message)
-            if reply.malformed and not reply.truncated:
-                head = {"role": self._model.format.error_role}
-                self._answer(head, _error(f"the tool call cannot be read: {reply.malformed}"))
-            elif calls := reply.message.get("tool_calls"):
+            messages.append(reply := deepcopy(made.reply))
+            if made.malformed and not made.truncated:
+                head = {"role": self._chat.renderer.format.error_role}
+                self._answer(head, _error(f"the tool call cannot be read: {made.malformed}"))
+            elif calls := reply.get("tool_calls"):
                 for call in calls:  # in order, since they may share state
                     name, arguments = call["function"]["name"], call["function"]["arguments"]
                     head = {"role": "tool", "name": name, "tool_call_id": call["id"]}
                     self._answer(head, await self._call(name, arguments))
-            elif (observation := await self._step(reply.message["content"])) is not None:
+            elif (observation := await self._step(reply["content"])) is not None:
                 self._answer({"role": "user"}, observation)
             else:
                 return
 
     def _answer(self, head: Message, text: str) -> None:
-        limit = self._model.setup.settings.max_reply_tokens
-        content = self._model.contexts.shortened(redacted(text_of(text)), limit)
+        limit = self._chat.setup.settings.max_reply_tokens
+        content = self._chat.renderer.shortened(redacted(text_of(text)), limit)
         self._context.messages.append(head | {"content": content})
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         if name not in self._tools:
             self._chat.counts["unknown_tools"] += 1
             return _error(f"there is no tool {name!r}; there are: {', '.join(self._tools)}")
-        tool, retry_s = self._tools[name], self._model.setup.reward.retry_s
+        tool, retry_s = self._tools[name], self._chat.setup.reward.retry_s
         return await host(tool.host or name).ask(partial(self._result, tool, arguments), retry_s)
 
     async def _result(self, tool: Tool, arguments: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from models.errors import UserError
 from models.files.source import load_tokenizer
 from rlhf.agents.channel import Line
-from rlhf.agents.chat import Chat, EpisodeOver, Model
+from rlhf.agents.chat import Chat, EpisodeOver
 from rlhf.agents.endpoint import Endpoint, exempt_loopback_from_proxies
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.loading import Environments
@@ -22,10 +22,8 @@ from rlhf.agents.script import Script
 from rlhf.agents.timeouts import Timeout, awaited, exit_when_blocked, has_stuck_threads
 from rlhf.agents.tools.base import ToolContext
 from rlhf.agents.tools.loading import Toolbox
-from rlhf.chat.contexts import Contexts
-from rlhf.chat.formats import Format
 from rlhf.chat.messages import Messages, normalised, text_of
-from rlhf.chat.template import ChatTemplate
+from rlhf.chat.renderer import Renderer
 from rlhf.data.columns import Row
 from rlhf.plugins.loading import Folder, file_of
 from rlhf.plugins.outages import Unavailable, host, outage_in
@@ -34,7 +32,7 @@ from rlhf.rewards.contracts import BadReturn, Conversation, Grade, verl_grade
 from rlhf.rewards.live import LiveRewards
 from rlhf.rewards.samples import decode_samples
 from rlhf.secrets import learn, redacted
-from workers.batch import common_length
+from workers.prefixes import common_length
 
 _BLOCKED_S = 1
 _current: ContextVar[Chat] = ContextVar("chat")
@@ -51,11 +49,11 @@ def load_player(setup: Setup, folder: Folder) -> Plugin:
 
 class Player:
     def __init__(self, setup: Setup, folder: Folder) -> None:
-        settings, self._tokenizer = setup.settings, load_tokenizer(setup.model, "model.path")
-        template = ChatTemplate(self._tokenizer, setup.template_variables, setup.started)
-        stops = self._tokenizer.convert_ids_to_tokens(list(setup.stop_ids))
-        self._model = Model(
-            setup, Contexts(template), Format(template, settings.format, list(filter(None, stops)))
+        self._setup, settings, tokenizer = setup, setup.settings, load_tokenizer(setup.model, "model.path")
+        if not tokenizer.is_fast:
+            raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
+        self._renderer = Renderer(
+            tokenizer, setup.template_variables, setup.started, settings.format, setup.stop_ids
         )
         # The process has one folder of modules, which is that of the agent's first file.
         entries = [*settings.tool_entries, *(setup.reward.functions[at] for at in setup.live_rewards)]
@@ -63,7 +61,7 @@ class Player:
         sys.path.extend(str(file.parent) for file in files if file)
         self._toolbox = Toolbox(setup, folder)
         if self._toolbox.tools:
-            self._model.format.require_shown_tools()
+            self._renderer.format.require_shown_tools()
         self._function = settings.fn and _loaded("agent.fn", settings.fn, folder, "play")
         if self._function:
             try:
@@ -95,12 +93,12 @@ class Player:
         try:
             return await self._attempt(task)
         except StateLost:  # the budget for waiting begins only now, however long the episode has run
-            retry_s = 0 if task.scripted else self._model.setup.reward.retry_s
+            retry_s = 0 if task.scripted else self._setup.reward.retry_s
             return await host("episodes").ask(attempt_again, retry_s)
 
     async def _attempt(self, task: Task) -> Played | Failure:
-        sample = Script(self._model, task.prompt) if task.scripted else lambda ask, _: self._line.ask(ask)
-        chat = Chat(self._model, task, sample, self._endpoint.url_for)
+        sample = Script(self._renderer, task.prompt) if task.scripted else lambda ask, _: self._line.ask(ask)
+        chat = Chat(self._renderer, self._setup, task, sample, self._endpoint.url_for)
         row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
         _current.set(chat)
         try:
@@ -117,12 +115,16 @@ class Player:
         failure = replace(failure, text=redacted(text_of(failure.text)))
         if failure.outage:
             return failure
-        played = _played(chat, None, grade=failure, is_final=True) if chat.turns else Played.left_out(failure)
+        played = (
+            _played(chat, None, grade=failure, is_final=True)
+            if chat.history.calls
+            else Played.left_out(failure)
+        )
         return FailedEpisode(failure.text, failure.timed_out, played=played)
 
     async def _require_free_loop(self, chat: Chat) -> None:
         """A call that pauses while it holds the event loop would keep the round from ever ending."""
-        if not self._model.setup.may_pause:
+        if not self._setup.may_pause:
             return
         turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
         while not (await asyncio.wait([turn], timeout=_BLOCKED_S))[0]:
@@ -138,11 +140,11 @@ class Player:
 
         def is_with_the_model() -> bool:
             nonlocal seen
-            before, seen = seen, len(chat.turns)
+            before, seen = seen, len(chat.history.calls)
             return chat.waiting or seen > before
 
         try:
-            timeout = Timeout(self._model.setup.settings.timeout_s)
+            timeout = Timeout(self._setup.settings.timeout_s)
             value = await timeout.wait_for(awaited(self._function, row, chat), restarts=is_with_the_model)
         except (EpisodeOver, Exception) as error:
             if outage := outage_in(error):
@@ -154,20 +156,20 @@ class Player:
         return _played(chat, None, grade=grade, is_final=grade is not None)
 
     async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Played:
-        timeout = Timeout(self._model.setup.settings.timeout_s)
+        timeout = Timeout(self._setup.settings.timeout_s)
         async with AsyncExitStack() as cleanup:
             environment = Environment(None, timeout)
             if self._environments:
                 opened = self._environments.open(row, task.group_seed % 2**31, timeout)
                 environment = await cleanup.enter_async_context(opened)
             context = ToolContext(row, list(map(dict, row["prompt"])), timeout, cleanup)
-            await Loop(self._model, chat, context, self._toolbox.for_row(row), environment).play()
+            await Loop(chat, context, self._toolbox.for_row(row), environment).play()
             reward = await environment.reward()
             grade: Grade | None = None if reward is None else (reward, {})
             played = _played(chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)
-            if not (self._environments and self._model.setup.live_rewards):
+            if not (self._environments and self._setup.live_rewards):
                 return played
-            (sample,) = decode_samples([task.prompt], [played.conversation.ids], self._tokenizer)
+            (sample,) = decode_samples([task.prompt], [played.conversation.ids], self._renderer.tokenizer)
             sample = replace(sample, conversation=played.conversation)
             grades = await self._live_rewards.grade(
                 sample, environment.instance, task.trainer_state, timeout.call
@@ -179,10 +181,9 @@ def _played(chat: Chat, messages: Messages | None, **outcome: Any) -> Played:
     """`messages` are those of the built-in loop, which may go on after its last model call."""
     if not (calls := chat.calls_in_order()):
         raise UserError("the episode has called no model")
-    transcript = chat.transcript(calls)
-    prompt_messages = common_length([calls[0].messages[:-1], transcript.messages])
-    messages = normalised(messages) if messages else transcript.messages
-    conversation = Conversation(messages, prompt_messages, transcript.ids, **outcome)
+    said, ids = chat.history.transcript(calls)
+    prompt_messages = common_length([calls[0].context.messages, said])
+    conversation = Conversation(normalised(messages) if messages else said, prompt_messages, ids, **outcome)
     turns, versions = [call.turn for call in calls], [call.versions for call in calls]
     counts = {**chat.counts, "branches": len(chat.branches) - 1}
     return Played.of(turns, versions, conversation, chat.truncated, counts)

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import numpy as np
 
 from rlhf.agents.channel import Ask
-from rlhf.agents.chat import Model
 from rlhf.chat.formats import Schemas
+from rlhf.chat.renderer import Renderer
 from rlhf.data.prompts import Prompt
 from workers.rollout.response import Response
 
@@ -16,8 +16,8 @@ _EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": 
 class Script:
     """It calls the first tool once, with made-up arguments, and from then on gives the row's answer."""
 
-    def __init__(self, model: Model, prompt: Prompt) -> None:
-        self._model, self._prompt, self._has_called = model, prompt, False
+    def __init__(self, renderer: Renderer, prompt: Prompt) -> None:
+        self._renderer, self._prompt, self._has_called = renderer, prompt, False
 
     def __call__(self, ask: Ask, tools: Schemas) -> Future[Response | None]:
         text = "I do not know." if self._prompt.answer is None else str(self._prompt.answer)
@@ -29,12 +29,12 @@ class Script:
             }
             arguments = {name: _EXAMPLES.get(str(kind), "1") for name, kind in kinds.items()}
             call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-            text = (self._model.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
-            opened = self._model.contexts.decode(ask.context[-4:].tolist()).rstrip().endswith("<think>")
+            text = (self._renderer.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
+            opened = self._renderer.decode(ask.context[:-4], ask.context[-4:]).rstrip().endswith("<think>")
             text = f"</think>{text}" if opened and "</think>" not in text else text
-        tokenizer, stop_ids = self._model.contexts.template.tokenizer, self._model.setup.stop_ids
+        tokenizer, stop_ids = self._renderer.tokenizer, self._renderer.stop_ids
         end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])
-        whole = self._model.contexts.encode_within(text) + end
+        whole = self._renderer.encode_part(text) + end
         ids = np.array(whole[: ask.max_tokens], np.int32)
         future: Future[Response | None] = Future()
         future.set_result(Response(ids, np.zeros(len(ids), np.float32), 0 * ids, True, len(ids) < len(whole)))

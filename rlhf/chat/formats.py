@@ -3,19 +3,17 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-
-from transformers.utils.chat_parsing import parse_response
-from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from models.errors import UserError
 from rlhf.chat.arguments import typed
 from rlhf.chat.messages import REASONING, Message, with_all_spellings
 from rlhf.chat.plain import nested_deeper
 from rlhf.chat.template import ChatTemplate, Variables
-from workers.batch import common_length
+from workers.prefixes import common_length
 from workers.rollout.tool_parser import parse_with_vllm, vllm_parser_names
 
 type Schemas = list[dict[str, Any]]  # OpenAI's, one for each tool
@@ -103,7 +101,8 @@ class Format:
     def __init__(self, template: ChatTemplate, name: str | None, stops: list[str]) -> None:
         """`name` is `agent.format`, and `stops` has the texts of the model's stop tokens."""
         self._template, self.stops = template, stops
-        self._parser = _named(name, template) if name else self._found()
+        if name:
+            self._parser = _named(name, template)
 
     def require_tools(self) -> None:
         if not self._probed:
@@ -139,23 +138,9 @@ class Format:
 
     def parse(self, context: str, reply: str, tools: Schemas) -> Message:
         """The assistant's message. Without reasoning or calls, its content is the reply as it stands."""
-        plain = {"role": "assistant", "content": reply}
         if self._parser is None:
-            return plain
-        try:
-            parsed = self._parser(context, reply, tools)
-            calls = [_checked(each, tools) for each in parsed.get("tool_calls") or ()]
-        except Exception as error:  # the parsers' errors share no base
-            if tools:
-                raise MalformedCall(str(error.__cause__ or error).partition("\n")[0][:200]) from None
-            return plain
-        reasoning = next((parsed[name] for name in REASONING if parsed.get(name)), None)
-        if (calls and not tools) or not (calls or reasoning or reply.startswith(_FINAL_CHANNEL)):
-            return plain
-        message = plain | {"content": (parsed.get("content") or "").removeprefix(_FINAL_CHANNEL)}
-        return message | {
-            name: each for name, each in [("reasoning_content", reasoning), ("tool_calls", calls)] if each
-        }
+            return {"role": "assistant", "content": reply}
+        return _message(self._parser, context, reply, tools)
 
     def written(self, call: dict[str, Any], tools: Schemas, variables: Variables) -> tuple[str, str] | None:
         """A context, and the reply that makes this call there, if the template writes calls."""
@@ -176,22 +161,36 @@ class Format:
             text = text.partition(stop)[0]
         return (context[:shared], text) if call["function"]["name"] in text else None
 
-    def _found(self) -> Parser | None:
-        """The first parser that reads back a call which the template has written."""
-        own = getattr(self._template.tokenizer, "response_template", None)
-        if own:
+    @cached_property
+    def _parser(self) -> Parser | None:
+        """The tokenizer's own, or else the first that reads back a call which the template has written."""
+        if own := getattr(self._template.tokenizer, "response_template", None):
             return _with_transformers(own)
-        if not (written := self._probed):
+        if not self._probed:
             return None
-        for name in _FORMATS:
-            self._parser = _built_in(name, self._template)
-            try:
-                calls = self.parse(*written, [_PROBE_SCHEMA]).get("tool_calls", ())
+        for parser in (_built_in(name, self._template) for name in _FORMATS):
+            with suppress(MalformedCall):
+                calls = _message(parser, *self._probed, [_PROBE_SCHEMA]).get("tool_calls", ())
                 if [call["function"] for call in calls] == [_PROBE["function"]]:
-                    return self._parser
-            except MalformedCall:
-                continue
+                    return parser
         return None
+
+
+def _message(parser: Parser, context: str, reply: str, tools: Schemas) -> Message:
+    plain = {"role": "assistant", "content": reply}
+    try:
+        parsed = parser(context, reply, tools)
+        calls = [_checked(each, tools) for each in parsed.get("tool_calls") or ()]
+    except Exception as error:  # the parsers' errors share no base
+        if tools:
+            raise MalformedCall(str(error.__cause__ or error).partition("\n")[0][:200]) from None
+        return plain
+    reasoning = next((parsed[name] for name in REASONING if parsed.get(name)), None)
+    if (calls and not tools) or not (calls or reasoning or reply.startswith(_FINAL_CHANNEL)):
+        return plain
+    parts = {"reasoning_content": reasoning, "tool_calls": calls}
+    message = plain | {"content": (parsed.get("content") or "").removeprefix(_FINAL_CHANNEL)}
+    return message | {name: part for name, part in parts.items() if part}
 
 
 def _checked(given: dict[str, Any], tools: Schemas) -> dict[str, Any]:
@@ -262,6 +261,9 @@ def _built_in(name: str, template: ChatTemplate) -> Parser:
 
 def _with_transformers(response_template: dict[str, Any]) -> Parser:
     """It is not told the tools, by which transformers 5.17 would make `"None"` null even for a text."""
+    from transformers.utils.chat_parsing import parse_response  # a reward function's process does without
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
     parse = partial(parse_response, response_template=load_response_template(response_template))
     return lambda context, reply, tools: parse(reply, prefix=context)
 

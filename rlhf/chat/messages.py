@@ -28,6 +28,15 @@ def normalised(messages: Any) -> Messages:
     return copies
 
 
+def joined(prompt: Messages, response: Content) -> Messages:
+    """The whole conversation."""
+    if not isinstance(response, str):
+        return prompt + response
+    if prompt[-1]["role"] == "assistant":  # the prompt began the reply
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + response}]
+    return [*prompt, {"role": "assistant", "content": response}]
+
+
 def with_all_spellings(message: Message) -> Message:
     """The message with its reasoning under every name that a template may read."""
     reasoning = next((message[name] for name in REASONING if message.get(name)), None)

@@ -8,7 +8,7 @@ from enum import Enum
 from itertools import chain
 from typing import Any
 
-MAX_CHARACTERS = 4_000_000  # as JSON
+MAX_CHARACTERS = 4_000_000  # of a value as JSON, and of a text for the tokenizer
 MAX_DEPTH = 100
 
 

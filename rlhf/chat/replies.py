@@ -10,7 +10,7 @@ from collections.abc import Callable
 from models.errors import UserError
 from rlhf.chat.messages import REASONING, Message
 from rlhf.chat.turn_ends import PLACEHOLDER
-from workers.batch import common_length
+from workers.prefixes import common_length
 
 type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
 

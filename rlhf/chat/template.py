@@ -1,7 +1,8 @@
 """A tokenizer's chat template, with the variables that the settings and each row give it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -9,16 +10,33 @@ from typing import Any
 from models.errors import UserError
 from rlhf import console
 from rlhf.chat.messages import Message, Messages
-from rlhf.chat.plain import from_json
+from rlhf.chat.plain import MAX_CHARACTERS, from_json
 
 type Variables = Mapping[str, Any]
 
 _QUESTION = {"role": "user", "content": "?"}
 
 
+@dataclass(frozen=True)
+class Text:
+    """A text that a tokenizer can read."""
+
+    text: str
+    trained: Sequence[tuple[int, int]] = ()  # the ranges of characters that the assistant wrote
+    is_plain: bool = False  # no template wrote it, so it gets the tokenizer's special tokens
+
+    def __post_init__(self) -> None:
+        if len(self.text) > MAX_CHARACTERS:
+            raise UserError(f"the prompt has more than {MAX_CHARACTERS:,} characters")
+        try:
+            self.text.encode()
+        except UnicodeEncodeError as error:
+            half = self.text[error.start]
+            raise UserError(f"the prompt holds half a character, {half!a}; remove it") from None
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None = None) -> None:
-        """`variables` is `data.chat_template_kwargs`. A template that prints the date is told `now`."""
+    def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None) -> None:
         self.tokenizer = tokenizer
         self._variables = {"strftime_now": (now or datetime.now()).strftime, **variables}
         template = variables.get("chat_template", tokenizer.chat_template)

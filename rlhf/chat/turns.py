@@ -5,36 +5,19 @@ continues the text of the turn before, the two turns share one text. Where the t
 turns, as those that drop old reasoning do, the turn begins a text of its own.
 """
 
-from dataclasses import dataclass
-
 from models.errors import UserError
-from rlhf.chat.messages import Content, Message, Messages
+from rlhf.chat.messages import Content, Message, Messages, joined
 from rlhf.chat.replies import reply_text
-from rlhf.chat.template import ChatTemplate, Variables
+from rlhf.chat.template import ChatTemplate, Text, Variables
 from rlhf.chat.turn_ends import TurnEnds
 
 # False or 0 for a turn that is only context, as OpenAI, ms-swift, Axolotl and slime write it.
 _LOSS_MARKS = ("weight", "loss", "train", "training", "step_loss_mask")
 
 
-@dataclass(frozen=True)
-class Transcript:
-    text: str
-    trained: list[tuple[int, int]]  # the ranges of characters that the assistant wrote
-
-
-def joined(prompt: Messages, response: Content) -> Messages:
-    """The whole conversation."""
-    if not isinstance(response, str):
-        return prompt + response
-    if prompt[-1]["role"] == "assistant":  # the prompt began the reply
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + response}]
-    return [*prompt, {"role": "assistant", "content": response}]
-
-
-def transcripts_of(
+def trained_texts(
     prompt: Messages, response: Content, variables: Variables, template: ChatTemplate, ends: TurnEnds
-) -> list[Transcript]:
+) -> list[Text]:
     """One or more texts, which between them train each assistant turn of the response once."""
     messages = joined(prompt, response)
     whole = template.render(messages, variables)
@@ -56,7 +39,7 @@ def transcripts_of(
         _require_calls(messages[index], reply)
         return context, reply
 
-    transcripts: list[Transcript] = []
+    texts: list[Text] = []
     for index in range(min(len(prompt), len(messages) - 1), len(messages)):
         if messages[index]["role"] != "assistant" or _is_left_out(messages[index]):
             continue
@@ -68,19 +51,19 @@ def transcripts_of(
         text = context + ends.ended(
             reply, next_role or ("tool" if "tool_calls" in messages[index] else "user")
         )
-        earlier = _trained_within(transcripts[-1], context, ends) if transcripts else []
+        earlier = _trained_within(texts[-1], context, ends) if texts else []
         if earlier:
-            transcripts.pop()
-        transcripts.append(Transcript(text, [*earlier, (len(context), len(text))]))
+            texts.pop()
+        texts.append(Text(text, [*earlier, (len(context), len(text))]))
 
-    if not transcripts:
+    if not texts:
         raise UserError(
             "every assistant message has the weight 0 or the like, so the row has nothing to train"
         )
     # Where it can be, the last text is that of `apply_chat_template`, with what follows the last reply.
-    if whole.startswith(transcripts[-1].text):
-        transcripts[-1] = Transcript(whole, transcripts[-1].trained)
-    return transcripts
+    if whole.startswith(texts[-1].text):
+        texts[-1] = Text(whole, texts[-1].trained)
+    return texts
 
 
 def _is_left_out(message: Message) -> bool:
@@ -100,11 +83,11 @@ def _require_shown(context: Messages, variables: Variables, template: ChatTempla
             raise UserError(f"the chat template leaves out message {index + 1}, whose role is {role!r}")
 
 
-def _trained_within(transcript: Transcript, context: str, ends: TurnEnds) -> list[tuple[int, int]]:
-    """The transcript's ranges if a later turn's context continues it, and otherwise none."""
-    for text in transcript.text, ends.without_extra_eos(transcript.text):
+def _trained_within(earlier: Text, context: str, ends: TurnEnds) -> list[tuple[int, int]]:
+    """The earlier text's ranges if a later turn's context continues it, and otherwise none."""
+    for text in earlier.text, ends.without_extra_eos(earlier.text):
         if context.startswith(text):
-            return [(start, min(stop, len(text))) for start, stop in transcript.trained]
+            return [(start, min(stop, len(text))) for start, stop in earlier.trained]
     return []
 
 

@@ -20,17 +20,12 @@ import numpy as np
 from models.errors import UserError
 from models.files.source import beyond_embedding
 from rlhf.chat.messages import Content, Messages
-from rlhf.chat.template import ChatTemplate, Variables
+from rlhf.chat.renderer import Renderer
+from rlhf.chat.template import Text, Variables
 from rlhf.config.data import DataSettings
 from rlhf.data.columns import Row, find, folded, is_blank, listed, require
 from rlhf.data.mixing import interleaved, source_names
-from rlhf.data.rendering import (
-    prompt_content,
-    template_variables,
-    tokenisable,
-    variables_of,
-    with_system_turn,
-)
+from rlhf.data.rendering import prompt_content, template_variables, variables_of, with_system_turn
 from rlhf.data.rows import read_rows
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
@@ -161,7 +156,7 @@ def load_prompts(
             f"data.max_prompt_tokens is {limit}, but the model's context leaves {room} tokens for a prompt. "
             "Lower it, or rollout.max_response_tokens"
         )
-    template = ChatTemplate(tokenizer, settings.chat_template_kwargs, now)
+    renderer = Renderer(tokenizer, settings.chat_template_kwargs, now)
     _require_hidden_answer(settings)
 
     def fitted(prompt: Prompt) -> Prompt | None:
@@ -182,7 +177,7 @@ def load_prompts(
         )
 
     entries = getattr(settings, split)
-    read = partial(_read, settings, key, template, quiet, optional)
+    read = partial(_read, settings, key, renderer, quiet, optional)
     untokenised = read(entries)
     if by_source or settings.weights:
         entries = [entries] if isinstance(entries, str) else entries
@@ -194,7 +189,7 @@ def load_prompts(
             for prompt in read(entries[at])
         )
     try:
-        prompts = Prompts(map(fitted, _tokenised(untokenised, tokenizer)), settings.shuffle)
+        prompts = Prompts(map(fitted, _tokenised(untokenised, renderer)), settings.shuffle)
     except OSError as error:
         raise UserError(
             f"{key}: no room for the prompts in {tempfile.gettempdir()} (TMPDIR): {error}"
@@ -222,20 +217,18 @@ def _require_hidden_answer(settings: DataSettings) -> None:
 
 
 def _read(
-    settings: DataSettings, key: str, template: ChatTemplate, quiet: bool, optional: bool, entries: Any
+    settings: DataSettings, key: str, renderer: Renderer, quiet: bool, optional: bool, entries: Any
 ) -> Iterator[Prompt]:
     prompt_key = folded(settings.prompt_key)
     for where, row in read_rows(entries, key, settings.template_columns()[0], quiet=quiet):
         try:
             if optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None)):
                 content: Content = with_system_turn([], row, settings)
-                variables, text = variables_of(row, template), ""
+                variables, text = variables_of(row, renderer.template), ""
             else:
                 content = prompt_content(row, settings)
-                variables = dict(template_variables(row, content, settings, template))
-                text = tokenisable(
-                    content if isinstance(content, str) else template.prompt(content, variables)
-                )
+                variables = dict(template_variables(row, content, settings, renderer.template))
+                text = renderer.prompt(content, variables).text
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
         except UserError as error:
             raise UserError(f"{key}: {where}: {error}") from None
@@ -252,13 +245,11 @@ def _answer(row: Row, column: str | None) -> Any:
     return next((value for name in _ANSWER_COLUMNS if (value := find(row, name, None)) is not None), None)
 
 
-def _tokenised(prompts: Iterator[Prompt], tokenizer: Any) -> Iterator[Prompt]:
+def _tokenised(prompts: Iterator[Prompt], renderer: Renderer) -> Iterator[Prompt]:
     while chunk := _next_chunk(prompts):
-        texts = [prompt.text for prompt in chunk]
-        for prompt, ids in zip(
-            chunk, encode(texts, [not each.messages for each in chunk], tokenizer), strict=True
-        ):
-            prompt.ids.extend(ids)
+        encoded = renderer.encode([Text(each.text, is_plain=not each.messages) for each in chunk])
+        for prompt, tokens in zip(chunk, encoded, strict=True):
+            prompt.ids.extend(tokens.ids)
             yield prompt
 
 
@@ -268,18 +259,6 @@ def _next_chunk(prompts: Iterator[Prompt]) -> list[Prompt]:
         chunk.append(prompt)
         size += len(prompt.text)
     return chunk
-
-
-def encode(texts: list[str], plain: list[bool], tokenizer: Any) -> list[list[int]]:
-    """Plain text gets the tokenizer's special tokens. What a chat template wrote has them already."""
-    start = tokenizer.bos_token
-    wants = [bare and not (start and text.startswith(start)) for text, bare in zip(texts, plain, strict=True)]
-    encoded = {}
-    for special in set(wants):
-        chosen = [text for text, want in zip(texts, wants, strict=True) if want == special]
-        output = tokenizer(chosen, add_special_tokens=special, return_attention_mask=False, verbose=False)
-        encoded[special] = iter(output["input_ids"])
-    return [next(encoded[want]) for want in wants]
 
 
 def _truncated(prompt: Prompt, limit: int, tokenizer: Any) -> Prompt:

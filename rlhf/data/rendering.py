@@ -11,8 +11,6 @@ from rlhf.config.data import PLACEHOLDER, DataSettings
 from rlhf.data.columns import Row, find, folded, is_blank, require
 from rlhf.data.messages import content_of, tools_of
 
-MAX_PROMPT_CHARACTERS = 4_000_000
-
 
 def prompt_content(row: Row, settings: DataSettings, content: Content | None = None) -> Content:
     """The row's prompt after `data.prompt_template`, `data.as_chat` and `data.system_prompt`.
@@ -82,17 +80,6 @@ def variables_of(row: Row, template: ChatTemplate, with_tools: bool = True) -> d
         elif tools := tools_of(row):
             variables["tools"] = tools
     return variables
-
-
-def tokenisable(text: str) -> str:
-    """The text, unless a tokenizer would choke on it."""
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise UserError(f"the prompt has more than {MAX_PROMPT_CHARACTERS:,} characters")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"the prompt holds half a character, {text[error.start]!a}; remove it") from None
-    return text
 
 
 def _filled(template: str, prompt: str, row: Row) -> str:

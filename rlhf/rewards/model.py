@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -10,11 +9,10 @@ from torch import Tensor
 from models.errors import UserError
 from models.families import unsupported
 from models.files.source import beyond_embedding, load_tokenizer, locate, read_config
-from rlhf.chat.control_tokens import breaker, control_tokens, drop_breaks
-from rlhf.chat.messages import Message
-from rlhf.chat.template import ChatTemplate
+from rlhf.chat.messages import Message, joined, text_of
+from rlhf.chat.renderer import Renderer
+from rlhf.chat.template import Text
 from rlhf.data.nested import each_text
-from rlhf.data.prompts import encode
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.contracts import Grade, Sample
 from workers.batch import Batch
@@ -27,11 +25,7 @@ class RewardModel:
         folder = locate(path, "reward.model", weights=False)
         config = read_config(folder, {}, "reward.model", whole=True)
         self._tokenizer = load_tokenizer(folder, "reward.model")
-        self._template = ChatTemplate(self._tokenizer, {})
-        self._as_input = breaker(control_tokens(self._template))
-        self._as_reply = breaker(_turn_markers(self._template))
-        if self._tokenizer.is_fast:
-            drop_breaks(self._tokenizer.backend_tokenizer)
+        self._renderer = Renderer(self._tokenizer)
         self._pad = None if unsupported(config) else config.pad_token_id
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
@@ -46,21 +40,17 @@ class RewardModel:
     ) -> list[Grade | Failure]:
         """Each sample's reward, or a `Failure` if its text cannot be rendered or is too long."""
         results: dict[int, Grade | Failure] = {}
-        texts, plain = {}, []
+        texts = {}
         for row, sample in enumerate(samples):
             if sample.conversation and sample.conversation.is_final:
                 results[row] = None, {}
                 continue
-            templated = bool(
-                (sample.conversation or sample.prompt.messages) and self._tokenizer.chat_template
-            )
             try:
-                texts[row] = self._text(sample, templated).encode(errors="replace").decode()  # surrogates
-                plain.append(not templated)
+                texts[row] = self._text(sample)
             except UserError as error:
                 results[row] = Failure(str(error))
         groups: dict[int, dict[int, list[int]]] = defaultdict(dict)
-        for row, ids in zip(texts, encode(list(texts.values()), plain, self._tokenizer), strict=True):
+        for row, (ids, _) in zip(texts, self._renderer.encode(list(texts.values())), strict=True):
             if reason := beyond_embedding(ids, self._vocab_size, self._tokenizer):
                 results[row] = Failure(f"the input {reason}")
             elif 0 < len(ids) <= self._limit:
@@ -78,39 +68,24 @@ class RewardModel:
             results |= {row: (score, {}) for row, score in zip(rows, scores.tolist(), strict=True)}
         return [results[row] for row in range(len(samples))]
 
-    def _text(self, sample: Sample, templated: bool) -> str:
+    def _text(self, sample: Sample) -> Text:
         """Only the data can begin or end a turn. What the policy, a tool or an agent wrote is plain text."""
+        renderer, of_data = self._renderer, sample.prompt.messages or []
         if sample.conversation:
-            of_data = sample.prompt.messages or []
             messages = [x if x in of_data else self._guarded(x) for x in sample.conversation.messages]
-        elif not sample.prompt.messages:
-            return sample.prompt.text + self._as_reply(sample.continuation(False))
-        elif (last := sample.prompt.messages[-1])["role"] == "assistant":  # the prompt began the reply
-            messages = [
-                *sample.prompt.messages[:-1],
-                last | {"content": last["content"] + self._as_reply(sample.continuation(False))},
-            ]
         else:
-            messages = [
-                *sample.prompt.messages,
-                {"role": "assistant", "content": self._as_reply(sample.text)},
-            ]
-        if templated:
-            return self._template.render(messages, sample.prompt.variables or {})
-        return "\n\n".join(message["content"] for message in messages)
+            is_begun = not of_data or of_data[-1]["role"] == "assistant"
+            reply = renderer.guard.reply(text_of(sample.continuation(False) if is_begun else sample.text))
+            if not of_data:
+                return renderer.scored(sample.prompt.text, reply)
+            messages = joined(of_data, reply)
+        if not self._tokenizer.chat_template:
+            return renderer.scored("\n\n".join(message["content"] for message in messages), "")
+        return renderer.scored(messages, [], sample.prompt.variables or {})
 
     def _guarded(self, message: Message) -> Message:
-        is_own = message["role"] in ("assistant", "system")  # which may use tags such as `</think>`
-        return each_text(message, self._as_reply if is_own else self._as_input)
-
-
-def _turn_markers(template: ChatTemplate) -> list[str]:
-    """The special tokens, and any other control tokens that stand between plain turns, as DeepSeek's do."""
-    dialogue = ""
-    with suppress(UserError):  # it has no template, or one that wants other turns
-        dialogue = template.render([{"role": x, "content": "?"} for x in ("user", "assistant", "user")], {})
-    special = {each.content for each in template.tokenizer.added_tokens_decoder.values() if each.special}
-    return [token for token in control_tokens(template) if token in special or token in dialogue]
+        guard = self._renderer.guard
+        return each_text(message, guard.reply if message["role"] in ("assistant", "system") else guard.text)
 
 
 def without_padding(ids: list[int], pad: int | None) -> list[int]:

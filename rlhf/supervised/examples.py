@@ -12,8 +12,7 @@ import torch
 
 from models.errors import UserError
 from models.files.source import beyond_embedding
-from rlhf.chat.template import ChatTemplate
-from rlhf.chat.turn_ends import TurnEnds
+from rlhf.chat.renderer import Renderer, Tokens
 from rlhf.config.supervised import SupervisedDataSettings
 from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt, Prompts
@@ -22,8 +21,8 @@ from rlhf.data.rows import read_rows
 from rlhf.rewards.model import without_padding
 from rlhf.roles.policy import Policy
 from rlhf.supervised.rows import expected_columns, split_row
-from rlhf.supervised.tokens import Tokens, scored_tokens, trained_tokens
-from workers.batch import Batch, common_length
+from workers.batch import Batch
+from workers.prefixes import common_length
 
 
 class Responses(NamedTuple):
@@ -78,16 +77,15 @@ def load_examples(
         )
     if split == "train" and settings.chat_template_kwargs and not examples.has_messages:
         raise UserError("data.chat_template_kwargs has no effect on text rows without data.as_chat=true")
-    examples.turn_end_ids = reader.ends.ids
+    examples.turn_end_ids = reader.renderer.ends.ids
     return examples
 
 
 class _RowReader:
     def __init__(self, settings: SupervisedDataSettings, split: str, policy: Policy, masked: bool) -> None:
         self._settings, self._masked, self._pad_id = settings, masked, policy.config.pad_token_id
-        self._template = ChatTemplate(policy.tokenizer, settings.chat_template_kwargs, policy.started)
+        self.renderer = Renderer(policy.tokenizer, settings.chat_template_kwargs, policy.started)
         self._vocab_size, self._tokenizer = policy.config.vocab_size, policy.tokenizer
-        self.ends = TurnEnds(self._template)
         self._may_drop = split == "train" and settings.overlong != "error"
         self.limit = settings.max_tokens or policy.context
         if self.limit > policy.context:
@@ -98,15 +96,13 @@ class _RowReader:
     def example(self, row: Row, where: str) -> Prompt | None:
         """The row as an example, or `None` if it is too long and is dropped."""
         prompt, responses = split_row(row, self._settings)
-        variables = template_variables(row, prompt, self._settings, self._template)
-        by_response = self._within_limit(
-            [
-                trained_tokens(prompt, response, variables, self._template, self.ends)
-                if self._masked
-                else [scored_tokens(prompt, response, variables, self._template)]
-                for response in responses
-            ]
-        )
+        renderer = self.renderer
+        variables = template_variables(row, prompt, self._settings, renderer.template)
+        if self._masked:
+            texts = [renderer.trained(prompt, response, variables) for response in responses]
+        else:
+            texts = [[renderer.scored(prompt, response, variables)] for response in responses]
+        by_response = self._within_limit(list(map(renderer.encode, texts)))
         sequences = [each for own in by_response for each in own]
         if not sequences:
             return None
@@ -114,7 +110,7 @@ class _RowReader:
             if reason := beyond_embedding(each.ids, self._vocab_size, self._tokenizer):
                 raise UserError(f"the row {reason}")
         if not self._masked:
-            sequences = [Tokens(without_padding(each.ids, self._pad_id), None) for each in sequences]
+            sequences = [Tokens(without_padding(each.ids, self._pad_id), []) for each in sequences]
 
         shared, rest = _split_off_shared_start(sequences)
         if not isinstance(prompt, str):
@@ -130,8 +126,10 @@ class _RowReader:
         length = max(len(each.ids) for own in responses for each in own)
         if length <= self.limit:
             return responses
-        truncated = ([each.cut(self.limit) for each in own] for own in responses)
-        useful = [[each for each in own if each.mask is None or any(each.mask)] for own in truncated]
+        truncated = (
+            [Tokens(ids[: self.limit], mask[: self.limit]) for ids, mask in own] for own in responses
+        )
+        useful = [[each for each in own if not each.mask or any(each.mask)] for own in truncated]
         ids = [[each.ids for each in own] for own in useful]
         teaches = all(ids) and (len(ids) == 1 or ids[0] != ids[1])
         if teaches and self._settings.overlong == "truncate":
@@ -146,7 +144,7 @@ class _RowReader:
 
 def _split_off_shared_start(sequences: list[Tokens]) -> tuple[list[int], Responses]:
     """The tokens before any is trained or differs, which are computed once, and the rest of each sequence."""
-    masks = [each.mask for each in sequences if each.mask is not None]
+    masks = [each.mask for each in sequences if each.mask]
     first_trained = [mask.index(True) if any(mask) else 0 for mask in masks]
     start = min([common_length([each.ids[:-1] for each in sequences]), *first_trained])
     if not all(each.ids for each in sequences) or (masks and not start):

@@ -6,7 +6,7 @@ from rlhf.config.supervised import PairDataSettings, SFTDataSettings, Supervised
 from rlhf.data.columns import Row, find, is_blank, require
 from rlhf.data.messages import content_of
 from rlhf.data.rendering import prompt_content, with_system_turn
-from workers.batch import common_length
+from workers.prefixes import common_length
 
 _TEXT = "text"
 _COMPLETIONS = ("completion", "messages", "conversations")

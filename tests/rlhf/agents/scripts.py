@@ -10,11 +10,9 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf.agents.chat import Chat, Model
+from rlhf.agents.chat import Chat
 from rlhf.agents.episodes import Setup, Task
-from rlhf.chat.contexts import Contexts
-from rlhf.chat.formats import Format
-from rlhf.chat.template import ChatTemplate
+from rlhf.chat.renderer import Renderer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from workers.rollout.response import Response
@@ -65,7 +63,7 @@ def call_of(name, **arguments):
 
 def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **settings):
     """Its model gives these replies, each a text or ids, in turn. `chat.asks` has what it was asked."""
-    template, replies, asks = ChatTemplate(tokenizer, {}), iter(replies), []
+    replies, asks = iter(replies), []
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     agent = AgentSettings(fn="f.py:f", **settings)
     setup = Setup(agent, RewardSettings(), None, {}, datetime.now(), stop_ids, (), 4000, tokens)
@@ -79,11 +77,15 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **se
         asyncio.get_running_loop().call_later(delay_s, future.set_result, response)
         return future
 
-    model = Model(setup, Contexts(template), Format(template, agent.format, list(stops)))
+    renderer = Renderer(tokenizer, format=agent.format, stop_ids=stop_ids)
     prompt = SimpleNamespace(messages=[], variables={})
-    chat = Chat(model, Task(0, prompt, 0, 0, None), sample, None)
+    chat = Chat(renderer, setup, Task(0, prompt, 0, 0, None), sample, None)
     chat.asks = asks
     return chat
+
+
+def turns_of(chat):
+    return [call.turn for call in chat.history.calls]
 
 
 def ask(chat, *arguments, **options):

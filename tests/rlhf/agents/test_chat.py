@@ -27,6 +27,7 @@ from tests.rlhf.agents.scripts import (
     byte_tokenizer,
     call_of,
     scripted_chat,
+    turns_of,
 )
 from workers.batch import Batch
 
@@ -45,7 +46,7 @@ def find(who: str):
 
 def marked(chat, tokenizer=TOKENIZER):
     """The episode's tree as text: trained tokens in brackets, and `^N` before one that follows token N."""
-    tree, text = tree_of(chat.turns), ""
+    tree, text = tree_of(turns_of(chat)), ""
     for index, (token, trained, after) in enumerate(zip(tree.ids, tree.mask, tree.after, strict=True)):
         piece = tokenizer.decode([token])
         text += (f"^{after}" if after != index - 1 else "") + (f"[{piece}]" if trained else piece)
@@ -107,7 +108,7 @@ def test_the_calls_of_a_thread_keep_their_order():
     for messages in [*ASKED, {"role": "assistant", "content": "?"}, *ASKED], ASKED:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(ask, chat, messages).result()
-    assert [call.messages[-1]["content"] for call in chat.calls_in_order()] == ["a", "b"]
+    assert [call.reply["content"] for call in chat.calls_in_order()] == ["a", "b"]
 
 
 def test_a_stop_token_that_opens_the_next_turn_stands_once_and_is_trained():
@@ -129,9 +130,9 @@ def test_history_keeps_the_sampled_ids_where_its_text_would_give_fewer():
     assert len(TOKENIZER.encode("ab" + END)) == 2
     chat = scripted_chat(TOKENIZER, [sampled, "x" + END])
     ask(chat, [*ASKED, ask(chat, ASKED), user("?")])
-    first, second = chat.turns
+    first, second = turns_of(chat)
     assert second.context[: len(first.context) + 3].tolist() == [*first.context, *sampled]
-    tree = tree_of(chat.turns)
+    tree = tree_of(turns_of(chat))
     assert tree.ids[tree.mask].tolist() == [*sampled, *second.sampled]
     assert tree.logprobs[tree.mask].tolist() == [-1, -2, -3, -1, -2] and not tree.logprobs[~tree.mask].any()
 
@@ -159,7 +160,7 @@ def test_a_clients_echo_of_a_reply_loses_no_call(keeps_reasoning):
     echo |= {"reasoning": "Hm"} if keeps_reasoning else {}
     result = {"role": "tool", "tool_call_id": call["id"], "content": [{"type": "text", "text": "12"}]}
     ask(chat, [*ASKED, echo, result], [find])
-    tree = tree_of(chat.turns)
+    tree = tree_of(turns_of(chat))
     assert TOKENIZER.decode(tree.ids[tree.mask]) == f"{said}x{END}"
     assert ("^" not in marked(chat)) == keeps_reasoning
 
@@ -236,7 +237,7 @@ def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
         messages += [ask(chat, messages), user("?")]
     # 22 tokens lie between two replies, which leaves the second 40 - 12 - 22.
     assert [len(each["content"]) for each in messages[1::2]] == [12, 6, 0]
-    assert len(tree_of(chat.turns).ids) == len(chat.turns[0].context) + 40 and chat.truncated
+    assert len(tree_of(turns_of(chat)).ids) == len(turns_of(chat)[0].context) + 40 and chat.truncated
 
     chat = scripted_chat(TOKENIZER, ["x" + END] * 9, max_turns=2)
     replies = [ask(chat, ASKED)["content"] for _ in range(2 + EMPTY_REPLIES)]
@@ -246,8 +247,8 @@ def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
 
 
 def scored(chat, tokenizer=TOKENIZER):
-    transcript = chat.transcript(chat.calls_in_order())
-    return tokenizer.decode(transcript.ids), [each["content"] for each in transcript.messages]
+    messages, ids = chat.history.transcript(chat.calls_in_order())
+    return tokenizer.decode(ids), [each["content"] for each in messages]
 
 
 def test_rewards_read_each_reply_as_it_was_sampled():
@@ -292,7 +293,7 @@ def test_messages_become_plain_json_or_are_refused_by_name():
     chat = scripted_chat(TOKENIZER, [END])
     message = {"role": own.role, "content": "a\ud83d", "at": np.float32(0.5), "ids": np.arange(2)}
     ask(chat, [message], max_tokens=np.int64(3), stop=own.stop)
-    kept = chat.calls_in_order()[0].messages[0], chat.asks[0].stop, chat.asks[0].max_tokens
+    kept = chat.calls_in_order()[0].context.messages[0], chat.asks[0].stop, chat.asks[0].max_tokens
     assert repr(kept) == repr(({"role": "user", "content": "a?", "at": 0.5, "ids": [0, 1]}, ("!",), 3))
     with pytest.raises(ValueError, match=r"messages: .*generator"):
         ask(chat, [user("a") | {"more": (each for each in "ab")}])
@@ -306,7 +307,7 @@ def test_a_call_of_an_agent_that_appends_is_compared_with_one_earlier_call(monke
         messages += [ask(chat, messages), user("?")]
         totals.append(len(compared))
     assert len(set(np.diff(totals))) == 1
-    tree_of(chat.turns)
+    tree_of(turns_of(chat))
     assert len(compared) - totals[-1] <= 2 * 30
 
 

@@ -50,7 +50,7 @@ def test_a_stop_string_is_left_out_of_the_text_and_is_trained(server, stop):
     chat = scripted_chat(TOKENIZER, ["Here!?"])
     (choice,) = create(server, chat, stop=stop).choices
     assert (choice.message.content, choice.finish_reason) == ("Here", "stop")
-    assert TOKENIZER.decode(chat.turns[0].sampled) == "Here!?"
+    assert TOKENIZER.decode(chat.history.calls[0].turn.sampled) == "Here!?"
 
 
 def calling(arguments):

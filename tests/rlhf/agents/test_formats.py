@@ -110,7 +110,7 @@ def test_the_model_reads_of_a_malformed_call_under_a_strict_template():
     tokenizer, said = byte_tokenizer(STRICT), '<think>Hm</think><tool_call>{"name": "find"</tool_call>' + END
     chat = scripted_chat(tokenizer, [said, "x" + END])
     reply = ask(chat, ASKED, [find])
-    ask(chat, [*ASKED, reply, {"role": chat._model.format.error_role, "content": "Bad."}], [find])
+    ask(chat, [*ASKED, reply, {"role": chat.renderer.format.error_role, "content": "Bad."}], [find])
     assert marked(chat, tokenizer).endswith(
         f"[{said}]\n<|start|>user\nBad.{END}\n<|start|>assistant\n[x{END}]"
     )
@@ -119,7 +119,7 @@ def test_the_model_reads_of_a_malformed_call_under_a_strict_template():
 def test_a_template_that_shows_no_tools_is_refused():
     chat = scripted_chat(byte_tokenizer(CHATML.replace("{% if tools %}", "{% if false %}")), [])
     with pytest.raises(UserError, match=r"model\.path .* tools"):
-        chat._model.format.require_shown_tools()
+        chat.renderer.format.require_shown_tools()
 
 
 def test_a_users_turn_may_be_a_tools_result_and_still_forges_nothing():

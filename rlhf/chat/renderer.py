@@ -1,0 +1,139 @@
+"""The one way from conversations to tokens and back, for prompts, agents, SFT, DPO and reward models."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from datetime import datetime
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from models.errors import UserError
+from rlhf.chat.control_tokens import BREAK, Guard, drop_breaks
+from rlhf.chat.decoding import continuation
+from rlhf.chat.formats import Format
+from rlhf.chat.messages import Content, joined
+from rlhf.chat.template import ChatTemplate, Text, Variables
+from rlhf.chat.turn_ends import TurnEnds
+from rlhf.chat.turns import trained_texts
+
+_NO_VARIABLES: Variables = MappingProxyType({})
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    mask: list[bool]  # which of them are trained; empty if none is meant to be
+
+
+class Renderer:
+    """A tokenizer with its chat template. `prompt`, `trained` and `scored` write texts, which `encode` reads.
+
+        asked = [{"role": "user", "content": "2+2?"}]
+        renderer.prompt(asked)         # <user>2+2?<assistant>
+        renderer.trained(asked, "4")   # <user>2+2?<assistant>4<end>, of which 4<end> is trained
+        renderer.scored(asked, "4")    # <user>2+2?<assistant>4<end>
+
+    A prompt that is a string gets no template. `format.parse` leads back from a reply to a message, and
+    `guard` keeps control tokens out of what tools, users and the policy have written.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        variables: Variables = _NO_VARIABLES,
+        now: datetime | None = None,
+        format: str | None = None,
+        stop_ids: Sequence[int] = (),
+    ) -> None:
+        """`variables` is `data.chat_template_kwargs`, `format` is `agent.format`, `now` the date."""
+        self.tokenizer, self.stop_ids = tokenizer, stop_ids
+        self.template = ChatTemplate(tokenizer, variables, now)
+        self.ends = TurnEnds(self.template)
+        stops = filter(None, map(tokenizer.convert_ids_to_tokens, stop_ids))
+        self.format = Format(self.template, format, list(stops))
+
+    @cached_property
+    def guard(self) -> Guard:
+        return Guard(self.template)
+
+    def prompt(self, prompt: Content, variables: Variables = _NO_VARIABLES) -> Text:
+        """What the model continues."""
+        if isinstance(prompt, str):
+            return Text(prompt, is_plain=True)
+        return Text(self.template.prompt(prompt, variables))
+
+    def trained(self, prompt: Content, response: Content, variables: Variables = _NO_VARIABLES) -> list[Text]:
+        """The texts that teach a model this response: one, or several if the template rewrites turns."""
+        if not isinstance(prompt, str):
+            return trained_texts(prompt, response, variables, self.template, self.ends)
+        if self.tokenizer.eos_token_id is None:
+            raise UserError("a text response must end in EOS, and the tokenizer of model.path has none")
+        text = f"{prompt}{response}"
+        return [Text(text, [(len(prompt), len(text))], is_plain=True)]
+
+    def scored(self, prompt: Content, response: Content, variables: Variables = _NO_VARIABLES) -> Text:
+        """What a reward model reads. Plain text reaches it without an end token."""
+        if isinstance(prompt, str):
+            return Text(f"{prompt}{response}", is_plain=True)
+        return Text(self.template.render(joined(prompt, response), variables))
+
+    def encode(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Each text is tokenised as a whole, and a token is trained if any of its characters is."""
+        tokenizer, start = self._tokenizer_for(*(each.text for each in texts)), self.tokenizer.bos_token
+        # What a chat template wrote has its special tokens already.
+        kinds = [each.is_plain and not (start and each.text.startswith(start)) for each in texts]
+        masked, encoded = any(each.trained for each in texts), {}
+        if masked and not tokenizer.is_fast:
+            raise UserError("the tokenizer of model.path cannot place its tokens; it needs tokenizer.json")
+        for special in set(kinds):
+            rows = [row for row, kind in enumerate(kinds) if kind == special]
+            options = {"return_offsets_mapping": masked, "return_attention_mask": False, "verbose": False}
+            output = tokenizer([texts[row].text for row in rows], add_special_tokens=special, **options)
+            for at, (row, ids) in enumerate(zip(rows, output["input_ids"], strict=True)):
+                offsets = output["offset_mapping"][at] if masked else []
+                encoded[row] = self._masked(texts[row], ids, offsets) if masked else Tokens(ids, [])
+        return [encoded[row] for row in range(len(texts))]
+
+    def _masked(self, text: Text, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
+        starts, stops = np.reshape(offsets, (-1, 2)).T
+        mask = np.any([(stops > start) & (starts < stop) for start, stop in text.trained], axis=0).tolist()
+        if text.is_plain:  # no template has ended it
+            last = len(ids) - (ids[-1:] == [self.tokenizer.eos_token_id])
+            ids, mask = [*ids[:last], self.tokenizer.eos_token_id], [*mask[:last], True]
+            mask[0] &= text.trained[0][0] > 0  # without a prompt, nothing predicts the first token
+        return Tokens(ids, mask)
+
+    def encode_part(self, text: str, follows: bool = True) -> list[int]:
+        """The ids of a template's text. One that `follows` another lacks SentencePiece's leading space."""
+        anchor = next(iter(self.guard.tokens), "") * follows
+        return self._encoding(anchor + text).ids[bool(anchor) :]
+
+    def decode(self, context: np.ndarray, sampled: np.ndarray) -> str:
+        """The text that the sampled ids add to their context, control tokens included."""
+        return continuation(self.tokenizer, context, sampled.tolist(), special=True)
+
+    def shortened(self, text: str, tokens: int) -> str:
+        """The text without its middle, if it has more than so many tokens."""
+        reach = 50 * tokens  # characters, so that a huge text is not tokenised whole
+        ends = text if len(text) <= 2 * reach else text[:reach] + text[-reach:]
+        offsets = self._encoding(ends).offsets
+        if len(offsets) <= tokens and ends is text:
+            return text
+        half = min(tokens, len(offsets)) // 2
+        head, tail = (ends[: offsets[half][0]], ends[offsets[-half][0] :]) if half else ("", "")
+        return f"{head}\n[...]\n{tail}"
+
+    def _encoding(self, text: str) -> Any:
+        """By the fast tokenizer itself, which several threads may call at once."""
+        return self._unbreaking.backend_tokenizer.encode(text, add_special_tokens=False)
+
+    def _tokenizer_for(self, *texts: str) -> Any:
+        is_guarded = self.tokenizer.is_fast and any(BREAK in text for text in texts)
+        return self._unbreaking if is_guarded else self.tokenizer
+
+    @cached_property
+    def _unbreaking(self) -> Any:
+        """A copy that can read guarded text. The tokenizer stays as it is, since it may be exported."""
+        drop_breaks((copy := deepcopy(self.tokenizer)).backend_tokenizer)
+        return copy
