@@ -51,7 +51,7 @@ class Loop:
                 return
 
     def _answer(self, head: Message, text: str) -> None:
-        limit = self._chat.setup.settings.max_reply_tokens
+        limit = self._chat.setup.settings.max_tool_output_tokens
         content = self._chat.renderer.shortened(redacted(text_of(text)), limit)
         self._context.messages.append(head | {"content": content})
 

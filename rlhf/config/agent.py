@@ -26,8 +26,8 @@ class AgentSettings(Settings):
     """The most model calls in an episode."""
     max_turn_tokens: PositiveInt | None = None
     """The most tokens that one model call may sample; by default all that the episode has left."""
-    max_reply_tokens: int = Field(2048, ge=8)
-    """A longer tool result or observation loses its middle."""
+    max_tool_output_tokens: int = Field(2048, ge=8)
+    """A longer tool result or observation is truncated in the middle."""
     timeout_s: float = Field(120, gt=0, le=86_400)
     """The limit for one call of a tool or an environment, and for `agent.fn` between two model calls.
     Waiting for the model does not count."""
@@ -54,7 +54,7 @@ class AgentSettings(Settings):
         if not self.is_set:
             limits = type(self).model_fields.keys() - {"tools", "env", "fn"}
             return dict.fromkeys(limits, "there is no agent.tools, agent.env or agent.fn")
-        idle = {"max_reply_tokens": "agent.fn builds its own messages"} if self.fn else {}
+        idle = {"max_tool_output_tokens": "agent.fn builds its own messages"} if self.fn else {}
         if not any(is_url(entry) or is_config(entry) for entry in self.tool_entries):
             idle["mcp_session"] = "agent.tools names no MCP server"
         return idle

@@ -21,6 +21,7 @@ from pydantic import ValidationError
 from models.errors import UserError
 from models.settings import Settings
 from rlhf.config import verl_keys
+from rlhf.config.migrations import RENAMED
 from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
 from rlhf.packages import ROOT
@@ -248,6 +249,8 @@ def _require_known(key: str, schema: type[BaseConfig]) -> None:
         return
     if any(within(key, known) and "dict" in str(field.annotation) for known, field in keys.items()):
         return
+    if key in RENAMED:
+        raise UserError(f"{key} is now called {RENAMED[key]}")
     if advice := verl_keys.answer(key):
         raise UserError(advice)
     same_word = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # A key's name in a stored run -> its name now
-RENAMED: dict[str, str] = {}
+RENAMED: dict[str, str] = {"agent.max_reply_tokens": "agent.max_tool_output_tokens"}
 # A key whose default has changed -> the value under which a checkpoint that lacks the key was written
 EARLIER_DEFAULTS: dict[str, Any] = {"reward.on_failure": None}
 

@@ -154,7 +154,7 @@ CONVERTED: Table = {
     f"{TURNS}.format": ("agent.format", "hermes"),
     f"{TURNS}.max_assistant_turns": ("agent.max_turns", 0),
     f"{TURNS}.max_user_turns": ("agent.max_turns", 0),
-    f"{TURNS}.max_tool_response_length": ("agent.max_reply_tokens", 256),
+    f"{TURNS}.max_tool_response_length": ("agent.max_tool_output_tokens", 256),
     f"{ROLLOUT}.agent.default_agent_loop": ("agent.tools", "single_turn_agent"),
     f"{ROLLOUT}.val_kwargs.temperature": ("val.temperature", 0),
     f"{ROLLOUT}.val_kwargs.n": ("val.samples_per_prompt", 1),

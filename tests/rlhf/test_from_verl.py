@@ -162,7 +162,7 @@ CASES = {
         "batch.samples_per_prompt": 3
     },
     f"{TURNS}.enable=True {TURNS}.tool_config_path=t.yaml {TURNS}.max_user_turns=3 {TURNS}.format=gpt-oss": {
-        "agent": {"tools": "t.yaml", "max_turns": 4, "format": "harmony", "max_reply_tokens": 256}
+        "agent": {"tools": "t.yaml", "max_turns": 4, "format": "harmony", "max_tool_output_tokens": 256}
     },
     f"{GRPO} A.actor.use_kl_loss=True": {
         "algorithm": {

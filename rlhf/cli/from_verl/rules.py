@@ -144,7 +144,7 @@ def agent(verl: Translation) -> None:
     # Without a limit only the response's length ends an episode, and a turn has at least one token.
     limits = verl[replies], verl[results] and verl[results] + 1, verl["data.max_response_length"]
     verl.put("agent.max_turns", min(filter(None, limits)), replies, results)
-    verl.put("agent.max_reply_tokens", max(verl[length], 8), length)
+    verl.put("agent.max_tool_output_tokens", max(verl[length], 8), length)
     verl.choose("agent.format", format_, _TOOL_FORMATS)
     verl.notes.append("verl cuts a tool's result by characters. Here the same number counts tokens.")
     verl.notes.append("Every row gets the tools here, unless its agent_name is single_turn_agent.")
