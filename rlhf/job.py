@@ -19,7 +19,7 @@ from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
 from rlhf.runs.base_job import BaseJob
-from rlhf.runs.checkpoints import start_time
+from rlhf.runs.checkpoints import open_policy
 from workers.rollout.speculation import speculative_config
 from workers.settings import FP8_NEEDS_BFLOAT16
 from workers.spec import Sampling
@@ -41,8 +41,8 @@ class Job(BaseJob):
     @staticmethod
     def of(config: Config, weights: bool = True, training: bool = True) -> "Job":
         """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
-        policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
-        _require_usable(config, policy, training)
+        policy = open_policy(config, weights)
+        _require_usable(config, policy)
         limit, room = config.rollout.max_response_tokens, policy.context - config.rollout.max_response_tokens
         read = partial(
             load_prompts,
@@ -131,18 +131,9 @@ def _agents_setup(config: Config, policy: Policy, longest_prompt: int) -> Setup:
     )
 
 
-def _require_usable(config: Config, policy: Policy, training: bool) -> None:
-    """Refuse settings that this model, or the lack of a reward, rules out."""
-    algorithm, rollout = config.algorithm, config.rollout
-    if (
-        training
-        and config.only_distills
-        and (algorithm.needs_critic or algorithm.whiten or algorithm.resample)
-    ):
-        raise UserError(
-            "There is a teacher.path and no reward, which a critic, algorithm.whiten and "
-            "algorithm.resample would need. Set algorithm=distill without them, or set reward.fn"
-        )
+def _require_usable(config: Config, policy: Policy) -> None:
+    """Refuse settings that this model rules out."""
+    rollout = config.rollout
     require_samplable(policy.config, on_gpu=True)  # which devices there are shows only in Ray
     if (limit := rollout.max_response_tokens) >= policy.context:
         raise UserError(

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from rlhf.rewards.contracts import Conversation
 from rlhf.rewards.model import Classify
 from rlhf.rewards.scoring import Rewards
 from rlhf.rewards.summary import reward_metrics, show_scores
-from rlhf.runs.checkpoints import start_time
+from rlhf.runs.checkpoints import newest_of
 from workers.batch import Batch
 from workers.spec import Role
 
@@ -33,10 +34,12 @@ _ANY_LENGTH = 2**31
 
 def score(file: str, config: ScoreConfig) -> None:
     rows = list(read_rows(file, "FILE", "response", quiet=True))
+    if checkpoint := newest_of(run_holding(file)):
+        checkpoint.pin_models()
     tokenizer = _tokenizer(config)
     texts = [_response(where, row) for where, row in rows]
     if config.data.train or config.data.val:
-        now = start_time(str(run) if (run := run_holding(file)) else None)
+        now = checkpoint.started if checkpoint else datetime.now()
         read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
         read = partial(read, by_source=bool(config.reward.sources))
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]

@@ -20,6 +20,8 @@ from models.files.export import BASE, add_transformers_4_names, drop_prediction_
 from models.files.language_model import language_weights, write_model
 from models.files.source import locate
 from models.files.weights import fingerprint, stored_tensor
+from rlhf.config.schemas import BaseConfig
+from rlhf.roles.policy import Policy
 from rlhf.runs import files
 from rlhf.runs.identity import COMMITS
 from rlhf.runs.step import Progress
@@ -125,7 +127,7 @@ def find(name: str | Path, key: str) -> Checkpoint:
     return Checkpoint.read(newest[0] if newest else path)
 
 
-def newest_of(run_dir: str | None) -> Checkpoint | None:
+def newest_of(run_dir: str | Path | None) -> Checkpoint | None:
     """The run's newest checkpoint whose state can be read."""
     try:
         with storage.client_errors_as_os_errors():
@@ -138,15 +140,14 @@ def newest_of(run_dir: str | None) -> Checkpoint | None:
     return None
 
 
-def start_time(run_dir: str | None) -> datetime:
-    """When the run in this folder began, or now for a new run.
+def open_policy(config: BaseConfig, weights: bool) -> Policy:
+    """Open the policy as the run began with it: on the hub at the run's commit, and with the run's date.
 
-    A chat template that prints the date is told this time, so that a resumed run has the same prompts.
-    Call this before any model is opened, since it also pins those on the hub to the run's commits.
+    Call this before any other model is opened, since it pins those too.
     """
-    if checkpoint := newest_of(run_dir):
+    if checkpoint := newest_of(config.run.dir):
         checkpoint.pin_models()
-    return checkpoint.started if checkpoint else datetime.now()
+    return Policy.open(config.model, weights, config.run.seed, checkpoint and checkpoint.started)
 
 
 @storage.client_errors_as_os_errors()

@@ -43,7 +43,10 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A file of JSON lines. A last one that is still being written, or never was finished, is left out."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        lines = path.read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
     rows = []
     for number, line in enumerate(lines, 1):
         try:

@@ -17,7 +17,7 @@ from rlhf.roles.policy import Policy
 from rlhf.roles.selection import say_what_is_unused, say_what_stays_whole
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
-from rlhf.runs.checkpoints import start_time
+from rlhf.runs.checkpoints import open_policy
 from rlhf.runs.run import Run
 from rlhf.runs.step import Step
 from rlhf.runs.trainers import Trainers
@@ -55,7 +55,7 @@ class SupervisedJob(BaseJob):
     @staticmethod
     def of(config: SupervisedConfig, weights: bool = True) -> "SupervisedJob":
         """Without `weights` none need exist."""
-        policy = Policy.open(config.model, weights, config.run.seed, start_time(config.run.dir))
+        policy = open_policy(config, weights)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
         roles = _roles(config, policy)

@@ -11,9 +11,8 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from models.errors import UserError
 from rlhf.cli.report.curves import Rows, finite
-from rlhf.runs.files import by_step
+from rlhf.runs.files import by_step, read_lines
 
 MAX_STEPS, FAILING_STEPS = 20, 5
 EACH_END = 3  # of a step's ranking, and of each kind of failure
@@ -42,7 +41,7 @@ def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[
     failed = {row["step"]: row["reward/failed"] for row in metrics if row.get("reward/failed")}
     failing = sorted(failed.keys() & files, key=lambda step: (-failed[step], step))[:FAILING_STEPS]
     for step in sorted({*spaced, *failing}):
-        if not (rows := _read(files[step])):
+        if not (rows := read_lines(files[step])):
             continue
         by_failure: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
         for row in rows:
@@ -65,16 +64,6 @@ def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[
                 for kind, own in by_failure.items()
             ],
         }
-
-
-def _read(file: Path) -> list[dict[str, Any]]:
-    """A live run may be writing the last line, or have removed the file."""
-    try:
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]]
-    except FileNotFoundError:
-        return []
-    except ValueError as error:
-        raise UserError(f"{file} has a line that is not JSON ({error}); mend or delete the file") from None
 
 
 def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
