@@ -1,10 +1,11 @@
 """SFT, reward modelling and DPO: one update a step, on the next rows of the data."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import batched, chain
 from pathlib import Path
+from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
@@ -12,6 +13,7 @@ from models.automatic.support import has_plain_score_head
 from models.errors import UserError
 from rlhf import console
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
+from rlhf.config.objects import with_objects
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import say_what_is_unused, say_what_stays_whole
@@ -30,19 +32,22 @@ from workers.spec import Role, WorkerSpec
 from workers.training.group import TrainerGroup
 
 
-def sft(config: SFTConfig) -> Path:
-    """Fine-tune a model on the assistant's tokens. Returns the run folder."""
-    return _train(config)
+def sft(config: SFTConfig, *, data: Any = None, val: Any = None, callbacks: Sequence[Any] = ()) -> Path:
+    """Fine-tune a model on the assistant's tokens. Returns the run folder.
+
+    `data` and `val` are lists of rows, or `datasets.Dataset`s, here as in `rm` and `dpo`.
+    """
+    return _train(with_objects(config, data=data, val=val, callbacks=callbacks))
 
 
-def rm(config: RMConfig) -> Path:
+def rm(config: RMConfig, *, data: Any = None, val: Any = None, callbacks: Sequence[Any] = ()) -> Path:
     """Train a Bradley-Terry reward model on pairs. Returns the run folder."""
-    return _train(config)
+    return _train(with_objects(config, data=data, val=val, callbacks=callbacks))
 
 
-def dpo(config: DPOConfig) -> Path:
+def dpo(config: DPOConfig, *, data: Any = None, val: Any = None, callbacks: Sequence[Any] = ()) -> Path:
     """Train a policy on pairs with DPO. Returns the run folder."""
-    return _train(config)
+    return _train(with_objects(config, data=data, val=val, callbacks=callbacks))
 
 
 @dataclass(frozen=True)
