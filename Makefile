@@ -27,10 +27,10 @@ demo-agent: env
 
 # Threads that spin while they wait would starve the tests' many processes.
 test: env
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-quick: env
-	$(BIN)/pytest -m 'not slow and not gpu' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow and not gpu' $(ARGS)
 
 # fla-core breaks transformers' Qwen3.5 on a CPU, so only a machine with a GPU gets it.
 gpu-env: env
@@ -43,7 +43,8 @@ test-hosts: env
 	$(BIN)/python -m tests.hosts $(ARGS)
 
 sweep: env
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m tests.sweep $(ARGS)
+	$(BIN)/python -m tests.sweep $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest -n 2 --dist loadfile -m sweep)
 
 gpu-report: gpu-env
 	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
