@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from models.errors import UserError
@@ -42,16 +42,10 @@ class ChatTemplate:
         template = variables.get("chat_template", tokenizer.chat_template)
         named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
         self.source = str(named.get(str(template), template) or "")
-        self._warned: set[str] = set()
-        self._left_out = {"user": False, "assistant": False}  # by role
+        self.warn_once, self._leaves_out = cache(console.warn), cache(self._probe_role)
         for name in variables.keys() - {"chat_template"}:
             if name not in self.source:
                 raise UserError(f"data.chat_template_kwargs.{name}: the chat template has no such variable")
-
-    def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            console.warn(text)
 
     def prompt(self, messages: Messages, variables: Variables) -> str:
         """The text that the model continues. If the last message is the assistant's, it is left open."""
@@ -100,17 +94,13 @@ class ChatTemplate:
             follows_lost = is_lost
         return known
 
-    def _leaves_out(self, role: str) -> bool:
-        if role not in self._left_out:
-            probe = [{"role": role, "content": "probe"}, {"role": "user", "content": "?"}]
-            # A template that raises here will refuse the real conversation too, with its own reason.
-            is_named = role in self.source if role in ("system", "tool") else self._quotes(role)
-            text = "probe" if is_named else self.tried(probe) or "probe"
-            self._left_out[role] = "probe" not in text
-        return self._left_out[role]
-
-    def _quotes(self, word: str) -> bool:
-        return f"'{word}'" in self.source or f'"{word}"' in self.source
+    def _probe_role(self, role: str) -> bool:
+        """Whether the template leaves out a message with this role."""
+        names = [role] if role in ("system", "tool") else [f"'{role}'", f'"{role}"']
+        if role in ("user", "assistant") or any(name in self.source for name in names):
+            return False
+        # A template that raises here will refuse the real conversation too, with its own reason.
+        return "probe" not in (self.tried([{"role": role, "content": "probe"}, _QUESTION]) or "probe")
 
     def _apply(self, messages: Messages, variables: Variables) -> str:
         return self.tokenizer.apply_chat_template(
@@ -169,16 +159,12 @@ class ChatTemplate:
 
     @cached_property
     def _writes_text_arguments(self) -> bool:
-        return '{"probe": 1}' in self._with_a_call('{"probe": 1}')
+        return '{"probe": 1}' in self.tried([_QUESTION, _calling("f", arguments='{"probe": 1}')])
 
     @cached_property
     def _writes_mapped_arguments(self) -> bool:
-        text = self._with_a_call({"probe": 1})
+        text = self.tried([_QUESTION, _calling("f", arguments={"probe": 1})])
         return "probe" in text and "{'probe': 1}" not in text
-
-    def _with_a_call(self, arguments: object) -> str:
-        """The text of a conversation with one tool call, or none if the template raises."""
-        return self.tried([_QUESTION, _calling("f", arguments=arguments)])
 
     def tried(self, messages: Messages, **variables: Any) -> str:
         """The text of a made-up conversation, or the empty text if the template raises."""

@@ -1,7 +1,7 @@
 """The token at which a chat template ends an assistant's turn, and the model should stop."""
 
 import re
-from functools import cached_property
+from functools import cache, cached_property
 
 from models.errors import UserError
 from rlhf.chat.messages import Messages
@@ -17,7 +17,7 @@ class TurnEnds:
     def __init__(self, template: ChatTemplate) -> None:
         self._template, self._tokenizer = template, template.tokenizer
         self._eos: str = self._tokenizer.eos_token or ""
-        self._openings: dict[str, str] = {}
+        self._opening = cache(self._probe_opening)
         self.ids: set[int] = set()  # of the markers that have ended a turn so far
 
     def ended(self, reply: str, next_role: str) -> str:
@@ -58,13 +58,11 @@ class TurnEnds:
         rest = after.removeprefix(self._first_marker(after))
         return rest if asked.rstrip().endswith(rest) else ""
 
-    def _opening(self, role: str) -> str:
+    def _probe_opening(self, role: str) -> str:
         """The marker that begins the next turn, at which models such as GLM stop. Without one, EOS."""
-        if role not in self._openings:
-            after = self._after_reply([{"role": role, "content": "?"}])
-            marker = self._first_marker(after.lstrip())
-            self._openings[role] = after[: after.index(marker)] + marker if marker else self._required_eos()
-        return self._openings[role]
+        after = self._after_reply([{"role": role, "content": "?"}])
+        marker = self._first_marker(after.lstrip())
+        return after[: after.index(marker)] + marker if marker else self._required_eos()
 
     def _required_eos(self) -> str:
         if not self._eos:

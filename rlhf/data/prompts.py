@@ -19,13 +19,13 @@ import numpy as np
 
 from models.errors import UserError
 from models.files.source import beyond_embedding
-from rlhf.chat.messages import Content, Messages
+from rlhf.chat.messages import Messages
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text, Variables
 from rlhf.config.data import DataSettings
 from rlhf.data.columns import Row, find, folded, is_blank, listed, require
 from rlhf.data.mixing import interleaved, source_names
-from rlhf.data.rendering import prompt_content, template_variables, variables_of, with_system_turn
+from rlhf.data.rendering import prompt_content, template_variables, with_system_turn
 from rlhf.data.rows import read_rows
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
@@ -222,13 +222,12 @@ def _read(
     prompt_key = folded(settings.prompt_key)
     for where, row in read_rows(entries, key, settings.template_columns()[0], quiet=quiet):
         try:
-            if optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None)):
-                content: Content = with_system_turn([], row, settings)
-                variables, text = variables_of(row, renderer.template), ""
-            else:
-                content = prompt_content(row, settings)
-                variables = dict(template_variables(row, content, settings, renderer.template))
-                text = renderer.prompt(content, variables).text
+            is_absent = (
+                optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None))
+            )
+            content = with_system_turn([], row, settings) if is_absent else prompt_content(row, settings)
+            variables = template_variables(row, content, settings, renderer.template)
+            text = "" if is_absent else renderer.prompt(content, variables).text
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
         except UserError as error:
             raise UserError(f"{key}: {where}: {error}") from None

@@ -1,7 +1,6 @@
 """From a row to its prompt, as the `data.*` keys shape it."""
 
 import re
-from typing import Any
 
 from models.errors import UserError
 from rlhf.chat.messages import SYSTEM_ROLES, Content, Messages
@@ -54,19 +53,13 @@ def with_system_turn(messages: Messages, row: Row, settings: DataSettings) -> Me
 def template_variables(
     row: Row, prompt: Content, settings: DataSettings, template: ChatTemplate
 ) -> Variables:
-    """What the row gives the chat template besides its messages."""
+    """What the row gives the chat template besides its messages: `tools` and `chat_template_kwargs`."""
     tools_in_text = settings.prompt_template is not None and "tools" in settings.template_columns()
-    if not isinstance(prompt, str):
-        return variables_of(row, template, with_tools=not tools_in_text)
-    if not tools_in_text and find(row, "tools", None):
-        template.warn_once(
-            "the column 'tools' is not shown: a string prompt needs data.as_chat=true for that"
-        )
-    return {}
-
-
-def variables_of(row: Row, template: ChatTemplate, with_tools: bool = True) -> dict[str, Any]:
-    """What a row gives the template: its columns `tools` and, as in TRL, `chat_template_kwargs`."""
+    has_tools = not tools_in_text and find(row, "tools", None)
+    if isinstance(prompt, str):
+        if has_tools:
+            template.warn_once("the column 'tools' is not shown: a string prompt needs data.as_chat=true")
+        return {}
     own = from_json(find(row, "chat_template_kwargs", None))
     if not (is_blank(own) or isinstance(own, dict)):
         raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
@@ -74,7 +67,7 @@ def variables_of(row: Row, template: ChatTemplate, with_tools: bool = True) -> d
     thinks = from_json(str(find(row, "enable_thinking", None)).lower())  # a column of verl's
     if thinks in (0, 1) and "enable_thinking" in template.source:
         variables = {"enable_thinking": bool(thinks)} | variables
-    if with_tools and find(row, "tools", None):
+    if has_tools:
         if "tools" not in template.source:
             template.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")
         elif tools := tools_of(row):
