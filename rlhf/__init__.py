@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rlhf.plugins.outages import Outage
     from rlhf.ppo import train
     from rlhf.runs.checkpoints import export
+    from rlhf.sandbox.box import Sandbox
     from rlhf.supervised.methods import dpo, rm, sft
     from workers.batch import Batch
     from workers.sharded import gathered, load_sharded
@@ -23,6 +24,7 @@ __all__ = [
     "Batch",
     "Outage",
     "RunError",
+    "Sandbox",
     "UserError",
     "Workers",
     "dpo",
@@ -45,6 +47,7 @@ _HOMES = {
     "rlhf.plugins.outages": ("Outage",),
     "rlhf.ppo": ("train",),
     "rlhf.runs.checkpoints": ("export",),
+    "rlhf.sandbox.box": ("Sandbox",),
     "rlhf.supervised.methods": ("dpo", "rm", "sft"),
     "workers.batch": ("Batch",),
     "workers.sharded": ("gathered", "load_sharded"),

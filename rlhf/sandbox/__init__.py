@@ -1,0 +1,1 @@
+"""Running a model's code in confinement. Start reading at `box.py`."""
