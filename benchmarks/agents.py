@@ -17,9 +17,9 @@ import torch
 
 import rlhf
 from benchmarks.workloads import WORKLOADS
-from rlhf.agents.tree import Turn, tree_of
-from rlhf.rollout.episode import batch_of_trees
+from rlhf.episode import Turn
 from rlhf.runs.files import read_metrics
+from tests.episodes import batch_of_turns, turn_of
 
 TURNS = 8
 PROMPT, REASONING, ANSWER, RESULT = 96, 24, 8, 24  # tokens
@@ -40,7 +40,7 @@ def episode(draw: random.Random, prompt: list[int]) -> list[Turn]:
     history, turns = prompt, []
     for _ in range(TURNS):
         reasoning, answer, result = (draw.choices(range(4, 40000), k=k) for k in (REASONING, ANSWER, RESULT))
-        turns.append(Turn(np.array(history), np.array(reasoning + answer), np.zeros(REASONING + ANSWER)))
+        turns.append(turn_of(history, reasoning + answer))
         history = history + answer + result
     return turns
 
@@ -57,7 +57,7 @@ def trees(folder: Path) -> None:
         "one sequence for each call": apart.with_per_token(
             mask=torch.ones(len(apart.response_ids), dtype=bool)
         ),
-        "trees": batch_of_trees(list(map(tree_of, episodes)), range(len(episodes))),
+        "trees": batch_of_turns(*([each] for each in episodes)),
     }
 
     def loss(outputs: dict, batch: rlhf.Batch) -> tuple:

@@ -26,7 +26,7 @@ from rlhf import ppo
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.job import Job
 from rlhf.rewards.scores import Scores
-from rlhf.rollout import stream
+from rlhf.rollout import scoring
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
@@ -34,7 +34,8 @@ from workers import launch, processes, weight_sync
 from workers.balance import micro_batches
 from workers.batch import Batch
 from workers.cluster.connection import connect
-from workers.spec import Completion, Completions, Request, Update
+from workers.completion import Completion, Completions
+from workers.spec import Request, Update
 
 WORKERS, PROMPT_TOKENS, RESPONSE_TOKENS = 8, 200, 1800
 
@@ -59,7 +60,9 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
     def advance(requests: list[Request], steps: int) -> Completions:
         ids, logprobs = constant(RESPONSE_TOKENS, 5).numpy(), constant(RESPONSE_TOKENS, -1.0).numpy()
         numbers = [each.number + index for each in requests for index in range(each.sampling.samples)]
-        return Completions([Completion(number, ids, logprobs, True) for number in numbers], version=0)
+        return Completions(
+            dict.fromkeys(numbers, Completion(ids, {"sampler_logprobs": logprobs}, True)), version=0
+        )
 
     def pack_all(batch: Batch) -> None:
         for part in map(batch.select, micro_batches(batch, 16384)) if rank == 0 else ():
@@ -92,7 +95,7 @@ class RandomGrading:
 
     def finish(self, numbers: list[int], *_: Any) -> Scores:
         reward = torch.rand(len(numbers))
-        return Scores(reward, reward, [], {}, [None] * len(reward))
+        return Scores(reward, reward, [""] * len(reward), {}, [None] * len(reward))
 
 
 def seconds(job: Job, workers: launch.Deployment) -> float:
@@ -109,7 +112,7 @@ def seconds(job: Job, workers: launch.Deployment) -> float:
 
     with folder.locked(), job.running(folder.logs):
         folder.rewind(0)
-        with patch.object(stream, "Grading", RandomGrading):
+        with patch.object(scoring, "Grading", RandomGrading):
             run: Any = SimpleNamespace(steps=steps, length=6, callbacks=Callbacks())
             ppo.loop(job, Algorithm.of(job.config), run, workers)
     step = done[-1]

@@ -1,5 +1,6 @@
 """The workers of a config, for a loop of your own."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -14,10 +15,14 @@ from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
 from rlhf.job import Job
-from rlhf.rollout.stream import RolloutStream
+from rlhf.rollout.batching import batch_of
+from rlhf.rollout.evaluation import generate, validate
+from rlhf.rollout.metrics import step_metrics
+from rlhf.rollout.scoring import classify, conversation_of, set_scores
 from rlhf.runs import files
 from rlhf.runs.callbacks import Callbacks, as_numbers
 from rlhf.runs.run import Run
+from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Progress, Step
 from rlhf.runs.trainers import Trainers
 from rlhf.session import Session, as_begun, open_run, require_runnable
@@ -58,7 +63,6 @@ class Workers:
             self._workers = workers = stack.enter_context(self._session.workers())
             self._stack = stack.pop_all()
         self._trainers, self._weights = workers.trainers, workers.weights
-        self._rollouts = RolloutStream(self._job, workers)
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -76,7 +80,7 @@ class Workers:
         run = Run(self._job, self._callbacks, open_run(self._job, self._session.folder), self._workers)
         self._start, self._job.rewards.steps = run.start, run.length
         self._stack.enter_context(run.running())
-        numbers = self._numbers(run.steps(self._rollouts.validate))
+        numbers = self._numbers(run.steps(partial(validate, self._job, self._workers)))
         self._stack.push(partial(self._end_a_broken_loop, run, numbers))
         return numbers
 
@@ -114,19 +118,29 @@ class Workers:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""
         self._is_used = True
         with self._step.timed("generate"):
-            batch = self._rollouts.generate(prompts, step)
+            batch = batch_of(generate(self._job, self._workers, prompts, step))
         self._step.count_tokens(batch)
         return batch
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""
         rewards = self._job.rewards
-        talks = self._rollouts.conversations(batch)
+        talks = {
+            row: conversation_of(x) for row, x in enumerate(batch.episodes) if x and x.messages is not None
+        }
         with self._step.timed("reward"):
-            scores = rewards.score(prompts, batch, step, self._rollouts.classify, conversations=talks)
+            scores = rewards.score(
+                prompts, batch, step, partial(classify, self._workers), conversations=talks
+            )
         rewards.check(scores, step)
-        if self._present:
-            self._rollouts.report(self._step, prompts, batch, scores)
+        if self._present and batch.episodes and all(batch.episodes):
+            set_scores(batch.episodes, scores)
+            groups = defaultdict(list)
+            for group, episode in zip(batch.group.tolist(), batch.episodes, strict=True):
+                groups[group].append(episode)
+            self._present.metrics |= step_metrics(self._job, list(groups.values()))
+            scored = batch.with_per_response(raw_reward=scores.reward)
+            self._present.samples = sample_rows(scored, self.tokenizer, self._config.run.logged_samples)
         return rewards.normalised(scores.reward)
 
     def forward(self, role: str, batch: Batch) -> dict[str, Tensor]:

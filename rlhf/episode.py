@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rlhf.plugins.runner import Failure
-from workers.completion import Completion
+from workers.completion import NO_IDS, Completion
 
 if TYPE_CHECKING:  # plugins' processes import this module, and need neither
     from rlhf.data.prompts import Prompt
     from workers.spec import Sampling
 
-type Ids = Sequence[int] | np.ndarray
 type Grade = tuple[float | None, dict[str, float]]  # a score (None: does not apply) and extra numbers
 
 
@@ -22,7 +21,7 @@ type Grade = tuple[float | None, dict[str, float]]  # a score (None: does not ap
 class Turn:
     """One model call: its context, and its completion as far as that has been sampled."""
 
-    context: Ids
+    context: np.ndarray
     completion: Completion = field(default_factory=Completion)
     seed: int = 0
     max_tokens: int = 0
@@ -75,8 +74,8 @@ class Episode:
     has_ended: bool = False
 
     # Its tokens, once it has ended.
-    context: Ids = ()  # of its first turn
-    ids: np.ndarray = field(default_factory=lambda: Completion().ids)
+    context: np.ndarray = field(default_factory=NO_IDS.copy)  # of its first turn
+    ids: np.ndarray = field(default_factory=NO_IDS.copy)
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in a `Completion`
     mask: np.ndarray | None = None  # a single response needs neither of these two
     after: np.ndarray | None = None
@@ -85,7 +84,7 @@ class Episode:
     # What an agent's episode has besides.
     messages: list[dict[str, Any]] | None = None
     prompt_messages: int = 0  # how many of them came before the model's first reply
-    transcript: Ids = ()  # the ids of the messages after those, tool results included
+    transcript: Sequence[int] = ()  # the ids of the messages after those, tool results included
     grade: Grade | Failure | None = None  # the agent's or the environment's own
     is_final: bool = False  # that grade is the whole reward
     tool_rewards: list[float] = field(default_factory=list)
@@ -110,6 +109,11 @@ class Episode:
             grade=failure,
             is_final=True,
         )
+
+    def end_with(self, turn: Turn) -> None:
+        """Become the single response that this turn is."""
+        self.ids, self.columns, self.truncated = turn.completion
+        self.context, self.turns, self.has_ended = turn.context, [], True
 
     @property
     def response_ids(self) -> np.ndarray:

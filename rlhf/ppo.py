@@ -10,10 +10,13 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
 from rlhf.job import Job
+from rlhf.rollout.batching import batch_of
+from rlhf.rollout.evaluation import validate
 from rlhf.rollout.stream import RolloutStream
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.run import Run
+from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
 from rlhf.runs.trainers import Trainers
 from rlhf.session import as_begun, run_to_end
@@ -35,14 +38,20 @@ def train(
 
 def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
     job.rewards.steps = run.length
-    rollouts = RolloutStream(job, workers, run.callbacks)
-    for step in run.steps(rollouts.validate):
-        with rollouts.take(step) as (prompts, batch):  # with rollout.lag, the engines go on meanwhile
-            if len(batch):  # dynamic sampling may have found nothing to learn from
+    rollouts = RolloutStream(job, workers, run.callbacks.keeps)
+    for step in run.steps(partial(validate, job, workers)):
+        groups = rollouts.take(step)
+        prompts, batch = [group.prompt for group in groups], batch_of(groups)
+        if len(batch):  # dynamic sampling may have found nothing to learn from
+            prompts, batch = run.callbacks.on_batch(step, prompts, batch)
+        with rollouts.sampling_ahead(step, batch):
+            if len(batch):
                 trainers = Trainers(workers.trainers, step, job.sampling.temperature)
                 batch = learn(job, algorithm, trainers, step, algorithm.begin_step(prompts, batch))
         workers.weights.publish(step.number)
-        step.samples = rollouts.rows(prompts, algorithm.as_trained(batch), job.config.run.logged_samples)
+        step.samples = sample_rows(
+            algorithm.as_trained(batch), job.policy.tokenizer, job.config.run.logged_samples
+        )
 
 
 def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch: Batch) -> Batch:

@@ -119,13 +119,15 @@ def generate(engine, prompts, seeds, sampling):
     requests = [
         Request(at * count, *each, sampling) for at, each in enumerate(zip(prompts, seeds, strict=True))
     ]
-    ended = list(engine.advance(requests, steps=3))
+    ended = dict(engine.advance(requests, steps=3))
     while len(ended) < len(prompts) * count:
-        ended += engine.advance([], steps=3)
-    ended.sort(key=lambda each: each.number)
-    batch = Batch.of(prompts, [each.ids for each in ended], [each.number // count for each in ended])
-    batch = batch.with_per_token(sampler_logprobs=torch.cat([torch.tensor(each.logprobs) for each in ended]))
-    return batch.with_per_response(truncated=torch.tensor([each.truncated for each in ended]))
+        ended.update(engine.advance([], steps=3))
+    ids, columns, truncated = zip(*(ended[number] for number in sorted(ended)), strict=True)
+    batch = Batch.of(prompts, ids, [number // count for number in sorted(ended)])
+    logprobs = torch.cat([torch.tensor(each["sampler_logprobs"]) for each in columns])
+    return batch.with_per_token(sampler_logprobs=logprobs).with_per_response(
+        truncated=torch.tensor(truncated)
+    )
 
 
 def sampler_gaps(spec):

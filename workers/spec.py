@@ -1,9 +1,8 @@
 """What the controller tells the workers, and what they answer."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -83,38 +82,11 @@ class Request:
     """Samples of one prompt. Sample i is called `number + i`, and is drawn with `seed + i`."""
 
     number: int
-    prompt: list[int]
+    prompt: list[int] | np.ndarray
     seed: int
     sampling: Sampling
     sampled: int = 0  # so many tokens at the prompt's end are the response's earlier segments
-    known_routes: int = 0  # for so many tokens at the prompt's start, no routes are returned
-
-
-class Completion(NamedTuple):
-    number: int
-    ids: np.ndarray
-    logprobs: np.ndarray  # the sampler's, after the temperature
-    truncated: bool
-    # Under `rollout.replay_routes`, (tokens, layers, chosen): for all tokens but the last sampled one.
-    routes: np.ndarray | None = None
-
-
-class Completions:
-    """Responses that have ended, held in two flat arrays, which Ray sends without a copy."""
-
-    def __init__(self, ended: Sequence[Completion], version: int, steps: int = 0, seconds: float = 0) -> None:
-        self.version = version  # of the weights that sampled them
-        self.steps, self.seconds = steps, seconds  # that the engine has spent on this call
-        self.numbers = [each.number for each in ended]
-        self._rows = [(len(each.ids), each.truncated, each.routes) for each in ended]
-        self._ids = np.concatenate([*(each.ids for each in ended), np.empty(0, np.int32)], dtype=np.int32)
-        self._logprobs = np.concatenate([*(each.logprobs for each in ended), []], dtype=np.float32)
-
-    def __iter__(self) -> Iterator[Completion]:
-        stop = 0
-        for number, (length, truncated, routes) in zip(self.numbers, self._rows, strict=True):
-            start, stop = stop, stop + length
-            yield Completion(number, self._ids[start:stop], self._logprobs[start:stop], truncated, routes)
+    known_tokens: int = 0  # for so many tokens at the prompt's start, no column has an entry
 
 
 @dataclass(frozen=True)

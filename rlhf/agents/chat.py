@@ -17,15 +17,15 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import get_json_schema
 
 from models.files.source import beyond_embedding
-from rlhf.agents.channel import Ask
 from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.history import Call, History
-from rlhf.agents.tree import Branches, Turn, shared_length
+from rlhf.agents.tree import Branches, shared_length
 from rlhf.chat.formats import Schemas
 from rlhf.chat.messages import Message, Messages, normalised
 from rlhf.chat.plain import plain_json
 from rlhf.chat.renderer import Renderer
-from workers.rollout.response import Response
+from rlhf.episode import Turn
+from workers.completion import Completion
 
 MAX_STOP_CHARACTERS = 10_000  # of all the stop strings of a call
 # These say how a template is applied, and are not variables of it.
@@ -45,7 +45,7 @@ class Chat:
         renderer: Renderer,
         setup: Setup,
         task: Task,
-        sample: Callable[[Ask, Schemas], Future[Response | None]],
+        sample: Callable[[Turn, Schemas], Future],  # as `Caller.send` answers
         serve: Callable[["Chat"], str],
     ) -> None:
         self.renderer, self.setup, self.user = renderer, setup, setup.user
@@ -111,20 +111,20 @@ class Chat:
                 if not (earlier := self._call_to_wait_for(ids, max_tokens)):
                     if not (room := self._admit(ids)):
                         return None
-                    ask = self._ask(ids, messages, room, max_tokens, stops)
-                    self._under_way[ended := Future[None]()] = self._unshared(ids) + ask.max_tokens
+                    turn = self._turn(ids, messages, room, max_tokens, stops)
+                    self._under_way[ended := Future[None]()] = self._unshared(ids) + turn.max_tokens
                     ended.set_running_or_notify_cancel()
-                    sampling = self._sample(ask, schemas)  # within the lock, so that the first is sent first
+                    sampling = self._sample(turn, schemas)  # within the lock, so that the first is sent first
                     break
             await asyncio.wrap_future(earlier)
         try:
             if (answer := await asyncio.wrap_future(sampling)) is None:
                 raise EpisodeOver("the step has been given up")
-            turn = Turn(ids, answer.ids.astype(np.int32), answer.logprobs, answer.routes)
+            turn.completion = Completion(*answer)
             with self._lock:
-                reply, malformed = self.history.read(context, turn, stops, ask.seed)
-                self._record(call := Call(turn, context, reply, malformed, answer.truncated, answer.versions))
-                self.truncated |= answer.truncated and ask.max_tokens == room
+                reply, malformed = self.history.read(context, turn, stops, turn.seed)
+                self._record(call := Call(turn, context, reply, malformed))
+                self.truncated |= call.truncated and turn.max_tokens == room
             return call
         finally:
             with self._lock:
@@ -179,14 +179,14 @@ class Chat:
             self._callers.add(asyncio.current_task())
         return min(left, setup.settings.max_turn_tokens or left)
 
-    def _ask(
+    def _turn(
         self,
         context: np.ndarray,
         messages: Messages,
         room: int,
         max_tokens: int | None,
         stops: tuple[str, ...],
-    ) -> Ask:
+    ) -> Turn:
         assert self._left is not None
         # From the call itself, so that neither a tool's speed nor the order of concurrent calls matters.
         digest = hashlib.sha256(
@@ -196,11 +196,12 @@ class Chat:
         seed = (int.from_bytes(digest[:8]) >> 2) + self._repeats[digest]
         spent = self.setup.max_response_tokens - self._left + self._unshared(context)
         tokens, all_stops = min(room, max_tokens or room), (*self.setup.stop, *stops)
-        known_routes = self._known_routes(context, messages)
-        return Ask(self._task.number, context, seed, tokens, all_stops, spent, self._begun == 1, known_routes)
+        return Turn(
+            context, Completion(), seed, tokens, all_stops, spent, self._known_tokens(context, messages)
+        )
 
-    def _known_routes(self, context: np.ndarray, messages: Messages) -> int:
-        """For how many tokens the last call has the routes, if it is sure to come first in the tree."""
+    def _known_tokens(self, context: np.ndarray, messages: Messages) -> int:
+        """For how many tokens the last call has columns, if it is sure to come first in the tree."""
         if not self.history.calls:
             return 0
         last = self.history.calls[-1]

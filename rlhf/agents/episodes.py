@@ -1,22 +1,17 @@
 """What the controller tells an agent's process, and what it gets back."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
-from rlhf.agents.tree import Tree, Turn, tree_of
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
 from rlhf.plugins.outages import Outage
 from rlhf.plugins.runner import Failure
-from rlhf.rewards.contracts import Conversation
 
 
 @dataclass(frozen=True)
@@ -32,9 +27,8 @@ class Setup:
     stop: tuple[str, ...]
     max_prompt_tokens: int  # of an episode's first call
     max_response_tokens: int
-    may_pause: bool = False  # in a model call, until a later round
+    may_pause: bool = False  # in a model call, until a later segment
     live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
-    address: str = ""  # the switchboard's
     vocab_size: int | None = None  # the tokens that the model embeds
     user: dict[str, Any] = field(default_factory=dict)
     # Each MCP server's schemas, once the first processes have listed them. A process that replaces one then
@@ -54,37 +48,11 @@ class Task:
     scripted: bool = False  # a script stands in for the model
 
 
-@dataclass(frozen=True)
-class Played:
-    tree: Tree | None  # an episode that is left out of the loss has none
-    conversation: Conversation
-    truncated: bool = False
-    counts: dict[str, float] = field(default_factory=dict)  # by the metric's name below `agent/`
-    versions: np.ndarray = field(default_factory=partial(np.empty, 0, np.int32))  # of its sampled tokens
-
-    @staticmethod
-    def left_out(failure: Failure) -> "Played":
-        """An episode that an outage has hit, or that failed before the model had a part in it."""
-        return Played(None, Conversation([], 0, [], grade=failure, is_final=True))
-
-    @staticmethod
-    def of(
-        turns: Sequence[Turn],
-        versions: Sequence[np.ndarray],
-        conversation: Conversation,
-        truncated: bool = False,
-        counts: Mapping[str, float] = {},
-    ) -> "Played":
-        apart = sum(len(turn.context) + len(turn.sampled) for turn in turns)
-        counts = {**counts, "turns": len(turns), "tokens_apart": apart}
-        return Played(tree_of(turns), conversation, truncated, counts, np.concatenate(versions))
-
-
 @dataclass(frozen=True, kw_only=True)
 class FailedEpisode(Failure):
     """The user's code has failed, and its process has lived to report the episode."""
 
-    played: Played
+    episode: Episode
 
 
 class StateLost(Outage):

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from models.errors import UserError
-from rlhf.agents.tree import Turn, shared_length
+from rlhf.agents.tree import shared_length
 from rlhf.chat.formats import MalformedCall
 from rlhf.chat.messages import Message, Messages, normalised, with_all_spellings
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Variables
+from rlhf.episode import Turn
 
 _MARK = "m7c1e09a4"  # stands for a reply's end, and survives any escaping
 
@@ -36,8 +37,10 @@ class Call(NamedTuple):
     context: Context
     reply: Message
     malformed: str | None  # why a tool call in the reply cannot be read
-    truncated: bool
-    versions: np.ndarray  # of the weights, for each sampled token
+
+    @property
+    def truncated(self) -> bool:
+        return self.turn.completion.truncated
 
 
 class History:

@@ -11,20 +11,22 @@ from typing import Any
 
 from models.errors import UserError
 from models.files.source import load_tokenizer
-from rlhf.agents.channel import Line
+from rlhf.agents.calls import Caller
 from rlhf.agents.chat import Chat, EpisodeOver
 from rlhf.agents.endpoint import Endpoint, exempt_loopback_from_proxies
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.loading import Environments
-from rlhf.agents.episodes import FailedEpisode, Played, Setup, StateLost, Task
+from rlhf.agents.episodes import FailedEpisode, Setup, StateLost, Task
 from rlhf.agents.loop import Loop
 from rlhf.agents.script import Script
 from rlhf.agents.timeouts import Timeout, awaited, exit_when_blocked, has_stuck_threads
 from rlhf.agents.tools.base import ToolContext
 from rlhf.agents.tools.loading import Toolbox
+from rlhf.agents.tree import episode_of
 from rlhf.chat.messages import Messages, normalised, text_of
 from rlhf.chat.renderer import Renderer
 from rlhf.data.columns import Row
+from rlhf.episode import Episode
 from rlhf.plugins.loading import Folder, file_of
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure, Plugin, retire
@@ -71,10 +73,10 @@ class Player:
         factories = settings.env and _loaded("agent.env", settings.env, folder, None)
         self._live_rewards = LiveRewards(setup.reward, setup.live_rewards, folder)
         self._environments = Environments(factories) if factories else None
-        self._line, self._endpoint = Line(setup.address), Endpoint(self._require_free_loop)
+        self._endpoint = Endpoint(self._require_free_loop)
         self._loop = asyncio.get_event_loop()
 
-    async def play(self, task: Task) -> Played | Failure:
+    async def play(self, task: Task) -> Episode | Failure:
         """An episode is blamed only for a failure that repeats."""
         outcome = await self._despite_outages(task)
         if isinstance(outcome, Failure) and not outcome.outage:
@@ -83,8 +85,8 @@ class Player:
             retire()
         return outcome
 
-    async def _despite_outages(self, task: Task) -> Played | Failure:
-        async def attempt_again() -> Played | Failure:
+    async def _despite_outages(self, task: Task) -> Episode | Failure:
+        async def attempt_again() -> Episode | Failure:
             try:
                 return await self._attempt(task)
             except StateLost as error:
@@ -96,8 +98,8 @@ class Player:
             retry_s = 0 if task.scripted else self._setup.reward.retry_s
             return await host("episodes").ask(attempt_again, retry_s)
 
-    async def _attempt(self, task: Task) -> Played | Failure:
-        sample = Script(self._renderer, task.prompt) if task.scripted else lambda ask, _: self._line.ask(ask)
+    async def _attempt(self, task: Task) -> Episode | Failure:
+        sample = Script(self._renderer, task.prompt) if task.scripted else Caller(task.number).send
         chat = Chat(self._renderer, self._setup, task, sample, self._endpoint.url_for)
         row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
         _current.set(chat)
@@ -115,15 +117,13 @@ class Player:
         failure = replace(failure, text=redacted(text_of(failure.text)))
         if failure.outage:
             return failure
-        played = (
-            _played(chat, None, grade=failure, is_final=True)
-            if chat.history.calls
-            else Played.left_out(failure)
-        )
-        return FailedEpisode(failure.text, failure.timed_out, played=played)
+        episode = Episode.left_out(task.prompt, failure)
+        if chat.history.calls:
+            episode = _episode(task, chat, None, grade=failure, is_final=True)
+        return FailedEpisode(failure.text, failure.timed_out, episode=episode)
 
     async def _require_free_loop(self, chat: Chat) -> None:
-        """A call that pauses while it holds the event loop would keep the round from ever ending."""
+        """A call that pauses while it holds the event loop would keep the segment from ever ending."""
         if not self._setup.may_pause:
             return
         turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
@@ -134,7 +134,7 @@ class Player:
                     "openai.AsyncOpenAI, or make the agent a plain `def`"
                 )
 
-    async def _own_loop(self, task: Task, chat: Chat, row: Row) -> Played:
+    async def _own_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
         assert self._function
         seen = 0
 
@@ -153,9 +153,9 @@ class Player:
                 raise
             value = None
         grade = None if value is None else verl_grade(value)
-        return _played(chat, None, grade=grade, is_final=grade is not None)
+        return _episode(task, chat, None, grade=grade, is_final=grade is not None)
 
-    async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Played:
+    async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
         timeout = Timeout(self._setup.settings.timeout_s)
         async with AsyncExitStack() as cleanup:
             environment = Environment(None, timeout)
@@ -166,27 +166,35 @@ class Player:
             await Loop(chat, context, self._toolbox.for_row(row), environment).play()
             reward = await environment.reward()
             grade: Grade | None = None if reward is None else (reward, {})
-            played = _played(chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)
+            episode = _episode(task, chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)
             if not (self._environments and self._setup.live_rewards):
-                return played
-            (sample,) = decode_samples([task.prompt], [played.conversation.ids], self._renderer.tokenizer)
-            sample = replace(sample, conversation=played.conversation)
+                return episode
+            talk = Conversation(episode.messages or [], episode.prompt_messages, list(episode.transcript))
+            (sample,) = decode_samples([task.prompt], [talk.ids], self._renderer.tokenizer)
+            sample = replace(
+                sample, conversation=replace(talk, grade=grade, tool_rewards=context.tool_rewards)
+            )
             grades = await self._live_rewards.grade(
                 sample, environment.instance, task.trainer_state, timeout.call
             )
-            return replace(played, conversation=replace(played.conversation, live_grades=grades))
+            return replace(episode, live_grades=grades)
 
 
-def _played(chat: Chat, messages: Messages | None, **outcome: Any) -> Played:
+def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) -> Episode:
     """`messages` are those of the built-in loop, which may go on after its last model call."""
     if not (calls := chat.calls_in_order()):
         raise UserError("the episode has called no model")
     said, ids = chat.history.transcript(calls)
-    prompt_messages = common_length([calls[0].context.messages, said])
-    conversation = Conversation(normalised(messages) if messages else said, prompt_messages, ids, **outcome)
-    turns, versions = [call.turn for call in calls], [call.versions for call in calls]
-    counts = {**chat.counts, "branches": len(chat.branches) - 1}
-    return Played.of(turns, versions, conversation, chat.truncated, counts)
+    return episode_of(
+        task.prompt,
+        [call.turn for call in calls],
+        {**chat.counts, "branches": len(chat.branches) - 1},
+        truncated=chat.truncated,
+        messages=normalised(messages) if messages else said,
+        prompt_messages=common_length([calls[0].context.messages, said]),
+        transcript=ids,
+        **outcome,
+    )
 
 
 def _waits_for_model(task: asyncio.Task | None) -> bool:

@@ -4,11 +4,11 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from rlhf.agents.channel import Ask
 from rlhf.chat.formats import Schemas
 from rlhf.chat.renderer import Renderer
 from rlhf.data.prompts import Prompt
-from workers.rollout.response import Response
+from rlhf.episode import Turn
+from workers.completion import Completion
 
 _EXAMPLES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
@@ -19,7 +19,7 @@ class Script:
     def __init__(self, renderer: Renderer, prompt: Prompt) -> None:
         self._renderer, self._prompt, self._has_called = renderer, prompt, False
 
-    def __call__(self, ask: Ask, tools: Schemas) -> Future[Response | None]:
+    def __call__(self, turn: Turn, tools: Schemas) -> Future[Completion]:
         text = "I do not know." if self._prompt.answer is None else str(self._prompt.answer)
         if tools and not self._has_called:
             function, self._has_called = tools[0].get("function", tools[0]), True
@@ -30,12 +30,12 @@ class Script:
             arguments = {name: _EXAMPLES.get(str(kind), "1") for name, kind in kinds.items()}
             call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
             text = (self._renderer.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
-            opened = self._renderer.decode(ask.context[:-4], ask.context[-4:]).rstrip().endswith("<think>")
+            opened = self._renderer.decode(turn.context[:-4], turn.context[-4:]).rstrip().endswith("<think>")
             text = f"</think>{text}" if opened and "</think>" not in text else text
         tokenizer, stop_ids = self._renderer.tokenizer, self._renderer.stop_ids
         end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])
         whole = self._renderer.encode_part(text) + end
-        ids = np.array(whole[: ask.max_tokens], np.int32)
-        future: Future[Response | None] = Future()
-        future.set_result(Response(ids, np.zeros(len(ids), np.float32), 0 * ids, True, len(ids) < len(whole)))
+        ids = np.array(whole[: turn.max_tokens], np.int32)
+        future: Future[Completion] = Future()
+        future.set_result(Completion(ids, {}, len(ids) < len(whole)))
         return future

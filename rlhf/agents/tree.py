@@ -1,35 +1,14 @@
 """An episode's model calls as one tree of tokens, in which what they share stands once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlhf.episode import Episode, Turn
 
-class Turn(NamedTuple):
-    """One model call."""
-
-    context: np.ndarray
-    sampled: np.ndarray
-    logprobs: np.ndarray
-    routes: np.ndarray | None = None  # of the tokens before its last, as far back as no earlier call has them
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return np.concatenate([self.context, self.sampled])
-
-
-@dataclass(frozen=True)
-class Tree:
-    """Each array has an entry for every token. The first call's context comes first."""
-
-    ids: np.ndarray
-    mask: np.ndarray  # whether the policy sampled it
-    after: np.ndarray  # the index of the token that it follows, or -1
-    logprobs: np.ndarray  # the sampler's, and 0 where nothing was sampled
-    prompt_length: int  # of the first call's context
-    routes: np.ndarray | None = None  # those of a token that nothing follows have no meaning
+if TYPE_CHECKING:
+    from rlhf.data.prompts import Prompt
 
 
 def shared_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -60,34 +39,50 @@ class Branches:
         self._tokens, self._calls = others | {self._calls: new}, self._calls + 1
 
 
-def tree_of(turns: Sequence[Turn]) -> Tree:
-    """Contexts join the tree where they part from it. Sampled tokens never merge: each is a sample."""
-    ids: list[int] = []
-    after, sampled_at = [], []
-    paths: list[np.ndarray] = []  # for each call, where its tokens are in the tree
-    branches = Branches()
+def episode_of(
+    prompt: "Prompt", turns: Sequence[Turn], counts: Mapping[str, float] = {}, **fields: Any
+) -> Episode:
+    """The ended episode of these turns, with any further `fields` of an `Episode`.
+
+    Contexts join the tree where they part from it. Sampled tokens never merge: each is a sample.
+    """
+    paths: list[np.ndarray] = []  # for each turn, where its tokens are in the tree
+    ids, after, branches, size = [], [], Branches(), 0
     for turn in turns:
         shared, owner = branches.shared_start(turn.context)
         branches.add(turn)
-        new = turn.tokens[shared:].tolist()
+        ids.append(new := turn.tokens[shared:])
         above = paths[owner][:shared] if shared else np.empty(0, int)
-        paths.append(path := np.concatenate([above, np.arange(len(ids), len(ids) + len(new))]))
+        paths.append(path := np.concatenate([above, np.arange(size, size + len(new))]))
         after.append(np.concatenate([[-1], path])[shared:-1])
-        sampled_at.append(path[len(turn.context) :])
-        ids += new
-    mask, logprobs = np.zeros(len(ids), bool), np.zeros(len(ids), np.float32)
-    mask[np.concatenate(sampled_at)] = True
-    logprobs[mask] = np.concatenate([turn.logprobs for turn in turns])
-    columns = np.array(ids, np.int32), mask, np.concatenate(after).astype(np.int32), logprobs
-    return Tree(*columns, len(turns[0].context), _routes(turns, paths, len(ids)))
+        size += len(new)
+    mask, start = np.zeros(size, bool), len(turns[0].context)
+    for turn, path in zip(turns, paths, strict=True):
+        mask[path[len(turn.context) :]] = True
+    names = dict.fromkeys(name for turn in turns for name in turn.completion.columns)
+    return Episode(
+        prompt,
+        has_ended=True,
+        context=turns[0].context,
+        ids=np.concatenate(ids)[start:].astype(np.int32),
+        columns={name: _column(name, turns, paths, size) for name in names},
+        mask=mask[start:],
+        after=np.concatenate(after)[start:].astype(np.int32),
+        counts={**counts, "turns": len(turns), "tokens_apart": sum(map(len, paths))},
+        **fields,
+    )
 
 
-def _routes(turns: Sequence[Turn], paths: list[np.ndarray], tokens: int) -> np.ndarray | None:
-    """Each token's experts, from the first call that had it as an input."""
-    known = [(turn.routes, path) for turn, path in zip(turns, paths, strict=True) if turn.routes is not None]
-    if not known:
-        return None
-    routes = np.zeros_like(known[0][0], shape=(tokens, *known[0][0].shape[1:]))
-    for own, path in reversed(known):
-        routes[path[-1 - len(own) : -1]] = own
-    return routes
+def _column(name: str, turns: Sequence[Turn], paths: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """The turns' entries at their places in the tree, and 0 elsewhere. It covers the context if one does."""
+    having = [(x, path) for x, path in zip(turns, paths, strict=True) if name in x.completion.columns]
+    like = having[0][0].completion.columns[name]
+    column, start = np.zeros_like(like, shape=(size, *like.shape[1:])), len(turns[0].context)
+    # The first turn that had a token as an input decides its entry. A turn's last token is no input of it.
+    for turn, path in having:
+        column[path[-1]] = turn.completion.columns[name][-1]
+    for turn, path in reversed(having):
+        own = turn.completion.columns[name]
+        column[path[-len(own) : -1]] = own[:-1]
+        start = 0 if len(own) > len(turn.sampled) else start
+    return column[start:]

@@ -14,10 +14,12 @@ from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
+from rlhf.episode import Group
 from rlhf.job import Job
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.summary import show_scores
-from rlhf.rollout.episode import batch_of_trees
+from rlhf.rollout.batching import batch_of
+from rlhf.rollout.scoring import conversation_of
 from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
@@ -62,29 +64,30 @@ def check(config: Config) -> None:
 def _show_an_episode(job: Job) -> None:
     assert job.agents
     prompt, tokenizer = job.prompts[0], job.policy.tokenizer
-    played = job.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
-    if isinstance(grade := played.conversation.grade, Failure):
-        raise UserError(f"the agent fails on {prompt.where}: {grade.text}")
-    assert played.tree
+    episode = job.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
+    if isinstance(episode.grade, Failure):
+        raise UserError(f"the agent fails on {prompt.where}: {episode.grade.text}")
     console.say(
         "\nAn episode with a script as the model, which calls the first tool and gives the row's answer.",
         "bold",
     )
     console.say("Its tokens, with those that would be trained on in \u27e6brackets\u27e7:", "bold")
-    tree = played.tree
+    group = Group(prompt, job.sampling, 0, 0)
+    group.episodes = [episode]
+    batch, start = batch_of([group]), len(episode.context)
+    ids, mask = [*episode.context, *episode.ids], [False] * start + batch["mask"].tolist()
     pieces: list[str] = []
-    for ancestors, run in runs_of(0, len(tree.ids), tree.after):
+    for ancestors, run in runs_of(0, len(ids), np.append(np.arange(-1, start - 1), batch["after"])):
         pieces.append(f"\n[a branch after token {len(ancestors)}]\n" if pieces else "")
-        for trained, indices in groupby(run, tree.mask.__getitem__):
-            text = tokenizer.decode(tree.ids[list(indices)].tolist())
+        for trained, indices in groupby(run, mask.__getitem__):
+            text = tokenizer.decode([int(ids[at]) for at in indices])
             pieces.append(f"\u27e6{text}\u27e7" if trained else text)
     console.say("".join(pieces))
-    batch = batch_of_trees([tree], [0]).with_per_response(truncated=torch.tensor([played.truncated]))
-    if not (job.rewards.functions or played.conversation.grade):
+    if not (job.rewards.functions or episode.grade):
         if job.config.reward.model:
             return
         raise UserError("the episode has no reward. Let the agent give one, or set reward.fn")
-    scores = job.rewards.score([prompt], batch, 0, None, conversations={0: played.conversation})
+    scores = job.rewards.score([prompt], batch, 0, None, conversations={0: conversation_of(episode)})
     require_a_score(scores, job.config.reward)
     show_scores([prompt.where], scores)
 

@@ -6,8 +6,11 @@ from models.errors import UserError
 from rlhf import console
 from rlhf.config.schemas import EvalConfig
 from rlhf.job import Job
-from rlhf.rollout.stream import RolloutStream
+from rlhf.rollout import evaluation
+from rlhf.rollout.batching import batch_of
+from rlhf.rollout.scoring import scores_of
 from rlhf.runs.files import read_metrics
+from rlhf.runs.samples import sample_rows
 from rlhf.session import Session
 
 
@@ -20,14 +23,13 @@ def evaluate(config: EvalConfig) -> Path:
         if read_metrics(folder.path) or folder.checkpoints.exists():
             raise UserError(f"run.dir: {folder.home} holds results already; choose another folder")
         with session.workers() as workers, console.working(f"Answering {len(prompts):,} prompts"):
-            rollouts = RolloutStream(job, workers)
-            batch, scores, metrics = rollouts.evaluate(prompts, 0)
-        batch = batch.with_per_response(raw_reward=scores.reward)
+            groups, metrics = evaluation.evaluate(job, workers, prompts, 0)
+        batch = batch_of(groups)
         folder.write_config(config)
         folder.rewind(0)
-        folder.record(0, metrics, rollouts.rows(prompts, batch, len(batch)))
+        folder.record(0, metrics, sample_rows(batch, job.policy.tokenizer, len(batch)))
     for name, value in metrics.items():
         console.say(f"{name}  {value:.4g}")
     console.say(f"The responses are in {folder.home / 'samples' / 'step_0.jsonl'}")
-    job.rewards.check(scores, 0)
+    job.rewards.check(scores_of(batch.episodes), 0)
     return folder.home

@@ -1,34 +1,58 @@
-"""What a step's samples were like, as metrics."""
+"""What a step's episodes were like, as metrics. Each group is given as the list of its episodes."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
-from rlhf.algorithms.algorithm import informative
-from rlhf.rollout.episode import Episode
+from rlhf.episode import Episode
+from rlhf.job import Job
+from rlhf.rewards.summary import reward_metrics, source_metrics
+from rlhf.rollout.batching import shared_context
+from rlhf.rollout.scoring import scores_of
 from workers.batch import Batch
 
 _ALWAYS_SHOWN = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "malformed_calls", "unknown_tools")
 
+type Groups = Sequence[Sequence[Episode]]
 
-def response_metrics(batch: Batch) -> dict[str, float]:
-    if len(batch) > len(batch.prompt_lengths):
-        equal_groups = 1 - informative(batch).float().mean().item()
-    else:  # lone samples are only compared across the step
-        rewards = batch["unshaped_reward"]
-        equal_groups = float(len(rewards[rewards.isfinite()].unique()) < 2)
-    sampled = int(batch["mask"].sum()) if "mask" in batch else len(batch.response_ids)
+
+def step_metrics(job: Job, groups: Groups) -> dict[str, float]:
+    """Those of a step's scored episodes. A job without rewards has none about rewards."""
+    episodes = [episode for group in groups for episode in group]
+    metrics = response_metrics(episodes) | agent_metrics(groups)
+    is_mixed = len(job.prompts.sources) > 1
+    if job.rewards.absent:
+        sources = Counter(each.prompt.source for each in episodes if is_mixed and each.prompt.source)
+        return metrics | {f"source/{name}/share": count / len(episodes) for name, count in sources.items()}
+    compared = groups if len(episodes) > len(groups) else [episodes]  # lone samples only across the step
+    scores = scores_of(episodes)
+    metrics = reward_metrics(scores) | metrics
+    metrics["reward/equal_groups"] = sum(not is_informative(each) for each in compared) / len(compared)
+    if is_mixed:
+        metrics |= source_metrics([each.prompt for each in episodes], torch.arange(len(episodes)), scores)
+    return metrics
+
+
+def is_informative(episodes: Sequence[Episode]) -> bool:
+    """Whether those that are scored differ in their rewards before any shaping."""
+    return len({x.score.unshaped for x in episodes if x.score and math.isfinite(x.score.unshaped)}) > 1
+
+
+def response_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    sampled = sum(len(each.ids) if each.mask is None else int(each.mask.sum()) for each in episodes)
     return {
-        "response/mean_tokens": sampled / len(batch),
-        "response/truncated": batch["truncated"].float().mean().item(),
-        "reward/equal_groups": equal_groups,
+        "response/mean_tokens": sampled / len(episodes),
+        "response/truncated": sum(each.truncated for each in episodes) / len(episodes),
     }
 
 
-def staleness_metrics(episodes: Sequence[Episode], step: int) -> dict[str, float]:
+def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
     """By how many steps the weights that sampled a token are behind those that this step begins with."""
-    versions = np.concatenate([np.empty(0, np.int32), *(each.versions for each in episodes)])
+    versions = batch["versions"].numpy() if len(batch) else np.empty(0)
+    versions = versions[batch["sampled"].numpy()] if "sampled" in batch else versions
     if not len(versions):
         return {}
     newest = step - 1
@@ -38,20 +62,25 @@ def staleness_metrics(episodes: Sequence[Episode], step: int) -> dict[str, float
     }
 
 
-def agent_metrics(episodes: Sequence[Episode], batch: Batch) -> dict[str, float]:
-    """Means for an episode, and a tool's seconds for one call. None without an agent."""
-    if not (played := [each.played for each in episodes if each.played]):
+def agent_metrics(groups: Groups) -> dict[str, float]:
+    """Means for an episode, and a tool's seconds for one call. There are none without an agent."""
+    if not (episodes := [each for group in groups for each in group if each.messages is not None]):
         return {}
     sums: Counter[str] = Counter(dict.fromkeys(_ALWAYS_SHOWN, 0))
-    for each in played:
+    for each in episodes:
         sums.update(each.counts)
-    apart, computed = sums.pop("tokens_apart", 0), len(batch.prompt_ids) + len(batch.response_ids)
-    finished = sum(each.tree is not None for each in played)
-    failed = sum(bool(each.failures) for each in episodes)
+    finished = sum(len(each.context) > 0 for each in episodes)
+    apart, computed = sums.pop("tokens_apart", 0), sum(map(_tokens_in_batch, groups))
     means = {
         name: total
         / (sums[name.removesuffix("seconds") + "calls"] if name.endswith("/seconds") else max(finished, 1))
         for name, total in sums.items()
     }
-    means |= {"failed": failed, "tokens_saved": max(1 - computed / max(apart, 1), 0)}
+    means["failed"] = sum(bool(each.agent_failures) for each in episodes)
+    means["tokens_saved"] = max(1 - computed / max(apart, 1), 0)
     return {f"agent/{name}": value for name, value in means.items()}
+
+
+def _tokens_in_batch(group: Sequence[Episode]) -> int:
+    shared = len(shared_context(group))
+    return shared + sum(max(len(each.context) - shared, 0) + len(each.ids) for each in group)

@@ -2,73 +2,52 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rlhf.console import printable
 from rlhf.data.nested import each_text
-from rlhf.data.prompts import Prompt
-from rlhf.plugins.runner import Failure
-from rlhf.rewards.contracts import Conversation
 from rlhf.runs.files import by_step, json_line
 from rlhf.secrets import redacted
 from workers.batch import Batch
 
 # the name in the file -> the batch's column
 _PER_TOKEN = {"logprobs": "sampler_logprobs", "advantages": "advantages", "values": "values"}
+_PER_TOKEN |= {"versions": "versions", "after": "after"}
 
 
-def sample_rows(
-    prompts: Sequence[Prompt],
-    batch: Batch,
-    tokenizer: Any,
-    count: int,
-    versions: Sequence[np.ndarray],
-    failures: Sequence[Failure | None],
-    conversations: Mapping[int, Conversation] = {},
-) -> list[dict[str, Any]]:
-    """The batch's first responses. `raw_reward` is their reward before normalisation and any KL penalty.
-
-    `versions` has, for each response, those of its sampled tokens.
-    """
-    rows = []
-    stop, prompt_ids = 0, batch.prompts()
-    for index in range(min(count, len(batch))):
+def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]]:
+    """The batch's first episodes. `raw_reward` is their reward before normalisation and any KL penalty."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    rows, stop, prompts = [], 0, batch.prompts()
+    for index, episode in enumerate(batch.episodes[:count]):
         start, stop = stop, stop + int(batch.response_lengths[index])
-        prompt, ids = prompts[int(batch.group[index])], batch.response_ids[start:stop].tolist()
-        reward = float(batch["raw_reward"][index])
-        talk = conversations.get(index)
-        rows.append(
-            {
-                "prompt": prompt.text,
-                "response": tokenizer.decode(
-                    talk.ids if talk else ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-                ),
-                "row": printable(prompt.where),
-                "prompt_ids": prompt_ids[int(batch.group[index])].tolist(),
-                "response_ids": ids,
-                "reward": None if math.isnan(reward) else reward,
-                "truncated": bool(batch["truncated"][index]),
-                **{name: batch[key][start:stop].tolist() for name, key in _PER_TOKEN.items() if key in batch},
-                "versions": versions[index].tolist(),
-            }
-        )
-        if failure := failures[index]:
-            rows[-1] |= {"failure": "outage" if failure.outage else "code", "error": _writable(failure.text)}
-        if talk:
-            rows[-1]["response"] = redacted(rows[-1]["response"])  # it has the tools' results
-            rows[-1]["messages"] = each_text(talk.messages, _writable)
-            rows[-1]["prompt_messages"] = talk.prompt_messages
-            whole = tokenizer.decode(rows[-1]["prompt_ids"] + ids, clean_up_tokenization_spaces=False)
-            rows[-1] |= {"masked": True} if redacted(whole) != whole else {}  # so no reader shows the ids
-            rows[-1] |= {"tool_rewards": talk.tool_rewards} if talk.tool_rewards else {}
-            mask, in_tree = batch["sampled"][start:stop].numpy(), np.zeros(len(ids), int)
-            in_tree[mask] = versions[index]
-            rows[-1] |= {"mask": mask.astype(int).tolist(), "after": batch["after"][start:stop].tolist()}
-            rows[-1]["versions"] = in_tree.tolist()
+        if episode is None:  # the user has made this response
+            continue
+        prompt_ids, ids = prompts[int(batch.group[index])].tolist(), batch.response_ids[start:stop].tolist()
+        reward, is_agents = float(batch["raw_reward"][index]), episode.messages is not None
+        row = {
+            "prompt": episode.prompt.text,
+            "response": decode(episode.transcript if is_agents else ids, skip_special_tokens=True),
+            "row": printable(episode.prompt.where),
+            "prompt_ids": prompt_ids,
+            "response_ids": ids,
+            "reward": None if math.isnan(reward) else reward,
+            "truncated": bool(batch["truncated"][index]),
+            **{name: batch[key][start:stop].tolist() for name, key in _PER_TOKEN.items() if key in batch},
+        }
+        if failure := episode.score and episode.score.failure:
+            row |= {"failure": "outage" if failure.outage else "code", "error": _writable(failure.text)}
+        if is_agents:
+            row["response"] = redacted(row["response"])  # it has the tools' results
+            row["messages"] = each_text(episode.messages, _writable)
+            row["prompt_messages"] = episode.prompt_messages
+            row["mask"] = batch["sampled"][start:stop].int().tolist()
+            whole = decode(prompt_ids + ids)
+            row |= {"masked": True} if redacted(whole) != whole else {}  # so no reader shows the ids
+            row |= {"tool_rewards": episode.tool_rewards} if episode.tool_rewards else {}
+        rows.append(row)
     return rows
 
 

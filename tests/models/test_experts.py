@@ -142,7 +142,9 @@ def logprob_sum(outputs, batch):
 def sample_and_replay(role):
     """With the engine's experts divided too. The second batch has routes that no router chose."""
     from rlhf.data.prompts import Prompt
-    from rlhf.rollout.episode import Group, batch_of
+    from rlhf.episode import Group, Turn, episodes_of
+    from rlhf.rollout.batching import batch_of
+    from rlhf.rollout.scheduler import request_for
     from workers.launch import build_rank
     from workers.weight_sync import load_engine
 
@@ -154,15 +156,13 @@ def sample_and_replay(role):
     load_engine(worker, engine, 0)
     sampling = Sampling(2, 7, (), updates.TEMPERATURE)
     groups = [Group(Prompt(ids, ""), sampling, 10 * at, 1) for at, ids in enumerate(updates.PROMPTS)]
+    turns = [Turn(x.prompt.ids, seed=x.seed + at, max_tokens=7) for x in groups for at in range(2)]
     for _ in range(2):  # segments
-        places = [(group, at) for group in groups for at in group.unfinished]
-        requests = [
-            x.episodes[at].request(n, x.prompt.ids, x.seed + at, sampling, 4)
-            for n, (x, at) in enumerate(places)
-        ]
-        for segment in engine.advance(requests, steps=100):
-            group, at = places[segment.number]
-            group.episodes[at] = group.episodes[at].extended(segment, 0, sampling.max_tokens)
+        requests = [request_for(turn, sampling, 4, at) for at, turn in enumerate(turns)]
+        for at, completion in engine.advance(requests, steps=100):
+            turns[at].completion = turns[at].completion.extended(completion)
+    for episode, turn in zip(episodes_of(groups), turns, strict=True):
+        episode.end_with(turn)
     sampled = batch_of(groups)
     sampled = sampled.with_per_token(first=torch.linspace(-1, 1, len(sampled.response_ids)) / 10)
     shifted = replace(sampled, per_prompt_token={"routes": (sampled.per_prompt_token["routes"] + 1) % 7})

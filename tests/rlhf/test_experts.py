@@ -6,9 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import UserError, export, load_config
-from rlhf.agents.tree import Turn, tree_of
 from rlhf.job import Job
-from rlhf.rollout.episode import batch_of_trees
+from tests.episodes import batch_of_turns, turn_of
 from tests.runs import assert_same_steps
 from tests.tiny import read_jsonl, write_multimodal_model
 
@@ -39,11 +38,11 @@ def test_replay_needs_experts(task):
 
 def test_a_trees_token_has_the_routes_of_the_first_call_that_read_it():
     def turn(context, sampled, *routes):
-        return Turn(context, sampled, np.zeros(len(sampled)), np.array(routes, np.uint8)[:, None, None])
+        return turn_of(context, sampled, routes=np.array([*routes, 0], np.uint8)[:, None, None])
 
     # The second call extends the first, and was given only new routes. The third branches after token 1.
     turns = [turn([7, 8], [9, 10], 1, 2, 3), turn([7, 8, 9, 10, 11], [12], 4, 5), turn([7, 20], [21], 91, 6)]
-    batch = batch_of_trees([tree_of(turns), tree_of([turn([7, 8], [30, 31], 92, 93, 7)])], [0, 0])
+    batch = batch_of_turns([turns, [turn([7, 8], [30, 31], 92, 93, 7)]])
     assert batch.per_prompt_token["routes"].flatten().tolist() == [1, 2]
     assert batch.response_ids.tolist() == [9, 10, 11, 12, 20, 21, 30, 31]
     assert batch["routes"].flatten().tolist() == [3, 4, 5, 0, 6, 0, 7, 0]

@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from models.errors import UserError
+from rlhf.episode import Turn
+from rlhf.rollout import scheduler
 from tests import oracle, sampling
 from tests.ranks import on_ranks
 from tests.sampling import PROMPT, SAMPLING, gaps, surprise
 from tests.tiny import VOCAB
 from tests.updates import generate
 from workers.batch import Batch
-from workers.rollout import response
 from workers.rollout.speculation import speculative_config
 from workers.settings import RolloutSettings
 from workers.spec import Request, Sampling
@@ -29,15 +30,14 @@ DRAFTS = ["ngram", "medusa", "eagle"]
 
 def in_segments(engine, length=8, tokens=1):
     """Samples that are resumed after every token."""
-    responses, limit = [response.Response()] * 128, replace(SAMPLING, max_tokens=length)
-    while waiting := [at for at, each in enumerate(responses) if not each.has_ended]:
-        requests = [responses[at].request(at, PROMPT, at, limit, tokens) for at in waiting]
-        for segment in engine.advance(requests, steps=1000):
-            responses[segment.number] = responses[segment.number].extended(segment, 0, length)
-    batch = Batch.of([PROMPT], [each.ids for each in responses], [0] * len(responses))
-    return batch.with_per_token(
-        sampler_logprobs=torch.from_numpy(np.concatenate([each.logprobs for each in responses]))
-    )
+    turns = [Turn(np.array(PROMPT), seed=seed, max_tokens=length) for seed in range(128)]
+    while waiting := [at for at, each in enumerate(turns) if not each.has_ended]:
+        requests = [scheduler.request_for(turns[at], SAMPLING, tokens, at) for at in waiting]
+        for at, completion in engine.advance(requests, steps=1000):
+            turns[at].completion = turns[at].completion.extended(completion)
+    logprobs = np.concatenate([each.completion.columns["sampler_logprobs"] for each in turns])
+    batch = Batch.of([PROMPT], [each.sampled for each in turns], [0] * len(turns))
+    return batch.with_per_token(sampler_logprobs=torch.from_numpy(logprobs))
 
 
 def beside_a_longer_request(config, folder):
@@ -50,7 +50,7 @@ def beside_a_longer_request(config, folder):
     own = Request(0, [9, 8, 9, 8, 7, 7, 7], 0, Sampling(16, 16, (), temperature=1.0))
     longer = Request(100, [7, 8, 9, 10] * 6, 100, own.sampling)
     return [
-        {each.number: each.ids.tolist() for each in engine.advance(requests, 1000) if each.number < 100}
+        {number: each.ids.tolist() for number, each in engine.advance(requests, 1000) if number < 100}
         for requests in ([own], [own, longer])
     ]
 
@@ -98,7 +98,7 @@ def experiments(config, folders, drafts, flat):
     engine.load(sampling.through_one_buffer(flat))
     engine.wake(0)
     results = {"segments": in_segments(engine)}
-    with patch.object(response, "seed_of", lambda seed, sampled: seed):
+    with patch.object(scheduler, "seed_of", lambda seed, sampled: seed):
         results["first seed"] = in_segments(engine)
     results["company"] = beside_a_longer_request(config, folders[0])
     for name, draft in drafts.items():

@@ -22,8 +22,9 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.request import RequestStatus
 
+from workers.completion import Completion
 from workers.rollout.stop import StopStrings
-from workers.spec import Completion, Request
+from workers.spec import Request
 
 
 class Core:
@@ -45,22 +46,23 @@ class Core:
     def add(self, request: Request, prefix: Tensor | None) -> None:
         """`prefix` is a soft prompt."""
         gc.disable()  # until the last response has ended
-        inputs = _inputs(request.prompt, prefix)
+        prompt = np.asarray(request.prompt).tolist()
+        inputs = _inputs(prompt, prefix)
         for index in range(request.sampling.samples):
             # Never the same twice: vLLM may remember where an ended request had its recurrent state.
             name = f"{request.number + index}/{next(self._admitted)}"
             self._responses[name] = ([], [], [])
             if request.sampling.stop:
                 self._stop_strings[name] = StopStrings(
-                    self._tokenizer(), request.sampling.stop, request.prompt, request.sampled
+                    self._tokenizer(), request.sampling.stop, prompt, request.sampled
                 )
             _submit(self._llm, name, inputs, request.seed + index, request)
 
-    def advance(self, steps: int) -> list[Completion]:
+    def advance(self, steps: int) -> dict[int, Completion]:
         """Make up to so many steps, or all that remain once no response does. Returns those that ended."""
-        ended: list[Completion] = []
+        ended: dict[int, Completion] = {}
         while (steps > 0 or not self._responses) and self._has_work():
-            ended += self._step()
+            ended.update(self._step())
             steps -= 1
         if not self._responses:
             gc.enable()
@@ -75,7 +77,7 @@ class Core:
     def _has_work(self) -> bool:
         return bool(self._core.scheduler.has_requests() or self._core.batch_queue)
 
-    def _step(self) -> Iterator[Completion]:
+    def _step(self) -> Iterator[tuple[int, Completion]]:
         outputs = self._client.get_output().outputs
         self.steps += bool(outputs)
         for output in outputs:
@@ -99,14 +101,18 @@ class Core:
                 raise RuntimeError(f"vLLM ended a response with the reason {reason}")
             del self._responses[name]
             self._stop_strings.pop(name, None)
-            number = int(name.partition("/")[0])
-            arrays = np.array(ids, np.int32), np.array(logprobs, np.float32)
-            yield Completion(number, *arrays, reason == FinishReason.LENGTH, _joined_routes(routes))
+            columns = {"sampler_logprobs": np.array(logprobs, np.float32)}
+            columns |= {"routes": _joined_routes(routes)} if routes else {}
+            completion = Completion(np.array(ids, np.int32), columns, reason == FinishReason.LENGTH)
+            yield int(name.partition("/")[0]), completion
 
 
-def _joined_routes(parts: list[np.ndarray]) -> np.ndarray | None:
-    if not parts:
-        return None
+def _joined_routes(parts: list[np.ndarray]) -> np.ndarray:
+    """The experts that each token had in each layer, as (tokens, layers, chosen).
+
+    The last token has not been an input. It gets zeros, which change no log-prob that counts.
+    """
+    parts = [*parts, np.zeros_like(parts[0], shape=(1, *parts[0].shape[1:]))]
     return np.concatenate(parts, dtype=np.uint8 if parts[0].itemsize == 1 else np.int16)  # torch lacks uint16
 
 
@@ -212,7 +218,7 @@ def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, asked: Reque
         detokenize=False,
         ignore_eos=True,  # the stop ids are the only definition of an end
         skip_clone=True,
-        routed_experts_prompt_start=asked.known_routes,
+        routed_experts_prompt_start=asked.known_tokens,
     )
     request = llm.llm_engine.input_processor.process_inputs(
         name, inputs, parameters, supported_tasks=("generate",)

@@ -13,12 +13,13 @@ from vllm import LLM
 
 from models.files.adapters import SOFT_PROMPT
 from models.parallel.regions import Bucket, Part, Regions
+from workers.completion import Completions
 from workers.rollout.architectures import engine_names, register_model_class
 from workers.rollout.arguments import engine_arguments
 from workers.rollout.core import Core, derive_weights, draft_tensors, loose_tensors, quantising
 from workers.rollout.reads import Reads
 from workers.settings import RolloutSettings
-from workers.spec import Completions, Request
+from workers.spec import Request
 
 
 class Engine:

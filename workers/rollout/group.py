@@ -3,18 +3,18 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, pairwise
+from itertools import pairwise
 from statistics import fmean
 
 from workers.balance import spread_evenly
 from workers.cluster import process
 from workers.cluster.actors import Actors, Pending
-from workers.spec import Completions, Request
+from workers.completion import Completions
+from workers.spec import Request
 
 DECODE_STEPS = 16  # in one call, after which the responses that have ended go to the controller
 _CALLS_AHEAD = 2  # an engine has its next call already when it ends one, so it never waits for the controller
 _DECODED_FOR_EACH_PREFILLED = 16  # tokens that may be decoded, for each that a further engine must prefill
-sample_numbers = count()  # no two samples of a process have the same
 
 
 @dataclass

@@ -15,7 +15,7 @@ from rlhf.agents.episodes import Setup, Task
 from rlhf.chat.renderer import Renderer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
-from workers.rollout.response import Response
+from workers.completion import Completion
 
 END = "<|end|>"
 SPECIAL = ["<|start|>", END, "<|user|>", "<|assistant|>", "<|observation|>"]
@@ -72,8 +72,8 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **se
         asks.append(ask)
         reply, future = next(replies), Future()
         whole = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
-        ids = np.array(whole[: ask.max_tokens])
-        response = Response(ids, -np.arange(1.0, len(ids) + 1), 0 * ids, True, len(ids) < len(whole))
+        ids = np.array(whole[: ask.max_tokens], np.int32)
+        response = Completion(ids, {"sampler_logprobs": -np.arange(1.0, len(ids) + 1)}, len(ids) < len(whole))
         asyncio.get_running_loop().call_later(delay_s, future.set_result, response)
         return future
 

@@ -13,9 +13,10 @@ import torch
 from models.errors import UserError
 from rlhf.agents import tree as trees
 from rlhf.agents.chat import EMPTY_REPLIES, EpisodeOver
-from rlhf.agents.tree import Turn, tree_of
+from rlhf.agents.tree import episode_of
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.algorithm import AlgorithmSettings
+from tests.episodes import PROMPT, turn_of
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import (
     CHATML,
@@ -44,10 +45,15 @@ def find(who: str):
     """
 
 
+def tree_of(turns):
+    return episode_of(PROMPT, turns)
+
+
 def marked(chat, tokenizer=TOKENIZER):
     """The episode's tree as text: trained tokens in brackets, and `^N` before one that follows token N."""
-    tree, text = tree_of(turns_of(chat)), ""
-    for index, (token, trained, after) in enumerate(zip(tree.ids, tree.mask, tree.after, strict=True)):
+    tree = tree_of(turns_of(chat))
+    text, tokens = tokenizer.decode(tree.context), zip(tree.ids, tree.mask, tree.after, strict=True)
+    for index, (token, trained, after) in enumerate(tokens, len(tree.context)):
         piece = tokenizer.decode([token])
         text += (f"^{after}" if after != index - 1 else "") + (f"[{piece}]" if trained else piece)
     return text.replace("][", "")
@@ -134,7 +140,8 @@ def test_history_keeps_the_sampled_ids_where_its_text_would_give_fewer():
     assert second.context[: len(first.context) + 3].tolist() == [*first.context, *sampled]
     tree = tree_of(turns_of(chat))
     assert tree.ids[tree.mask].tolist() == [*sampled, *second.sampled]
-    assert tree.logprobs[tree.mask].tolist() == [-1, -2, -3, -1, -2] and not tree.logprobs[~tree.mask].any()
+    logprobs = tree.columns["sampler_logprobs"]
+    assert logprobs[tree.mask].tolist() == [-1, -2, -3, -1, -2] and not logprobs[~tree.mask].any()
 
 
 def test_dropped_reasoning_makes_a_branch():
@@ -237,7 +244,7 @@ def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
         messages += [ask(chat, messages), user("?")]
     # 22 tokens lie between two replies, which leaves the second 40 - 12 - 22.
     assert [len(each["content"]) for each in messages[1::2]] == [12, 6, 0]
-    assert len(tree_of(turns_of(chat)).ids) == len(turns_of(chat)[0].context) + 40 and chat.truncated
+    assert len(tree_of(turns_of(chat)).ids) == 40 and chat.truncated
 
     chat = scripted_chat(TOKENIZER, ["x" + END] * 9, max_turns=2)
     replies = [ask(chat, ASKED)["content"] for _ in range(2 + EMPTY_REPLIES)]
@@ -313,10 +320,10 @@ def test_a_call_of_an_agent_that_appends_is_compared_with_one_earlier_call(monke
 
 def test_a_worked_tree():
     calls = [([1, 2], [3, 4]), ([1, 2, 3, 5], [6]), ([1, 2], [3]), ([7], [8])]
-    tree = tree_of([Turn(context, sampled, np.zeros(len(sampled))) for context, sampled in calls])
-    assert tree.ids.tolist() == [1, 2, 3, 4, 5, 6, 3, 7, 8]
-    assert tree.mask.tolist() == [0, 0, 1, 1, 0, 1, 1, 0, 1]
-    assert tree.after.tolist() == [-1, 0, 1, 2, 2, 4, 1, -1, 7]
+    tree = tree_of([turn_of(context, sampled) for context, sampled in calls])
+    assert tree.context.tolist() == [1, 2] and tree.ids.tolist() == [3, 4, 5, 6, 3, 7, 8]
+    assert tree.mask.tolist() == [1, 1, 0, 1, 1, 0, 1]
+    assert tree.after.tolist() == [1, 2, 2, 4, 1, -1, 7]
 
 
 def test_returns_skip_observations_and_the_reward_goes_on_the_last_sampled_token():

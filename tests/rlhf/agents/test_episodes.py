@@ -17,12 +17,13 @@ import pytest
 import rlhf
 from rlhf.agents.tools.mcp_config import servers_in
 from rlhf.cli import main
+from rlhf.episode import episodes_of
 from rlhf.job import Job
-from rlhf.rollout.stream import RolloutStream
+from rlhf.rollout.evaluation import evaluate
+from tests.fake_workers import FakeWorkers
 from tests.rlhf.agents.scripts import END, byte_tokenizer, call_of
 from tests.rlhf.agents.tool_server import ToolServer
 from tests.tiny import write_jsonl, write_tiny_model
-from workers.spec import Completion, Completions
 
 pytestmark = pytest.mark.slow
 
@@ -31,25 +32,16 @@ TOKENIZER = byte_tokenizer()
 KEY = "marker0123456789"
 
 
-class ScriptedEngines:
+def scripted(scripts, requests):
     """An episode's prompt names its script, and its nth call gets the nth reply."""
 
-    def __init__(self, scripts):
-        self._scripts, self.busy, self.requests = scripts, [], Counter()
-
-    def forget(self):
-        self.busy.clear()
-
-    def submit_at(self, place, request):
+    def reply(request, seed):
         context = TOKENIZER.decode(request.prompt)
-        ((name, script),) = [each for each in self._scripts.items() if f"user\n({each[0]})" in context]
-        self.requests[name] += 1
-        ids = np.array(TOKENIZER.encode(script[context.count("<|start|>assistant") - 1] + END))
-        self.busy.append(Completion(request.number, ids, np.zeros(len(ids)), False))
+        ((name, script),) = [each for each in scripts.items() if f"user\n({each[0]})" in context]
+        requests[name] += 1
+        return TOKENIZER.encode(script[context.count("<|start|>assistant") - 1] + END)
 
-    def advance(self, steps):
-        ended, self.busy = self.busy, []
-        return Completions(ended, version=0)
+    return FakeWorkers(reply)
 
 
 @pytest.fixture(scope="module")
@@ -76,32 +68,29 @@ def played(model, folder, scripts, *overrides, columns={}):  # noqa: B006
         "agent.processes=1",
         *overrides,
     ]
-    job, weights = Job.of(rlhf.load_config(given)), SimpleNamespace(deliver=lambda: None)
+    job, requests = Job.of(rlhf.load_config(given)), Counter()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("SEARCH_API_KEY", KEY)
         with job.running(folder):
-            engines = ScriptedEngines(scripts)
-            stream = RolloutStream(job, SimpleNamespace(engines=engines, weights=weights))
+            workers = scripted(scripts, requests)
 
             def play(*names):
-                batch, scores, metrics = stream.evaluate([prompts[name] for name in names], 1)
-                episodes = {name: episode(batch, scores, row, name) for row, name in enumerate(names)}
+                groups, metrics = evaluate(job, workers, [prompts[name] for name in names], 1)
+                episodes = dict(zip(names, map(summary, episodes_of(groups), names), strict=True))
                 return SimpleNamespace(metrics=metrics, play=play, **episodes)
 
-            def episode(batch, scores, row, name):
-                talk, failure = stream.conversations(batch)[row], scores.failures[row]
+            def summary(episode, name):
+                score = episode.score
                 return SimpleNamespace(
-                    messages=talk.messages,
-                    said=[each["content"] for each in talk.messages if each["role"] != "assistant"][1:],
-                    reward=float(scores.reward[row]),
-                    error=getattr(talk.grade, "text", None),
-                    outage=bool(failure and failure.outage),
-                    requests=engines.requests[name],
-                    trained=TOKENIZER.decode(
-                        batch.split(batch.response_ids)[row][batch.split(batch["mask"])[row]]
-                    ),
-                    parts={part: float(column[row]) for part, column in scores.parts.items()},
+                    messages=episode.messages,
+                    said=[each["content"] for each in episode.messages if each["role"] != "assistant"][1:],
+                    reward=score.reward,
+                    error=getattr(episode.grade, "text", None),
+                    outage=bool(score.failure and score.failure.outage),
+                    requests=requests[name],
+                    trained=TOKENIZER.decode(episode.ids[episode.mask]),
+                    parts=score.parts,
                 )
 
             prompts = dict(zip(scripts, job.prompts, strict=True))
@@ -144,7 +133,7 @@ def tools(model, tmp_path_factory):
     entries = f"[{PLUGINS}/tools.py,{mcp_config(folder)},verl.yaml,{PLUGINS}/for_verl.py]"
     rewards = f"reward.fn=[{PLUGINS}/rewards.py:as_verl,{PLUGINS}/rewards.py:as_trl]"
     columns = {"verl": {"extra_info": {"tools_kwargs": {"check": {"create_kwargs": {"truth": "7"}}}}}}
-    limits = "agent.timeout_s=2", "agent.max_reply_tokens=200"
+    limits = "agent.timeout_s=2", "agent.max_tool_output_tokens=200"
     with played(
         model, folder, TOOL_SCRIPTS, f"agent.tools={entries}", rewards, *limits, columns=columns
     ) as run:

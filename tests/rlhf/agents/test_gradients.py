@@ -6,9 +6,8 @@ import random
 import pytest
 import torch
 
-from rlhf.agents.tree import tree_of
-from rlhf.rollout.episode import batch_of_trees
 from tests import oracle
+from tests.episodes import batch_of_turns
 from tests.ranks import on_ranks
 from tests.rlhf.agents.loops import AGENTS, user
 from tests.rlhf.agents.scripts import scripted_chat
@@ -33,7 +32,7 @@ def played():
         chat = scripted_chat(tiny_tokenizer(), replies, stops=("</s>",))
         asyncio.run(agent([user(f"w2{group} w30 w31")], chat))
         turns.append([call.turn for call in chat.calls_in_order()])
-    trees = batch_of_trees(list(map(tree_of, turns)), [group for _, group in EPISODES])
+    trees = batch_of_turns(*(turns[at : at + 2] for at in range(0, len(turns), 2)))
     calls = [turn for episode in turns for turn in episode]
     apart = Batch.of([each.context for each in calls], [each.sampled for each in calls], range(len(calls)))
     weights = torch.randn(2, len(apart.response_ids), generator=torch.Generator().manual_seed(0)) / 20

@@ -1,0 +1,100 @@
+"""Sampling prompts to their end under the newest weights: validation, `rlhf eval` and `Workers.generate`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from rlhf import console
+from rlhf.data.prompts import Prompt
+from rlhf.episode import Group, episodes_of, seed_of
+from rlhf.job import Job
+from rlhf.rewards.summary import validation_metrics
+from rlhf.rollout.batching import batch_of, shared_context
+from rlhf.rollout.metrics import agent_metrics
+from rlhf.rollout.scheduler import Ended, run_segment
+from rlhf.rollout.scoring import Scoring, scores_of
+from workers.launch import Deployment
+from workers.spec import Sampling
+
+
+def generate(job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int) -> list[Group]:
+    """The groups that this step would draw for these prompts, unscored."""
+    groups = _groups(job, prompts, job.sampling, step, (step, 0))
+    _play(job, workers, groups)
+    return groups
+
+
+def evaluate(
+    job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int
+) -> tuple[list[Group], dict[str, float]]:
+    """Sample and score these prompts as `val.*` says. Also returns the `val/` metrics."""
+    groups, scoring = (
+        _groups(job, prompts, job.val_sampling, step, ("validation", step)),
+        Scoring(job.rewards, workers),
+    )
+    scoring.expect(groups)
+    _play(job, workers, groups, scoring.begin)
+    scores = scoring.finish(groups)
+    if scores.first_error:
+        console.warn(f"{int(scores.failed.sum())} validation samples failed. The first: {scores.first_error}")
+    for group in groups[: job.config.val.shown]:
+        first, text = group.episodes[0], group.prompt.text
+        if job.agents:  # whose first call may hold more than the row's prompt
+            text = job.policy.tokenizer.decode(shared_context(group.episodes))
+        assert first.score
+        console.say(f"  {first.score.reward:6.2f}  {text[-200:]!r} -> {first.text!r}", "dim")
+    metrics = {f"val/{name}": x for name, x in agent_metrics([each.episodes for each in groups]).items()}
+    if job.rewards.absent:
+        return groups, metrics
+    indices = torch.arange(len(groups)).repeat_interleave(job.val_sampling.samples)
+    return groups, validation_metrics(prompts, indices, scores) | metrics
+
+
+def validate(job: Job, workers: Deployment, step: int) -> dict[str, float]:
+    """The metrics of `data.val` after this step."""
+    config, prompts = job.config, list(job.val_prompts or ())
+    metrics: dict[str, float] = {}
+    if not job.rewards.absent or config.val.shown or job.agents:
+        groups, metrics = evaluate(job, workers, prompts, step)
+        scores = scores_of(episodes_of(groups))
+        # `lowest` too is made from the samples that were scored.
+        unknown = scores.outages if isinstance(config.reward.on_failure, float) else scores.failed
+        if unknown.float().mean() > config.reward.max_failed:
+            metrics.pop("val/reward", None)  # or `run.keep_best` would go by a few rows
+    if config.teacher.path:
+        metrics["val/teacher_kl"] = _teacher_kl(job, workers, prompts, step)
+    return metrics
+
+
+def _teacher_kl(job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int) -> float:
+    """A mean log-ratio is a KL only over the policy's own samples, so these are never greedy or cut.
+
+    Every validation has the same seeds, so that two steps differ by their weights rather than by luck.
+    """
+    temperature = job.sampling.temperature
+    groups = _groups(
+        job, prompts, replace(job.val_sampling, temperature=temperature, top_p=1.0), step, ("teacher",)
+    )
+    _play(job, workers, groups)
+    batch = batch_of(groups)
+    forward = partial(workers.trainers.forward, batch=batch, temperature=temperature)
+    own, teachers = (forward(role).result()["logprobs"] for role in ("actor", "teacher"))
+    return float((own - teachers)[batch.per_token.get("mask", ...)].mean())
+
+
+def _groups(
+    job: Job, prompts: Sequence[Prompt], sampling: Sampling, step: int, occasion: tuple
+) -> list[Group]:
+    """Their samples depend on the run's seed, the occasion and each prompt's place alone."""
+    seed = partial(seed_of, job.config.run.seed, *occasion)
+    return [Group(prompt, sampling, seed(place), step) for place, prompt in enumerate(prompts)]
+
+
+def _play(
+    job: Job, workers: Deployment, groups: Sequence[Group], on_ended: Callable[[Ended], None] = lambda _: None
+) -> None:
+    workers.weights.deliver()
+    for ended in run_segment(job, workers.engines, groups, job.sampling.max_tokens):
+        on_ended(ended)
