@@ -15,7 +15,7 @@ from rlhf.config.schemas import Config
 from rlhf.head_start import worker_processes
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
-from rlhf.runs.checkpoints import newest_of
+from rlhf.runs.checkpoints import to_resume
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import with_earlier_defaults
 from rlhf.runs.run import Run
@@ -123,7 +123,7 @@ def run_to_end(
 
 def as_begun(config: Config) -> Config:
     """The settings, with the defaults that the run in `run.dir` began with."""
-    checkpoint = newest_of(config.run.dir)
+    checkpoint = to_resume(config.run)
     return with_earlier_defaults(config, checkpoint.identity) if checkpoint else config
 
 

@@ -3,16 +3,20 @@
 import argparse
 import gc
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from models.errors import RunError, UserError
 from models.files.storage import client_errors_as_os_errors
-from rlhf.cli.commands import COMMANDS
+from rlhf.cli.commands import COMMANDS, OPTIONS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,20 +31,59 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="...", help="see rlhf COMMAND --help")
     chosen = parser.parse_args(argv)
     try:
+        return _status_of(partial(_run, chosen.command, chosen.rest, is_whole_process=argv is None))
+    except KeyboardInterrupt as error:
+        return _fail(str(error) or "stopped by SIGINT", getattr(error, "status", 130))
+
+
+def _status_of(work: Callable[[], None]) -> int:
+    """Do the work, and print any error."""
+    try:
         with client_errors_as_os_errors():
-            _run(chosen.command, chosen.rest, is_whole_process=argv is None)
+            work()
     except UserError as error:
         return _fail(f"error: {error}", 2)
     except (RunError, OSError) as error:
         return _fail(f"The run failed: {error}", 1)
-    except KeyboardInterrupt as error:
-        return _fail(str(error) or "stopped by SIGINT", getattr(error, "status", 130))
     except Exception:  # Python would print it with any credential that it quotes
         return _fail(traceback.format_exc(), 1)
     return 0
 
 
 def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
+    command, options = COMMANDS[name], _parsed(name, argv)
+    arguments = [getattr(options, argument) for argument in command.arguments]
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    if not sys.stderr.isatty():
+        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ.update(quiet | dict(os.environ))
+    if not command.takes_settings:
+        return _call(command.function, arguments, head_start=False)
+
+    from rlhf.config.loading import SCHEMAS, load
+
+    function, overrides = command.function, options.overrides
+    if overrides and (variant := command.variants.get(overrides[0])):
+        name, function = overrides.pop(0), variant
+    settings = partial(
+        load,
+        SCHEMAS[name],
+        name=options.config_name,
+        folder=options.config_dir,
+        beneath=_settings_of_a_run(name, options),
+    )
+
+    def run(config: object) -> None:
+        _call(function, [*arguments, config], head_start=command.has_workers and is_whole_process)
+
+    if options.multirun:
+        from rlhf.cli.multirun import multirun
+
+        return multirun(overrides, settings, lambda config: _status_of(partial(run, config)) == 0)
+    return run(settings(overrides))
+
+
+def _parsed(name: str, argv: Sequence[str]) -> argparse.Namespace:
     command = COMMANDS[name]
     parser = argparse.ArgumentParser(f"rlhf {name}", description=command.help)
     for argument, text in command.arguments.items():
@@ -54,32 +97,43 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
         parser.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="see docs/settings.md"
         )
-    if name == "score":
-        parser.add_argument("--trust", action="store_true", help="use a run's settings even if they run code")
+    parser.set_defaults(resume=None, multirun=False)
+    for flags, description in map(OPTIONS.__getitem__, command.options):
+        parser.add_argument(*flags, **description)
     takes_all = any(argument.endswith("...") for argument in command.arguments)  # options of verl's too
     as_they_are = takes_all and not {"-h", "--help"} & set(argv)
-    options = parser.parse_args(["--", *argv]) if as_they_are else parser.parse_intermixed_args(argv)
-    arguments = [getattr(options, argument) for argument in command.arguments]
-    function = command.function
-    if command.takes_settings:
-        from rlhf.config.loading import SCHEMAS, load
+    return parser.parse_args(["--", *argv]) if as_they_are else parser.parse_intermixed_args(argv)
 
-        if options.overrides and (variant := command.variants.get(options.overrides[0])):
-            name, function = options.overrides.pop(0), variant
-        beneath = _settings_of_its_run(options.FILE, options.trust) if name == "score" else None
-        arguments.append(
-            load(SCHEMAS[name], options.overrides, options.config_name, options.config_dir, beneath)
-        )
-    quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_VERBOSITY": "error", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    if not sys.stderr.isatty():
-        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    os.environ.update(quiet | dict(os.environ))
+
+def _settings_of_a_run(name: str, options: argparse.Namespace) -> Callable | None:
+    """What gives the settings beneath the user's, if the command names a run. That leaves the overrides."""
+    places = list(takewhile(_is_a_path, options.overrides[:2])) if name == "eval" else []
+    if not (places or options.resume or name == "score"):
+        return None
+    from rlhf.cli import stored
+
+    del options.overrides[: len(places)]
+    if places:
+        return partial(stored.to_evaluate, places, options.trust)
+    if options.resume:
+        has_preset = any(each.lstrip("+").startswith("algorithm=") for each in options.overrides)
+        return partial(stored.to_resume, options.resume, name, has_preset, options.trust)
+    return partial(stored.to_score, run, options.trust) if (run := stored.run_holding(options.FILE)) else None
+
+
+def _is_a_path(argument: str) -> bool:
+    """And no `key=value` or `~key`."""
+    return not re.match(r"[\w.+]+=|~\w", argument) or Path(argument).is_dir()
+
+
+def _call(function: str, arguments: list[Any], head_start: bool) -> None:
+    """With a `head_start`, the settings' workers start while the function is imported."""
     with ExitStack() as stack:
         with _without_collections():
-            if command.has_workers and is_whole_process:
+            if head_start:
                 stack.enter_context(resolve_name("rlhf.head_start:head_start")(arguments[-1]))
-            run = resolve_name(function)
-        run(*arguments)
+            imported = resolve_name(function)
+        imported(*arguments)
 
 
 @contextmanager
@@ -91,12 +145,6 @@ def _without_collections() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _settings_of_its_run(file: str, trusted: bool) -> Callable | None:
-    from rlhf.cli.stored import run_holding, stored_settings
-
-    return partial(stored_settings, run, trusted) if (run := run_holding(file)) else None
 
 
 def _fail(message: str, status: int) -> int:

@@ -1,6 +1,8 @@
 """The commands, by name only, so that listing them imports nothing."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -10,12 +12,26 @@ class Command:
     arguments: dict[str, str] = field(default_factory=dict)  # name -> help. A lone `NAME...` takes all
     takes_settings: bool = True
     has_workers: bool = False
+    options: tuple[str, ...] = ()  # of `OPTIONS`
     # A command's name before the settings chooses that command's keys, and one of these functions.
     variants: dict[str, str] = field(default_factory=dict)
 
 
+OPTIONS: dict[str, tuple[list[str], dict[str, Any]]] = {  # for argparse
+    "resume": (
+        ["--resume"],
+        {"metavar": "RUN", "help": "go on with a run, or from one of its checkpoints, with its own settings"},
+    ),
+    "multirun": (
+        ["--multirun", "-m"],
+        {"action": "store_true", "help": "make a run in run.dir for each combination of key=a,b,c"},
+    ),
+    "trust": (["--trust"], {"action": "store_true", "help": "take a run's settings even if they run code"}),
+}
+_training = partial(Command, has_workers=True, options=("resume", "multirun", "trust"))
+
 COMMANDS = {
-    "train": Command("train a policy with PPO or a relative", "rlhf.ppo:train", has_workers=True),
+    "train": _training("train a policy with PPO or a relative", "rlhf.ppo:train"),
     "check": Command(
         "check settings, data and rewards with no Ray, weights or GPU; also check sft, check rm, check dpo",
         "rlhf.cli.check:check",
@@ -30,15 +46,21 @@ COMMANDS = {
         "grade saved or handwritten responses in this process",
         "rlhf.cli.score:score",
         arguments={"FILE": "rows with a prompt and a response; a run's samples bring that run's settings"},
+        options=("trust",),
     ),
-    "eval": Command("sample and score a model on data.val", "rlhf.cli.evaluate:evaluate", has_workers=True),
-    "sft": Command("fine-tune a model on demonstrations", "rlhf.supervised.methods:sft", has_workers=True),
-    "rm": Command("train a reward model on pairs", "rlhf.supervised.methods:rm", has_workers=True),
-    "dpo": Command("train a policy on pairs with DPO", "rlhf.supervised.methods:dpo", has_workers=True),
+    "eval": Command(
+        "sample and score a model on data.val; rlhf eval RUN [CHECKPOINT] takes a run's settings and weights",
+        "rlhf.cli.evaluate:evaluate",
+        has_workers=True,
+        options=("multirun", "trust"),
+    ),
+    "sft": _training("fine-tune a model on demonstrations", "rlhf.supervised.methods:sft"),
+    "rm": _training("train a reward model on pairs", "rlhf.supervised.methods:rm"),
+    "dpo": _training("train a policy on pairs with DPO", "rlhf.supervised.methods:dpo"),
     "report": Command(
-        "write one page with the curves, times and samples of runs",
+        "print the best scores of runs, and write a page with their curves, times and samples",
         "rlhf.cli.report.page:report",
-        arguments={"RUN_DIR...": "run folders, live or finished; report.html is written into the first"},
+        arguments={"RUN_DIR...": "runs, or folders of runs; report.html is written into the first"},
         takes_settings=False,
     ),
     "from-verl": Command(

@@ -1,7 +1,7 @@
 """From Hydra's files and overrides to checked settings."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Real
 from os import PathLike, fspath
@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import ConfigCompositionException, HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -22,6 +22,7 @@ from models.errors import UserError
 from models.settings import Settings
 from rlhf.config import verl_keys
 from rlhf.config.migrations import RENAMED
+from rlhf.config.run import NEED_VALIDATION
 from rlhf.config.schemas import BaseConfig, Config, EvalConfig, PlanConfig, ScoreConfig
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
 from rlhf.packages import ROOT
@@ -40,7 +41,7 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
 }
 _GROUP = "algorithm"
 # Whether these have an effect shows only once a script has given its reward and its validation rows.
-_AWAITING_OBJECTS = ("reward", "val", "run.eval_every", "run.keep_best")
+_AWAITING_OBJECTS = ("reward", "val", *NEED_VALIDATION)
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
@@ -128,7 +129,7 @@ def load[Schema: BaseConfig](
         raise UserError(f"cannot compose the settings: {reason}") from None
     # An interpolation may also lead to the environment by way of another key.
     sources = flatten(written) if "oc.env" in str(written) else {}
-    from_environment = {key: value for key, value in sources.items() if "${" in str(value)}
+    from_environment = {key: value for key, value in sources.items() if re.search(r"(?<!\\)\$\{", str(value))}
     learn(
         values,
         (each for key, each in flatten(values).items() if key in from_environment and within(key, "reward")),
@@ -170,11 +171,13 @@ def _require_effect(config: BaseConfig, but: tuple[str, ...] = ()) -> None:
         raise UserError("\n".join(refused.values()))
 
 
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any], prefix: str = "", whole: Container[str] = ()) -> dict[str, Any]:
+    """The values by dotted key. A mapping under one of the keys in `whole` stays a mapping."""
     flat: dict[str, Any] = {}
-    for key, value in tree.items():
-        nested = isinstance(value, Mapping) and value
-        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        is_nested = isinstance(value, Mapping) and value and key not in whole
+        flat |= flatten(value, f"{key}.", whole) if is_nested else {key: value}
     return flat
 
 
@@ -206,6 +209,9 @@ def keys_of(schema: type[Settings]) -> dict[str, Any]:
     return keys
 
 
+ALL_KEYS = {key: field for schema in SCHEMAS.values() for key, field in keys_of(schema).items()}
+
+
 def format_override(key: str, value: Any) -> str:
     """As Hydra reads it back. The shell needs quotes of its own."""
     return f"{key}={_literal(value)}"
@@ -227,20 +233,32 @@ def _key_of(override: str) -> str:
 
 
 def parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = override.partition("=")
-    # Text that cannot be parsed cannot be searched for credentials either.
-    shown = f"{key}=..." if equals and "reward" in key else f"{key}{equals}{masked(text, key)}"
+    """Its key and its value."""
+    if (parsed := parse_sweep(override)).is_sweep_override():
+        raise UserError(
+            f"{_shown(override)}: write a list as [a,b], and quote a text that holds commas. "
+            "For a run with each value, add --multirun"
+        )
+    return parsed.key_or_group, parsed.value()
+
+
+def parse_sweep(override: str) -> Override:
+    """An override that may have several values."""
+    key, equals, _ = override.partition("=")
     try:
-        parsed = OverridesParser.create().parse_override(override)
+        return OverridesParser.create().parse_override(override)
     except HydraException:
         cure = f"quote the value for Hydra too, as in \"{key}='...'\"" if equals else "write key=value"
         if equals and "/" in key:
             section, _, name = key.rpartition(".")
             cure = f'put such a name in braces, as in "{section}={{{name}:...}}"'
-        raise UserError(f"cannot read the override {shown!r}: {cure}") from None
-    if parsed.is_sweep_override():
-        raise UserError(f"{shown}: write a list as [a,b], and quote a text that holds commas")
-    return parsed.key_or_group, parsed.value()
+        raise UserError(f"cannot read the override {_shown(override)!r}: {cure}") from None
+
+
+def _shown(override: str) -> str:
+    """Text that cannot be parsed cannot be searched for credentials either."""
+    key, equals, text = override.partition("=")
+    return f"{key}=..." if equals and "reward" in key else f"{key}{equals}{masked(text, key)}"
 
 
 def _require_known(key: str, schema: type[BaseConfig]) -> None:

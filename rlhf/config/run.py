@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from models.settings import Settings
 from rlhf.config.data import Entry, Name
 
+NEED_VALIDATION = ("run.eval_every", "run.keep_best", "run.best_metric", "run.best_mode")
+
 
 class RunSettings(Settings):
     dir: str | None = Field(None, min_length=1)
@@ -31,6 +33,11 @@ class RunSettings(Settings):
     """Keep the weights of every so many steps in `exports/`; 0 is never."""
     keep_best: bool = False
     """Keep the weights with the best validation result in `best/`."""
+    best_metric: str | None = Field(None, pattern="^val/")
+    """The metric of validation that ranks steps, for `best/` and the report. By default `val/reward`;
+    `val/loss` in `sft`, `val/accuracy` in `rm` and `dpo`, and `val/teacher_kl` in pure distillation."""
+    best_mode: Literal["max", "min"] | None = None
+    """Which end of that metric is best. By default `min` if its name ends in `loss` or `kl`, else `max`."""
     logged_samples: NonNegativeInt = 32
     """How many samples of each step are written to `samples/`."""
     samples_mb: PositiveFloat = 256
@@ -41,6 +48,8 @@ class RunSettings(Settings):
     """Keys, or sections, that may differ from the checkpoint's when the run resumes."""
     fork_from: str | None = None
     """A checkpoint whose weights and optimizer state start this new run, at step 1."""
+    resume_from: str | None = None
+    """A checkpoint of another run that this one goes on from, at the checkpoint's own step."""
     max_restarts: NonNegativeInt = 3
     """How often the workers are rebuilt after one has died, without a new checkpoint in between."""
     profile: PositiveInt | None = None
@@ -53,9 +62,11 @@ class RunSettings(Settings):
     """The project in Weights & Biases, and the experiment in MLflow. A run is named after its folder."""
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _consistent(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("run.steps and run.epochs both give the length; set one of them to null")
+        if self.fork_from and self.resume_from:
+            raise ValueError("run.fork_from and run.resume_from exclude each other; set one of them to null")
         return self
 
     @property

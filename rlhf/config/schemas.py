@@ -11,7 +11,7 @@ from rlhf.config.agent import AgentSettings
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.config.data import DataSettings
 from rlhf.config.reward import RewardSettings
-from rlhf.config.run import RunSettings
+from rlhf.config.run import NEED_VALIDATION, RunSettings
 from rlhf.packages import ROOT
 from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
 
@@ -220,7 +220,7 @@ class Config(BaseConfig):
         if self.only_distills:
             idle["reward"] = "there is no reward.fn and no reward.model"
         if self.data.val is None:
-            idle |= dict.fromkeys(("val", "run.eval_every", "run.keep_best"), "there is no data.val")
+            idle |= dict.fromkeys(("val", *NEED_VALIDATION), "there is no data.val")
         return idle
 
     def _all_but(self, used: tuple[str, ...], reason: str) -> dict[str, str]:

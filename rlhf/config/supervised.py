@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from models.settings import Settings
 from rlhf.config.data import DataSettings, Name, Sources
+from rlhf.config.run import NEED_VALIDATION
 from rlhf.config.schemas import ActorSettings, BaseConfig, BatchSettings
 
 
@@ -63,7 +64,7 @@ class SupervisedConfig(BaseConfig):
             ("run.logged_samples", "run.samples_mb", "run.silence"), "this command samples nothing"
         )
         if self.data.val is None:
-            idle |= dict.fromkeys(("run.eval_every", "run.keep_best"), "there is no data.val")
+            idle |= dict.fromkeys(NEED_VALIDATION, "there is no data.val")
         return idle
 
 

@@ -20,6 +20,8 @@ from models.files.export import BASE, add_transformers_4_names, drop_prediction_
 from models.files.language_model import language_weights, write_model
 from models.files.source import locate
 from models.files.weights import fingerprint, stored_tensor
+from rlhf import console
+from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.roles.policy import Policy
 from rlhf.runs import files
@@ -83,6 +85,11 @@ class Checkpoint:
         commits = self.identity.get(COMMITS, {}).items()
         hub.COMMITS.update((name, commit) for name, commit in commits if re.fullmatch("[0-9a-f]{40}", commit))
 
+    @property
+    def run(self) -> Path | None:
+        """The run folder that it lies in, unless it has been taken out."""
+        return self.path.parent.parent if self.path.parent.name == "checkpoints" else None
+
     def has(self, role: str) -> bool:
         return any(name.startswith(f"{role}/") for name in self.checksums)
 
@@ -140,12 +147,18 @@ def newest_of(run_dir: str | Path | None) -> Checkpoint | None:
     return None
 
 
+def to_resume(settings: RunSettings) -> Checkpoint | None:
+    """The checkpoint that a launch with these settings goes on from."""
+    own = newest_of(settings.dir)
+    return own or (find(settings.resume_from, "run.resume_from") if settings.resume_from else None)
+
+
 def open_policy(config: BaseConfig, weights: bool) -> Policy:
     """Open the policy as the run began with it: on the hub at the run's commit, and with the run's date.
 
     Call this before any other model is opened, since it pins those too.
     """
-    if checkpoint := newest_of(config.run.dir):
+    if checkpoint := to_resume(config.run):
         checkpoint.pin_models()
     return Policy.open(config.model, weights, config.run.seed, checkpoint and checkpoint.started)
 
@@ -174,6 +187,21 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
             tensors, names = language_weights(base()), read_frozen_names(source.path / "actor")
             frozen = ((name, stored_tensor(tensors, name, base())[(slice(None),)]) for name in names)
             write_model(folder, adapters.merged(frozen, trained, adapter, dtype), base)
+
+
+def as_model(folder: Path) -> Path:
+    """The folder itself, or for a checkpoint its export in its run's `exports/`, which is made if need be."""
+    if not (folder / STATE).exists():
+        return folder
+    if not (run := Checkpoint.read(folder).run):
+        raise UserError(f"{folder} lies in no run folder. Make a model of it with rlhf export")
+    if not ((target := run / "exports" / folder.name) / storage.WHOLE_MODEL).exists():
+        try:
+            with console.working(f"Exporting {folder.name} to {target}"):
+                export(folder, target)
+        except OSError as error:
+            raise UserError(f"cannot write {target}: {error}. Use rlhf export, and give model.path") from None
+    return target
 
 
 def _base_of(adapter: dict[str, Any]) -> str:

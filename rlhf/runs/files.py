@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +16,16 @@ from pydantic_core import to_json
 
 from models.errors import UserError
 from models.files import storage
-from rlhf.config.loading import flatten
+from rlhf.config.loading import ALL_KEYS, flatten
 from rlhf.config.migrations import migrated
 
 CHANGES = "changes.jsonl"  # what each resume has changed
 _PARTIAL, _REPLACED = ".partial", ".replaced"
+
+
+def new_run_dir() -> str:
+    """The default of `run.dir`."""
+    return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def json_line(row: Mapping[str, Any]) -> str:
@@ -27,9 +34,9 @@ def json_line(row: Mapping[str, Any]) -> str:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """The settings of the folder's last launch, by dotted key."""
+    """The settings of the folder's last launch, by dotted key. A setting that is a mapping stays one."""
     try:
-        return migrated(flatten(yaml.safe_load((folder / "config.yaml").read_bytes())))
+        return migrated(flatten(yaml.safe_load((folder / "config.yaml").read_bytes()), whole=ALL_KEYS))
     except FileNotFoundError:
         return {}
     except (yaml.YAMLError, AttributeError):

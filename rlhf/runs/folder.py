@@ -2,7 +2,6 @@
 
 import secrets
 import shutil
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -17,7 +16,7 @@ from rlhf import console
 from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
-from rlhf.runs import files
+from rlhf.runs import checkpoints, files
 from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock, is_run_folder
 from rlhf.runs.mirror import Mirror
@@ -35,8 +34,7 @@ class RunFolder:
     """`home` is what `run.dir` names. `path` is the same, or for a URL a local copy of its small files."""
 
     def __init__(self, settings: RunSettings) -> None:
-        fresh = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-        self.path = self.home = storage.path_of(settings.dir or fresh, "run.dir")
+        self.path = self.home = storage.path_of(settings.dir or files.new_run_dir(), "run.dir")
         self._mirror = None
         if storage.is_remote(self.home):
             # Each launch has a copy of its own, since the one that it replaces may still be running.
@@ -108,12 +106,23 @@ class RunFolder:
         files.write_atomically(self.path / "config.yaml", text)
 
     def earlier_settings(self) -> dict[str, Any]:
-        """Those of the folder's last launch, by dotted key."""
-        return files.read_settings(self.path)
+        """Those of the folder's last launch, or of the run that it goes on from, by dotted key."""
+        if (own := files.read_settings(self.path)) or not self.settings.resume_from:
+            return own
+        other = checkpoints.find(self.settings.resume_from, "run.resume_from").run
+        return files.read_settings(other) if other else {}
+
+    def copy_history(self, other: Path, step: int) -> None:
+        """Take over another run's metrics, changes and samples. `rewind` cuts them off after the step."""
+        samples = files.by_step(other / "samples", ".jsonl")
+        names = [f"samples/{path.name}" for number, path in samples.items() if number <= step]
+        for name in (self._metrics.name, files.CHANGES, *names):
+            with suppress(FileNotFoundError):  # a live run deletes its oldest samples
+                storage.copy_file(other / name, self.path / name)
 
     def _with_earlier_retention(self, settings: RunSettings) -> RunSettings:
         """A resume that leaves out `run.keep` must not delete what the run was told to keep."""
-        earlier, left_out = self.earlier_settings(), _RETENTION - settings.model_fields_set
+        earlier, left_out = files.read_settings(self.path), _RETENTION - settings.model_fields_set
         told = {name: earlier[f"run.{name}"] for name in left_out if f"run.{name}" in earlier}
         for name, value in told.items():
             if isinstance(value, str):  # a reference to the environment

@@ -122,7 +122,7 @@ class Identity:
         ]:
             keys = ",".join([*allowed, *(each.key for each in refused)])
             raise UserError(
-                "\n  ".join(["run.dir holds a run with other settings:", *map(str, refused)])
+                "\n  ".join(["the checkpoint was saved with other settings:", *map(str, refused)])
                 + f"\nTo go on with the change, add 'run.allow_changes=[{keys}]'. "
                 "For a new run, choose another run.dir, if you like with run.fork_from."
             )

@@ -9,7 +9,6 @@ from typing import Any
 
 from models.errors import RunStopped
 from rlhf import console
-from rlhf.config.schemas import BaseConfig, Config
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.files import read_metrics
@@ -178,9 +177,9 @@ class Run:
         stop_if_asked()
         with console.working("Validating", lasting=False):
             metrics = validate(self._progress.step)
-        if self._settings.keep_best and (score := score_of(self._job.config, metrics)) is not None:
+        if self._settings.keep_best:
             stop_if_asked()
-            self._saver.export_if_best(self._workers, self._progress.step, score)
+            self._saver.export_if_best(self._workers, self._progress.step, metrics)
         return metrics
 
     def _export_if_due(self) -> None:
@@ -208,10 +207,3 @@ class Run:
                     f"the {role}'s gradient was not finite {MAX_SKIPPED} times in a row. Look for huge "
                     f"rewards in samples/, or lower {role}.lr and resume with run.allow_changes."
                 )
-
-
-def score_of(config: BaseConfig, validation: dict[str, float]) -> float | None:
-    """Of these `val/` metrics, the one whose highest `run.keep_best` keeps."""
-    if not isinstance(config, Config):
-        return validation.get("val/accuracy", -validation["val/loss"])
-    return -validation["val/teacher_kl"] if config.only_distills else validation.get("val/reward")

@@ -13,9 +13,11 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
+from rlhf.config.loading import as_written
 from rlhf.config.schemas import BaseConfig, Config
 from rlhf.roles.policy import Policy
 from rlhf.runs import checkpoints, files
+from rlhf.runs.best import Criterion, usual_metric
 from rlhf.runs.checkpoints import STATE, Checkpoint, Checksums, Damaged
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import Change, Identity
@@ -24,7 +26,7 @@ from rlhf.runs.unfinished import UnfinishedCheckpoint
 from workers.launch import Deployment
 
 _RETRY_S = 2
-_SCORED_BY = "scored_by.json"  # in `best/`: the run's identity when its score was taken
+_SCORED_BY = "scored_by.json"  # in `best/`: the run's identity and its criterion when its score was taken
 # A change to one of these makes earlier validation scores incomparable.
 _OF_THE_SCORE = (
     *("reward", "agent", "teacher", "dpo", "model", "user", "val", "data.val"),
@@ -43,6 +45,8 @@ class Saver:
         self._settings = settings = config.run
         self._stall_s = config.cluster.stall_s
         self._only_distills = isinstance(config, Config) and config.only_distills
+        self._usual = Criterion.of(usual_metric(config))
+        self._criterion = Criterion.of(settings.best_metric or self._usual.metric, settings.best_mode)
         self.saved_step = 0  # of the newest whole checkpoint
         self._saved_at = time.monotonic()
         self._failing_since: float | None = None
@@ -53,9 +57,21 @@ class Saver:
                 f"run.dir: {folder.home} has a finished model and no checkpoint, so a new run would "
                 "replace it. Choose another run.dir"
             )
+        self._resume_from = None  # until this folder has a checkpoint of its own
+        if settings.resume_from and newest is None:
+            newest = self._resume_from = checkpoints.find(settings.resume_from, "run.resume_from")
+            identity.require_same(newest.identity, settings.allow_changes)
+        elif (
+            settings.resume_from
+            and folder.earlier_settings().get("run.resume_from") != as_written(config)["run"]["resume_from"]
+        ):
+            raise UserError(
+                f"run.resume_from: {folder.home} has checkpoints, and did not begin with that one. "
+                "Choose a new run.dir, so that nothing is lost"
+            )
         if newest and settings.steps and newest.progress.step > settings.steps:
             raise UserError(
-                f"run.steps is {settings.steps}, but the run in run.dir has done {newest.progress.step}. "
+                f"run.steps is {settings.steps}, but the run has done {newest.progress.step}. "
                 "Raise it, or choose another run.dir"
             )
         self._fork = None
@@ -63,12 +79,16 @@ class Saver:
             self._fork = checkpoints.find(settings.fork_from, "run.fork_from")
 
     def restore(self, workers: Deployment) -> Progress:
-        """Load the newest whole checkpoint, else the one to fork from, and rewind the folder to match."""
+        """Load the newest whole checkpoint, else that of another run, and rewind the folder to match."""
         self._description = self._policy.description(workers.trainers.dtype)
         checkpoint, damaged = self._newest_whole(lambda each: each.verify(workers.map))
         for path, reason in damaged.items():
             files.move(path, path.with_name(aside := f"{path.name}.damaged-{int(time.time())}"), STATE)
             console.warn(f"{reason}. It is now {aside}, and an earlier checkpoint is used")
+        if not checkpoint and (checkpoint := self._resume_from):
+            checkpoint.verify(workers.map)
+            if checkpoint.run:
+                self.folder.copy_history(checkpoint.run, checkpoint.progress.step)
         progress, changes = Progress(), self._identity.changes(checkpoint.identity) if checkpoint else []
         if checkpoint:
             progress = self._resumed(checkpoint, changes)
@@ -221,10 +241,24 @@ class Saver:
     def has_export(self, name: str) -> bool:
         return (self.folder.home / name / storage.WHOLE_MODEL).exists()
 
-    def export_if_best(self, workers: Deployment, step: int, score: float) -> None:
-        notes = {"validation.json": {"step": step, "score": score}, _SCORED_BY: self._identity.stored}
+    def export_if_best(self, workers: Deployment, step: int, validation: Mapping[str, float]) -> None:
+        metric, sign = self._criterion
+        if metric not in validation:
+            self._report_missing(metric, validation)
+            return
+        score, scored_by = sign * validation[metric], self._identity.stored | {"criterion": self._criterion}
+        notes = {"validation.json": {"step": step, "score": score}, _SCORED_BY: scored_by}
         if score > self._until_stored(self.folder.home / "best", self._score_to_beat):
             self.export(workers, "best", {name: json.dumps(each).encode() for name, each in notes.items()})
+
+    def _report_missing(self, metric: str, validation: Mapping[str, float]) -> None:
+        """Failed samples can take a metric away, and some, such as a tool's, come and go."""
+        if validation.get("val/failed") or any(metric in row for row in files.read_metrics(self.folder.path)):
+            console.warn(f"this validation has no {metric}, so best/ stays as it is")
+        else:
+            raise UserError(
+                f"run.best_metric: validation gives no {metric}. It gives {', '.join(validation)}"
+            )
 
     def _score_to_beat(self) -> float:
         """A best model that was scored otherwise than this launch scores is moved to `exports/`."""
@@ -233,7 +267,8 @@ class Saver:
             return -math.inf
         result = json.loads((best / "validation.json").read_bytes())
         scored_by = json.loads((best / _SCORED_BY).read_bytes()) if (best / _SCORED_BY).exists() else {}
-        if not any(change.touches(_OF_THE_SCORE) for change in self._identity.changes(scored_by)):
+        is_same = Criterion(*scored_by.pop("criterion", self._usual)) == self._criterion
+        if is_same and not any(each.touches(_OF_THE_SCORE) for each in self._identity.changes(scored_by)):
             return result["score"]
         name = f"exports/best_step_{result['step']}"
         files.move(best, self.folder.home / name, storage.WHOLE_MODEL)

@@ -68,7 +68,7 @@ def test_a_script_stops_early_with_its_own_reward_and_rows(cluster, task, tmp_pa
     assert [each["reward"] for each in samples] == pytest.approx([-len(x["response"]) / 100 for x in samples])
     assert "python:brevity" in (tmp_path / "config.yaml").read_text() and (tmp_path / "model").is_dir()
     score = ["score", str(tmp_path / "samples/step_1.jsonl")]
-    assert main(score) == 2 and "reward function from a script" in capsys.readouterr().err
+    assert main(score) == 2 and "reward.fn" in capsys.readouterr().err
     assert main([*score, "reward.fn=regex", "reward.kwargs.pattern=w"]) == 0
 
 

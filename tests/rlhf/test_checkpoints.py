@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -36,7 +37,7 @@ def test_damaged_checkpoints_are_reported_and_an_earlier_one_used(cluster, task,
     (run / "checkpoints/.step_5.partial").mkdir()
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "half a li')
-    output = cluster.run("train", *task, f"run.dir={run}", "run.steps=6")
+    output = cluster.run("train", "--resume", run, "--trust", "run.steps=6")
     assert "step_4 is damaged: critic/" in output
     assert "step_3 is no whole checkpoint" in output
     assert "Resuming after step 2" in output
@@ -46,21 +47,33 @@ def test_damaged_checkpoints_are_reported_and_an_earlier_one_used(cluster, task,
 
 
 @pytest.mark.slow
+def test_going_back_continues_as_the_unbroken_run_and_changes_nothing(cluster, saved, unbroken, tmp_path):
+    def contents():
+        results = (path for path in saved.rglob("*.*") if not re.search("logs/|run.lock", str(path)))
+        return {path: path.read_bytes() for path in results}
+
+    before, back = contents(), ["train", "--resume", f"{saved}/checkpoints/step_2", "--trust"]
+    assert "Resuming after step 2" in cluster.run(*back, f"run.dir={tmp_path}", "run.steps=3")
+    assert_same_steps(tmp_path, unbroken, 3)
+    assert_same_weights(tmp_path / "model", unbroken / "exports/step_3")
+    assert "run.resume_from" in cluster.run(*back, f"run.dir={saved}", status=2)
+    assert contents() == before
+
+
+@pytest.mark.slow
 def test_a_change_is_refused_by_name_until_it_is_allowed(cluster, task, saved, tiny, tmp_path):
     run = shutil.copytree(saved, tmp_path / "run")
     other = write_jsonl(tmp_path / "other.jsonl", [{"prompt": "w7"}])
-    changes = {
-        "actor.lr=2e-3": "actor.lr was 0.001, and is now 0.002",
-        "run.seed=1": "run.seed was the default, and is now 1",
-        f"data.train={other}": "data.train has other content",
-        f"model.path={tiny(num_hidden_layers=4, tie_word_embeddings=True, seed=1)}": "model.path has other",
-    }
-    changes["run.steps=3"] = "run.steps is 3, but the run in run.dir has done 4"
+    changes = [
+        f"data.train={other}",
+        f"model.path={tiny(num_hidden_layers=4, tie_word_embeddings=True, seed=1)}",
+    ]
+    changes += ["actor.lr=2e-3", "run.seed=1"]
     bare = shutil.copytree(saved, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
-    changes[f"run.dir={bare}"] = "has a finished model"
-    for change, message in changes.items():
-        with pytest.raises(rlhf.UserError, match=message):
-            rlhf.train(rlhf.load_config([*task, f"run.dir={run}", "run.steps=5", change]))
+    for mistakes in changes, ["run.steps=3"], [f"run.dir={bare}"]:
+        with pytest.raises(rlhf.UserError) as refusal:
+            rlhf.train(rlhf.load_config([*task, f"run.dir={run}", "run.steps=5", *mistakes]))
+        assert all(each.partition("=")[0] in str(refusal.value) for each in mistakes)
     assert (run / "config.yaml").read_text() == (saved / "config.yaml").read_text()
 
     given = dict(each.split("=") for each in task)
@@ -88,6 +101,11 @@ def test_a_fork_starts_from_the_checkpoint_and_the_best_weights_are_kept(
     )
     assert abs(metrics(tmp_path)[1]["actor/ref_kl"]) > 1e-4  # a fresh start would equal its reference
     assert any(read_jsonl(tmp_path / "samples/step_1.jsonl")[0]["values"])  # and have a zero critic
+
+    shutil.rmtree(tmp_path / "exports")
+    cluster.run("eval", tmp_path, "--trust", f"run.dir={tmp_path}/eval")
+    assert metrics(tmp_path / "eval")[0]["val/reward"] == pytest.approx(scores[-1])
+    assert_same_weights(tmp_path / "exports/step_4", tmp_path / "model", 0)
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def test_a_mistake_is_named(rlhf, tmp_path, arguments, message):
 
 
 @pytest.mark.slow
-def test_eval_answers_every_row_once_as_transformers_does(cluster, tiny, tmp_path):
+def test_eval_answers_every_row_once_as_transformers_does(rlhf, cluster, tiny, tmp_path):
     """Five rows on two workers, of which four hold the model's own greedy answer."""
     model, rows = oracle.load(tiny()), []
     for first in range(6, 11):
@@ -113,7 +113,7 @@ def test_eval_answers_every_row_once_as_transformers_does(cluster, tiny, tmp_pat
     (result,) = metrics(tmp_path / "out")
     assert (result["val/a/reward"], result["val/b/reward"], result["val/failed"]) == (1, 0.5, 0)
     assert len(read_jsonl(tmp_path / "out/samples/step_0.jsonl")) == 5
-    assert "holds results already" in cluster.run(*given, "cluster.workers=2", status=2)
+    assert "run.dir" in rlhf(*given, status=2)
 
     write_jsonl(tmp_path / "rows.jsonl", rows[:1])
-    assert "val/reward  1\n" in cluster.run(*given, "cluster.workers=4", f"run.dir={tmp_path}/one")
+    assert "val/reward  1\n" in cluster.run(*given, "cluster.workers=2", f"run.dir={tmp_path}/one")

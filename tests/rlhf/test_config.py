@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -64,7 +65,7 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, capsys, t
 @pytest.mark.parametrize(
     "file", [*BUNDLED.glob("*.yaml"), *(ROOT / "examples").glob("*.yaml")], ids=lambda file: file.stem
 )
-def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny, tmp_path, capsys):
+def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny, tmp_path):
     """Tiny stand-ins replace what it would download. A key without effect is refused only if it is typed."""
     written = flatten(yaml.safe_load(file.read_text()))
     typed = [format_override(key, value) for key, value in written.items() if key != "defaults"]
@@ -81,11 +82,9 @@ def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny,
         (tmp_path / "chat.jinja").write_text(CHATML)
         stand_ins += [f"data.chat_template_kwargs.chat_template={tmp_path}/chat.jinja"]
     chosen = ["check", "--config-dir", str(file.parent), "--config-name", file.stem]
-    outputs = []
-    for overrides in stand_ins, typed + stand_ins:
-        assert main([*chosen, *overrides]) == 0, capsys.readouterr().err
-        outputs.append(capsys.readouterr().out)
-    assert outputs[0] == outputs[1]
+    assert main([*chosen, *typed, *stand_ins, *["agent.processes=1"] * ("agent.tools" in written)]) == 0
+    loaded = partial(rlhf.load_config, command="check", name=file.stem, folder=str(file.parent))
+    assert loaded(typed + stand_ins).model_dump() == loaded(stand_ins).model_dump()
 
 
 def test_a_users_file_chooses_a_preset_and_overrides_come_last(tmp_path):

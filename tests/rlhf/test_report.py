@@ -298,7 +298,7 @@ def test_text_from_a_run_stays_text(visit, tmp_path):
     assert f"{name} 50%" in page.locator("#time .legendtext").all_text_contents()
     assert page.locator("h1 > span").first.text_content().startswith(name)
     assert page.evaluate("window.ran") is None
-    assert (page.locator("img, a").count(), page.locator("script").count(), troubles) == (0, 3, [])
+    assert (page.locator("img, a").count(), page.locator("script").count(), troubles) == (0, 4, [])
 
     colour = "span => getComputedStyle(span).backgroundColor"
     best, worst = (
@@ -338,6 +338,9 @@ def test_runs_overlay_with_their_warnings_and_differences(visit, tmp_path):
     )
     page, troubles = visit(report(first, second))
     assert traces(page, "Reward") == [[[1, 2, 3], [1, 2, 3]], [[1, 2, 3], [2, 4, 6]]]
+    assert page.locator("#scores tr").nth(1).locator("td").all_text_contents() == [
+        *("b/run", "reward/mean", "6", "3", "6", "3")
+    ]
     (warning,) = page.locator(".warning").all_text_contents()
     assert warning.startswith("b/run, step 3: most responses are truncated")
     assert page.locator(".differs td:first-child").all_text_contents() == ["actor.lr", "model.path"]
@@ -375,7 +378,20 @@ def test_without_a_tokenizer_the_responses_are_plain(tmp_path, capsys):
     assert "tokens are not coloured" in capsys.readouterr().out
 
 
-def test_a_folder_of_runs_is_answered_with_one_of_them(tmp_path, capsys):
-    run = write_run(tmp_path / "run", [])
-    assert main(["report", str(tmp_path)]) == 2
-    assert f"is no run folder, since it has no metrics.jsonl. Did you mean {run}?" in capsys.readouterr().err
+def test_a_folder_of_runs_gets_a_table_of_their_best_scores(tmp_path, capsys):
+    def validated(name, *scores, metric="val/reward", **run):
+        rows = [{"step": step, "val/reward": 0, metric: score} for step, score in enumerate(scores)]
+        write_run(tmp_path / name, rows, run=run)
+
+    assert main(["report", str(tmp_path)]) == 2 and str(tmp_path) in capsys.readouterr().err
+    validated("a", 1, 3, None, 2)
+    validated("b", 0, 5, 5)
+    validated("c", 9, 4, 6, metric="val/tokens", best_metric="val/tokens", best_mode="min")
+    validated("failed")
+    assert report(tmp_path).exists()
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:5]] == [
+        ["b", "val/reward", "5", "1", "5", "2"],
+        ["a", "val/reward", "3", "1", "2", "3"],
+        ["c", "val/tokens", "4", "1", "6", "2"],
+        ["failed", "0"],
+    ]

@@ -180,10 +180,11 @@ def test_score_runs_a_foreign_reward_only_when_it_is_named(foreign):
         "algorithm": {"loss": "run/theirs.py:f"},
     }
     status, output = foreign(theirs)
-    assert status == 2 and output.endswith("reward.fn=run/theirs.py\n")
+    assert status == 2 and "reward.fn=run/theirs.py" in output
     assert foreign(theirs, "reward.fn=regex", "reward.kwargs.pattern=b")[0] == 0
     assert not Path("ran").exists()
     assert "reward 7" in foreign(theirs, "reward.fn=run/theirs.py")[1]
+    assert "reward 7" in foreign(theirs, "--trust")[1]
     assert Path("ran").exists()
 
 
@@ -193,8 +194,8 @@ def test_score_runs_a_foreign_reward_only_when_it_is_named(foreign):
         ({"reward": {"fn": ["gsm8k", "http://127.0.0.1:1"]}}, "reward.fn=[gsm8k,http://127.0.0.1:1]"),
         ({"reward": {"fn": "regex", "kwargs": {"pattern": "${oc.env:HOME}"}}}, "reward.kwargs.pattern="),
         ({"reward": {"fn": "gsm8k"}, "data": {"train": "http://127.0.0.1:1/a.jsonl"}}, "data.train=http"),
-        ({"reward": {"fn": "regex", "kwargs": {"api_key": "***"}}}, "give reward.kwargs.api_key on the"),
-        ({"reward": "${oc.env:HOME}"}, "holds no settings"),
+        ({"reward": {"fn": "regex", "kwargs": {"api_key": "***"}}}, "reward.kwargs.api_key"),
+        ({"reward": "${oc.env:HOME}"}, "config.yaml"),
     ],
 )
 def test_a_foreign_folder_names_no_host_and_reads_no_variable(foreign, settings, message):

@@ -20,7 +20,7 @@ from rlhf.data.rows import read_rows
 from rlhf.runs import checkpoints, lock
 from rlhf.runs.folder import RunFolder
 from tests.cluster import finish, wait_until
-from tests.rlhf.test_resuming import OF_THE_RELEASE, released_task
+from tests.rlhf.test_resuming import released_task
 from tests.runs import assert_same_steps, assert_same_weights
 from tests.tiny import write_jsonl
 
@@ -163,14 +163,19 @@ def test_a_run_of_the_release_resumes_from_its_last_whole_checkpoint_under_the_n
     for name, value in server.environment.items():
         monkeypatch.setitem(cluster.environment, name, value)
     upgrade = ["reward.on_failure=lowest", "run.allow_changes=[reward.on_failure]"]
-    output = cluster.run("train", *OF_THE_RELEASE, *upgrade, f"run.dir={run}", "run.steps=2", cwd=task)
+    output = cluster.run("train", "--resume", run, "--trust", *upgrade, cwd=task)
     assert (
         "actor/rank_0.bin" in output and "Resuming after step 1" in output and "reward.on_failure" in output
     )
     changes = map(json.loads, s3.cat(f"{run}/changes.jsonl").splitlines())
     assert {"step": 2, "key": "reward.on_failure", "before": None, "after": "lowest"} in changes
     assert s3.glob(f"{run}/checkpoints/step_2.damaged-*/state.json") and s3.glob(f"{run}/exports/best_step_*")
-    rlhf.export(f"{run}/checkpoints/step_2", tmp_path / "out")
+    assert "val/reward" in cluster.run("eval", run, "--trust", "run.dir=evaluated", cwd=task)
+    cluster.run("train", "--resume", f"{run}/checkpoints/step_1", "--trust", *upgrade, cwd=task)
+    for name in "exports/step_2/model.safetensors", "samples/step_2.jsonl":
+        assert s3.cat(f"{run}/{name}") == s3.cat(
+            f"{run}-from-step_1/{name.replace('exports/step_2', 'model')}"
+        )
 
 
 def test_format_1_exports_from_one_url_to_another(s3, bucket, tmp_path):

@@ -46,6 +46,19 @@ function showRun(run) {
   }
 }
 
+function showScores() {
+  const [heads, ...rows] = JSON.parse(byId("ranking").textContent);
+  const head = add(byId("scores"), "tr");
+  for (const title of heads) add(head, "th", title);
+  for (const [name, ...cells] of rows) {
+    const row = add(byId("scores"), "tr");
+    const first = add(row, "td");
+    addSwatch(first, runs.find((run) => run.name === name));
+    first.append(name);
+    for (const cell of cells) add(row, "td", cell);
+  }
+}
+
 function showHeadlines() {
   for (const [title, metrics, validation, better] of HEADLINES) {
     const validated = curvesOf([validation], { dash: "dot", kind: "validation" });
@@ -100,7 +113,7 @@ function filter() {
   for (const figure of document.querySelectorAll(".grid figure")) {
     figure.hidden = !words.every((word) => figure.dataset.names.includes(word));
   }
-  for (const id of ["warnings", "time", "samples"]) byId(id).style.display = words.length ? "none" : "";
+  for (const id of ["scores", "warnings", "time", "samples"]) byId(id).style.display = words.length ? "none" : "";
 }
 
 function zoom() {
@@ -114,6 +127,7 @@ function zoom() {
 
 document.title = `${runs.map((run) => run.name).join(", ")}: rlhf report`;
 runs.forEach(showRun);
+if (runs.length > 1) showScores();
 showHeadlines();
 showTimes();
 offerSamples();

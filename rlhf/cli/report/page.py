@@ -14,8 +14,10 @@ from plotly.offline import get_plotlyjs
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
-from rlhf.cli.report.curves import curves, phases
+from rlhf.cli.report.curves import Rows, curves, phases
 from rlhf.cli.report.samples import extremes, find_tokenizer
+from rlhf.cli.report.scores import HEADS, best_scores
+from rlhf.config.loading import flatten
 from rlhf.runs.files import CHANGES, read_lines, read_metrics, read_settings, write_atomically
 from rlhf.runs.lock import is_run_folder
 from rlhf.runs.symptoms import Symptoms
@@ -26,12 +28,17 @@ _SCRIPTS = ("charts.js", "samples.js", "page.js")  # as one script, in this orde
 
 
 def report(folders: Sequence[str]) -> Path:
-    """Returns the page, which is `report.html` in the first run's folder."""
-    paths = list(dict.fromkeys(storage.path_of(folder, "RUN_DIR") for folder in folders))
-    runs = [_read(path) | {"name": name} for path, name in zip(paths, _names(paths), strict=True)]
-    target = paths[0] / "report.html"
+    """Print the best scores of these runs, or folders of runs. Returns their page, in the first folder."""
+    given = [storage.path_of(folder, "RUN_DIR") for folder in folders]
+    paths = list(dict.fromkeys(run for folder in given for run in _runs_in(folder)))
+    names, settings = _names(paths), [flatten(read_settings(path)) for path in paths]
+    metrics = list(map(read_metrics, paths))
+    runs = list(map(_described, paths, names, settings, metrics))
+    scores = best_scores(list(zip(names, settings, metrics, strict=True)))
+    console.show_table(HEADS, scores)
+    target = given[0] / "report.html"
     try:
-        write_atomically(target, _page(runs))
+        write_atomically(target, _page(runs, scores))
     except OSError as error:
         raise UserError(
             f"cannot write {target}: {error.strerror or error}. Name a writable run first"
@@ -40,19 +47,26 @@ def report(folders: Sequence[str]) -> Path:
     return target
 
 
-def _read(run: Path) -> dict[str, Any]:
-    if not (run / "metrics.jsonl").is_file() and not is_run_folder(run):
-        inner = sorted(each.parent for each in run.glob("*/metrics.jsonl"))
-        hint = f" Did you mean {inner[-1]}?" if inner else ""
-        raise UserError(f"RUN_DIR: {run} is no run folder, since it has no metrics.jsonl.{hint}")
-    settings = read_settings(run)
-    rows, symptoms = read_metrics(run), Symptoms(silence=settings.get("run.silence") or ())
+def _runs_in(folder: Path) -> list[Path]:
+    """The folder itself if it is a run's, or else those in it that are, as after `--multirun`."""
+    if (folder / "metrics.jsonl").is_file() or is_run_folder(folder):
+        return [folder]
+    inner = {file.parent for name in ("metrics.jsonl", "run.lock*") for file in folder.glob(f"*/{name}")}
+    if not inner:
+        raise UserError(f"RUN_DIR: {folder} is no run folder, and holds none")
+    return sorted(inner)
+
+
+def _described(run: Path, name: str, settings: dict[str, Any], rows: Rows) -> dict[str, Any]:
+    """What the page's scripts get of a run."""
+    symptoms = Symptoms(silence=settings.get("run.silence") or ())
     warnings = [{"step": row["step"], "text": text} for row in rows for text in symptoms.after(row)]
     tokenizer = find_tokenizer(run, str(settings.get("model.path")))
     samples = list(extremes(run, rows, tokenizer))
     if samples and not tokenizer:
         console.warn(f"{run} has no checkpoint yet, and its model.path is not here: tokens are not coloured")
     return {
+        "name": name,
         "steps": rows[-1]["step"] if rows else 0,
         "tables": curves(rows),
         "changes": read_lines(run / CHANGES),
@@ -71,7 +85,7 @@ def _names(paths: list[Path]) -> list[str]:
     return [str(Path(*path.parts[-depth:])) for path in paths]
 
 
-def _page(runs: list[dict[str, Any]]) -> str:
+def _page(runs: list[dict[str, Any]], scores: list[list[str]]) -> str:
     """Text from a run enters only as JSON without `<`, and the browser runs no script but these two."""
     assets = files("rlhf.cli.report")
     ours = '"use strict";\n' + "".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
@@ -80,5 +94,10 @@ def _page(runs: list[dict[str, Any]]) -> str:
     return Template((assets / "page.html").read_text("utf-8")).substitute(
         scripts,
         allowed=" ".join(f"'sha256-{digest}'" for digest in digests),
-        runs=json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c"),
+        runs=_as_json(runs),
+        scores=_as_json([HEADS, *scores]),
     )
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")

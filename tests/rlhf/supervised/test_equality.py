@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf.config import supervised as settings
 from rlhf.config.loading import load
-from rlhf.runs.run import score_of
+from rlhf.runs.best import Criterion, usual_metric
 from rlhf.runs.step import Progress, Step
 from rlhf.runs.trainers import Trainers
 from rlhf.supervised import methods
@@ -148,7 +148,7 @@ def second_step(overrides, out):
         results[command] = (
             workers.updates[-1].metrics,
             workers.gradients[-1],
-            (validation, score_of(loaded, validation)),
+            (validation, Criterion.of(usual_metric(loaded))),
         )
     return results
 
@@ -182,9 +182,9 @@ def test_sft_rm_and_dpo_equal_transformers(tp, tiny, tmp_path):
         gradients = oracle.gradients(model, loss)
         assert all(gradient.abs().max() > 1e-3 for gradient in gradients.values())
         unseen = {name: torch.ones_like(gradient, dtype=torch.bool) for name, gradient in gradients.items()}
-        for _, blocks, (metrics, score) in (rank[command] for rank in ranks):
+        for _, blocks, (metrics, criterion) in (rank[command] for rank in ranks):
             assert metrics == pytest.approx(validation, abs=1e-4)
-            assert score == (-metrics["val/loss"] if command == "sft" else metrics["val/accuracy"])
+            assert criterion == (("val/loss", -1) if command == "sft" else ("val/accuracy", 1))
             for name, origin, values in blocks:
                 where = tuple(slice(at, at + size) for at, size in zip(origin, values.shape, strict=True))
                 oracle.assert_close(values, gradients[name][where])
