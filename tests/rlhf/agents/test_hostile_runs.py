@@ -64,6 +64,7 @@ def scripted(tmp_path_factory):
     given += ["agent.max_turns=3", "agent.max_turn_tokens=3", "rollout.max_response_tokens=700"]
     given += ["actor.lr=1e-3", "actor.adam_eps=1e-5", "cluster.workers=1"]
     given += ["reward.processes=1", "agent.processes=1"]
+    given += ["algorithm.sampler_cap=null"]  # or the rounding in an engine would reach the weights
     return tokenizer, given
 
 
