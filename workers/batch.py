@@ -24,8 +24,16 @@ token (the state before it) and `scores` for each response (the state after its 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """With the per-token column `after`, responses are trees, and `mask` marks the tokens that need outputs.
+    """Episodes as flat tensors without padding, with each prompt once and with named columns.
 
+    Say the prompt `1 2` has the responses `3 4` and `5`, and the prompt `6` has the response `7 8`:
+
+        prompt_ids      1 2 6           prompt_lengths     2 1
+        response_ids    3 4 5 7 8       response_lengths   2 1 2
+        "advantages"    1 1 -1 0 0      group              0 0 1     each response's prompt
+        (per_token)                     "reward"           1 0 1     (per_response)
+
+    With the per-token column `after`, responses are trees, and `mask` marks the tokens that need outputs.
     `after` is the index, counted over prompt and response, of the token that each one follows, or -1.
     `routes`, for prompts' and responses' tokens alike, has the sampler's experts in each layer.
     """

@@ -20,7 +20,17 @@ from models.trees import runs_of
 
 @dataclass(frozen=True)
 class Pack:
-    """Under context parallelism `ids`, `positions` and `rows` are this rank's part."""
+    """One micro-batch, as the model reads it. Say the prompt `1 2` has the responses `3 4` and `5`:
+
+        row          0 1 2 3 4
+        ids          1 2 3 4 5
+        positions    0 1 2 3 2
+        segments     the rows 0 1, then 2 3, which follow row 1, then 4, which follows row 1 too
+        rows         1 2 1 3 4     the three that predict the `targets`, then each response's last
+        targets      3 4 5
+
+    Under context parallelism `ids`, `positions` and `rows` are this rank's part.
+    """
 
     ids: Tensor  # (tokens / cp,)
     positions: Tensor  # (tokens / cp,)
