@@ -10,11 +10,13 @@ from models.settings import ModelSettings, Settings
 from rlhf.config.agent import AgentSettings
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.config.data import DataSettings
-from rlhf.config.reward import RewardSettings
+from rlhf.config.reward import RewardSettings, is_url
 from rlhf.config.run import NEED_VALIDATION, RunSettings
+from rlhf.config.sandbox import SandboxSettings
 from rlhf.packages import ROOT
 from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
 
+_RUN_NO_CODE = ("gsm8k", "math", "exact_match", "regex", "judge")
 _DECAYS = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -161,6 +163,7 @@ class Config(BaseConfig):
     batch: SampledBatchSettings = SampledBatchSettings()
     rollout: RolloutSettings = RolloutSettings()
     agent: AgentSettings = AgentSettings()
+    sandbox: SandboxSettings = SandboxSettings()
     val: ValSettings = ValSettings()
     critic: CriticSettings = CriticSettings()
     teacher: TeacherSettings = TeacherSettings()
@@ -221,6 +224,9 @@ class Config(BaseConfig):
             idle["reward"] = "there is no reward.fn and no reward.model"
         if self.data.val is None:
             idle |= dict.fromkeys(("val", *NEED_VALIDATION), "there is no data.val")
+        runs_no_code = [each in _RUN_NO_CODE or is_url(each) for each in self.reward.functions]
+        if runs_no_code and all(runs_no_code) and not (self.agent.is_set or self.run.callbacks):
+            idle["sandbox"] = "no reward, agent or callback runs code"
         return idle
 
     def _all_but(self, used: tuple[str, ...], reason: str) -> dict[str, str]:
@@ -247,7 +253,7 @@ class EvalConfig(Config):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        used = ("model", "data", "reward", "val", "rollout", "agent", "parallel", "cluster")
+        used = ("model", "data", "reward", "val", "rollout", "agent", "sandbox", "parallel", "cluster")
         idle = self._all_but((*used, "run.dir", "run.seed", "batch.micro_tokens"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
         idle |= dict.fromkeys(
@@ -277,7 +283,7 @@ class ScoreConfig(Config):
     trains = False
 
     def idle_keys(self) -> dict[str, str]:
-        used = ("model.path", "data", "reward", "rollout.max_response_tokens")
+        used = ("model.path", "data", "reward", "sandbox", "rollout.max_response_tokens")
         pool = ("reward.timeout_s", "reward.processes", "reward.max_failed", "reward.normalise")
         return (
             super().idle_keys()

@@ -18,7 +18,7 @@ from rlhf.secrets import MASK, masked
 _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
     *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
-    *("reward.retry_s", "reward.judge.url"),
+    *("reward.retry_s", "reward.judge.url", "sandbox.backend", "sandbox.concurrency"),
     *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
 CODE, PATHS, COMMITS = "code", "paths", "commits"  # stored beside the settings; release 0.1 had none
