@@ -57,7 +57,7 @@ class RolloutSettings(Settings):
     top_k: PositiveInt | None = None
     """Sample from so many of the likeliest tokens, with the same correction. Null is all of them."""
     segments: int = Field(1, ge=1, le=64)
-    """Partial rollouts: a round of generation gives each sample at most 1 / segments of
+    """Partial rollouts: a segment of generation gives each sample at most 1 / segments of
     `max_response_tokens`, and unfinished samples carry over to later steps. 1 is off."""
     lag: int = Field(0, ge=0, le=1)
     """At 1, the next step's samples come from the weights before this step's update (one-step off-policy),
