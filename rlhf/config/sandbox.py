@@ -27,13 +27,13 @@ class SandboxSettings(Settings):
     timeout_s: float = Field(10, gt=0, le=86_400)
     """The limit for one command: the CPU time of its processes, plus the time in which all of them sleep.
     Waiting for a core does not count."""
-    memory_mb: int = Field(1024, ge=16, le=1 << 24)
+    memory_mb: int = Field(1024, ge=16, le=999_999)
     """The most memory of a command's processes together."""
     max_processes: int = Field(64, ge=1, le=65_536)
     """The most processes and threads that a command has at once."""
-    disk_mb: int = Field(256, ge=1, le=1 << 24)
+    disk_mb: int = Field(256, ge=1, le=999_999)
     """The most that a sandbox's files may hold."""
-    output_kb: int = Field(1024, ge=1, le=1 << 20)
+    output_kb: int = Field(1024, ge=1, le=999_999)
     """The most that a command may write to standard output, and again to standard error."""
     concurrency: int | None = Field(None, ge=1, le=4096)
     """The most commands that each of the run's processes has running at once; by default one for each core

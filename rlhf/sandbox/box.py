@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
 from pydantic import ValidationError
@@ -17,8 +17,10 @@ from models.errors import UserError
 from rlhf.config.sandbox import LOCAL_BACKENDS, SandboxSettings
 from rlhf.plugins.outages import Outage
 from rlhf.sandbox.command import Command, Result
-from rlhf.sandbox.fusion import FusionSandbox
-from rlhf.sandbox.local import LocalSandbox
+from rlhf.sandbox.local import LocalSandbox, ServeOn
+
+if TYPE_CHECKING:
+    from rlhf.sandbox.fusion import FusionSandbox
 
 MAX_COMMAND_BYTES = 120_000  # Linux takes no longer argument
 # The same output on every machine and in every replay. Libraries would start a thread for each core.
@@ -62,11 +64,12 @@ class Sandbox:
         self._open: LocalSandbox | FusionSandbox | None = None
 
     async def __aenter__(self) -> Self:
-        if self.settings.is_remote:
-            self._open = FusionSandbox(self.settings.backend)
-        else:
+        backend = self.settings.backend
+        if (
+            not self.settings.is_remote
+        ):  # a server that is down by now is an outage, and not the user's mistake
             backend = await asyncio.to_thread(working_backend, self.settings)
-            self._open = LocalSandbox(backend, self._chat and self._chat.serve_on)
+        self._open = _new_place(backend, self._chat and self._chat.serve_on)
         try:
             for name, content in self._files.items():
                 await self.write(name, content)
@@ -113,7 +116,7 @@ class Sandbox:
         return text.replace(f"{folder}/work", ".").replace(str(folder), "..") if folder else text
 
     @property
-    def _place(self) -> LocalSandbox | FusionSandbox:
+    def _place(self) -> "LocalSandbox | FusionSandbox":
         if not self._open:
             raise UserError("A sandbox works only inside `async with rlhf.Sandbox() as box:`")
         return self._open
@@ -135,7 +138,7 @@ async def _first_that_works(settings: SandboxSettings) -> str:
     few = settings.model_copy(update={"max_processes": 3, "timeout_s": 10})
     probe, faults = _command(few, ["/bin/sh", "-c", "true | true"], b"", has_endpoint=False), []
     for backend in LOCAL_BACKENDS if settings.backend == "auto" else [settings.backend]:
-        place = FusionSandbox(backend) if settings.is_remote else LocalSandbox(backend, None)
+        place = _new_place(backend, None)
         try:
             if not (result := await place.run(probe)).exit_code:
                 return backend
@@ -148,6 +151,14 @@ async def _first_that_works(settings: SandboxSettings) -> str:
     raise UserError(
         "\n".join(["sandbox.backend: no sandbox works here, and a model's code needs one.", *faults])
     )
+
+
+def _new_place(backend: str, serve_on: ServeOn | None) -> "LocalSandbox | FusionSandbox":
+    if backend in LOCAL_BACKENDS:
+        return LocalSandbox(backend, serve_on)
+    from rlhf.sandbox.fusion import FusionSandbox  # httpx would slow the start of every plugin's process
+
+    return FusionSandbox(backend)
 
 
 def _check_paths(settings: SandboxSettings) -> None:

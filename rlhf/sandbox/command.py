@@ -6,6 +6,7 @@ from typing import Literal
 
 type Limit = Literal["time", "memory", "processes", "disk", "output"]
 
+WALL_CLOCK_FACTOR = 20  # times `timeout_s`, after which a command is stopped however busy the machine is
 KILLED = 137  # a shell's status for SIGKILL
 
 

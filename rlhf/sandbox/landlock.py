@@ -4,6 +4,7 @@ import ctypes
 import os
 import socket
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import sandlock
@@ -19,6 +20,9 @@ _USED_BY_SANDLOCK = ["memfd_create", "pidfd_getfd", "process_vm_readv", "process
 _USED_BY_SANDLOCK += ["shmget", "semget"]
 _PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_CAP_AMBIENT, _RAISE = 4, 8, 47, 2
 _CAP_DAC_READ_SEARCH, _CAP_DAC_OVERRIDE, _CAPABILITY_VERSION = 2, 1, 0x20080522
+_starter = ThreadPoolExecutor(
+    1
+)  # the command inherits this thread's filter, which the supervisor must not have
 
 
 def start(command: Command, folder: Path) -> Started:
@@ -45,9 +49,11 @@ def start(command: Command, folder: Path) -> Started:
     os.environ.clear()  # `clean_env` is documented to keep five variables
     if is_root():
         _become_nobody()
-    seccomp.install(seccomp.program(seccomp.DENIED.keys() - _USED_BY_SANDLOCK))
+    _starter.submit(seccomp.install, seccomp.program(seccomp.DENIED.keys() - _USED_BY_SANDLOCK)).result()
     try:
-        process = policy.popen([*HELD, *command.argv], *[sandlock.StdioMode.PIPED] * 3)
+        process = _starter.submit(
+            policy.popen, [*HELD, *command.argv], *[sandlock.StdioMode.PIPED] * 3
+        ).result()
     except RuntimeError as error:
         raise CannotStart(str(error)) from None
     wait_until_held(process)

@@ -8,16 +8,16 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 
 from rlhf.plugins.outages import Outage
 from rlhf.sandbox import folder as folders
-from rlhf.sandbox.command import Command, Result
+from rlhf.sandbox.command import WALL_CLOCK_FACTOR, Command, Result
 
-type ServeOn = Callable[[socket.socket], AbstractContextManager]
+type ServeOn = Callable[[socket.socket], AbstractAsyncContextManager]
 
-_ENDING_S = 10
+_SET_UP_S, _ENDING_S = 300, 10
 _SERVE = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from rlhf.sandbox.supervisor import serve; serve(sys.argv[2], int(sys.argv[3]))"
@@ -30,7 +30,10 @@ os.register_at_fork(after_in_child=_servers.clear)
 class LocalSandbox:
     def __init__(self, backend: str, serve_on: ServeOn | None) -> None:
         self._backend, self._serve_on = backend, serve_on
-        self.folder = folders.make()
+        try:
+            self.folder = folders.make()
+        except OSError as error:
+            raise Outage(f"there is no room for a sandbox: {error}") from None
 
     def read(self, name: str) -> bytes:
         return folders.read(self.folder, name)
@@ -46,26 +49,29 @@ class LocalSandbox:
 
     async def run(self, command: Command) -> Result:
         """Raises `Outage` if the sandbox cannot be set up. The command has ended whenever this does."""
-        with _supervisor(self._backend) as connection, ExitStack() as serving:
-            pickled = bytearray()
-            try:
-                await asyncio.get_running_loop().sock_sendall(
-                    connection, pickle.dumps((command, self.folder))
-                )
-                while (message := await _receive(connection))[0]:
-                    if message[1] and self._serve_on:
-                        serving.enter_context(self._serve_on(socket.socket(fileno=message[1][0])))
-                    else:
-                        pickled += message[0]
-            except ConnectionError:
-                pickled.clear()
-            except BaseException:
-                await _cancel(connection)
-                raise
-        answer = pickle.loads(pickled) if pickled else "its supervisor has ended"
+        longest_s = None if command.has_endpoint else WALL_CLOCK_FACTOR * command.timeout_s + _SET_UP_S
+        try:
+            with _supervisor(self._backend) as connection:
+                async with asyncio.timeout(longest_s):
+                    answer = await self._ask(connection, command)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            answer = f"its supervisor has given no answer: {error!r}"
         if isinstance(answer, str):
-            raise Outage(f"{self._backend}: {answer}")
+            raise Outage(f"{self}: {answer}")
         return answer
+
+    async def _ask(self, connection: socket.socket, command: Command) -> Result | str:
+        """The supervisor's answer. Before that it may send a socket, on which the endpoint is to listen."""
+        pickled = bytearray()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(_end, connection)
+            await asyncio.get_running_loop().sock_sendall(connection, pickle.dumps((command, self.folder)))
+            while (message := await _receive(connection))[0]:
+                if message[1] and self._serve_on:
+                    await stack.enter_async_context(self._serve_on(socket.socket(fileno=message[1][0])))
+                else:
+                    pickled += message[0]
+        return pickle.loads(pickled)
 
 
 def _supervisor(backend: str) -> socket.socket:
@@ -106,8 +112,8 @@ async def _receive(connection: socket.socket) -> tuple[bytes, list[int]]:
     return socket.recv_fds(connection, 1 << 18, 1)[:2]
 
 
-async def _cancel(connection: socket.socket) -> None:
-    """Have the supervisor end the command, and wait until it has."""
+async def _end(connection: socket.socket) -> None:
+    """Have the supervisor end the command if that still runs, and wait until it has."""
     with suppress(OSError):  # a TimeoutError too
         connection.shutdown(socket.SHUT_WR)
         async with asyncio.timeout(_ENDING_S):

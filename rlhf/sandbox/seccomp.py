@@ -33,7 +33,7 @@ DENIED = {
     "userfaultfd": (323, 282),
     "io_uring_setup": (425, 425),
 }
-_CLONE, _CLONE3, _SOCKET = (56, 220), (435, 435), (41, 198)
+_CLONE, _CLONE3, _SOCKET, _PRLIMIT = (56, 220), (435, 435), (41, 198), (302, 261)
 _FAMILIES = socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK  # a vsock leaves any namespace
 _PROTOCOLS = 0, socket.IPPROTO_TCP, socket.IPPROTO_UDP  # Landlock overlooks others, such as MPTCP
 _PR_SET_NO_NEW_PRIVS, _PR_SET_SECCOMP, _MODE_FILTER = 38, 22, 2
@@ -53,7 +53,7 @@ _UNKNOWN = _step(_RETURN, 0x50000 | errno.ENOSYS)  # on which it tries `clone`, 
 
 
 def program(denied: Iterable[str]) -> bytes:
-    """A filter that denies these calls of `DENIED`, new user namespaces, and unusual sockets."""
+    """A filter that denies these of `DENIED`, new user namespaces, others' limits and unusual sockets."""
     if (machine := os.uname().machine) not in _MACHINES:
         raise CannotStart(f"there is no filter of system calls for {machine}")
     column = list(_MACHINES).index(machine)
@@ -73,12 +73,13 @@ def program(denied: Iterable[str]) -> bytes:
         steps += for_call(DENIED[name], _DENY)
     steps += for_call(_CLONE3, _UNKNOWN)
     steps += for_call(_CLONE, *flags, _ALLOW)
+    steps += for_call(_PRLIMIT, *one_of(_FIRST_ARGUMENT_AT, (0,)), _ALLOW)
     steps += for_call(_SOCKET, *kinds, _ALLOW)
     return b"".join([*steps, _ALLOW])
 
 
 def install(filter_program: bytes) -> None:
-    """Apply a filter to this process, and to all that it starts."""
+    """Apply a filter to this thread, and to all that it starts."""
     libc, steps = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(filter_program)
     header = struct.pack("HP", len(filter_program) // len(_ALLOW), ctypes.addressof(steps))
     if libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or libc.prctl(

@@ -19,11 +19,10 @@ from importlib import import_module
 from pathlib import Path
 
 from rlhf.sandbox import folder as folders
-from rlhf.sandbox.command import Command, Limit, Result
+from rlhf.sandbox.command import WALL_CLOCK_FACTOR, Command, Limit, Result
 from rlhf.sandbox.launch import CannotStart, Started
 from rlhf.sandbox.processes import Descendants
 
-WALL_CLOCK_FACTOR = 20  # times `timeout_s`, after which a command is stopped however busy the machine is
 _POLL_S, _POLL_OF_WAITING_AGENT_S = 0.05, 0.25
 _OPEN_FILES = 1024
 _ADDR_NO_RANDOMIZE = 0x40000

@@ -166,6 +166,7 @@ def test_nothing_outside_can_be_read_changed_reached_or_signalled(backend, tmp_p
             f"(socket(type=SOCK_DGRAM).sendto(b'x', {udp.getsockname()}), os.close(-1))",
             f"socket(AF_UNIX).connect({named.getsockname()!r})",
             f"socket(AF_UNIX).connect({abstract!r})",
+            "__import__('resource').prlimit(os.getppid(), 0, (9, 9))",
             "os.unshare(os.CLONE_NEWUSER)",
         ]
         program = f"""
