@@ -4,10 +4,11 @@ The real step runs over Ray, against eight workers that hold no model and answer
 share as a real rank does; the others would do so at the same time, on cores of their own.
 """
 
+import random
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -24,9 +25,8 @@ import rlhf
 from benchmarks.workloads import WORKLOADS
 from rlhf import ppo
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.episode import Group, Score, episodes_of
 from rlhf.job import Job
-from rlhf.rewards.scores import Scores
-from rlhf.rollout import scoring
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.step import Progress, Step
@@ -89,13 +89,9 @@ def no_sync(version: int) -> None:
     """There are no weights."""
 
 
-class RandomGrading:
-    def __init__(self, rewards: Any) -> None:
-        self.expect = self.add = lambda *_, **__: None
-
-    def finish(self, numbers: list[int], *_: Any) -> Scores:
-        reward = torch.rand(len(numbers))
-        return Scores(reward, reward, [""] * len(reward), {}, [None] * len(reward))
+def score_at_random(groups: Sequence[Group], classify: Any) -> None:
+    for episode in episodes_of(groups):
+        episode.score = Score(reward := random.random(), reward)
 
 
 def seconds(job: Job, workers: launch.Deployment) -> float:
@@ -112,7 +108,7 @@ def seconds(job: Job, workers: launch.Deployment) -> float:
 
     with folder.locked(), job.running(folder.logs):
         folder.rewind(0)
-        with patch.object(scoring, "Grading", RandomGrading):
+        with patch.multiple(job.rewards, begin=lambda ended: None, finish=score_at_random):
             run: Any = SimpleNamespace(steps=steps, length=6, callbacks=Callbacks())
             ppo.loop(job, Algorithm.of(job.config), run, workers)
     step = done[-1]

@@ -17,6 +17,7 @@ from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 from transformers import AutoTokenizer
 
 from models.errors import UserError
@@ -24,8 +25,8 @@ from rlhf.config.data import DataSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import load_prompts
 from rlhf.data.rows import read_rows
-from rlhf.rewards.scoring import Rewards
-from workers.batch import Batch
+from rlhf.episode import Episode
+from rlhf.rewards.scoring import Rewards, groups_of
 
 GSM8K = Path(__file__).resolve().parents[2] / "shared/data/gsm8k"
 
@@ -80,18 +81,22 @@ def grading(options, folder):
     cases = [case for row in rows for case in 2 * [each for each in row.values() if isinstance(each, dict)]]
     responses = tokenizer([case["solution"].replace("A: ", "#### ") for case in cases])["input_ids"]
     chosen = [prompts[index] for index in range(len(rows))]
-    batch = Batch.of([each.ids for each in chosen], responses, [index // 8 for index in range(len(cases))])
+    keys = [index // 8 for index in range(len(cases))]
+    responses = [np.array(ids, np.int32) for ids in responses]
     start, times = time.perf_counter(), []
     with Rewards(RewardSettings(processes=2), [prompts], tokenizer, 1024, None) as rewards:
         print(f"two processes start in {time.perf_counter() - start:.2f} s")
         for step in range(5):
             start = time.perf_counter()
-            scores = rewards.score(chosen, batch, step, None)
+            episodes = [
+                Episode(chosen[at], has_ended=True, ids=ids) for at, ids in zip(keys, responses, strict=True)
+            ]
+            rewards.score(groups_of(episodes, keys, step), None)
             times.append(time.perf_counter() - start)
-    right = scores.reward.tolist() == [float(case["is_correct"]) for case in cases]
+    right = [each.score.reward for each in episodes] == [float(case["is_correct"]) for case in cases]
     median = statistics.median(times)
     print(
-        f"{len(cases):,} responses of {batch.response_lengths.float().mean():.0f} tokens: {median:.2f} s "
+        f"{len(cases):,} responses of {statistics.fmean(map(len, responses)):.0f} tokens: {median:.2f} s "
         f"({min(times):.2f} to {max(times):.2f}). Target: 2 s. They equal the labels: {right}"
     )
     return right and median < 2

@@ -1,12 +1,13 @@
 """The workers of a config, for a loop of your own."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from models.errors import UserError
@@ -14,11 +15,14 @@ from models.files import storage
 from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
 from rlhf.job import Job
+from rlhf.rewards.model import logits_of
+from rlhf.rewards.scoring import groups_of
+from rlhf.rewards.summary import scores_of
 from rlhf.rollout.batching import batch_of
 from rlhf.rollout.evaluation import generate, validate
 from rlhf.rollout.metrics import step_metrics
-from rlhf.rollout.scoring import classify, conversation_of, set_scores
 from rlhf.runs import files
 from rlhf.runs.callbacks import Callbacks, as_numbers
 from rlhf.runs.run import Run
@@ -124,24 +128,19 @@ class Workers:
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""
-        rewards = self._job.rewards
-        talks = {
-            row: conversation_of(x) for row, x in enumerate(batch.episodes) if x and x.messages is not None
-        }
+        rewards, episodes = self._job.rewards, _episodes_to_score(prompts, batch)
+        groups = groups_of(episodes, batch.group.tolist(), step)
         with self._step.timed("reward"):
-            scores = rewards.score(
-                prompts, batch, step, partial(classify, self._workers), conversations=talks
-            )
-        rewards.check(scores, step)
+            rewards.score(groups, partial(logits_of, self._workers))
+        rewards.check(episodes, step)
+        reward = torch.tensor([each.reward for each in scores_of(episodes)])
         if self._present and batch.episodes and all(batch.episodes):
-            set_scores(batch.episodes, scores)
-            groups = defaultdict(list)
-            for group, episode in zip(batch.group.tolist(), batch.episodes, strict=True):
-                groups[group].append(episode)
-            self._present.metrics |= step_metrics(self._job, list(groups.values()))
-            scored = batch.with_per_response(raw_reward=scores.reward)
-            self._present.samples = sample_rows(scored, self.tokenizer, self._config.run.logged_samples)
-        return rewards.normalised(scores.reward)
+            for own, scored in zip(batch.episodes, episodes, strict=True):
+                own.text, own.score = scored.text, scored.score
+            self._present.metrics |= step_metrics(self._job, [each.episodes for each in groups])
+            batch = batch.with_per_response(raw_reward=reward)
+            self._present.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
+        return rewards.normalised(reward)
 
     def forward(self, role: str, batch: Batch) -> dict[str, Tensor]:
         """`logprobs` and `entropy` for each response token, or a critic's `values`."""
@@ -185,3 +184,15 @@ class Workers:
                 "comes with algorithm.kl_coef above 0, and a critic with algorithm=ppo"
             )
         return role
+
+
+def _episodes_to_score(prompts: Sequence[Prompt], batch: Batch) -> list[Episode]:
+    """New episodes with the batch's own prompts and tokens, since a user may have made or edited it."""
+    episodes, responses = [], batch.split(batch.response_ids)
+    for row, (group, truncated) in enumerate(
+        zip(batch.group.tolist(), batch["truncated"].tolist(), strict=True)
+    ):
+        base = (batch.episodes and batch.episodes[row]) or Episode(prompts[group], has_ended=True)
+        ids = responses[row].numpy() if base.messages is None else base.ids
+        episodes.append(replace(base, prompt=prompts[group], ids=ids, truncated=bool(truncated), text=""))
+    return episodes

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
 from workers.completion import NO_IDS, Completion
 
 if TYPE_CHECKING:  # plugins' processes import this module, and need neither
     from rlhf.data.prompts import Prompt
     from workers.spec import Sampling
-
-type Grade = tuple[float | None, dict[str, float]]  # a score (None: does not apply) and extra numbers
 
 
 @dataclass(eq=False, slots=True)

@@ -91,8 +91,7 @@ class Job(BaseJob):
         self.rewards.log, self.rewards.steps = logs and logs / "rewards.log", steps
         with self.rewards, ExitStack() as stack:
             if self.agents:
-                live = self.rewards.functions.live if self.rewards.functions else ()
-                places = tuple(at for at, is_live in enumerate(live) if is_live)
+                places = tuple(at for at, each in enumerate(self.rewards.functions) if each.is_live)
                 stack.enter_context(self.agents.running(logs and logs / "agents.log", places))
             yield
 

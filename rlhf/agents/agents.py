@@ -2,14 +2,13 @@
 
 import os
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from rlhf.agents.episodes import FailedEpisode, Setup, Task
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
 from rlhf.episode import Episode, Group, Turn
-from rlhf.plugins.loading import file_of
 from rlhf.plugins.pool import Pool, Request
 from rlhf.plugins.runner import Failure, Source
 from workers.completion import NO_IDS
@@ -86,11 +84,7 @@ class Agents:
     def running(self, log: Path | None, live_rewards: tuple[int, ...]) -> Iterator[None]:
         """Start the agent's processes for this block."""
         settings, setup = self._setup.settings, replace(self._setup, live_rewards=live_rewards, mcp_tools={})
-        places = [
-            entry.partition(":")[0] for entry in (settings.fn, settings.env, *settings.tool_entries) if entry
-        ]
-        load = partial(load_player, setup)
-        source = Source(next(filter(file_of, places), ""), load, _EPISODE_LIMIT_S, "a day", spread=True)
+        source = Source(partial(load_player, setup), _EPISODE_LIMIT_S, "a day", spread=True)
         size = settings.processes or min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
         with closing(Pool([source], size, settings.concurrency, log, self._inbox.put)) as self._pool:
             setup.mcp_tools.update(self._pool.descriptions[0])
@@ -106,14 +100,15 @@ class Agents:
         """Whether episodes that were lost with their process are still to be played again."""
         return self._pool.is_replaying
 
-    def begin(self, groups: Sequence[Group], trainer_state: Callable[[int], SimpleNamespace]) -> None:
+    def begin(self, groups: Sequence[Group], steps: int) -> None:
         """Start those unfinished episodes of the groups that are not being played yet."""
         begun = []
         for group in groups:
             for at, episode in enumerate(group.episodes):
                 if not episode.has_ended and episode not in self._playing:
-                    state = trainer_state(group.step)
-                    task = Task(next(self._numbers), group.prompt, group.seed + at, group.seed, state)
+                    task = Task(
+                        next(self._numbers), group.prompt, group.seed + at, group.seed, group.step, steps
+                    )
                     begun.append(_Playing(group, episode, task, {_key(x): x for x in episode.turns}))
         self._pool.begin_step()
         self._start(begun)

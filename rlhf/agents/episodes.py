@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from rlhf.config.agent import AgentSettings
@@ -44,7 +43,8 @@ class Task:
     prompt: Prompt
     seed: int
     group_seed: int  # the same for all episodes of the prompt
-    trainer_state: SimpleNamespace  # for TRL's reward functions
+    step: int = 0  # that it is played for, of the run's `steps`. Some reward functions read both
+    steps: int = 0
     scripted: bool = False  # a script stands in for the model
 
 

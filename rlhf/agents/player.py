@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import sys
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import deepcopy
@@ -27,12 +26,12 @@ from rlhf.chat.messages import Messages, normalised, text_of
 from rlhf.chat.renderer import Renderer
 from rlhf.data.columns import Row
 from rlhf.episode import Episode
-from rlhf.plugins.loading import Folder, file_of
+from rlhf.grade import BadReturn, Grade, grade_of
+from rlhf.plugins.loading import load
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure, Plugin, retire
-from rlhf.rewards.contracts import BadReturn, Conversation, Grade, verl_grade
+from rlhf.rewards.context import Context
 from rlhf.rewards.live import LiveRewards
-from rlhf.rewards.samples import decode_samples
 from rlhf.secrets import learn, redacted
 from workers.prefixes import common_length
 
@@ -40,38 +39,34 @@ _BLOCKED_S = 1
 _current: ContextVar[Chat] = ContextVar("chat")
 
 
-def load_player(setup: Setup, folder: Folder) -> Plugin:
+def load_player(setup: Setup) -> Plugin:
     exempt_loopback_from_proxies()
     # A tool may quote a credential, which would reach the run's files as tokens.
     learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
-    player = Player(setup, folder)
+    player = Player(setup)
     exit_when_blocked(setup.settings.timeout_s, _waits_for_model)
     return Plugin(player.play, True, setup.mcp_tools)
 
 
 class Player:
-    def __init__(self, setup: Setup, folder: Folder) -> None:
+    def __init__(self, setup: Setup) -> None:
         self._setup, settings, tokenizer = setup, setup.settings, load_tokenizer(setup.model, "model.path")
         if not tokenizer.is_fast:
             raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
         self._renderer = Renderer(
             tokenizer, setup.template_variables, setup.started, settings.format, setup.stop_ids
         )
-        # The process has one folder of modules, which is that of the agent's first file.
-        entries = [*settings.tool_entries, *(setup.reward.functions[at] for at in setup.live_rewards)]
-        files = (file_of(entry.partition(":")[0]) for entry in entries)
-        sys.path.extend(str(file.parent) for file in files if file)
-        self._toolbox = Toolbox(setup, folder)
+        self._toolbox = Toolbox(setup)
         if self._toolbox.tools:
             self._renderer.format.require_shown_tools()
-        self._function = settings.fn and _loaded("agent.fn", settings.fn, folder, "play")
+        self._function = settings.fn and _loaded("agent.fn", settings.fn, "play")
         if self._function:
             try:
                 inspect.signature(self._function).bind("row", "chat")
             except (TypeError, ValueError):
                 raise UserError(f"agent.fn: {settings.fn} must be `async def play(row, chat)`") from None
-        factories = settings.env and _loaded("agent.env", settings.env, folder, None)
-        self._live_rewards = LiveRewards(setup.reward, setup.live_rewards, folder)
+        factories = settings.env and _loaded("agent.env", settings.env, None)
+        self._live_rewards = LiveRewards(setup.reward, setup.live_rewards)
         self._environments = Environments(factories) if factories else None
         self._endpoint = Endpoint(self._require_free_loop)
         self._loop = asyncio.get_event_loop()
@@ -152,7 +147,7 @@ class Player:
             if not (isinstance(error, EpisodeOver) or chat.is_over):  # which a client sees as an HTTP error
                 raise
             value = None
-        grade = None if value is None else verl_grade(value)
+        grade = None if value is None else grade_of(value)
         return _episode(task, chat, None, grade=grade, is_final=grade is not None)
 
     async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
@@ -165,19 +160,12 @@ class Player:
             context = ToolContext(row, list(map(dict, row["prompt"])), timeout, cleanup)
             await Loop(chat, context, self._toolbox.for_row(row), environment).play()
             reward = await environment.reward()
-            grade: Grade | None = None if reward is None else (reward, {})
+            grade = None if reward is None else Grade(reward)
             episode = _episode(task, chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)
-            if not (self._environments and self._setup.live_rewards):
-                return episode
-            talk = Conversation(episode.messages or [], episode.prompt_messages, list(episode.transcript))
-            (sample,) = decode_samples([task.prompt], [talk.ids], self._renderer.tokenizer)
-            sample = replace(
-                sample, conversation=replace(talk, grade=grade, tool_rewards=context.tool_rewards)
-            )
-            grades = await self._live_rewards.grade(
-                sample, environment.instance, task.trainer_state, timeout.call
-            )
-            return replace(episode, live_grades=grades)
+            if self._environments:
+                run = Context(self._renderer.tokenizer, task.step, task.steps)
+                await self._live_rewards.grade(episode, environment.instance, run, timeout.call)
+            return episode
 
 
 def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) -> Episode:
@@ -207,11 +195,11 @@ def _chat_of(task: asyncio.Task | None) -> Chat | None:
     return task.get_context().get(_current) if task else None
 
 
-def _loaded(key: str, entry: str, folder: Folder, usual_name: str | None) -> Any:
+def _loaded(key: str, entry: str, usual_name: str | None) -> Any:
     place, _, name = entry.partition(":")
     try:
         if not (name := name or usual_name or ""):
             raise UserError("write it as file.py:Class")
-        return folder.load(place, [name])[0]
+        return load(place, [name])[0]
     except UserError as error:
         raise UserError(f"{key}: {entry}: {error}") from None

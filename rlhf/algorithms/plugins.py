@@ -16,7 +16,7 @@ from models.errors import UserError
 from rlhf.config.algorithm import AlgorithmSettings
 from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt
-from rlhf.plugins.loading import Folder, load_here
+from rlhf.plugins.loading import load_here
 from workers.batch import Batch, Columns
 
 _OPTIONAL = frozenset({"columns", "log", "user"})
@@ -106,14 +106,13 @@ class PluginSurrogate(_Plugin):
 
 def load_estimator(spec: str, user: dict[str, Any]) -> PluginEstimator:
     label = f"algorithm.advantage={spec}"
-    function, folder, asked = _load(label, spec, ("batch", "settings"), _OPTIONAL)
-    # It may import more when it is called.
-    return PluginEstimator(label, folder.importable()(function), asked, user)
+    function, asked = _load(label, spec, ("batch", "settings"), _OPTIONAL)
+    return PluginEstimator(label, function, asked, user)
 
 
 def load_surrogate(spec: str, user: dict[str, Any]) -> PluginSurrogate:
     label = f"algorithm.loss={spec}"
-    function, _, asked = _load(
+    function, asked = _load(
         label, spec, ("logprobs", "old_logprobs", "batch", "settings"), _OPTIONAL | {"entropy"}
     )
     try:
@@ -125,9 +124,9 @@ def load_surrogate(spec: str, user: dict[str, Any]) -> PluginSurrogate:
 
 def _load(
     label: str, spec: str, parameters: tuple[str, ...], optional: frozenset[str]
-) -> tuple[Callable[..., Any], Folder, frozenset[str]]:
-    """The function, its modules, and those of the `optional` parameters that it has."""
-    function, folder = load_here(label, spec)
+) -> tuple[Callable[..., Any], frozenset[str]]:
+    """The function, and those of the `optional` parameters that it has."""
+    function = load_here(label, spec)
     try:
         signature = inspect.signature(function)
         asked = optional.intersection(list(signature.parameters)[len(parameters) :])
@@ -137,4 +136,4 @@ def _load(
             f"{label}: {spec.rpartition(':')[2]} must take ({', '.join(parameters)}), and then any of "
             f"{', '.join(sorted(optional))}: {error}."
         ) from error
-    return function, folder, asked
+    return function, asked

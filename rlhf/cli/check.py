@@ -2,7 +2,6 @@
 
 from itertools import groupby
 from math import ceil
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from rlhf.job import Job
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.summary import show_scores
 from rlhf.rollout.batching import batch_of
-from rlhf.rollout.scoring import conversation_of
 from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
@@ -53,9 +51,8 @@ def check(config: Config) -> None:
         if job.agents:
             _show_an_episode(job)
     if trial:
-        prompts_tried, batch, scores = trial
         console.say("\nRewards, with a row's answer and then its prompt as the response:", "bold")
-        show_scores([prompts_tried[index].where for index in batch.group], scores)
+        show_scores([each.prompt.where for each in trial], trial)
     if config.reward.model:
         console.say("\nreward.model has been read, but not run.")
     console.say(f"\n{_step_in_words(job, workers)}\n\nNothing is wrong with the settings.")
@@ -64,7 +61,7 @@ def check(config: Config) -> None:
 def _show_an_episode(job: Job) -> None:
     assert job.agents
     prompt, tokenizer = job.prompts[0], job.policy.tokenizer
-    episode = job.agents.rehearse(Task(0, prompt, 0, 0, SimpleNamespace(global_step=0, max_steps=0)))
+    episode = job.agents.rehearse(Task(0, prompt, 0, 0))
     if isinstance(episode.grade, Failure):
         raise UserError(f"the agent fails on {prompt.where}: {episode.grade.text}")
     console.say(
@@ -87,9 +84,9 @@ def _show_an_episode(job: Job) -> None:
         if job.config.reward.model:
             return
         raise UserError("the episode has no reward. Let the agent give one, or set reward.fn")
-    scores = job.rewards.score([prompt], batch, 0, None, conversations={0: conversation_of(episode)})
-    require_a_score(scores, job.config.reward)
-    show_scores([prompt.where], scores)
+    job.rewards.score([group], None)
+    require_a_score([episode], job.config.reward)
+    show_scores([prompt.where], [episode])
 
 
 def _lengths(prompts: Prompts) -> str:

@@ -8,7 +8,6 @@ from rlhf.config.schemas import EvalConfig
 from rlhf.job import Job
 from rlhf.rollout import evaluation
 from rlhf.rollout.batching import batch_of
-from rlhf.rollout.scoring import scores_of
 from rlhf.runs.files import read_metrics
 from rlhf.runs.samples import sample_rows
 from rlhf.session import Session
@@ -31,5 +30,5 @@ def evaluate(config: EvalConfig) -> Path:
     for name, value in metrics.items():
         console.say(f"{name}  {value:.4g}")
     console.say(f"The responses are in {folder.home / 'samples' / 'step_0.jsonl'}")
-    job.rewards.check(scores_of(batch.episodes), 0)
+    job.rewards.check(batch.episodes, 0)
     return folder.home

@@ -1,4 +1,4 @@
-"""`rlhf score`: grade saved or handwritten responses in this process, where `breakpoint()` works."""
+"""`rlhf score`: grade saved or handwritten responses on this terminal, where `breakpoint()` works."""
 
 import os
 from collections import defaultdict
@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
@@ -21,10 +22,10 @@ from rlhf.config.schemas import ScoreConfig
 from rlhf.data.columns import Row, find, require
 from rlhf.data.prompts import Prompt, Prompts, load_prompts
 from rlhf.data.rows import read_rows
-from rlhf.rewards.contracts import Conversation
+from rlhf.episode import Episode
 from rlhf.rewards.model import Classify
-from rlhf.rewards.scoring import Rewards
-from rlhf.rewards.summary import reward_metrics, show_scores
+from rlhf.rewards.scoring import Rewards, groups_of
+from rlhf.rewards.summary import failures_of, reward_metrics, show_scores
 from rlhf.runs.checkpoints import newest_of
 from workers.batch import Batch
 from workers.spec import Role
@@ -56,28 +57,18 @@ def score(file: str, config: ScoreConfig) -> None:
         ]
         prompts = list(data[0])
 
-    # Responses to one prompt reach a batched function together, as they do in training.
-    groups: dict[str, int] = {}
-    group = [
-        groups.setdefault(repr((each.text, each.answer, _others(each))), len(groups)) for each in prompts
+    episodes = [
+        _episode(prompt, row, text, tokenizer)
+        for prompt, (_, row), text in zip(prompts, rows, texts, strict=True)
     ]
-    distinct = list(dict(zip(group, prompts, strict=True)).values())
-    ids = [_ids(row, text, tokenizer) for (_, row), text in zip(rows, texts, strict=True)]
-    truncated = torch.tensor([str(find(row, "truncated", "")).lower() == "true" for _, row in rows])
-    batch = Batch.of([each.ids for each in distinct], ids, group).with_per_response(truncated=truncated)
-    talks = {  # of an agent's samples
-        at: Conversation(
-            row["messages"], row["prompt_messages"], ids[at], tool_rewards=row.get("tool_rewards") or []
-        )
-        for at, (_, row) in enumerate(rows)
-        if isinstance(row.get("messages"), list) and isinstance(row.get("prompt_messages"), int)
-    }
+    # Responses to one prompt reach a batched function together, as they do in training.
+    groups = groups_of(episodes, [repr((each.text, each.answer, _others(each))) for each in prompts])
     limit = config.rollout.max_response_tokens
-    with Rewards(config.reward, data, tokenizer, limit, None, in_process=True, user=config.user) as rewards:
-        scores = rewards.score(distinct, batch, 0, _classifier(config.reward.model), texts, talks)
-    show_scores([where for where, _ in rows], scores)
-    console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(scores).items()), "bold")
-    if scores.failed.all():
+    with Rewards(config.reward, data, tokenizer, limit, None, debug=True, user=config.user) as rewards:
+        rewards.score(groups, _classifier(config.reward.model))
+    show_scores([where for where, _ in rows], episodes)
+    console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(episodes).items()), "bold")
+    if len(failures_of(episodes)) == len(episodes):
         raise RunError("no response could be scored")
 
 
@@ -102,6 +93,15 @@ def _response(where: str, row: Row) -> str:
     if not isinstance(response, str):
         raise UserError(f"FILE: {where}: the response must be text, not {response!r:.60}")
     return response
+
+
+def _episode(prompt: Prompt, row: Row, text: str, tokenizer: Any) -> Episode:
+    ids, truncated = np.array(_ids(row, text, tokenizer), np.int32), str(find(row, "truncated", "")).lower()
+    episode = Episode(prompt, has_ended=True, ids=ids, truncated=truncated == "true", text=text)
+    if isinstance(row.get("messages"), list) and isinstance(row.get("prompt_messages"), int):  # an agent's
+        episode.messages, episode.prompt_messages = row["messages"], row["prompt_messages"]
+        episode.transcript, episode.tool_rewards = ids, row.get("tool_rewards") or []
+    return episode
 
 
 def _ids(row: Row, text: str, tokenizer: Any) -> list[int]:

@@ -4,8 +4,8 @@ import ast
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -16,75 +16,63 @@ from rlhf.packages import ROOT
 
 _MAX_TRACEBACK = 8000  # characters
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}  # their modules may not survive a second import
+_users_folders: list[str] = []  # that `load_here` has put on the import path, the latest first
 
 
-class Folder:
-    """The modules of one folder of plugins. Two folders may each have a `utils.py`, and get their own."""
-
-    def __init__(self, *places: Path) -> None:
-        """`places` are searched for imports, in order."""
-        self._places = {str(place): index for index, place in enumerate(dict.fromkeys(places))}  # in sys.path
-        self._modules: dict[str, ModuleType] = {}
-
-    @contextmanager
-    def importable(self) -> Iterator[None]:
-        """Outside this block its modules are not in `sys.modules`, so cloudpickle sends them by value.
-
-        A folder that a plugin puts on `sys.path` becomes one of the places, and is hidden with them.
-        """
-        outer_modules, outer_path = {name.partition(".")[0] for name in sys.modules}, list(sys.path)
-        sys.modules.update(self._modules)
-        for place, index in self._places.items():
-            sys.path.insert(index, place)
-        try:
-            yield
-        finally:
-            added = [entry for entry in sys.path if entry not in outer_path and entry not in self._places]
-            of_libraries = [entry for entry in added if _LIBRARY_FOLDERS.intersection(Path(entry).parts)]
-            places = {*self._places, *added}.difference(of_libraries)
-            self._places = {entry: sys.path.index(entry) for entry in sys.path if entry in places}
-            new = [name for name in sys.modules.keys() - outer_modules if "." not in name]
-            folders = {Path(place).resolve() for place in places}
-            own = {name for name in new if folders & _folders_holding(sys.modules[name])}
-            names = [name for name in sys.modules if name.partition(".")[0] in own]
-            self._modules = {name: sys.modules.pop(name) for name in names}
-            sys.path[:] = outer_path + of_libraries
-
-    def load(self, place: str, names: Sequence[str]) -> tuple[Any, str]:
-        """The first of `names` that a file or a module defines, and that name. Call it while importable."""
-        try:
-            module = _import_file(path) if (path := file_of(place)) else importlib.import_module(place)
-        except UserError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise UserError(f"it fails on import:\n{users_traceback(error)}") from None
-        for name in names:
-            with suppress(AttributeError):
-                return attrgetter(name)(module), name
-        members = vars(module).items()
-        own = [name for name, value in members if getattr(value, "__module__", None) == module.__name__]
-        raise UserError(
-            f"there is no {' or '.join(names)} in {place}. It defines: {', '.join(own) or 'nothing'}"
-        )
+def load(place: str, names: Sequence[str]) -> tuple[Any, str]:
+    """The first of `names` that a file or a module defines, and that name."""
+    try:
+        module = _import_file(path) if (path := file_of(place)) else importlib.import_module(place)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"it fails on import:\n{users_traceback(error)}") from None
+    for name in names:
+        with suppress(AttributeError):
+            return attrgetter(name)(module), name
+    members = vars(module).items()
+    own = [name for name, value in members if getattr(value, "__module__", None) == module.__name__]
+    raise UserError(f"there is no {' or '.join(names)} in {place}. It defines: {', '.join(own) or 'nothing'}")
 
 
-def load_here(label: str, entry: str) -> tuple[Any, Folder]:
-    """What an entry names, imported into this process, with the modules that it needs when it is called."""
+def load_here(label: str, entry: str) -> Any:
+    """What an entry names, imported into the controller.
+
+    The user's modules then leave `sys.modules`, so that cloudpickle sends them by value and the next run
+    reads them anew. Their folders go to the end of the import path, where they hide no library.
+    """
     place, _, name = entry.rpartition(":")
-    folder = Folder(file.parent if (file := file_of(place)) else Path.cwd())
+    sys.path[:] = path = [folder for folder in sys.path if folder not in _users_folders]
+    modules = set(sys.modules)
+    sys.path.insert(0, home := str(folder_of(place)))
     try:
         if not place:
             raise UserError("write it as file.py:name or package.module:name")
-        with folder.importable():
-            return folder.load(place, [name])[0], folder
+        return load(place, [name])[0]
     except UserError as error:
         raise UserError(f"{label}: {error}") from None
+    finally:
+        added = [folder for folder in sys.path if folder not in path]
+        _forget(sys.modules.keys() - modules, [home, *added])
+        _users_folders[:] = dict.fromkeys([*added, *_users_folders])
+        sys.path[:] = path + _users_folders
+
+
+def _forget(names: set[str], folders: Sequence[str]) -> None:
+    """Take out of `sys.modules` those of these modules that come from these folders."""
+    own = {path.resolve() for path in map(Path, folders) if _LIBRARY_FOLDERS.isdisjoint(path.parts)}
+    tops = {name for name in names if "." not in name and own & _folders_holding(sys.modules[name])}
+    for name in names:
+        if name.partition(".")[0] in tops:
+            del sys.modules[name]
 
 
 def _import_file(path: Path) -> ModuleType:
     """The file's module, which is run only the first time."""
     if not path.is_file() or path.suffix != ".py":
         raise UserError(f"there is no Python file {path}")
+    if sys.path[0] != str(path.parent):
+        sys.path.insert(0, str(path.parent))
     source = ast.parse(path.read_bytes(), path)
     if depth := max((node.level for node in ast.walk(source) if type(node) is ast.ImportFrom), default=0):
         return _import_from_package(path, depth)
@@ -132,6 +120,11 @@ def _folders_holding(module: ModuleType) -> set[Path]:
 def file_of(place: str) -> Path | None:
     """The file that the part of an entry before its colon names, unless it names a module."""
     return Path(place).expanduser().resolve() if place.endswith(".py") or "/" in place else None
+
+
+def folder_of(place: str) -> Path:
+    """Where a file's siblings are imported from. For a module it is the working directory."""
+    return file.parent if (file := file_of(place)) else Path.cwd()
 
 
 def users_traceback(error: BaseException) -> str:

@@ -9,8 +9,6 @@ from email.utils import parsedate_to_datetime
 from functools import cache
 from random import Random
 
-from tenacity import AsyncRetrying, retry_if_exception_type
-
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 8.0
 
 
@@ -64,8 +62,10 @@ class Host:
         """
         began, has_failed = time.monotonic(), False
 
-        async def attempt() -> Reply:
-            nonlocal began, has_failed
+        def deadline() -> float:
+            return max(began, self._answered_at) + retry_s
+
+        while True:
             while (left_s := min(self._paused_until, deadline()) - time.monotonic()) > 0:
                 await asyncio.sleep(left_s + self._random.uniform(0, FIRST_PAUSE_S))
             try:
@@ -74,19 +74,11 @@ class Host:
                 if not has_failed:  # a slow first attempt does not use up the time for the others
                     began, has_failed = time.monotonic(), True
                 self._pause(error, retry_s)
-                raise
-            self._answered_at, self._next_pause_s = time.monotonic(), FIRST_PAUSE_S
-            return reply
-
-        def deadline() -> float:
-            return max(began, self._answered_at) + retry_s
-
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(Unavailable),
-            stop=lambda _: time.monotonic() >= deadline(),
-            reraise=True,
-        )
-        return await retrying(attempt)
+                if time.monotonic() >= deadline():
+                    raise
+            else:
+                self._answered_at, self._next_pause_s = time.monotonic(), FIRST_PAUSE_S
+                return reply
 
     def _pause(self, error: Unavailable, longest_s: float) -> None:
         now, pause_s = time.monotonic(), error.retry_after_s

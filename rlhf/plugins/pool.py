@@ -69,12 +69,14 @@ class Pool:
         concurrency: int,
         log: Path | None,
         on_request: Callable[[Request], object] | None = None,
+        debug: bool = False,
     ) -> None:
         """At most `concurrency` calls of one plugin are under way at once.
 
         `on_request` is called in the pool's thread, so it must not wait: a queue's `put` will do.
+        With `debug` the processes share the controller's terminal.
         """
-        self._on_request = on_request
+        self._on_request, self._debug = on_request, debug
         self._sources, self._size, self._concurrency = sources, size, concurrency
         self._slots: list[_Slot] = []
         self._queues: list[deque[_Job]] = [deque() for _ in sources]
@@ -233,7 +235,7 @@ class Pool:
         return idle[0] if idle else self._new_slot() if has_room else None
 
     def _new_slot(self) -> _Slot:
-        process = PluginProcess(self._sources, self._output)
+        process = PluginProcess(self._sources, None if self._debug else self._output)
         self._slots.append(_Slot(process, deadline=time.monotonic() + IMPORT_LIMIT_S))
         return self._slots[-1]
 

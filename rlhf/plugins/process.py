@@ -21,33 +21,37 @@ from typing import Any
 
 from rlhf.packages import ROOT
 from rlhf.plugins.reaper import describe_ending
-from rlhf.plugins.runner import Failure, Source
+from rlhf.plugins.runner import Failure, Source, Start
 
 LOG_BYTES = 4 << 20
 _ENDING_S = 10
 _SERVE = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import rlhf.plugins.runner as r; r.serve(int(sys.argv[2]))"
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from rlhf.plugins.runner import serve; serve(*map(int, sys.argv[2:]))"
 )
 
 
 class PluginProcess:
-    def __init__(self, sources: Sequence[Source], output: int) -> None:
+    def __init__(self, sources: Sequence[Source], output: int | None) -> None:
+        """Without an `output` it shares the controller's terminal, so that `breakpoint()` works."""
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(True)
         frozen_in_mid_message = struct.pack("ll", 60, 0)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, frozen_in_mid_message)
-        with theirs:
+        self._lifeline, their_lifeline = socket.socketpair()
+        with theirs, their_lifeline:
+            descriptors = [theirs.fileno(), their_lifeline.fileno()]
             self._reaper = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _SERVE, str(ROOT), str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+                [sys.executable, "-u", "-P", "-c", _SERVE, str(ROOT), *map(str, descriptors)],
+                stdin=None if output is None else subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
-                process_group=0,
+                pass_fds=descriptors,
+                process_group=None if output is None else 0,
             )
         self.connection = Connection(os.dup(self._socket.fileno()))
         self._sender = ThreadPoolExecutor(1)
-        self.send((sources, sys.path))
+        self.send(Start(sources, [str(Path.cwd()), *sys.path], os.getpid() if output is None else None))
 
     def send(self, message: Any) -> None:
         """Never waits, though the process may be stuck. If it is gone, the next `receive` says so."""
@@ -66,10 +70,14 @@ class PluginProcess:
 
     def kill(self) -> None:
         """End it, with everything that it has started."""
+        with self._lifeline:
+            self._lifeline.shutdown(socket.SHUT_RDWR)
         try:
-            self._reaper.communicate(timeout=_ENDING_S)
+            self._reaper.wait(_ENDING_S)
         except subprocess.TimeoutExpired:
-            os.killpg(self._reaper.pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # on a terminal it has no group of its own
+                os.killpg(self._reaper.pid, signal.SIGKILL)
+            self._reaper.kill()
             self._reaper.wait()
         with self._socket, self.connection:
             self._socket.shutdown(socket.SHUT_RDWR)

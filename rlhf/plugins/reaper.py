@@ -11,22 +11,21 @@ _PR_SET_CHILD_SUBREAPER = 36
 SIGNAL_STATUS = 128  # a child that a signal ended makes the reaper exit with this plus the signal's number
 
 
-def fork_under_reaper(childs_descriptor: int) -> None:
-    """Returns in a child. The calling process stays until that child ends or standard input closes.
+def fork_under_reaper(childs_descriptor: int, lifeline: int) -> None:
+    """Returns in a child. The calling process stays until that child ends or the `lifeline` closes.
 
-    Input closes when the controller is gone, however it went. A thread in the child could not act on that
-    while a function holds the GIL.
+    That closes when the controller is gone, however it went. A thread in the child could not act on
+    that while a function holds the GIL.
     """
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot adopt orphaned processes")
     if child := os.fork():
         os.close(childs_descriptor)
-        _reap(child)
-    with open(os.devnull) as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
+        _reap(child, lifeline)
+    os.close(lifeline)
 
 
-def _reap(child: int) -> NoReturn:
+def _reap(child: int, lifeline: int) -> NoReturn:
     """Wait for the child, end all its descendants, and exit with its status."""
     import psutil
 
@@ -36,7 +35,7 @@ def _reap(child: int) -> NoReturn:
                 process.kill()
 
     def follow_the_controller() -> None:
-        os.read(0, 1)
+        os.read(lifeline, 1)
         kill_descendants()
 
     threading.Thread(target=follow_the_controller, daemon=True).start()

@@ -1,4 +1,4 @@
-"""Calls plugins on the main thread: in a process of the pool, or in the caller's for debugging."""
+"""A process of the pool from the inside: it loads the plugins, and calls them on its main thread."""
 
 import asyncio
 import inspect
@@ -11,17 +11,17 @@ import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
+from importlib import import_module
 from itertools import count
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from models.errors import UserError
 from rlhf import packages
-from rlhf.plugins.loading import Folder, file_of, users_traceback
+from rlhf.plugins.loading import users_traceback
 from rlhf.plugins.outages import Unavailable, outage_in
 from rlhf.plugins.reaper import fork_under_reaper
 from rlhf.signals import POLITE
@@ -60,14 +60,22 @@ class Plugin:
 class Source:
     """How to get a plugin. It is pickled, and sent to each process."""
 
-    place: str  # its file or module
-    load: Callable[[Folder], Plugin]
+    load: Callable[[], Plugin]
     limit_s: float  # for one call
     limit_name: str  # the setting behind that limit, with its value
     spread: bool = False  # async calls go to all processes, and do not share one
+    imports: Sequence[str] = ()  # our modules that `load` needs, for which `models` must still be ours
 
     def timeout(self) -> Failure:
         return Failure(f"no result within {self.limit_name}", timed_out=True)
+
+
+class Start(NamedTuple):
+    """The first message to a process."""
+
+    sources: Sequence[Source]
+    path: list[str]  # for imports
+    debugged_by: int | None  # the id of a controller that shares its terminal
 
 
 class Call(NamedTuple):
@@ -134,58 +142,63 @@ controller = Controller()
 
 
 class Runner:
-    def __init__(self, sources: Sequence[Source], timed: bool) -> None:
-        self._sources, self._timed = sources, timed
-        # One loop for good: plugins keep clients and semaphores, which belong to the loop of their first use.
-        self.loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self.loop)
-        working_directory = Path.cwd()
-        folder_at = cache(lambda home: Folder(home, working_directory))
-        files = [file_of(source.place) for source in sources]
-        self._folders = [folder_at(file.parent if file else working_directory) for file in files]
-        self._active: Folder | None = None
-        self._activation = ExitStack()
-        self.plugins = []
-        for source, folder in zip(sources, self._folders, strict=True):
-            self.activate(folder)
-            with _ending_forks():
-                self.plugins.append(source.load(folder))
+    """Async calls share one event loop for good, since a plugin's clients belong to the loop of their first
+    use. A plain function runs outside it, since it may start one of its own."""
 
-    def activate(self, folder: Folder | None) -> None:
-        """Make this folder's modules importable, in place of any other's."""
-        if folder is not self._active:
-            self._activation.close()
-            self._active = folder
-            if folder:
-                self._activation.enter_context(folder.importable())
+    def __init__(self, start: Start) -> None:
+        self._start, self._loop = start, asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        self._plain_calls: list[Call] = []
+        self._tasks: set[asyncio.Task] = set()
+        with _ending_forks():
+            self.plugins = [source.load() for source in start.sources]
 
-    def call(self, call: Call) -> Any:
-        """The outcome. A plain function runs outside the event loop, since it may start one of its own."""
-        self.activate(self._folders[call.plugin])
+    def run(self) -> NoReturn:
+        """Send an `Answer` for each call that comes."""
+        on_calls = partial(self._loop.call_soon_threadsafe, self._take)
+        threading.Thread(target=controller.listen, args=[on_calls], daemon=True).start()
+        while True:
+            self._loop.run_forever()
+            while self._plain_calls:
+                self._answer_plainly(self._plain_calls.pop(0))
+
+    def _take(self, calls: list[Call]) -> None:
+        if not self.plugins[calls[0].plugin].is_async:
+            self._plain_calls += calls
+            self._loop.stop()
+            return
+        for call in calls:
+            self._tasks.add(task := self._loop.create_task(self._answer(call)))
+            task.add_done_callback(self._tasks.discard)
+
+    def _answer_plainly(self, call: Call) -> None:
         try:
             with _ending_forks():
                 outcome = self.plugins[call.plugin].call(pickle.loads(call.argument))
-                return self.loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
+                outcome = self._loop.run_until_complete(outcome) if inspect.isawaitable(outcome) else outcome
         except BaseException as error:
-            return self._failure(error)
+            outcome = self._failure(error)
+        signal.alarm(0)  # one that a call left behind would ring in the next
+        _send(call, outcome)
 
-    async def call_async(self, call: Call) -> Any:
-        self.activate(self._folders[call.plugin])
-        source = self._sources[call.plugin]
-        limit = asyncio.timeout(source.limit_s)
+    async def _answer(self, call: Call) -> None:
+        source, task = self._start.sources[call.plugin], asyncio.current_task()
+        assert task
+        limit = self._loop.call_later(source.limit_s, task.cancel)
         try:
-            async with limit:
-                with _ending_forks():
-                    return await self.plugins[call.plugin].call(pickle.loads(call.argument))
+            with _ending_forks():
+                outcome = await self.plugins[call.plugin].call(pickle.loads(call.argument))
         except BaseException as error:
-            if not limit.expired():
-                return self._failure(error)
-            retire()  # what it was waiting for may be a thread, which cannot be cancelled
-            return source.timeout()
+            outcome = self._failure(error)
+            if self._loop.time() >= limit.when():
+                retire()  # what it was waiting for may be a thread, which cannot be cancelled
+                outcome = source.timeout()
+        limit.cancel()
+        _send(call, outcome)
 
     def _failure(self, error: BaseException) -> Failure:
-        if isinstance(error, KeyboardInterrupt | BdbQuit) and not self._timed:
-            raise error
+        if isinstance(error, BdbQuit) and self._start.debugged_by:  # the debugger's `quit` ends the command
+            os.kill(self._start.debugged_by, signal.SIGINT)
         return Failure.of(error)
 
 
@@ -204,48 +217,30 @@ def _ending_forks() -> Iterator[None]:
             os._exit(status)
 
 
-def serve(descriptor: int) -> None:
-    """The life of a process of the pool. It sends an `Answer` for each call."""
+def serve(descriptor: int, lifeline: int) -> None:
+    """The life of a process of the pool, whose connection has this `descriptor`."""
     # Schedulers signal every process of a job, and the controller wants to finish its step. A handler and not
     # SIG_IGN, which a plugin's own children would inherit: it must be able to terminate them.
     for number in POLITE:
         signal.signal(number, lambda *_: None)
-    fork_under_reaper(descriptor)
+    fork_under_reaper(descriptor, lifeline)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
     controller.connection = Connection(descriptor)
-    sources, sys.path[:] = controller.connection.recv()
+    start: Start = controller.connection.recv()
+    sys.path[:] = start.path
     del sys.argv[1:]  # a plugin may parse it
+    for source in start.sources:
+        for module in source.imports:
+            import_module(module)
     packages.prefer_users()
     try:
-        runner = Runner(sources, timed=True)
+        runner = Runner(start)
     except UserError as error:
         controller.send(Failure(str(error)))
         return
     controller.send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
-    plain: list[Call] = []
-    running: set[asyncio.Task] = set()
-
-    async def answer(call: Call) -> None:
-        _send(call, await runner.call_async(call))
-
-    def start(calls: list[Call]) -> None:
-        if not runner.plugins[calls[0].plugin].is_async:
-            plain.extend(calls)
-            runner.loop.stop()
-            return
-        for call in calls:
-            running.add(task := runner.loop.create_task(answer(call)))
-            task.add_done_callback(running.discard)
-
-    on_calls = partial(runner.loop.call_soon_threadsafe, start)
-    threading.Thread(target=controller.listen, args=[on_calls], daemon=True).start()
-    while True:
-        runner.loop.run_forever()
-        while plain:
-            outcome = runner.call(call := plain.pop(0))
-            signal.alarm(0)  # one that a call left behind would ring in the next
-            _send(call, outcome)
+    runner.run()
 
 
 def _send(call: Call, outcome: Any) -> None:
@@ -254,52 +249,3 @@ def _send(call: Call, outcome: Any) -> None:
     except Exception as error:  # it holds an object of the user's, such as a generator
         failure = Failure(f"its result cannot be sent to the controller: {error!r}")
         controller.send(Answer(call.number, failure, _retired.is_set()))
-
-
-class InProcess:
-    """Stands in for the pool, without time limits, so that `breakpoint()` works in a function."""
-
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._path = list(sys.path)
-        self._users_modules: dict[str, Any] = {}
-        with self._as_user():
-            self._runner = Runner(sources, timed=False)
-            self._runner.activate(None)
-        self.descriptions = [plugin.description for plugin in self._runner.plugins]
-
-    def begin_step(self) -> None:
-        """Only the pool counts timeouts."""
-
-    def submit(self, calls: Sequence[tuple[int, Any]]) -> list[Future]:
-        futures: list[Future] = [Future() for _ in calls]
-        with self._as_user():
-            try:
-                for future, (plugin, argument) in zip(futures, calls, strict=True):
-                    future.set_result(self._runner.call(Call(0, plugin, pickle.dumps(argument))))
-            finally:
-                self._runner.activate(None)
-        return futures
-
-    def close(self) -> None:
-        asyncio.set_event_loop(None)
-        self._runner.loop.close()
-
-    @contextmanager
-    def _as_user(self) -> Iterator[None]:
-        """Within this block `models` and `workers` are the user's packages, and not ours."""
-
-        # Modules are put back and not imported anew, or there would be two classes called UserError.
-        def contested() -> dict[str, Any]:
-            names = [name for name in sys.modules if name.partition(".")[0] in ("models", "workers")]
-            return {name: sys.modules.pop(name) for name in names}
-
-        our_modules, our_path = contested(), sys.path
-        packages.prefer_users()
-        sys.modules.update(self._users_modules)
-        sys.path = self._path
-        try:
-            yield
-        finally:
-            self._users_modules, sys.path = contested(), our_path
-            packages.prefer_ours()
-            sys.modules.update(our_modules)

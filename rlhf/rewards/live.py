@@ -1,34 +1,34 @@
-"""TRL reward functions that take `environments`. They run in the agent's process, beside the live objects."""
+"""Reward functions that take `environments`. They run in the agent's process, beside the live objects."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from rlhf.config.reward import RewardSettings
-from rlhf.plugins.loading import Folder
+from rlhf.episode import Episode
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure
-from rlhf.rewards.contracts import CONTRACTS, Context, Grade, Sample, columns_for
-from rlhf.rewards.sources import Question, load_function
+from rlhf.rewards.context import Context, columns_for
+from rlhf.rewards.sources import load_entry
 
 
 class LiveRewards:
-    def __init__(self, settings: RewardSettings, places: Sequence[int], folder: Folder) -> None:
+    def __init__(self, settings: RewardSettings, places: Sequence[int]) -> None:
         """`places` says which of `reward.fn` they are."""
-        self._plugins = {at: load_function(settings.entries[at], folder) for at in places}
+        self._plugins = {at: load_entry(settings.entries[at]) for at in places}
         kwargs, self._retry_s = settings.kwargs, settings.retry_s
         self._kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(settings.functions)
 
     async def grade(
-        self, sample: Sample, environment: Any, state: SimpleNamespace, call: Callable[..., Awaitable[Any]]
-    ) -> dict[int, Grade | Failure]:
-        """Each function's result for one episode, by its place in `reward.fn`."""
-        grades: dict[int, Grade | Failure] = {}
+        self, episode: Episode, environment: Any, context: Context, call: Callable[..., Awaitable[Any]]
+    ) -> None:
+        """Fill in the episode's `live_grades`, by each function's place in `reward.fn`."""
         for at, plugin in self._plugins.items():
-            context = Context(columns_for(plugin.description, list(sample.prompt.columns or ())), state)
-            arguments = CONTRACTS["trl"].arguments([sample], context) | {"environments": [environment]}
-            request = partial(call, plugin.call, Question(1, arguments | self._kwargs[at]))
+            reward = plugin.description
+            columns = columns_for(reward, list(episode.prompt.columns or ()))
+            arguments = context.arguments(reward, [episode], columns)
+            arguments |= reward.taken({"environments": [environment]} | self._kwargs[at])
+            request = partial(call, plugin.call, (arguments, 1))
             for _ in range(2):  # the episode is blamed only for a failure that repeats
                 try:
                     outcome = await host(f"reward {at}").ask(partial(_attempt, request), self._retry_s)
@@ -36,8 +36,7 @@ class LiveRewards:
                     outcome = Failure.of(error)
                 if not isinstance(outcome, Failure) or outcome.outage:
                     break
-            grades[at] = outcome if isinstance(outcome, Failure) else outcome[0]
-        return grades
+            episode.live_grades[at] = outcome if isinstance(outcome, Failure) else outcome[0]
 
 
 async def _attempt(request: Callable[[], Awaitable[Any]]) -> Any:

@@ -1,8 +1,7 @@
 """The controller's half of a reward model: text to its ids, and its logits to a reward."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -13,9 +12,14 @@ from rlhf.chat.messages import Message, joined, text_of
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text
 from rlhf.data.nested import each_text
+from rlhf.episode import Episode, Group, episodes_of
+from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
-from rlhf.rewards.contracts import Grade, Sample
+from rlhf.rewards.context import added_text
 from workers.batch import Batch
+
+if TYPE_CHECKING:  # `rlhf score` needs no Ray
+    from workers.launch import Deployment
 
 type Classify = Callable[[Batch], Tensor]  # to logits (responses, labels)
 
@@ -36,56 +40,57 @@ class RewardModel:
         self._limit = min(declared, getattr(config, "max_position_embeddings", None) or declared)
 
     def grade(
-        self, samples: Sequence[Sample], group: Sequence[int], classify: Classify
-    ) -> list[Grade | Failure]:
-        """Each sample's reward, or a `Failure` if its text cannot be rendered or is too long."""
-        results: dict[int, Grade | Failure] = {}
-        texts = {}
-        for row, sample in enumerate(samples):
-            if sample.conversation and sample.conversation.is_final:
-                results[row] = None, {}
-                continue
+        self, groups: Sequence[Group], policy_tokenizer: Any, classify: Classify
+    ) -> dict[Episode, Grade | Failure]:
+        """Each episode's grade, or a `Failure` if its text cannot be rendered or is too long."""
+        results: dict[Episode, Grade | Failure] = {}
+        texts, inputs = {}, {}
+        for episode in (each for each in episodes_of(groups) if not each.is_final):
             try:
-                texts[row] = self._text(sample)
+                texts[episode] = self._text(episode, policy_tokenizer)
             except UserError as error:
-                results[row] = Failure(str(error))
-        groups: dict[int, dict[int, list[int]]] = defaultdict(dict)
-        for row, (ids, _) in zip(texts, self._renderer.encode(list(texts.values())), strict=True):
+                results[episode] = Failure(str(error))
+        for episode, (ids, _) in zip(texts, self._renderer.encode(list(texts.values())), strict=True):
             if reason := beyond_embedding(ids, self._vocab_size, self._tokenizer):
-                results[row] = Failure(f"the input {reason}")
+                results[episode] = Failure(f"the input {reason}")
             elif 0 < len(ids) <= self._limit:
-                groups[group[row]][row] = without_padding(ids, self._pad)
+                inputs[episode] = without_padding(ids, self._pad)
             else:
-                results[row] = Failure(
+                results[episode] = Failure(
                     f"the input has {len(ids)} tokens, and the model takes 1 to {self._limit}"
                 )
-        if groups:
-            logits = classify(
-                Batch.sharing_prefixes([list(each.values()) for each in groups.values()])
-            ).float()
+        if inputs:
+            by_group = ([inputs[each] for each in group.episodes if each in inputs] for group in groups)
+            logits = classify(Batch.sharing_prefixes(list(filter(None, by_group)))).float()
             scores = logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]
-            rows = [row for each in groups.values() for row in each]
-            results |= {row: (score, {}) for row, score in zip(rows, scores.tolist(), strict=True)}
-        return [results[row] for row in range(len(samples))]
+            results.update(zip(inputs, map(Grade, scores.tolist()), strict=True))
+        return results
 
-    def _text(self, sample: Sample) -> Text:
+    def _text(self, episode: Episode, policy_tokenizer: Any) -> Text:
         """Only the data can begin or end a turn. What the policy, a tool or an agent wrote is plain text."""
-        renderer, of_data = self._renderer, sample.prompt.messages or []
-        if sample.conversation:
-            messages = [x if x in of_data else self._guarded(x) for x in sample.conversation.messages]
+        renderer, of_data = self._renderer, episode.prompt.messages or []
+        if episode.messages is not None:
+            messages = [x if x in of_data else self._guarded(x) for x in episode.messages]
         else:
             is_begun = not of_data or of_data[-1]["role"] == "assistant"
-            reply = renderer.guard.reply(text_of(sample.continuation(False) if is_begun else sample.text))
+            text = added_text(policy_tokenizer, episode, special=False) if is_begun else episode.text
+            reply = renderer.guard.reply(text_of(text))
             if not of_data:
-                return renderer.scored(sample.prompt.text, reply)
+                return renderer.scored(episode.prompt.text, reply)
             messages = joined(of_data, reply)
         if not self._tokenizer.chat_template:
             return renderer.scored("\n\n".join(message["content"] for message in messages), "")
-        return renderer.scored(messages, [], sample.prompt.variables or {})
+        return renderer.scored(messages, [], episode.prompt.variables or {})
 
     def _guarded(self, message: Message) -> Message:
         guard = self._renderer.guard
         return each_text(message, guard.reply if message["role"] in ("assistant", "system") else guard.text)
+
+
+def logits_of(workers: "Deployment", sequences: Batch) -> Tensor:
+    """The `Classify` of the reward model that the trainers hold."""
+    outputs = workers.trainers.forward("reward", sequences).result()
+    return outputs["logits"] if "logits" in outputs else outputs["scores"][:, None]
 
 
 def without_padding(ids: list[int], pad: int | None) -> list[int]:

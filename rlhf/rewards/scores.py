@@ -1,95 +1,70 @@
-"""From the parts of a reward to one number for each response."""
+"""From the parts of a reward to each episode's score."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlhf.config.reward import RewardSettings
+from rlhf.episode import Episode, Score
+from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
-from rlhf.rewards.contracts import Grade, Sample
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-@dataclass(frozen=True)
-class Part:
-    """What one function, or the reward model, made of every response."""
+class Part(NamedTuple):
+    """What one function, the agent or the reward model has made of the episodes to which it applies."""
 
     name: str
     weight: float
-    results: Sequence[Grade | Failure]
+    results: Mapping[Episode, Grade | Failure]
 
 
-@dataclass(frozen=True)
-class Scores:
-    reward: Tensor  # (responses,) NaN where the sample is left out
-    unshaped: Tensor  # (responses,) before the length penalty and the score for truncation
-    texts: list[str]  # without special tokens
-    parts: dict[str, Tensor]  # each (responses,), unweighted; NaN where absent
-    failures: list[Failure | None]  # for each response; the text names its row and the part
-
-    @property
-    def failed(self) -> Tensor:
-        return torch.tensor([each is not None for each in self.failures], dtype=torch.bool)
-
-    @property
-    def outages(self) -> Tensor:
-        """Those of the failed for which something outside is to blame."""
-        return torch.tensor([bool(each and each.outage) for each in self.failures], dtype=torch.bool)
-
-    @property
-    def first_error(self) -> str | None:
-        return next((each.text for each in self.failures if each), None)
-
-    def __getitem__(self, rows: slice) -> "Scores":
-        parts = {name: values[rows] for name, values in self.parts.items()}
-        return Scores(self.reward[rows], self.unshaped[rows], self.texts[rows], parts, self.failures[rows])
-
-
-def combine(
-    parts: Sequence[Part], samples: Sequence[Sample], truncated: Tensor, settings: RewardSettings, limit: int
-) -> Scores:
-    """The weighted sum of the parts, clipped and shaped. `limit` is the longest that a response may be."""
-    sums = [_weighted_sum(parts, row, sample.prompt.where) for row, sample in enumerate(samples)]
+def set_scores(
+    episodes: Sequence[Episode], parts: Sequence[Part], settings: RewardSettings, limit: int
+) -> None:
+    """Give each episode the weighted sum of the parts, clipped, and shaped for a `limit` of tokens."""
+    sums = [_weighted_sum(parts, episode) for episode in episodes]
     failures = [each if isinstance(each, Failure) else None for each in sums]
     total = torch.tensor([math.nan if isinstance(x, Failure) else x for x in sums], dtype=torch.float32)
-    columns = _columns(parts, len(samples))
+    lengths = torch.tensor([len(episode.response_ids) for episode in episodes])
+    logged = [_logged(parts, episode) for episode in episodes]
 
     unshaped = reward = total.clamp(*settings.clip) if settings.clip else total
     if settings.length_penalty:
         buffer = settings.length_buffer * limit
-        lengths = torch.tensor([len(sample.ids) for sample in samples])
         tokens_into_buffer = (lengths - limit + buffer).clamp(0, buffer)
-        columns["length_penalty"] = 0 - settings.length_penalty * tokens_into_buffer / buffer  # not -0.0
-        reward = reward + columns["length_penalty"]
+        penalty = 0 - settings.length_penalty * tokens_into_buffer / buffer  # not -0.0
+        logged = [own | {"length_penalty": each} for own, each in zip(logged, penalty.tolist(), strict=True)]
+        reward = reward + penalty
     if settings.truncated_score is not None:
-        reward = reward.masked_fill(truncated.bool(), settings.truncated_score)
+        truncated = torch.tensor([episode.truncated for episode in episodes], dtype=torch.bool)
+        reward = reward.masked_fill(truncated, settings.truncated_score)
     if settings.on_failure is not None:
         # An episode that has failed before its first token has done nothing to be blamed for.
-        blamed = torch.tensor(
-            [bool(x and not x.outage and sample.ids) for x, sample in zip(failures, samples, strict=True)],
-            dtype=torch.bool,
-        )
-        sources = [sample.prompt.source for sample in samples]
+        blamed = torch.tensor([bool(x and not x.outage) for x in failures], dtype=torch.bool) & (lengths > 0)
+        sources = [episode.prompt.source for episode in episodes]
         reward, unshaped = (_punished(x, blamed, sources, settings.on_failure) for x in (reward, unshaped))
-    return Scores(reward, unshaped, [sample.text for sample in samples], columns, failures)
+    scores = map(Score, reward.tolist(), unshaped.tolist(), logged, failures)
+    for episode, score in zip(episodes, scores, strict=True):
+        episode.score = score
 
 
-def _weighted_sum(parts: Sequence[Part], row: int, where: str) -> float | Failure:
-    """A response's sum, or why it has none. An outage does not excuse a failure of the user's code."""
-    total, failures = None, []
+def _weighted_sum(parts: Sequence[Part], episode: Episode) -> float | Failure:
+    """An episode's sum, or why it has none. An outage does not excuse a failure of the user's code."""
+    total, failures, where = None, [], episode.prompt.where
     for part in parts:
-        if isinstance(result := part.results[row], Failure):
+        if isinstance(result := part.results.get(episode), Failure):
             failures.append(replace(result, text=f"{where}: {part.name}: {result.text}"))
-        elif (score := result[0]) is not None:
-            total = (total or 0.0) + part.weight * score
-            if not (_fits_float32(score) and _fits_float32(total)):
-                failures.append(Failure(f"{where}: {part.name}: the score is {score}"))
+        elif result and result.score is not None:
+            total = (total or 0.0) + part.weight * result.score
+            if not (_fits_float32(result.score) and _fits_float32(total)):
+                failures.append(Failure(f"{where}: {part.name}: the score is {result.score}"))
     if failures:
         return min(failures, key=lambda failure: failure.outage)
     if total is None:
@@ -115,20 +90,13 @@ def _punished(
     return punished
 
 
-def _columns(parts: Sequence[Part], count: int) -> dict[str, Tensor]:
-    """Each part's scores and its further numbers, by name. They are NaN where a response has none."""
-    columns: dict[str, list[float]] = defaultdict(lambda: [math.nan] * count)
+def _logged(parts: Sequence[Part], episode: Episode) -> dict[str, float]:
+    """Each part's score and its extras, by name, as far as the episode has them."""
+    numbers: dict[str, float | None] = {}
     for part in parts:
-        scores = columns[part.name]
-        for row, result in enumerate(part.results):
-            if isinstance(result, Failure):
-                continue
-            score, extras = result
-            if score is not None and _fits_float32(score):
-                scores[row] = score
-            for name, value in extras.items():
-                columns[f"{part.name}/{name}"][row] = value if _fits_float32(value) else math.nan
-    return {name: torch.tensor(values, dtype=torch.float32) for name, values in columns.items()}
+        if isinstance(grade := part.results.get(episode), Grade):
+            numbers |= {part.name: grade.score} | {f"{part.name}/{x}": grade.extras[x] for x in grade.extras}
+    return {name: float(np.float32(x)) for name, x in numbers.items() if x is not None and _fits_float32(x)}
 
 
 def _fits_float32(number: float) -> bool:

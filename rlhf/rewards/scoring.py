@@ -1,35 +1,39 @@
-"""The rewards of a run: functions that grade each sample as it ends, and a reward model."""
+"""The rewards of a run: functions that grade each episode as it ends, and a reward model."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
-import numpy as np
 from torch import Tensor
 
 from models.errors import RunStopped
 from rlhf import console
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
-from rlhf.data.prompts import Prompt, Prompts
-from rlhf.rewards.calls import Calls
-from rlhf.rewards.contracts import Conversation, Sample
-from rlhf.rewards.functions import Functions, has_graders
+from rlhf.data.prompts import Prompts
+from rlhf.episode import Episode, Group, episodes_of
+from rlhf.grade import Grade
+from rlhf.rewards import calls
+from rlhf.rewards.calls import Call
+from rlhf.rewards.context import Context, set_texts
+from rlhf.rewards.functions import Function, has_graders, start_functions
 from rlhf.rewards.model import Classify, RewardModel
-from rlhf.rewards.samples import as_written, decode_samples
-from rlhf.rewards.scores import Part, Scores, combine
-from workers.batch import Batch
+from rlhf.rewards.scores import Part, set_scores
+from rlhf.rewards.sources import start_pools
+from rlhf.rewards.summary import failures_of
+from workers.spec import Sampling
 
 
 class Rewards:
     """Entering starts the functions' processes, and checks the functions against `prompts`.
 
-    `steps` is the run's length, which TRL functions read as `trainer_state.max_steps`.
-    With `in_process` the functions run in the caller's process, without time limits.
-    If they are `absent`, as when a teacher does all the grading, every sample gets 0.
+    `steps` is the run's length, which some functions read.
+    With `debug` the functions run on this terminal, one call at a time and without time limits.
+    If they are `absent`, as when a teacher does all the grading, every episode gets 0.
     """
 
     def __init__(
@@ -41,68 +45,92 @@ class Rewards:
         log: Path | None,
         *,
         steps: int = 0,
-        in_process: bool = False,
+        debug: bool = False,
         agent: AgentSettings | None = None,
         user: Mapping[str, Any] = {},
         absent: bool = False,
     ) -> None:
         self.settings, self.log, self.steps, self.absent = settings, log, steps, absent
         self.tokenizer, self.max_response_tokens = tokenizer, max_response_tokens
-        self.functions: Functions | None = None
+        self.functions: list[Function] = []
         self.model: RewardModel | None = None
-        self._start_functions = lambda: Functions(
-            settings, prompts, self.log, in_process, bool(agent and agent.env), dict(user)
-        )
+        self._prompts, self._debug, self._user = prompts, debug, dict(user)
+        self._has_environments = bool(agent and agent.env)
         # An agent or an environment may give the whole reward.
         self._needs_graders = not absent and (not (agent and (agent.fn or agent.env)) or has_graders(prompts))
+        self._started: WeakKeyDictionary[Group, dict[Call, Future]] = WeakKeyDictionary()
         self._failure_shown = False
 
     def __enter__(self) -> Self:
-        if self.settings.model:
-            self.model = RewardModel(self.settings.model, self.settings.model_label)
-        if self.settings.fn or (self._needs_graders and not self.settings.model):
-            self.functions = self._start_functions()
+        settings = self.settings
+        if settings.model:
+            self.model = RewardModel(settings.model, settings.model_label)
+        with ExitStack() as stack:
+            if settings.fn or (self._needs_graders and not settings.model):
+                start = partial(start_pools, settings=settings, log=self.log, debug=self._debug, stack=stack)
+                self.functions = start_functions(
+                    settings, self._prompts, start, self._has_environments, self._user
+                )
+            self._pools = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self.functions:
-            self.functions.pool.close()
-        self.functions = self.model = None
+        self._pools.close()
+        self.functions, self.model = [], None
 
-    def trainer_state(self, step: int) -> SimpleNamespace:
-        """What TRL's functions are told in this step. TRL counts the steps that are done."""
-        return SimpleNamespace(global_step=max(step - 1, 0), max_steps=self.steps)
+    def begin(self, ended: Sequence[tuple[Group, Episode]]) -> None:
+        """Give these episodes their `text`, and start the functions on them. Call it as soon as they end.
 
-    def score(
-        self,
-        prompts: Sequence[Prompt],
-        batch: Batch,
-        step: int,
-        classify: Classify | None,
-        texts: Sequence[str] = (),
-        conversations: Mapping[int, Conversation] = {},
-    ) -> Scores:
-        """The scores of a whole batch. `texts` are for responses that were written and not sampled."""
-        grading, rows_by_prompt = Grading(self), defaultdict(list)
-        for row, group in enumerate(batch.group.tolist()):
-            rows_by_prompt[group].append(row)
-        for group, rows in rows_by_prompt.items():
-            grading.expect(prompts[group], rows, step)
-        responses: dict[int, Any] = dict(enumerate(batch.split(batch.response_ids)))
-        responses |= {row: np.array(each.ids) for row, each in conversations.items()}
-        grading.add(responses, dict(enumerate(texts)), conversations)
-        return grading.finish(range(len(batch)), batch["truncated"], classify)
+        A batched function gets the episodes of a group in one call, once none of them is unfinished.
+        """
+        set_texts(self.tokenizer, [episode for _, episode in ended])
+        singles = [(group, [episode]) for group, episode in ended]
+        wholes = [(group, group.episodes) for group in dict(ended) if not group.unfinished]
+        groups: dict[Call, Group] = {}
+        for function in self.functions:
+            for group, episodes in wholes if function.reward.batched else singles:
+                if own := list(filter(function.applies, episodes)):
+                    groups[Call(function, own, self._context(group.step))] = group
+        for call, future in calls.start(list(groups)).items():
+            self._started.setdefault(groups[call], {})[call] = future
 
-    def check(self, scores: Scores, step: int) -> None:
-        """Stop the run if too many samples failed. Otherwise show the run's first failure."""
-        failed, samples, limit = int(scores.failed.sum()), len(scores.failed), self.settings.max_failed
-        if failed > limit * samples:
+    def finish(self, groups: Sequence[Group], classify: Classify | None) -> None:
+        """Wait for the functions, and give each episode of these groups its `score`.
+
+        Without `classify`, as in a check, a reward model is left out.
+        """
+        settings, episodes = self.settings, episodes_of(groups)
+        of_model = []
+        if self.model and classify:  # first, while the functions still run
+            weight = settings.weights[-1] if settings.weights else 1.0
+            of_model.append(Part("model", weight, self.model.grade(groups, self.tokenizer, classify)))
+        started = {call: future for group in groups for call, future in self._started.pop(group, {}).items()}
+        results = calls.results(started, settings.retry_s)
+        parts = [Part("agent", 1.0, {each: each.grade for each in episodes if each.grade})]
+        for at, function in enumerate(self.functions):
+            live = {each: each.live_grades[at] for each in episodes if at in each.live_grades}
+            parts.append(Part(function.name, function.weight, results[function] | live))
+            function.pool.begin_step()
+        blank = [Part("none", 1.0, dict.fromkeys(episodes, Grade(0.0)))] if self.absent else []
+        set_scores(episodes, parts + of_model + blank, settings, self.max_response_tokens)
+
+    def score(self, groups: Sequence[Group], classify: Classify | None) -> None:
+        """`begin` and `finish` in one, for groups that have ended."""
+        self.begin([(group, episode) for group in groups for episode in group.episodes])
+        self.finish(groups, classify)
+
+    def check(self, episodes: Sequence[Episode], step: int) -> None:
+        """Stop the run if too many episodes failed. Otherwise show the run's first failure."""
+        failures, limit = failures_of(episodes), self.settings.max_failed
+        if len(failures) > limit * len(episodes):
             raise RunStopped(
-                f"the reward failed for {failed} of {samples} samples in step {step}, more than "
-                f"reward.max_failed={limit:g} allows. The first failure: {scores.first_error}"
+                f"the reward failed for {len(failures)} of {len(episodes)} samples in step {step}, more than "
+                f"reward.max_failed={limit:g} allows. The first failure: {failures[0].text}"
             )
-        if failed and not self._failure_shown:
-            console.warn(f"the reward failed for {failed} samples. The first failure: {scores.first_error}")
+        if failures and not self._failure_shown:
+            console.warn(
+                f"the reward failed for {len(failures)} samples. The first failure: {failures[0].text}"
+            )
             self._failure_shown = True
 
     def normalised(self, reward: Tensor) -> Tensor:
@@ -113,61 +141,15 @@ class Rewards:
         deviation = scored.std() if len(scored) > 1 else 0
         return ((reward.double() - scored.mean()) / (deviation + 1e-6)).float()
 
+    def _context(self, step: int) -> Context:
+        return Context(self.tokenizer, step, self.steps, self.settings.include_prompt, self._has_environments)
 
-class Grading:
-    """The scoring of samples while they come in. Each has a number of its own."""
 
-    def __init__(self, rewards: Rewards) -> None:
-        self._rewards = rewards
-        self._prompts: dict[int, Prompt] = {}
-        self._groups: dict[int, int] = {}  # the number of the first sample of each one's group
-        self._samples: dict[int, Sample] = {}
-        self._calls = rewards.functions and Calls(rewards.functions)
-
-    def expect(self, prompt: Prompt, numbers: Sequence[int], step: int) -> None:
-        """These samples of one prompt are to come."""
-        self._prompts |= dict.fromkeys(numbers, prompt)
-        self._groups |= dict.fromkeys(numbers, numbers[0])
-        if self._calls:
-            self._calls.expect(numbers, self._rewards.trainer_state(step))
-
-    def add(
-        self,
-        responses: Mapping[int, np.ndarray | Tensor],
-        texts: Mapping[int, str] = {},
-        conversations: Mapping[int, Conversation] = {},
-    ) -> None:
-        """Take some responses' ids by their numbers, and start the functions on them."""
-        prompts = [self._prompts.pop(number) for number in responses]
-        decoded = decode_samples(
-            prompts, [ids.tolist() for ids in responses.values()], self._rewards.tokenizer
-        )
-        samples = dict(zip(responses, decoded, strict=True))
-        samples |= {row: as_written(samples[row], text) for row, text in texts.items()}
-        samples |= {row: replace(samples[row], conversation=each) for row, each in conversations.items()}
-        self._samples |= samples
-        if self._calls:
-            self._calls.add(samples)
-
-    def finish(self, numbers: Sequence[int], truncated: Tensor, classify: Classify | None) -> Scores:
-        """Wait for the scores of these whole groups, and forget them.
-
-        Without `classify`, as in a check, a reward model is left out.
-        """
-        rewards, settings = self._rewards, self._rewards.settings
-        samples, groups = list(map(self._samples.pop, numbers)), list(map(self._groups.pop, numbers))
-        of_model = []
-        if rewards.model and classify:  # first, while the functions still run
-            weight = settings.weights[-1] if settings.weights else 1.0
-            of_model.append(Part("model", weight, rewards.model.grade(samples, groups, classify)))
-        of_functions = self._calls.parts(numbers) if self._calls else []
-        own = [sample.conversation and sample.conversation.grade for sample in samples]
-        of_agent = [Part("agent", 1.0, [each or (None, {}) for each in own])] if any(own) else []
-        blank = [Part("none", 1.0, [(0.0, {})] * len(samples))] if rewards.absent else []
-        return combine(
-            of_agent + of_functions + of_model + blank,
-            samples,
-            truncated,
-            settings,
-            rewards.max_response_tokens,
-        )
+def groups_of(episodes: Sequence[Episode], keys: Iterable[Hashable], step: int = 0) -> list[Group]:
+    """Groups of the episodes whose keys are equal, for episodes that no scheduler has drawn."""
+    groups: dict[Hashable, Group] = {}
+    for episode, key in zip(episodes, keys, strict=True):
+        if key not in groups:
+            groups[key] = Group(episode.prompt, Sampling(samples=0, max_tokens=0, stop_ids=()), 0, step)
+        groups[key].episodes.append(episode)
+    return list(groups.values())

@@ -1,115 +1,99 @@
-"""From an entry of `reward.fn` to a plugin: a built-in, a file, a module, an entry point or a URL."""
+"""From the entries of `reward.fn` to plugins in their pools."""
 
-import inspect
-from collections.abc import Awaitable, Callable
-from difflib import get_close_matches
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from models.errors import UserError
 from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
 from rlhf.config.reward import RewardSettings, is_url
-from rlhf.plugins.loading import Folder, file_of, users_traceback
+from rlhf.plugins.loading import folder_of, users_traceback
 from rlhf.plugins.outages import Outage
+from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Failure, Plugin, Source
-from rlhf.rewards.contracts import CONTRACTS, Arguments, BadReturn, Grade, Signature, call, recognise
+from rlhf.rewards.conventions.base import Outcome
+from rlhf.rewards.conventions.built_in import BUILT_IN, JUDGE, BuiltIn
+from rlhf.rewards.conventions.loading import load_function, plugin_of
+from rlhf.rewards.conventions.openrlhf import OpenRlhf
 
-BUILT_IN = {
-    "gsm8k": "rlhf.rewards.graders:gsm8k",
-    "math": "rlhf.rewards.math_grader:math",
-    "exact_match": "rlhf.rewards.graders:exact_match",
-    "regex": "rlhf.rewards.graders:regex",
-}
-JUDGE = "judge"
-_SERVER_LIMIT_S = 3 * 86_400  # a server keeps `reward.timeout_s` and `reward.retry_s` itself
-_USUAL_NAMES = ("compute_score", "reward_func")  # verl's and OpenRLHF's
-
-type Outcome = list[Grade] | Failure
+_NO_LIMIT_S = 3 * 86_400
 
 
-class Question(NamedTuple):
-    """The argument of one call."""
-
-    samples: int
-    arguments: Arguments
+def is_server(entry: str) -> bool:
+    return entry == JUDGE or is_url(entry)
 
 
-def source_of(entry: Entry, settings: RewardSettings, headers: dict[str, str]) -> Source:
-    if isinstance(entry, PythonObject) or (entry != JUDGE and not is_url(entry)):
-        place = "" if isinstance(entry, PythonObject) else BUILT_IN.get(entry, entry).partition(":")[0]
-        limit_name = f"reward.timeout_s={settings.timeout_s:g}"
-        return Source(place, partial(load_function, entry), settings.timeout_s, limit_name)
+def start_pools(
+    entries: Sequence[Entry], settings: RewardSettings, log: Path | None, debug: bool, stack: ExitStack
+) -> list[tuple[Pool, int]]:
+    """Each entry's pool, and its index there.
+
+    Users' functions from different folders get different pools, since each folder may have a `utils.py`.
+    """
+    folders = [_folder(entry) for entry in entries]
+    shared = next(filter(None, folders), None)
+    members: dict[Path | None, list[int]] = defaultdict(list)
+    for at, folder in enumerate(folders):
+        members[folder or shared].append(at)
+    sources = [_source(entry, settings, settings.headers_for(at), debug) for at, entry in enumerate(entries)]
+    size = 1 if debug else settings.processes or min(len(os.sched_getaffinity(0)), 8)
+    places = {}
+    for own in members.values():
+        try:
+            pool = Pool(
+                [sources[at] for at in own], size, 1 if debug else settings.concurrency, log, debug=debug
+            )
+        except UserError as error:
+            raise UserError(f"reward.fn: {error}") from None
+        stack.enter_context(closing(pool))
+        places |= {at: (pool, index) for index, at in enumerate(own)}
+    return [places[at] for at in range(len(entries))]
+
+
+def load_entry(entry: Entry) -> Plugin:
+    if not isinstance(entry, PythonObject):
+        return load_function(entry)
+    try:
+        return plugin_of(entry.value, entry.name)
+    except UserError as error:
+        raise UserError(f"{entry}: {error}") from None
+    except Exception as error:
+        raise UserError(f"{entry}: it fails in its own process:\n{users_traceback(error)}") from None
+
+
+def _folder(entry: Entry) -> Path | None:
+    """That of the user's code. Our own functions have none."""
+    if isinstance(entry, PythonObject):
+        return Path.cwd()
+    return None if entry in BUILT_IN or is_server(entry) else folder_of(entry.partition(":")[0])
+
+
+def _source(entry: Entry, settings: RewardSettings, headers: dict[str, str], debug: bool) -> Source:
+    if not is_server(name := str(entry)):
+        limit = _NO_LIMIT_S if debug else settings.timeout_s, f"reward.timeout_s={settings.timeout_s:g}"
+        ours = [BUILT_IN[name].partition(":")[0]] if name in BUILT_IN else []
+        load = partial(load_entry if isinstance(entry, PythonObject) else load_function, entry)
+        return Source(load, *limit, imports=ours)
     from rlhf.rewards.judge import Judge
     from rlhf.rewards.remote import Server
 
-    server = Judge(settings, headers) if entry == JUDGE else Server(entry, settings, headers)
+    server = Judge(settings, headers) if name == JUDGE else Server(name, settings, headers)
     server.check()
-    load = partial(_load_server, server, "url" if is_url(entry) else entry)
-    return Source("", load, _SERVER_LIMIT_S, "three days")
+    # A server keeps `reward.timeout_s` and `reward.retry_s` itself.
+    return Source(partial(_load_server, server, name == JUDGE), _NO_LIMIT_S, "three days")
 
 
-def load_function(entry: Entry, folder: Folder) -> Plugin:
-    place, _, name = BUILT_IN.get(str(entry), str(entry)).partition(":")
-    try:
-        if isinstance(entry, PythonObject):
-            function = _scripts_function(entry)
-        elif name or file_of(place):
-            function, name = folder.load(place, [name] if name else _USUAL_NAMES)
-        else:
-            module, attribute = _entry_point(entry)
-            function, name = folder.load(module, [attribute])[0], entry
-        signature = recognise(function, name)
-    except UserError as error:
-        raise UserError(f"reward.fn: {entry}: {error}") from None
-    return Plugin(partial(_grade, function, signature), signature.is_async, signature)
+def _load_server(server: Any, is_judge: bool) -> Plugin:
+    plugin = plugin_of(server, JUDGE, [BuiltIn]) if is_judge else plugin_of(server, "url", [OpenRlhf])
 
-
-def _scripts_function(given: PythonObject) -> Any:
-    try:
-        return given.value
-    except Exception as error:
-        raise UserError(f"it fails in its own process:\n{users_traceback(error)}") from None
-
-
-def _load_server(server: Any, name: str, folder: Folder) -> Plugin:
-    signature = recognise(server, name)
-
-    async def grade(question: Question) -> Outcome:
-        outcome = await _grade(server, signature, question)  # type: ignore[misc]
-        if isinstance(outcome, Failure):  # a reply of the wrong form
+    async def call(question: Any) -> Outcome:
+        if isinstance(outcome := await plugin.call(question), Failure):  # a reply of the wrong form
             raise Outage(f"{server}: {outcome.text}")
         return outcome
 
-    return Plugin(grade, True, signature)
-
-
-def _grade(function: Callable, signature: Signature, question: Question) -> Outcome | Awaitable[Outcome]:
-    logs: Arguments = {}
-
-    def read(value: Any) -> Outcome:
-        try:
-            return CONTRACTS[signature.contract].grades(value, question.samples, logs)
-        except BadReturn as error:
-            return Failure(str(error))
-
-    async def read_later(value: Awaitable) -> Outcome:
-        return read(await value)
-
-    value = call(function, signature, question.arguments, logs)
-    return read_later(value) if inspect.isawaitable(value) else read(value)
-
-
-def _entry_point(name: str) -> tuple[str, str]:
-    """The module and the attribute of an installed reward."""
-    from importlib.metadata import entry_points
-
-    installed = entry_points(group="rlhf.rewards")
-    if name in installed.names:
-        return installed[name].module, installed[name].attr
-    known = [*BUILT_IN, JUDGE, *sorted(installed.names)]
-    hint = "".join(f" Did you mean {near}?" for near in get_close_matches(name, known, 1))
-    raise UserError(
-        f"no reward has this name.{hint} "
-        f"Give file.py:name, package.module:name, a URL, or one of {', '.join(known)}"
-    )
+    return Plugin(call, True, plugin.description)

@@ -1,81 +1,90 @@
 """Scores as metrics, and as lines on the console."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from math import comb, nan
+from math import comb, isnan
 from statistics import fmean
 
-import torch
-from torch import Tensor
-
 from rlhf import console
-from rlhf.data.prompts import Prompt
-from rlhf.rewards.scores import Scores
+from rlhf.episode import Episode, Group, Score, episodes_of
+from rlhf.plugins.runner import Failure
 
 PASS_MARK = 1.0
 
 
-def reward_metrics(scores: Scores) -> dict[str, float]:
-    columns = {f"reward/{name}": values for name, values in {"mean": scores.reward, **scores.parts}.items()}
-    return _means(columns) | failure_metrics(scores)
+def scores_of(episodes: Sequence[Episode]) -> list[Score]:
+    return [each.score for each in episodes if each.score]
 
 
-def failure_metrics(scores: Scores) -> dict[str, float]:
-    return {"reward/failed": int(scores.failed.sum()), "reward/outages": int(scores.outages.sum())}
+def failures_of(episodes: Sequence[Episode]) -> list[Failure]:
+    return [score.failure for score in scores_of(episodes) if score.failure]
 
 
-def source_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores) -> dict[str, float]:
-    """For each source among a step's prompts, its share of the samples and their mean reward."""
+def reward_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    return _means(episodes, "reward/mean") | failure_metrics(episodes)
+
+
+def failure_metrics(episodes: Sequence[Episode], prefix: str = "reward/") -> dict[str, float]:
+    failures = failures_of(episodes)
+    return {f"{prefix}failed": len(failures), f"{prefix}outages": sum(each.outage for each in failures)}
+
+
+def source_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """For each source among a step's prompts, its share of the episodes and their mean reward."""
     metrics: dict[str, float] = {}
-    for source, rows in _rows_by_source(prompts, group).items():
-        metrics |= _means({f"source/{source}/share": rows, f"source/{source}/reward": scores.reward[rows]})
+    for source in _sources(episodes):
+        own = [each for each in episodes if each.prompt.source == source]
+        metrics[f"source/{source}/share"] = len(own) / len(episodes)
+        if (mean := _means(own, "mean").get("mean")) is not None:
+            metrics[f"source/{source}/reward"] = mean
     return metrics
 
 
-def _rows_by_source(prompts: Sequence[Prompt], group: Tensor) -> dict[str, Tensor]:
-    sources = sorted({prompt.source for prompt in prompts if prompt.source})
-    return {
-        source: torch.tensor([prompt.source == source for prompt in prompts])[group] for source in sources
-    }
-
-
-def validation_metrics(prompts: Sequence[Prompt], group: Tensor, scores: Scores) -> dict[str, float]:
+def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Over all rows as `val/...`, and for each data_source as `val/<source>/...`."""
-    subsets = {"val": torch.ones(len(group), dtype=torch.bool)}
-    subsets |= {f"val/{source}": rows for source, rows in _rows_by_source(prompts, group).items()}
-    columns = {"reward": scores.reward} | {f"reward/{name}": each for name, each in scores.parts.items()}
-    failed, outages = scores.failed, scores.outages
-    passed = ((scores.unshaped >= PASS_MARK) & ~failed).float().masked_fill(scores.unshaped.isnan(), nan)
+    subsets = {"val": groups}
+    for source in _sources(episodes_of(groups)):
+        subsets[f"val/{source}"] = [group for group in groups if group.prompt.source == source]
     metrics: dict[str, float] = {}
-    for prefix, rows in subsets.items():
-        own = _means({name: values[rows] for name, values in columns.items()})
-        own |= {"failed": int(failed[rows].sum()), "outages": int(outages[rows].sum())}
-        own |= _pass_rates(group[rows], passed[rows])
+    for prefix, subset in subsets.items():
+        episodes = episodes_of(subset)
+        own = _means(episodes, "reward") | failure_metrics(episodes, "") | _pass_rates(subset)
         metrics |= {f"{prefix}/{name}": value for name, value in own.items()}
     return metrics
 
 
-def show_scores(places: list[str], scores: Scores) -> None:
-    """A line for each response: its place, its reward, the parts of that, and the end of its text."""
-    for row, place in enumerate(places):
-        parts = [f"{name} {each[row]:g}" for name, each in scores.parts.items() if not each[row].isnan()]
-        failure = scores.failures[row]
-        reward = ("outage" if failure.outage else "failed") if failure else f"reward {scores.reward[row]:g}"
-        text = scores.texts[row]
+def show_scores(places: Sequence[str], episodes: Sequence[Episode]) -> None:
+    """A line for each episode: its place, its reward, the parts of that, and the end of its text."""
+    for place, episode, score in zip(places, episodes, scores_of(episodes), strict=True):
+        parts = [f"{name} {value:g}" for name, value in score.parts.items()]
+        failure, text = score.failure, episode.text
+        reward = ("outage" if failure.outage else "failed") if failure else f"reward {score.reward:g}"
         shown = text if len(text) <= 80 else f"...{text[-77:]}"
         console.say(f"{place}: {'  '.join([reward, *parts])}  {shown!r}")
-    if scores.first_error:
-        console.warn(f"{int(scores.failed.sum())} failed. The first: {scores.first_error}")
+    if failures := failures_of(episodes):
+        console.warn(f"{len(failures)} failed. The first: {failures[0].text}")
 
 
-def _means(columns: dict[str, Tensor]) -> dict[str, float]:
-    return {name: each.double().nanmean().item() for name, each in columns.items() if not each.isnan().all()}
+def _sources(episodes: Sequence[Episode]) -> list[str]:
+    return sorted({each.prompt.source for each in episodes if each.prompt.source})
 
 
-def _pass_rates(group: Tensor, passed: Tensor) -> dict[str, float]:
-    """The chance that k of a prompt's scored samples, drawn without replacement, hold one that passes."""
-    drawn = int(group.bincount(minlength=1).max())
-    scored, wrong = (group.bincount(each.double()).long().tolist() for each in (~passed.isnan(), passed == 0))
-    counts = [(n, misses) for n, misses in zip(scored, wrong, strict=True) if n]
+def _means(episodes: Sequence[Episode], whole: str) -> dict[str, float]:
+    """The mean reward under the name `whole`, and each part's mean over the episodes that have it."""
+    columns: dict[str, list[float]] = defaultdict(list)
+    for score in scores_of(episodes):
+        columns[whole] += [] if isnan(score.reward) else [score.reward]
+        for name, value in score.parts.items():
+            columns[f"reward/{name}"].append(value)
+    return {name: fmean(values) for name, values in columns.items() if values}
+
+
+def _pass_rates(groups: Sequence[Group]) -> dict[str, float]:
+    """The chance that k of a prompt's scored episodes, drawn without replacement, hold one that passes."""
+    drawn, counts = max((len(group.episodes) for group in groups), default=0), []
+    for group in groups:
+        if scored := [score for score in scores_of(group.episodes) if not isnan(score.unshaped)]:
+            counts.append((len(scored), sum(x.unshaped < PASS_MARK or bool(x.failure) for x in scored)))
     if drawn < 2 or not counts:
         return {}
     return {

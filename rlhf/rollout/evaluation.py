@@ -4,17 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from rlhf import console
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Group, episodes_of, seed_of
 from rlhf.job import Job
-from rlhf.rewards.summary import validation_metrics
+from rlhf.rewards.model import logits_of
+from rlhf.rewards.summary import failures_of, validation_metrics
 from rlhf.rollout.batching import batch_of, shared_context
 from rlhf.rollout.metrics import agent_metrics
 from rlhf.rollout.scheduler import Ended, run_segment
-from rlhf.rollout.scoring import Scoring, scores_of
 from workers.launch import Deployment
 from workers.spec import Sampling
 
@@ -30,15 +28,11 @@ def evaluate(
     job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int
 ) -> tuple[list[Group], dict[str, float]]:
     """Sample and score these prompts as `val.*` says. Also returns the `val/` metrics."""
-    groups, scoring = (
-        _groups(job, prompts, job.val_sampling, step, ("validation", step)),
-        Scoring(job.rewards, workers),
-    )
-    scoring.expect(groups)
-    _play(job, workers, groups, scoring.begin)
-    scores = scoring.finish(groups)
-    if scores.first_error:
-        console.warn(f"{int(scores.failed.sum())} validation samples failed. The first: {scores.first_error}")
+    groups = _groups(job, prompts, job.val_sampling, step, ("validation", step))
+    _play(job, workers, groups, job.rewards.begin)
+    job.rewards.finish(groups, partial(logits_of, workers))
+    if failures := failures_of(episodes_of(groups)):
+        console.warn(f"{len(failures)} validation samples failed. The first: {failures[0].text}")
     for group in groups[: job.config.val.shown]:
         first, text = group.episodes[0], group.prompt.text
         if job.agents:  # whose first call may hold more than the row's prompt
@@ -48,8 +42,7 @@ def evaluate(
     metrics = {f"val/{name}": x for name, x in agent_metrics([each.episodes for each in groups]).items()}
     if job.rewards.absent:
         return groups, metrics
-    indices = torch.arange(len(groups)).repeat_interleave(job.val_sampling.samples)
-    return groups, validation_metrics(prompts, indices, scores) | metrics
+    return groups, validation_metrics(groups) | metrics
 
 
 def validate(job: Job, workers: Deployment, step: int) -> dict[str, float]:
@@ -58,10 +51,10 @@ def validate(job: Job, workers: Deployment, step: int) -> dict[str, float]:
     metrics: dict[str, float] = {}
     if not job.rewards.absent or config.val.shown or job.agents:
         groups, metrics = evaluate(job, workers, prompts, step)
-        scores = scores_of(episodes_of(groups))
+        episodes, is_fixed = episodes_of(groups), isinstance(config.reward.on_failure, float)
         # `lowest` too is made from the samples that were scored.
-        unknown = scores.outages if isinstance(config.reward.on_failure, float) else scores.failed
-        if unknown.float().mean() > config.reward.max_failed:
+        unknown = [each for each in failures_of(episodes) if each.outage or not is_fixed]
+        if len(unknown) > config.reward.max_failed * len(episodes):
             metrics.pop("val/reward", None)  # or `run.keep_best` would go by a few rows
     if config.teacher.path:
         metrics["val/teacher_kl"] = _teacher_kl(job, workers, prompts, step)

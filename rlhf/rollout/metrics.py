@@ -5,13 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from rlhf.episode import Episode
 from rlhf.job import Job
 from rlhf.rewards.summary import reward_metrics, source_metrics
 from rlhf.rollout.batching import shared_context
-from rlhf.rollout.scoring import scores_of
 from workers.batch import Batch
 
 _ALWAYS_SHOWN = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "malformed_calls", "unknown_tools")
@@ -23,17 +21,12 @@ def step_metrics(job: Job, groups: Groups) -> dict[str, float]:
     """Those of a step's scored episodes. A job without rewards has none about rewards."""
     episodes = [episode for group in groups for episode in group]
     metrics = response_metrics(episodes) | agent_metrics(groups)
-    is_mixed = len(job.prompts.sources) > 1
+    metrics |= source_metrics(episodes) if len(job.prompts.sources) > 1 else {}
     if job.rewards.absent:
-        sources = Counter(each.prompt.source for each in episodes if is_mixed and each.prompt.source)
-        return metrics | {f"source/{name}/share": count / len(episodes) for name, count in sources.items()}
+        return {name: value for name, value in metrics.items() if not name.endswith("/reward")}
     compared = groups if len(episodes) > len(groups) else [episodes]  # lone samples only across the step
-    scores = scores_of(episodes)
-    metrics = reward_metrics(scores) | metrics
-    metrics["reward/equal_groups"] = sum(not is_informative(each) for each in compared) / len(compared)
-    if is_mixed:
-        metrics |= source_metrics([each.prompt for each in episodes], torch.arange(len(episodes)), scores)
-    return metrics
+    equal_groups = sum(not is_informative(each) for each in compared) / len(compared)
+    return reward_metrics(episodes) | metrics | {"reward/equal_groups": equal_groups}
 
 
 def is_informative(episodes: Sequence[Episode]) -> bool:

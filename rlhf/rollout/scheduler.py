@@ -67,7 +67,7 @@ class _Segment:
     def run(self) -> Iterator[Ended]:
         agents, engines = self._agents, self._engines
         if agents:
-            agents.begin(self._groups, self._job.rewards.trainer_state)
+            agents.begin(self._groups, self._job.rewards.steps)
             self._submit_waiting()
         else:
             engines.submit([request for group in self._groups for request in self._responses(group)])

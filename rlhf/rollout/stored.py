@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from rlhf.console import printable
 from rlhf.data.nested import each_text
-from rlhf.episode import Episode, Grade, Group, Turn
+from rlhf.episode import Episode, Group, Turn
+from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
 from rlhf.secrets import redacted
 from workers.completion import Completion

@@ -11,12 +11,12 @@ from rlhf import console
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Group, episodes_of
 from rlhf.job import Job
+from rlhf.rewards.model import logits_of
 from rlhf.rewards.summary import failure_metrics
 from rlhf.rollout.backlog import Backlog
 from rlhf.rollout.batching import batch_of
 from rlhf.rollout.metrics import is_informative, staleness_metrics, step_metrics
 from rlhf.rollout.scheduler import run_segment
-from rlhf.rollout.scoring import Scoring
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
 from rlhf.signals import in_background
@@ -31,7 +31,7 @@ class RolloutStream:
         self, job: Job, workers: Deployment, keeps: Callable[[Prompt], bool] = lambda _: True
     ) -> None:
         self._job, self._config, self._workers, self._keeps = job, job.config, workers, keeps
-        self._backlog, self._scoring = Backlog(job, keeps), Scoring(job.rewards, workers)
+        self._backlog = Backlog(job, keeps)
         self._has_begun = False
         if job.agents:
             job.agents.give_up()  # the episodes that were paused when earlier workers were lost
@@ -97,18 +97,18 @@ class RolloutStream:
         step.tokens += sum(len(each.context) + len(each.ids) for each in episodes_of(groups))
         step.give_up_if_asked()
         # A reward model runs only now, since it needs the trainers' devices.
+        scored = [*groups, *(each.greedy for each in groups if each.greedy)]
         with nullcontext() if rewards.absent else step.timed("reward"):
-            scores = self._scoring.finish([*groups, *(each.greedy for each in groups if each.greedy)])
+            rewards.finish(scored, partial(logits_of, self._workers))
         try:
-            rewards.check(scores, step.number)
+            rewards.check(episodes_of(scored), step.number)
         except RunStopped:  # these samples show why
             tokenizer, count = self._job.policy.tokenizer, self._config.run.logged_samples
             step.samples = sample_rows(batch_of(groups), tokenizer, count)
             raise
         if not rewards.absent:
-            step.metrics |= {
-                name: step.metrics.get(name, 0) + n for name, n in failure_metrics(scores).items()
-            }
+            failures = failure_metrics(episodes_of(scored))
+            step.metrics |= {name: step.metrics.get(name, 0) + count for name, count in failures.items()}
         return groups
 
     def _deliver_weights(self, step: Step) -> None:
@@ -120,15 +120,17 @@ class RolloutStream:
         """Run segments until this step has its groups. It calls only the engines, which must have weights."""
         engines, tokens = self._workers.engines, self._config.rollout.segment_tokens
         while not self._backlog.is_ready:
-            self._scoring.expect(self._backlog.admit(step, cursor))
+            self._backlog.admit(step, cursor)
             for ended in run_segment(self._job, engines, self._backlog.groups, tokens):
-                self._scoring.begin(ended)
+                self._job.rewards.begin(ended)
 
     def _restore(self, snapshot: bytes) -> None:
         """Rewards are not stored, so the episodes that have ended are scored again."""
         self._backlog.restore(snapshot)
-        self._scoring.expect(groups := self._backlog.groups)
-        self._scoring.begin([(group, each) for group in groups for each in group.episodes if each.has_ended])
+        groups = self._backlog.groups
+        self._job.rewards.begin(
+            [(group, each) for group in groups for each in group.episodes if each.has_ended]
+        )
 
     def _normalise(self, groups: Sequence[Group]) -> None:
         """A greedy response is the baseline of each of its group's samples, so it counts once for each."""

@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -171,15 +171,14 @@ def _like(columns: Columns, given: Columns, length: int, unit: str, label: str) 
 
 def _hooks_of(entry: Entry, config: Any) -> dict[str, Callable[..., Any]]:
     label = f"run.callbacks: {entry}"
-    callback, folder = (entry.value, None) if isinstance(entry, PythonObject) else load_here(label, entry)
-    importable = folder.importable if folder else nullcontext
+    callback = entry.value if isinstance(entry, PythonObject) else load_here(label, entry)
     if inspect.isclass(callback):
         parameters = inspect.signature(callback).parameters
         arguments = {
             name: x for name, x in {"user": config.user, "config": config}.items() if name in parameters
         }
         _require_taking(callback, (), arguments, f"{label} may take `user` and `config`, and nothing else")
-        with importable(), _naming_errors(label, UserError):
+        with _naming_errors(label, UserError):
             callback = callback(**arguments)
     hooks = {name: getattr(callback, name) for name in _HOOKS if hasattr(callback, name)}
     unknown = [name for name in dir(callback) if name.startswith("on_") and name not in _HOOKS]
@@ -192,10 +191,7 @@ def _hooks_of(entry: Entry, config: Any) -> dict[str, Callable[..., Any]]:
         raise UserError(f"{label} needs both state_dict and load_state_dict, or neither")
     for name, hook in hooks.items():
         _require_taking(hook, _HOOKS[name], {}, f"{label}: {name} must take ({', '.join(_HOOKS[name])})")
-    # `keep_prompt` is called too often for that, and from another thread too.
-    return {
-        name: folder.importable()(x) if folder and name != "keep_prompt" else x for name, x in hooks.items()
-    }
+    return hooks
 
 
 def _require_taking(function: Callable, placed: Sequence[str], named: dict[str, Any], message: str) -> None:

@@ -278,7 +278,7 @@ def test_a_closure_scores_a_datasets_rows_with_the_users_keys(tiny, tmp_path, mo
     config = with_objects(config, [by_level, lambda solution_str: 0.5], rows, rows)
     job = Job.of(config)
     with job.running(None):
-        assert try_rewards(job)[2].reward.tolist() == [14, 17]
+        assert [each.score.reward for each in try_rewards(job)] == [14, 17]
     assert as_written(config)["reward"]["fn"] == ["python:by_level", "python:lambda"]
 
 

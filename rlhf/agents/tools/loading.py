@@ -15,16 +15,16 @@ from rlhf.agents.tools.functions import function_tool
 from rlhf.agents.tools.mcp import mcp_tools
 from rlhf.config.agent import is_config, is_url
 from rlhf.data.columns import Row
-from rlhf.plugins.loading import Folder
+from rlhf.plugins.loading import load
 from rlhf.secrets import masked
 
 
 class Toolbox:
-    def __init__(self, setup: Setup, folder: Folder) -> None:
+    def __init__(self, setup: Setup) -> None:
         tools: list[Tool] = []
         for entry in setup.settings.tool_entries:
             try:
-                if not (found := _tools_of(entry, folder, setup)):
+                if not (found := _tools_of(entry, setup)):
                     raise UserError("it has no tools")
             except UserError as error:
                 raise UserError(f"agent.tools: {masked(entry)}: {error}") from None
@@ -35,21 +35,21 @@ class Toolbox:
         return verl.selected_by(row, self.tools)
 
 
-def _tools_of(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
+def _tools_of(entry: str, setup: Setup) -> list[Tool]:
     if is_url(entry):
         return mcp_tools({"url": {"url": entry}}, entry, setup)
     if is_config(entry):
-        return _from_config(entry, folder, setup)
-    return _from_python(entry, folder)
+        return _from_config(entry, setup)
+    return _from_python(entry)
 
 
-def _from_python(entry: str, folder: Folder) -> list[Tool]:
+def _from_python(entry: str) -> list[Tool]:
     """The named function; or those in `__all__`, those with verl's decorator, or all public ones."""
     place, _, name = entry.partition(":")
     verl.provide_imports()
-    members = folder.load(place, ["__dict__"])[0]
+    members = load(place, ["__dict__"])[0]
     if name:
-        chosen = folder.load(place, [name])[0]
+        chosen = load(place, [name])[0]
         functions = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
     elif "__all__" in members:
         functions = [members[each] for each in members["__all__"]]
@@ -61,13 +61,13 @@ def _from_python(entry: str, folder: Folder) -> list[Tool]:
     return [verl.decorated_tool(each) or function_tool(each) for each in functions]
 
 
-def _from_config(entry: str, folder: Folder, setup: Setup) -> list[Tool]:
+def _from_config(entry: str, setup: Setup) -> list[Tool]:
     path = Path(entry).expanduser()
     try:
         config = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
         if servers := config.get("mcpServers") or config.get("servers"):
             return mcp_tools(servers, entry, setup)
-        return verl.configured_tools(config, folder)
+        return verl.configured_tools(config)
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"cannot read it: {error}") from None
     except (KeyError, TypeError, AttributeError):

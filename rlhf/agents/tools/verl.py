@@ -16,7 +16,7 @@ from models.errors import UserError
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.agents.tools.functions import schema_of
 from rlhf.data.columns import Row, find
-from rlhf.plugins.loading import Folder
+from rlhf.plugins.loading import load
 from rlhf.secrets import learn
 
 _MARK = "_verl_tool"  # on a decorated function: its name and its schema, where given
@@ -92,19 +92,19 @@ def decorated_tool(function: Callable[..., Any]) -> Tool | None:
     return Tool(schema, call)
 
 
-def configured_tools(config: dict[str, Any], folder: Folder) -> list[Tool]:
+def configured_tools(config: dict[str, Any]) -> list[Tool]:
     """The tools of a tool config, whose references to the environment are resolved as in verl."""
     resolved: Any = OmegaConf.to_container(OmegaConf.create(config), resolve=True)
     provide_imports()
-    return [_class_tool(entry, folder) for entry in resolved["tools"]]
+    return [_class_tool(entry) for entry in resolved["tools"]]
 
 
-def _class_tool(entry: dict[str, Any], folder: Folder) -> Tool:
+def _class_tool(entry: dict[str, Any]) -> Tool:
     """One instance serves all episodes."""
     module, _, class_name = entry["class_name"].rpartition(".")
     config, schema = entry.get("config") or {}, entry.get("tool_schema")
     learn(config)
-    kind = folder.load(module, [class_name])[0]
+    kind = load(module, [class_name])[0]
     try:
         tool = kind(config=config, tool_schema=schema and ToolSchema.model_validate(schema))
         schema = schema or _plain(tool.get_openai_tool_schema())

@@ -79,7 +79,7 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **se
 
     renderer = Renderer(tokenizer, format=agent.format, stop_ids=stop_ids)
     prompt = SimpleNamespace(messages=[], variables={})
-    chat = Chat(renderer, setup, Task(0, prompt, 0, 0, None), sample, None)
+    chat = Chat(renderer, setup, Task(0, prompt, 0, 0), sample, None)
     chat.asks = asks
     return chat
 

@@ -5,15 +5,14 @@ from itertools import islice
 from random import Random
 
 import pytest
-import torch
 
 from rlhf import UserError, load_config
 from rlhf.data.mixing import interleaved
 from rlhf.job import Job
 from rlhf.rewards.summary import source_metrics
 from rlhf.rollout.trial import try_rewards
+from tests.rlhf.rewards.scored import Scored, episode
 from tests.tiny import write_jsonl
-from workers.batch import Batch
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -53,11 +52,10 @@ def test_each_source_has_its_own_reward_and_metrics(mixed):
     }
     job = mixed(reward=reward)
     prompts = [job.prompts[0], job.prompts[2]]
-    batch = Batch.of([[6], [10]], [[9], [8], [9], [8], [8], [8]], [0, 0, 1, 1, 1, 1])
+    episodes = [episode(prompts[at], [word]) for at, word in [(0, 9), (0, 8), (1, 9), (1, 8), (1, 8), (1, 8)]]
     with job.running(None):
-        scores = job.rewards.score(prompts, batch.with_per_response(truncated=torch.zeros(6)), 1, None)
-    assert scores.reward.tolist() == [1, 0, 0, 1, 1, 1]
-    assert source_metrics(prompts, batch.group, scores) == pytest.approx(
+        assert Scored(job.rewards, episodes).reward.tolist() == [1, 0, 0, 1, 1, 1]
+    assert source_metrics(episodes) == pytest.approx(
         {
             "source/sums/reward": 0.5,
             "source/sums/share": 1 / 3,

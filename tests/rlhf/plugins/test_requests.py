@@ -7,7 +7,7 @@ from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Plugin, Source, controller
 
 
-def load(folder):
+def load():
     async def ask_twice(number):
         awaited = await asyncio.wrap_future(controller.ask(number))
         return awaited, controller.ask(-number).result()  # which blocks the event loop
@@ -17,7 +17,7 @@ def load(folder):
 
 def test_each_question_gets_its_own_reply_in_any_order():
     inbox = queue.SimpleQueue()
-    pool = Pool([Source("", load, 60, "a minute")], 1, 8, None, inbox.put)
+    pool = Pool([Source(load, 60, "a minute")], 1, 8, None, inbox.put)
     try:
         outcomes = pool.submit([(0, number) for number in (1, 2, 3)])
         for request in reversed([inbox.get(timeout=60) for _ in outcomes]):

@@ -2,14 +2,13 @@ from contextlib import ExitStack
 from textwrap import dedent
 
 import pytest
-import torch
 
 from rlhf.config.data import DataSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
+from tests.rlhf.rewards.scored import Scored, episode
 from tests.tiny import tiny_tokenizer, write_jsonl
-from workers.batch import Batch
 
 
 class Judge:
@@ -19,10 +18,11 @@ class Judge:
         self.rewards, self.prompts, self.tokenizer = rewards, list(prompts), tokenizer
 
     def __call__(self, *responses, group=None, step=1, classify=None):
-        ids = self.tokenizer(list(responses))["input_ids"]
-        batch = Batch.of([prompt.ids for prompt in self.prompts], ids, group or [0] * len(ids))
-        truncated = torch.tensor([not text.endswith("</s>") for text in responses])
-        return self.rewards.score(self.prompts, batch.with_per_response(truncated=truncated), step, classify)
+        episodes = [
+            episode(self.prompts[at], self.tokenizer(text)["input_ids"], truncated=not text.endswith("</s>"))
+            for at, text in zip(group or [0] * len(responses), responses, strict=True)
+        ]
+        return Scored(self.rewards, episodes, step, classify)
 
 
 @pytest.fixture
@@ -31,9 +31,7 @@ def judge(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:
 
-        def start(
-            source=None, rows=({"prompt": "w6", "answer": "w7"},), words=None, in_process=False, **keys
-        ):
+        def start(source=None, rows=({"prompt": "w6", "answer": "w7"},), words=None, debug=False, **keys):
             if source:
                 (tmp_path / "plugin.py").write_text(dedent(source))
                 keys.setdefault("fn", "plugin.py:f")
@@ -43,7 +41,7 @@ def judge(tmp_path, monkeypatch):
             )
             keys = {"processes": 1, "on_failure": None} | keys  # so that a failure shows as NaN
             settings, log = RewardSettings(**keys), tmp_path / "rewards.log"
-            rewards = Rewards(settings, [prompts], tokenizer, 10, log, steps=50, in_process=in_process)
+            rewards = Rewards(settings, [prompts], tokenizer, 10, log, steps=50, debug=debug)
             return Judge(stack.enter_context(rewards), prompts, tokenizer)
 
         yield start

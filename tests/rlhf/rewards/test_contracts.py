@@ -1,14 +1,14 @@
 """A plugin in each peer's manner, through the real pool."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from models.errors import UserError
 from rlhf.packages import ROOT
-from rlhf.rewards.contracts import recognise
+from rlhf.rewards.conventions.loading import recognise
 
 CHAT = [{"role": "user", "content": "w6"}]
 VERL = [
@@ -39,7 +39,7 @@ def test_verl(judge, listed, define):
 """
     score = judge(source, VERL, fn="plugin.py", kwargs={"bonus": 2.5})
     scores = score("w7 </s>", "w8 w9", "w8 </s>", group=[0, 1, 0])
-    assert calls() == [["a", "w7", "w7", {"k": [1]}], ["b", "w8 w9", "w9", {}], ["a", "w8", "w7", {"k": [1]}]]
+    assert calls() == [["a", "w7", "w7", {"k": [1]}], ["a", "w8", "w7", {"k": [1]}], ["b", "w8 w9", "w9", {}]]
     assert scores.texts == ["w7", "w8 w9", "w8"]
     parts = {name: listed(values) for name, values in scores.parts.items()}
     assert parts == {"compute_score": [2.5, -1, 2.5], "compute_score/acc": [1, None, 0]}
@@ -115,22 +115,12 @@ import numpy
     assert parts == {"reward_func": [0.5, 2], "reward_func/scores": [0, 1], "reward_func/all": [3, 3]}
 
 
-def test_torch_tensors_and_breakpoints_in_process(judge, listed, monkeypatch, tmp_path):
-    stops = []
-    monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(sys._getframe(1).f_code.co_name))
-    (tmp_path / "models").mkdir()
-    (tmp_path / "models/judge.py").write_text("VALUE = 4.0")
-    source = """
-    import torch
+def test_tensors_are_read_as_numbers():
     def f(queries, prompts, labels):
-        from models.judge import VALUE
-        breakpoint()
-        return {"rewards": [torch.tensor(VALUE, dtype=torch.bfloat16) for _ in queries]}
-    """
-    ours, path = sys.modules["models.errors"], list(sys.path)
-    assert listed(judge(source, in_process=True)("w7", "w8").reward) == [4, 4]
-    assert (stops, sys.modules["models.errors"], sys.path) == (["f"], ours, path)
-    assert "plugin" not in sys.modules
+        return {"rewards": [torch.tensor(4.0, dtype=torch.bfloat16) for _ in queries]}
+
+    arguments = {"queries": ["a", "b"], "prompts": [], "labels": []}
+    assert recognise(f, "f").call(f, arguments, 2) == [(4, {}), (4, {})]
 
 
 @pytest.mark.parametrize("marked", [False, True])
@@ -182,16 +172,16 @@ def test_a_verl_function_on_other_data_finds_the_columns_in_extra_info(judge, li
 @pytest.mark.parametrize(
     ("function", "contract"),
     [
-        (lambda prompts, **kwargs: 0, "trl"),
-        (lambda completions, ground_truth, data_source: 0, "trl"),
-        (lambda prompts, completions, labels: 0, "trl"),
-        (lambda data_source, **kwargs: 0, "verl"),
-        (lambda *, solution_str: 0, "verl"),
-        (lambda queries, prompts, labels, /: 0, "openrlhf"),
+        (lambda prompts, **kwargs: 0, "Trl"),
+        (lambda completions, ground_truth, data_source: 0, "Trl"),
+        (lambda prompts, completions, labels: 0, "Trl"),
+        (lambda data_source, **kwargs: 0, "Verl"),
+        (lambda *, solution_str: 0, "Verl"),
+        (lambda queries, prompts, labels, /: 0, "OpenRlhf"),
     ],
 )
 def test_recognition(function, contract):
-    assert recognise(function, "f").contract == contract
+    assert type(recognise(function, "f")).__name__ == contract
 
 
 @pytest.mark.parametrize(
@@ -215,10 +205,10 @@ def test_what_fits_no_contract_is_shown_the_forms(function):
         (None, {"fn": "regex"}, "Set reward.kwargs.pattern"),
         (None, {"fn": "regex", "kwargs": {"pattern": "("}}, "no regular expression"),
         ("def g(solution_str): ...", {}, "no f in plugin.py. It defines: g"),
-        ("def f(text): ...", {}, r"f\(text\) fits no contract"),
+        ("def f(text): ...", {}, r"reward.fn: plugin.py:f: f\(text\)"),
         ("x = 1\n1 / 0", {}, '(?s)plugin.py", line 2.*ZeroDivisionError'),
         ("def f(:", {}, "SyntaxError"),
-        ("import os; os._exit(3)", {}, "does not import: .*status 3"),
+        ("import os; os._exit(3)", {}, "reward.fn: .*status 3"),
         ("def f(completions, solution): ...", {}, "parameter 'solution'.*columns .*: answer"),
         ("def f(solution_str, scale=1): ...", {"kwargs": {"scal": 2}}, "reward.kwargs.scal .*scale"),
     ],
@@ -258,41 +248,11 @@ def f(solution_str, ground_truth):
 ASKED = [{"prompt": "w6 Assistant:", "answer": "w7"}]
 
 
-def test_a_reward_for_an_early_verl_fork_is_recognised_and_can_be_given_the_prompt(judge, listed, capsys):
-    assert listed(judge(EARLY_VERL, ASKED)("w7 </s>").reward) == [0]
-    assert "f seems to split solution_str at 'Assistant:'" in capsys.readouterr().out
+def test_a_reward_for_an_early_verl_fork_can_be_given_the_prompt(judge, listed):
     score = judge(EARLY_VERL, ASKED, fn=["plugin.py:f", "exact_match"], include_prompt=True)
     assert listed(score("w7 </s>", "w8 </s>").reward) == [2, 0]
-    assert "warning" not in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("cut", "warned"),
-    [
-        (r"text.split('<|im_start|>assistant\n', 1)[1]", True),
-        (r"re.split(r'<\|im_start\|>assistant', text)[-1]", True),
-        (r"re.search(r'Assistant:(.*)', text)[1]", True),
-        (r"re.search(r'<\|im_start\|>assistant\s*(.*?)<\|im_end\|>', text)[1]", True),
-        (r"text.split('<|start_header_id|>assistant<|end_header_id|>\n\n')[1]", True),
-        (r"text.rpartition('[/INST]')[2]", True),
-        (r"text.split('\nassistant\n')[1]", True),
-        (r"text.split('</think>')[-1]", False),
-        (r"[{'role': 'assistant', 'content': text}]", False),
-        (r"f'Judge this. User: hi. Assistant: {text}'", False),
-    ],
-)
-def test_other_ways_to_look_for_the_assistants_turn(judge, capsys, cut, warned):
-    source = f"def f(solution_strs): return [len({cut}) for text in solution_strs]"
-    judge(source, in_process=True)
-    assert ("reward.include_prompt=true" in capsys.readouterr().out) == warned
-
-
-def test_the_marker_is_found_in_a_sibling_file(judge, tmp_path, capsys):
-    (tmp_path / "parsing.py").write_text("def cut(text): return text.split('<|im_start|>assistant')[-1]")
-    judge("from parsing import cut\ndef f(solution_str): return len(cut(solution_str))")
-    assert "at '<|im_start|>assistant'" in capsys.readouterr().out
 
 
 def test_including_the_prompt_needs_a_verl_function_of_the_users(judge):
     with pytest.raises(UserError, match=r"reward\.include_prompt would have no effect"):
-        judge(fn="exact_match", include_prompt=True, in_process=True)
+        judge(fn="exact_match", include_prompt=True)

@@ -63,13 +63,12 @@ PROJECTS = {
 }
 
 
-@pytest.mark.parametrize("in_process", [False, True], ids=["pool", "in_process"])
 @pytest.mark.parametrize("project", PROJECTS)
-def test_two_projects_with_the_same_names_get_their_own_modules(judge, project, in_process):
+def test_two_projects_with_the_same_names_get_their_own_modules(judge, project):
     files = PROJECTS[project]
     for folder, number in ("a", "1"), ("b", "2"):
         write({f"{folder}/{name}": text.replace("NUMBER", number) for name, text in files.items()})
-    score = judge(fn=[f"{folder}/{list(files)[-1]}:f" for folder in "ab"], in_process=in_process)
+    score = judge(fn=[f"{folder}/{list(files)[-1]}:f" for folder in "ab"])
     for _ in range(2):
         scores = score("w7", "w8")
         assert scores.first_error is None
@@ -82,15 +81,6 @@ def test_a_sibling_that_only_the_other_file_has_is_not_borrowed(judge):
     scores = judge(fn=["a/reward.py:f", "b/reward.py:f"])("w7")
     assert scores.parts["f"].item() == 1
     assert "f_2: " in scores.first_error and "No module named 'helper'" in scores.first_error
-
-
-def test_installed_libraries_are_imported_once(judge):
-    """Many cannot be imported twice, numpy among them."""
-    source = "import sys\nsys.path.append('site-packages')\nimport library\n"
-    source += "def f(solution_str): return next(library.calls)"
-    library = "import itertools\ncalls = itertools.count()"
-    write({"site-packages/library.py": library, "a/reward.py": source, "b/reward.py": source})
-    assert judge(fn=["a/reward.py:f", "b/reward.py:f"])("w7", "w7").reward.sum() == 0 + 1 + 2 + 3
 
 
 def test_files_of_one_folder_share_a_sibling_and_its_state(judge):

@@ -1,17 +1,18 @@
 """`reward.fn=judge` against an endpoint on loopback."""
 
+import asyncio
 import json
 
 import httpx
 import pytest
-import torch
 
 from rlhf import UserError, load_config
 from rlhf.data.prompts import Prompt, Prompts
+from rlhf.rewards.judge import Judge
 from rlhf.rewards.scoring import Rewards
+from tests.rlhf.rewards.scored import Scored, episode
 from tests.rlhf.rewards.servers import answering, completion, response_in
 from tests.tiny import tiny_tokenizer
-from workers.batch import Batch
 
 PROMPT = Prompt([7], "w7", answer=12, messages=[{"role": "user", "content": "w7"}])
 VERDICTS = {
@@ -38,13 +39,14 @@ VERDICTS = {
 }
 
 
-def judged(url, texts, *keys, **options):
+def settings(url, *keys):
     keys = ["reward.judge.rubric='Be {kind}.'", "reward.judge.model=wise", "reward.processes=1", *keys]
-    config = load_config(["model.path=m", "reward.fn=judge", f"reward.judge.url={url}", *keys])
-    batch = Batch.of([[7]], [[8]] * len(texts), [0] * len(texts))
-    batch = batch.with_per_response(truncated=torch.zeros(len(batch)))
-    with Rewards(config.reward, [Prompts([PROMPT])], tiny_tokenizer(), 4, None, **options) as rewards:
-        return rewards.score([PROMPT], batch, 1, None, texts=texts)
+    return load_config(["model.path=m", "reward.fn=judge", f"reward.judge.url={url}", *keys]).reward
+
+
+def judged(url, texts, *keys):
+    with Rewards(settings(url, *keys), [Prompts([PROMPT])], tiny_tokenizer(), 4, None) as rewards:
+        return Scored(rewards, [episode(PROMPT, [8], text=text) for text in texts])
 
 
 def test_verdicts_become_rewards_or_outages(monkeypatch, tmp_path, listed):
@@ -95,18 +97,17 @@ def test_content_may_be_parts_and_a_refusal_is_named(listed):
     ],
 )
 def test_openais_key_goes_only_to_openai(monkeypatch, url, is_sent):
-    """The transports are replaced, so no request leaves this process."""
+    """The transport is replaced, so no request leaves this process."""
     sent = []
 
     async def answer(_, request):
         sent.append(request.headers.get("Authorization"))
         return httpx.Response(200, json=completion("Score: 10"))
 
-    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: httpx.Response(200))
     monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", answer)
     monkeypatch.setenv("OPENAI_API_KEY", "a-key-of-openai")
     monkeypatch.delenv("JUDGE_API_KEY", raising=False)
-    assert judged(url, ["text"], in_process=True).reward.tolist() == [1]
+    assert asyncio.run(Judge(settings(url), {})("text", None)) == 1
     assert sent == ["Bearer a-key-of-openai" if is_sent else None]
 
 

@@ -133,5 +133,5 @@ def test_an_ambiguous_spelling_has_both_its_meanings():
 
 def test_a_guess_does_not_count_in_reasoning_that_the_template_has_opened(judge):
     words = ["<think>", "</think>", r"\boxed{5}"]
-    score = judge(None, [{"prompt": "<think>", "answer": "5"}], words, fn="math", in_process=True)
+    score = judge(None, [{"prompt": "<think>", "answer": "5"}], words, fn="math")
     assert score(r"\boxed{5}", r"</think> \boxed{5}").reward.tolist() == [0, 1]

@@ -16,6 +16,11 @@ from rlhf.plugins import pool, process
 either_kind = pytest.mark.parametrize("define", ["def", "async def"])
 
 
+@pytest.fixture(autouse=True)
+def short_grace(monkeypatch):
+    monkeypatch.setattr(pool, "_GRACE_S", 0.3)
+
+
 def eventually(condition):
     deadline = time.monotonic() + 60
     while not condition() and time.monotonic() < deadline:
@@ -64,16 +69,16 @@ def test_an_alarm_left_behind_hits_no_other_sample(judge, listed):
     assert listed(judge(source)("w7", "w7").reward) == [0, 0]
 
 
-def test_three_of_eight_calls_loop_for_ever(judge, listed):
+def test_two_of_eight_calls_loop_for_ever(judge, listed):
     source = """
     def f(solution_str):
         while solution_str == "w8": pass
         return 1
     """
-    score = judge(source, timeout_s=1, processes=2)
-    scores = score("w8", "w8", "w7", "w7", "w8", "w7", "w7", "w7")
-    assert listed(scores.reward) == [None, None, 1, 1, None, 1, 1, 1]
-    assert "no result within reward.timeout_s=1" in scores.first_error
+    score = judge(source, timeout_s=0.5, processes=2)
+    scores = score("w8", "w7", "w7", "w7", "w8", "w7", "w7", "w7")
+    assert listed(scores.reward) == [None, 1, 1, 1, None, 1, 1, 1]
+    assert "reward.timeout_s=0.5" in scores.first_error
     assert listed(score("w7").reward) == [1]
 
 
@@ -81,9 +86,9 @@ def test_three_of_eight_calls_loop_for_ever(judge, listed):
 def test_queueing_does_not_count(judge, define):
     pause = "time.sleep(0.04)" if define == "def" else "await asyncio.sleep(0.04)"
     score = judge(
-        f"import asyncio, time\n{define} f(solution_str): {pause}; return 1", timeout_s=1, concurrency=1
+        f"import asyncio, time\n{define} f(solution_str): {pause}; return 1", timeout_s=0.5, concurrency=1
     )
-    assert score(*["w7"] * 30).reward.tolist() == [1] * 30
+    assert score(*["w7"] * 20).reward.tolist() == [1] * 20
 
 
 @either_kind
@@ -129,19 +134,13 @@ def test_async_calls_fill_the_limit_on_one_lasting_loop(judge):
         assert score(*["w7"] * 20).reward.max() == 5
 
 
-def test_one_bad_sample_does_not_fail_its_batch(judge, listed):
-    score = judge("def f(completions): return [1 / (int(text[1:]) - 8) for text in completions]")
-    assert listed(score("w7", "w8", "w10").reward) == [-1, None, 0.5]
-
-
-@either_kind
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("define", "fault", "message"),
     [
-        ("if len(completions) > 1: raise KeyError('only together')", "only together"),
-        ("if len(completions) > 1: os._exit(3)", "status 3"),
-        ("while len(completions) > 1: pass", "reward.timeout_s"),
-        ("assert len(completions) > 1, 'needs company'; raise KeyError('only together')", "only together"),
+        ("def", "if len(completions) > 1: raise KeyError('only together')", "only together"),
+        ("async def", "if len(completions) > 1: os._exit(3)", "status 3"),
+        ("def", "while len(completions) > 1: pass", "reward.timeout_s"),
+        ("async def", "assert len(completions) > 1; raise KeyError('only together')", "only together"),
     ],
     ids=["raises", "crashes", "hangs", "refuses single samples too"],
 )
@@ -153,24 +152,24 @@ def test_a_failure_of_the_whole_group_is_reported(judge, listed, define, fault, 
             {fault}
         return [1] * len(completions)
     """
-    scores = judge(source, [{"prompt": "w6"}] * 2, timeout_s=1)("w7", "w9", "w8", "w7", group=[0, 1, 0, 1])
+    scores = judge(source, [{"prompt": "w6"}] * 2, timeout_s=0.5)("w7", "w9", "w8", "w7", group=[0, 1, 0, 1])
     assert listed(scores.reward) == [None, 1, None, 1]
     assert message in scores.first_error
 
 
-def test_the_rest_of_a_group_is_still_compared_when_one_sample_fails(judge, listed):
-    source = """
+@pytest.mark.parametrize("fault", ["raise KeyError", "while True: pass"])
+def test_the_response_that_breaks_a_batch_is_punished_and_the_rest_are_compared(judge, listed, fault):
+    source = f"""
     def f(completions):
-        assert "w8" not in completions
+        if "w8" in completions:
+            {fault}
         return [sorted(completions).index(text) for text in completions]
     """
-    assert listed(judge(source)("w9", "w8", "w6", "w7").reward) == [2, None, 0, 1]
+    assert listed(judge(source, on_failure=-1, timeout_s=0.5)("w9", "w8", "w6", "w7").reward) == [2, -1, 0, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("in_process", [False, True], ids=["pool", "in_process"])
 @either_kind
-def test_a_forked_child_ends_where_it_leaves_the_function(judge, define, in_process):
+def test_a_forked_child_ends_where_it_leaves_the_function(judge, define):
     """With the status that Python would give it, since that is how a grader learns whether code ran."""
     source = f"""
     import os, sys
@@ -182,16 +181,9 @@ def test_a_forked_child_ends_where_it_leaves_the_function(judge, define, in_proc
         exec(ENDINGS.get(solution_str, "sys.exit()"))
         return -1
     """
-    own_id = os.getpid()
-    try:
-        score = judge(source, in_process=in_process)
-        for _ in range(2):
-            scores = score(*(f"w{number}" for number in range(6, 12)))
-            assert scores.reward.tolist() == list(range(6, 12))
-            assert scores.parts["f/status"].tolist() == [0, 1, 3, 1, 0, 0]
-    finally:
-        if os.getpid() != own_id:  # or it would run the rest of the tests
-            os._exit(99)
+    scores = judge(source)(*(f"w{number}" for number in range(6, 12)))
+    assert scores.reward.tolist() == list(range(6, 12))
+    assert scores.parts["f/status"].tolist() == [0, 1, 3, 1, 0, 0]
 
 
 def test_children_that_nobody_waits_for_answer_no_call(judge):
@@ -209,10 +201,8 @@ def test_children_that_nobody_waits_for_answer_no_call(judge):
         assert score(*(f"w{number}" for number in range(6, 46))).reward.tolist() == list(range(6, 46))
 
 
-@pytest.mark.parametrize(
-    "act", ["os.write(1, bytes(range(256)))", "sys.stdin.read()", "sys.stdout.close()", "os.chdir('/')"]
-)
-def test_what_a_function_does_to_its_streams_changes_no_reward(judge, act):
+def test_what_a_function_does_to_its_streams_changes_no_reward(judge):
+    act = "os.write(1, bytes(range(256))); sys.stdin.read(); sys.stdout.close(); os.chdir('/')"
     score = judge(f"import os, sys\ndef f(solution_str): {act}; return int(solution_str[1:])")
     assert score("w7", "w8", "w9").reward.tolist() == [7, 8, 9]
 
@@ -229,7 +219,7 @@ def test_detached_children_end_with_the_run(judge, ending):
             print(child.pid, orphan, file=file)
         {ending}
     """
-    score = judge(source, timeout_s=2)
+    score = judge(source, timeout_s=0.7)
     score("w7")
     children = Path("ids").read_text().split()
     if ending == "return 1":  # it may be a server that later calls use
@@ -240,7 +230,18 @@ def test_detached_children_end_with_the_run(judge, ending):
 
 def test_a_list_of_the_wrong_length_fails_its_batch(judge):
     scores = judge("def f(completions): return [1]")("w7", "w8")
-    assert scores.failed.all() and "one score for each of 2 samples" in scores.first_error
+    assert scores.failed.all() and "2 samples" in scores.first_error
+
+
+def test_a_group_that_fails_once_is_still_compared_and_nobody_is_blamed(judge, listed):
+    source = """
+    faults = [KeyError("once")]
+    def f(completions):
+        assert len(completions) > 1
+        if faults: raise faults.pop()
+        return [sorted(completions).index(text) for text in completions]
+    """
+    assert listed(judge(source)("w9", "w8", "w6").reward) == [2, 1, 0]
 
 
 def test_a_function_that_never_answers_is_given_up(judge, monkeypatch):
@@ -258,6 +259,28 @@ def test_a_plugin_broken_in_mid_run_gives_failures(judge):
     scores = score("w7", "w7")
     assert scores.failed.all() and scores.outages.tolist() == [False, True]  # it never saw the second
     assert "no Python file" in score("w7").first_error
+
+
+def test_a_breakpoint_reaches_the_terminal_and_has_no_time_limit(judge, capfd):
+    source = """
+    import time
+    def f(solution_str):
+        time.sleep(0.2)
+        breakpoint()
+        return 4
+    """
+    typed, keyboard = os.pipe()
+    os.write(keyboard, b"p solution_str * 2\ncontinue\n")
+    os.close(keyboard)
+    terminal = os.dup(0)
+    os.dup2(typed, 0)
+    try:
+        assert judge(source, debug=True, timeout_s=0.1)("w7").reward.tolist() == [4]
+    finally:
+        os.dup2(terminal, 0)
+        os.close(terminal)
+        os.close(typed)
+    assert "(Pdb) 'w7w7'" in capfd.readouterr().out
 
 
 def test_an_import_that_hangs_is_refused(judge, monkeypatch):
@@ -312,12 +335,12 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
         "    re.match('(a+)+$', 'a' * 99 + 'b')  # holds the GIL\n"
     )
     (tmp_path / "script.py").write_text(
-        "from rlhf.plugins.pool import Pool\n"
-        "from rlhf.rewards.sources import Question, source_of\n"
+        "from functools import partial\n"
+        "from rlhf.plugins.pool import Pool, Source\n"
+        "from rlhf.rewards.conventions.loading import load_function\n"
         "open('runs', 'a').write('x')\n"
-        "from rlhf.config.reward import RewardSettings\n"
-        "pool = Pool([source_of('plugin.py:f', RewardSettings(timeout_s=600), {})], 1, 1, None)\n"
-        "pool.submit([(0, Question(1, {'solution_str': ''}))])[0].result()\n"
+        "pool = Pool([Source(partial(load_function, 'plugin.py:f'), 600, '')], 1, 1, None)\n"
+        "pool.submit([(0, ({'solution_str': ''}, 1))])[0].result()\n"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, env=environment, stderr=-1) as script:

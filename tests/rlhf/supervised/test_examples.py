@@ -15,12 +15,13 @@ from models.errors import UserError
 from rlhf.config.loading import load
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig
 from rlhf.data.prompts import Prompt
-from rlhf.rewards.contracts import Sample
+from rlhf.episode import Episode
 from rlhf.rewards.model import RewardModel
+from rlhf.rewards.scoring import groups_of
 from rlhf.roles.policy import Policy
 from rlhf.supervised.examples import batch_of, load_examples
 from rlhf.supervised.methods import SupervisedJob
-from tests.tiny import EOS, TEMPLATE, write_jsonl
+from tests.tiny import EOS, TEMPLATE, tiny_tokenizer, write_jsonl
 
 SCHEMAS = {"sft": SFTConfig, "rm": RMConfig, "dpo": DPOConfig}
 CHATML = (
@@ -164,11 +165,9 @@ def test_a_reward_model_learns_on_the_ids_that_it_is_given_in_rl(build, tiny, me
     replies, given = [" w8 w9", " w10"], []
     row = {"prompt": messages or "w6 w7", "chosen": replies[0], "rejected": replies[1]}
     ours = batch_of(list(build("rm", [row], pad=None).prompts))
-    samples = [
-        Sample(Prompt([], "w6 w7", messages=messages), [], text, lambda _, x=text: x) for text in replies
-    ]
+    episodes = [Episode(Prompt([], "w6 w7", messages=messages), text=text) for text in replies]
     RewardModel(str(tiny("value")), None).grade(
-        samples, [0, 0], lambda x: given.append(x) or torch.zeros(2, 1)
+        groups_of(episodes, [0, 0]), tiny_tokenizer(), lambda x: given.append(x) or torch.zeros(2, 1)
     )
     for name in "prompt_ids", "response_ids", "response_lengths":
         assert getattr(ours, name).tolist() == getattr(given[0], name).tolist()

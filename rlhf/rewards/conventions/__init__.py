@@ -1,0 +1,1 @@
+"""How reward functions are called: one protocol in `base.py`, and an adapter for each outside convention."""

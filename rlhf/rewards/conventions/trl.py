@@ -1,0 +1,69 @@
+"""TRL's reward functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rlhf.grade import Grade, score_of
+from rlhf.rewards.conventions.base import Arguments, Reward, one_for_each, outcome_of, with_logs
+
+if TYPE_CHECKING:
+    from rlhf.episode import Episode
+    from rlhf.rewards.context import Context
+
+
+class Trl(Reward):
+    form = "TRL:            def f(prompts, completions, **kwargs)"
+    markers = ("completions", "completion_ids", "environments")
+    given = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+    takes_columns = True
+
+    @property
+    def takes_environments(self) -> bool:
+        return "environments" in self.parameters
+
+    def arguments(self, episodes: Sequence[Episode], context: Context) -> Arguments:
+        prompts, completions = zip(*map(_prompt_and_completion, episodes), strict=True)
+        steps_done = max(context.step - 1, 0)
+        return {
+            "prompts": list(prompts),
+            "completions": list(completions),
+            "completion_ids": [each.response_ids.tolist() for each in episodes],
+            "trainer_state": SimpleNamespace(global_step=steps_done, max_steps=context.steps),
+            **({"environments": _Elsewhere()} if context.has_environments else {}),
+        }
+
+    def call(self, function: Callable, arguments: Arguments, count: int) -> Any:
+        logs: dict[str, Any] = {}
+
+        def log_extra(column: str, values: Any) -> None:
+            logs[column] = values
+
+        def log_metric(name: str, value: Any) -> None:
+            logs[name] = value
+
+        def read(value: Any) -> list[Grade]:
+            grades = [Grade(None if each is None else score_of(each)) for each in one_for_each(value, count)]
+            return with_logs(grades, logs)
+
+        loggers = self.taken({"log_extra": log_extra, "log_metric": log_metric})
+        return outcome_of(function(**arguments | loggers), read)
+
+
+class _Elsewhere:
+    """`kwargs["environments"]` of a function that does not run beside them. Any use of it says so."""
+
+    def __getitem__(self, _: object = None) -> NoReturn:
+        raise TypeError("a reward function gets the environments only in a parameter named `environments`")
+
+    __len__ = __getitem__
+
+
+def _prompt_and_completion(episode: Episode) -> tuple[Any, Any]:
+    if episode.messages is not None:
+        return episode.messages[: episode.prompt_messages], episode.messages[episode.prompt_messages :]
+    if episode.prompt.messages:
+        return episode.prompt.messages, [{"role": "assistant", "content": episode.text}]
+    return episode.prompt.text, episode.text
