@@ -20,6 +20,7 @@ from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.checkpoints import open_policy
+from rlhf.sandbox.plugins import sandbox_defaults
 from workers.rollout.speculation import speculative_config
 from workers.settings import FP8_NEEDS_BFLOAT16
 from workers.spec import Sampling
@@ -89,7 +90,7 @@ class Job(BaseJob):
     def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
         """Start the processes of the rewards and the agent for this block. `steps` is the run's length."""
         self.rewards.log, self.rewards.steps = logs and logs / "rewards.log", steps
-        with self.rewards, ExitStack() as stack:
+        with sandbox_defaults(self.config.sandbox), self.rewards, ExitStack() as stack:
             if self.agents:
                 places = tuple(at for at, each in enumerate(self.rewards.functions) if each.is_live)
                 stack.enter_context(self.agents.running(logs and logs / "agents.log", places))

@@ -19,6 +19,7 @@ from rlhf.agents.tree import episode_of
 from rlhf.episode import Episode, Group, Turn
 from rlhf.plugins.pool import Pool, Request
 from rlhf.plugins.runner import Failure, Source
+from rlhf.sandbox.plugins import with_sandbox
 from workers.completion import NO_IDS
 
 _EPISODE_LIMIT_S = 86_400  # the players keep `agent.timeout_s` themselves
@@ -86,7 +87,9 @@ class Agents:
         settings, setup = self._setup.settings, replace(self._setup, live_rewards=live_rewards, mcp_tools={})
         source = Source(partial(load_player, setup), _EPISODE_LIMIT_S, "a day", spread=True)
         size = settings.processes or min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
-        with closing(Pool([source], size, settings.concurrency, log, self._inbox.put)) as self._pool:
+        with closing(
+            Pool([with_sandbox(source)], size, settings.concurrency, log, self._inbox.put)
+        ) as self._pool:
             setup.mcp_tools.update(self._pool.descriptions[0])
             yield
 

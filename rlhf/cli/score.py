@@ -27,6 +27,7 @@ from rlhf.rewards.model import Classify
 from rlhf.rewards.scoring import Rewards, groups_of
 from rlhf.rewards.summary import failures_of, reward_metrics, show_scores
 from rlhf.runs.checkpoints import newest_of
+from rlhf.sandbox.plugins import sandbox_defaults
 from workers.batch import Batch
 from workers.spec import Role
 
@@ -64,7 +65,8 @@ def score(file: str, config: ScoreConfig) -> None:
     # Responses to one prompt reach a batched function together, as they do in training.
     groups = groups_of(episodes, [repr((each.text, each.answer, _others(each))) for each in prompts])
     limit = config.rollout.max_response_tokens
-    with Rewards(config.reward, data, tokenizer, limit, None, debug=True, user=config.user) as rewards:
+    rewards = Rewards(config.reward, data, tokenizer, limit, None, debug=True, user=config.user)
+    with sandbox_defaults(config.sandbox), rewards:
         rewards.score(groups, _classifier(config.reward.model))
     show_scores([where for where, _ in rows], episodes)
     console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(episodes).items()), "bold")

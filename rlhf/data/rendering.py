@@ -81,6 +81,8 @@ def _filled(template: str, prompt: str, row: Row) -> str:
         if escaped or name == "prompt":
             return escaped or prompt
         cell = require(row, name, f"data.prompt_template; write {{{{{name}}}}} for the text {{{name}}}")
+        if isinstance(cell, list) and all(isinstance(line, str) for line in cell):  # as MBPP's tests
+            return "\n".join(cell)
         if not isinstance(cell, str | int | float):
             raise UserError(f"data.prompt_template needs text in the column {name!r}, not {cell!r:.80}")
         return str(cell)

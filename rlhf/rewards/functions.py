@@ -12,6 +12,7 @@ from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode
 from rlhf.plugins.pool import Pool
+from rlhf.rewards.code.grader import require_gradable
 from rlhf.rewards.context import columns_for
 from rlhf.rewards.conventions.base import Arguments, Reward
 from rlhf.rewards.conventions.built_in import BUILT_IN
@@ -161,6 +162,14 @@ def _check_arguments(function: Function, data: Sequence[Prompts]) -> None:
                 f"The grader {entry} needs an answer, and {unanswered[0]} has none. Fill it in, "
                 f"or set data.answer_key to one of: {listed(prompts.columns)}"
             )
+    if entry == "code":  # each source's first row stands for the others, which may hold gigabytes of tests
+        rows = (
+            each[at]
+            for each in data
+            for name, at in each.first_rows.items()
+            if not sources or name in sources
+        )
+        require_gradable(rows, function.kwargs)
     if entry == "regex":
         try:
             re.compile(str(function.kwargs.get("pattern")))

@@ -20,6 +20,7 @@ from rlhf.rewards.conventions.base import Outcome
 from rlhf.rewards.conventions.built_in import BUILT_IN, JUDGE, BuiltIn
 from rlhf.rewards.conventions.loading import load_function, plugin_of
 from rlhf.rewards.conventions.openrlhf import OpenRlhf
+from rlhf.sandbox.plugins import with_sandbox
 
 _NO_LIMIT_S = 3 * 86_400
 
@@ -75,10 +76,14 @@ def _folder(entry: Entry) -> Path | None:
 
 def _source(entry: Entry, settings: RewardSettings, headers: dict[str, str], debug: bool) -> Source:
     if not is_server(name := str(entry)):
-        limit = _NO_LIMIT_S if debug else settings.timeout_s, f"reward.timeout_s={settings.timeout_s:g}"
+        is_unlimited = debug or name == "code"  # which waits for its turn, and keeps the sandbox's limits
+        limit = (
+            _NO_LIMIT_S if is_unlimited else settings.timeout_s,
+            f"reward.timeout_s={settings.timeout_s:g}",
+        )
         ours = [BUILT_IN[name].partition(":")[0]] if name in BUILT_IN else []
         load = partial(load_entry if isinstance(entry, PythonObject) else load_function, entry)
-        return Source(load, *limit, imports=ours)
+        return with_sandbox(Source(load, *limit, imports=ours), is_needed=name == "code")
     from rlhf.rewards.judge import Judge
     from rlhf.rewards.remote import Server
 

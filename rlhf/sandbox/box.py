@@ -31,16 +31,9 @@ _CURES = {
     "landlock": "It needs Linux 6.12 with Landlock turned on, and `pip install sandlock`",
 }
 
-_run_settings = SandboxSettings()
 _working: dict[tuple, str] = {}
 _probing = threading.Lock()
 _turns: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, asyncio.Semaphore]] = WeakKeyDictionary()
-
-
-def use_settings(settings: SandboxSettings) -> None:
-    """Make a run's `sandbox.*` the defaults of this process's sandboxes."""
-    global _run_settings
-    _run_settings = settings
 
 
 class Sandbox:
@@ -54,10 +47,12 @@ class Sandbox:
     its endpoint.
     """
 
+    defaults = SandboxSettings()  # the run's, within one
+
     def __init__(
         self, files: Mapping[str, str | bytes] | None = None, chat: Any = None, **options: Any
     ) -> None:
-        self.settings = _overridden(_run_settings, options)
+        self.settings = _overridden(self.defaults, options)
         if chat and self.settings.is_remote:
             raise UserError("An agent inside a sandbox needs a local sandbox.backend to reach its endpoint")
         self._files, self._chat = dict(files or {}), chat

@@ -13,6 +13,7 @@ from rlhf.agents.tools import verl
 from rlhf.agents.tools.base import Tool, by_name
 from rlhf.agents.tools.functions import function_tool
 from rlhf.agents.tools.mcp import mcp_tools
+from rlhf.agents.tools.sandbox import SANDBOX_TOOLS, sandbox_tool
 from rlhf.config.agent import is_config, is_url
 from rlhf.data.columns import Row
 from rlhf.plugins.loading import load
@@ -36,6 +37,8 @@ class Toolbox:
 
 
 def _tools_of(entry: str, setup: Setup) -> list[Tool]:
+    if entry in SANDBOX_TOOLS:
+        return [sandbox_tool(entry)]
     if is_url(entry):
         return mcp_tools({"url": {"url": entry}}, entry, setup)
     if is_config(entry):

@@ -17,6 +17,7 @@ BUILT_IN = {
     "math": "rlhf.rewards.math_grader:math",
     "exact_match": "rlhf.rewards.graders:exact_match",
     "regex": "rlhf.rewards.graders:regex",
+    "code": "rlhf.rewards.code.grader:code",
 }
 JUDGE = "judge"
 

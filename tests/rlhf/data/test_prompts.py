@@ -76,6 +76,7 @@ WITH_SYSTEM = [SYSTEM, 9, EOS, USER, 7, EOS, ASSISTANT]
         ),
         ({"q": "w7", "n": 9}, {"prompt_key": "q", "prompt_template": "{prompt} w{n}"}, [BOS, 7, 9]),
         ({"a": "w7", "b": "w8"}, {"prompt_template": "{b} {a}"}, [BOS, 8, 7]),
+        ({"a": ["w7", "w8"]}, {"prompt_template": "{a}"}, [BOS, 7, 8]),
         (
             {"prompt": [said("w6"), said("w7")]},
             {"prompt_template": "{prompt} w9"},

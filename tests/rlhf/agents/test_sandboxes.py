@@ -1,0 +1,93 @@
+"""Sandboxes in a run: the built-in tools and grader, users' plugins, and an agent inside one."""
+
+import pytest
+
+import rlhf
+from rlhf.job import Job
+from tests.rlhf.agents.scripts import call_of
+from tests.rlhf.agents.test_episodes import model, played, settings  # noqa: F401 (a fixture)
+from tests.rlhf.sandbox.boxes import require
+
+pytestmark = pytest.mark.slow
+
+REWARD = """
+import rlhf
+
+async def compute_score(solution_str):
+    async with rlhf.Sandbox() as box:
+        return int((await box.run("echo $BONUS")).stdout)
+"""
+AGENT = '''
+import asyncio, socket, rlhf
+
+INSIDE = """
+import json, os, socket, sys, time, urllib.request as http
+def ask(url):
+    body = json.dumps({"messages": [{"role": "user", "content": sys.argv[1]}]}).encode()
+    try:
+        return json.load(http.urlopen(url + "/chat/completions", body))["choices"][0]["message"]["content"]
+    except OSError:
+        return "refused"
+own, (shared, other, port) = os.environ["OPENAI_BASE_URL"], sys.argv[2:]
+time.sleep(1.1)
+through_own = os.environ["ANTHROPIC_BASE_URL"] + "/" + other.split("/", 3)[3]
+is_closed = socket.socket().connect_ex(("127.0.0.1", int(port))) > 0
+print(ask(own), ask(shared), ask(other), ask(through_own), is_closed)
+"""
+urls, both = {}, asyncio.Barrier(2)
+
+async def play(row, chat):
+    urls[row["case"]] = chat.base_url
+    await both.wait()
+    (other,) = (url for name, url in urls.items() if name != row["case"])
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        arguments = [f"({row['case']})", chat.base_url, other, str(server.getsockname()[1])]
+        async with rlhf.Sandbox(chat=chat, backend=row["backend"], timeout_s=1) as box:
+            result = await box.run(["python", "-c", INSIDE, *arguments])
+    await both.wait()
+    assert result.stdout == row["case"] * 2 + " refused refused refused True\\n", result
+    return 1
+'''
+
+
+def test_tools_share_an_episodes_files_and_every_plugin_has_the_runs_settings(model, tmp_path):  # noqa: F811
+    (tmp_path / "bonus.py").write_text(REWARD)
+    scripts = {
+        "works": [
+            call_of("python", code="open('a', 'w').write('kept')"),
+            call_of("bash", command="cat a; echo $BONUS >&2; exit 3"),
+            "def f(): return 1",
+        ],
+        "fails": [
+            call_of("bash", command="cat a 2>&-") + call_of("python", code="while True: print('x' * 99)"),
+            call_of("python", program="1"),
+            "def f(): raise SystemExit",
+        ],
+    }
+    columns = {name: {"test_list": ["assert f() == 1"]} for name in scripts}
+    overrides = ["agent.tools=[python,bash]", f"reward.fn=[code,{tmp_path}/bonus.py]"]
+    overrides += ["sandbox.env.BONUS=7", "sandbox.output_kb=1", "agent.max_tool_output_tokens=200"]
+    with played(model, tmp_path, scripts, *overrides, columns=columns) as run:
+        assert run.works.said == ["[no output]", "kept\n7\n[exit code 3]"]
+        missing, flood, misnamed = run.fails.said
+        assert (missing, flood[-7:], misnamed[:8]) == ("[exit code 1]", "output]", "{'error'")
+        assert (run.works.reward, run.fails.reward) == (8, 7)
+
+
+def test_an_agent_inside_reaches_its_own_episode_and_nothing_else(model, tmp_path):  # noqa: F811
+    (tmp_path / "agent.py").write_text(AGENT)
+    columns = {"a": {"backend": require("bubblewrap")}, "b": {"backend": require("landlock")}}
+    scripts = {"a": ["aa"], "b": ["bb"]}
+    with played(model, tmp_path, scripts, f"agent.fn={tmp_path}/agent.py:play", columns=columns) as run:
+        assert [(each.error, each.reward, each.requests) for each in (run.a, run.b)] == [(None, 1, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [(["sandbox.mounts=[/absent]"], "sandbox.mounts"), ([], "rows.jsonl")],
+    ids=["no sandbox", "no tests"],
+)
+def test_a_run_that_cannot_grade_is_refused_before_it_starts(model, tmp_path, overrides, named):  # noqa: F811
+    config = rlhf.load_config([*settings(model, tmp_path, ["a"], {}), "reward.fn=code", *overrides])
+    with pytest.raises(rlhf.UserError, match=named), Job.of(config).running(tmp_path):
+        pass
