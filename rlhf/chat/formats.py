@@ -10,11 +10,11 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf.chat.arguments import typed
-from rlhf.chat.messages import REASONING, Message, with_all_spellings
+from rlhf.chat.messages import REASONING, REASONING_TAGS, Message
 from rlhf.chat.plain import nested_deeper
 from rlhf.chat.template import ChatTemplate, Variables
 from workers.prefixes import common_length
-from workers.rollout.tool_parser import parse_with_vllm, vllm_parser_names
+from workers.rollout.tool_parser import vllm_parser, vllm_parser_names
 
 type Schemas = list[dict[str, Any]]  # OpenAI's, one for each tool
 type Parser = Callable[[str, str, Schemas], Message]  # from a context's text, the reply's and the tools
@@ -70,6 +70,15 @@ _FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
             "transform": _NAMED_OUTSIDE,
         },
         {"open": "<|channel>thought", "close": "<channel|>"},
+    ),
+    "kimi_k2": (
+        {
+            "open_pattern": r"(<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>\s*"
+            rf"((?P<id>(functions\.)?{_NAME}:\d+)\s*<\|tool_call_argument_begin\|>)?",
+            "close_pattern": r"<\|tool_call_end\|>(\s*<\|tool_calls_section_end\|>)?",
+            "transform": _NAMED_OUTSIDE | {"id": "{id}"},
+        },
+        _THINK,
     ),
     "harmony": (
         {
@@ -145,9 +154,7 @@ class Format:
     def written(self, call: dict[str, Any], tools: Schemas, variables: Variables) -> tuple[str, str] | None:
         """A context, and the reply that makes this call there, if the template writes calls."""
         asked, variables = [{"role": "user", "content": "?"}], {**variables, "tools": tools}
-        reply = with_all_spellings(
-            {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, **call}]}
-        )
+        reply = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, **call}]}
         try:
             context = self._template.prompt(asked, variables)
             whole = self._template.render([*asked, reply], variables)
@@ -186,10 +193,12 @@ def _message(parser: Parser, context: str, reply: str, tools: Schemas) -> Messag
             raise MalformedCall(str(error.__cause__ or error).partition("\n")[0][:200]) from None
         return plain
     reasoning = next((parsed[name] for name in REASONING if parsed.get(name)), None)
-    if (calls and not tools) or not (calls or reasoning or reply.startswith(_FINAL_CHANNEL)):
+    content = parsed.get("content") or ""
+    has_reasoned = reasoning or any(tag in reply and tag not in content for tag in REASONING_TAGS.values())
+    if (calls and not tools) or not (calls or has_reasoned or reply.startswith(_FINAL_CHANNEL)):
         return plain
     parts = {"reasoning_content": reasoning, "tool_calls": calls}
-    message = plain | {"content": (parsed.get("content") or "").removeprefix(_FINAL_CHANNEL)}
+    message = plain | {"content": content.removeprefix(_FINAL_CHANNEL)}
     return message | {name: part for name, part in parts.items() if part}
 
 
@@ -221,16 +230,18 @@ def _named(name: str, template: ChatTemplate) -> Parser:
             raise UserError(f"agent.format: cannot use {name} as a response_template: {error}") from None
     if name not in (names := vllm_parser_names()):
         raise UserError(f"agent.format: give a JSON file, or one of {', '.join(sorted({*_FORMATS, *names}))}")
-    return partial(_with_vllm, name, template)
+    return partial(_with_vllm, vllm_parser(name, template.tokenizer), template)
 
 
-def _with_vllm(name: str, template: ChatTemplate, context: str, reply: str, tools: Schemas) -> Message:
+def _with_vllm(
+    parse: Callable[..., Message], template: ChatTemplate, context: str, reply: str, tools: Schemas
+) -> Message:
     """vLLM's parsers of calls expect the reasoning to have been taken off."""
     opening, reasoning, answer = _THINK["open"], "", reply
     is_open = context.rstrip().endswith(opening) or reply.lstrip().startswith(opening)
     if is_open and _knows_reasoning(template, opening):
         reasoning, _, answer = reply.lstrip().removeprefix(opening).partition(_THINK["close"])
-    parsed = parse_with_vllm(name, template.tokenizer, answer, tools)
+    parsed = parse(answer, tools)
     return parsed | {"content": parsed["content"].strip(), "reasoning_content": reasoning.strip()}
 
 
@@ -251,6 +262,7 @@ def _built_in(name: str, template: ChatTemplate) -> Parser:
     def parse_reply(context: str, reply: str, tools: Schemas) -> Message:
         # Of the context, only reasoning that the cue has opened matters.
         parsed = parse(opening * context.rstrip().endswith(opening), reply, tools)
+        parsed["content"] = parsed.get("content", "").strip()  # its empty parts have left line breaks
         if name not in _FINISHES or not parsed.get("tool_calls"):
             return parsed
         answer = reply.replace(parsed.get("reasoning_content") or "", "", 1)

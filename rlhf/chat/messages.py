@@ -11,6 +11,8 @@ type Content = str | Messages
 
 SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 REASONING = ("reasoning_content", "reasoning", "thinking")  # Qwen's and GLM's, vLLM's, gpt-oss's
+# The tags around reasoning, by the one that opens it: those of most families, Mistral's and Gemma 4's.
+REASONING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 
 
 def normalised(messages: Any) -> Messages:
@@ -18,14 +20,19 @@ def normalised(messages: Any) -> Messages:
     messages = plain_json(messages, "messages")
     if not isinstance(messages, list) or not messages:
         raise ValueError(f"messages must be a list of at least one message, not {messages!r:.80}")
-    copies = [_message(each) for each in messages]
-    names = {
-        call.get("id"): call["function"]["name"] for each in copies for call in each.get("tool_calls", ())
-    }
-    for each in copies:
-        if each["role"] == "tool" and each.get("tool_call_id", "") in names:  # some templates print it
-            each.setdefault("name", names[each["tool_call_id"]])
-    return copies
+    return with_tool_names([_message(each) for each in messages])
+
+
+def with_tool_names(messages: Messages) -> Messages:
+    """Each result of a tool gets the name of the call that it answers, which some templates print."""
+    names, named = {}, []
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            names[call.get("id")] = (call.get("function") or call).get("name")
+        is_nameless = message["role"] == "tool" and "name" not in message
+        name = is_nameless and names.get(message.get("tool_call_id", ""))
+        named.append(message | {"name": name} if name else message)
+    return named
 
 
 def joined(prompt: Messages, response: Content) -> Messages:
@@ -39,8 +46,10 @@ def joined(prompt: Messages, response: Content) -> Messages:
 
 def with_all_spellings(message: Message) -> Message:
     """The message with its reasoning under every name that a template may read."""
-    reasoning = next((message[name] for name in REASONING if message.get(name)), None)
-    return message | dict.fromkeys(REASONING, reasoning) if reasoning else message
+    for name in REASONING:
+        if message.get(name) and isinstance(message[name], str):
+            return message | dict.fromkeys(REASONING, message[name])
+    return message
 
 
 def _message(given: Any) -> Message:

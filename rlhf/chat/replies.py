@@ -5,20 +5,29 @@ a conversation's past: some cut a reply's reasoning, or begin it otherwise than 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from models.errors import UserError
-from rlhf.chat.messages import REASONING, Message
+from rlhf.chat.messages import REASONING, REASONING_TAGS, Message
+from rlhf.chat.template import ChatTemplate, Variables
 from rlhf.chat.turn_ends import PLACEHOLDER
 from workers.prefixes import common_length
 
 type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
 
 OPEN, CLOSE = "<think>", "</think>"
+# How each family's model writes reasoning, for a template that has no field for it.
+_BLOCKS = {
+    OPEN: "<think>\n{}\n</think>\n\n",
+    "[THINK]": "[THINK]{}[/THINK]",
+    "<|channel>thought": "<|channel>thought\n{}\n<channel|>",
+}
 _FIRST_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")
 
 
-def reply_text(message: Message, context: str, render: Render) -> str:
+def reply_text(
+    message: Message, context: str, render: Render, template: ChatTemplate, variables: Variables
+) -> str:
     """The text that follows `context`, with the message's reasoning and the template's ending."""
     reasoning, answer = _reasoning_and_answer(message)
     if reasoning is None:
@@ -26,15 +35,36 @@ def reply_text(message: Message, context: str, render: Render) -> str:
         if context.rstrip().endswith(OPEN) and CLOSE not in reply:  # or the answer would pass for reasoning
             return "\n" * context.endswith("\n") + f"{CLOSE}\n\n{reply}"
         return reply
-    if context.rstrip().endswith(CLOSE):
+    if context.rstrip().endswith(tuple(REASONING_TAGS.values())):
         if not reasoning.strip():
             return _without_reasoning(answer, context, render)
         raise UserError(
             "it has reasoning, but the chat template's generation prompt switches reasoning off. Switch it "
             "on in data.chat_template_kwargs (most call it enable_thinking), or remove the reasoning"
         )
-    in_fields = answer | dict.fromkeys(REASONING, reasoning.strip())
-    for form in message, in_fields:  # a template may look for the reasoning elsewhere than the data has it
+    # A template may look for the reasoning elsewhere than the data has it.
+    forms = message, answer | dict.fromkeys(REASONING, reasoning.strip())
+    if own := _with_reasoning(forms, context, render):
+        return own
+    # gpt-oss's cuts the reasoning of earlier calls once there is an answer, so try the reply by itself.
+    asked = [{"role": "user", "content": "?"}]
+    cue = template.prompt(asked, variables)
+    if own := _with_reasoning(forms, cue, lambda last: template.render([*asked, last], variables)):
+        return own
+
+    written = message["content"]
+    if CLOSE not in written:
+        block = next((block for tag, block in _BLOCKS.items() if tag in template.source), _BLOCKS[OPEN])
+        written = block.format(reasoning.strip()) + written
+    if context.rstrip().endswith(OPEN):
+        written = written.lstrip().removeprefix(OPEN)
+        written = written.lstrip("\n") if context.endswith("\n") else written
+    return written + _around_content(answer, render)[1]
+
+
+def _with_reasoning(forms: Sequence[Message], context: str, render: Render) -> str | None:
+    """The template's own text after `context`, for the first form whose reasoning it writes properly."""
+    for form in forms:
         whole = render(form)
         reply = whole[len(context) :]
         has_second_block = reply.count(CLOSE) > max(form["content"].count(CLOSE), 1)
@@ -42,14 +72,7 @@ def reply_text(message: Message, context: str, render: Render) -> str:
         is_well_formed = whole.startswith(context) and not has_second_block and not opens_twice
         if is_well_formed and PLACEHOLDER in render(_with_marked_reasoning(form)):
             return reply
-
-    written = message["content"]
-    if CLOSE not in written:
-        written = f"{OPEN}\n{reasoning.strip()}\n{CLOSE}\n\n{written}"
-    if context.rstrip().endswith(OPEN):
-        written = written.lstrip().removeprefix(OPEN)
-        written = written.lstrip("\n") if context.endswith("\n") else written
-    return written + _around_content(answer, render)[1]
+    return None
 
 
 def _as_written(message: Message, context: str, render: Render) -> str:

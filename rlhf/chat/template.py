@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, cached_property
+from itertools import count
 from typing import Any
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.chat.messages import Message, Messages
+from rlhf.chat.messages import SYSTEM_ROLES, Message, Messages, with_all_spellings, with_tool_names
 from rlhf.chat.plain import MAX_CHARACTERS, from_json
 
 type Variables = Mapping[str, Any]
 
 _QUESTION = {"role": "user", "content": "?"}
+_CALL_ID = "123456789"
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,13 @@ class ChatTemplate:
                 "the row is a conversation, but the tokenizer of model.path has no chat template. "
                 "Use text, or give one as data.chat_template_kwargs.chat_template"
             )
+        messages = list(map(with_all_spellings, messages))
         if any("tool_calls" in message for message in messages):
-            messages = [self._with_writable_calls(message) for message in messages]
-            messages = _with_call_ids(messages) if self._needs_call_ids else messages
+            messages = with_tool_names([self._with_writable_calls(message) for message in messages])
+            if self._names_calls_by_id:
+                messages = _with_names_in_ids(_with_call_ids(messages))
+            elif self._needs_call_ids:
+                messages = _with_call_ids(messages)
         if variables.get("tools") and not self._takes_bare_schemas:
             variables = {**variables, "tools": list(map(_wrapped, variables["tools"]))}
         messages = self._in_known_roles(messages)
@@ -73,8 +79,8 @@ class ChatTemplate:
     def _in_known_roles(self, messages: Messages) -> Messages:
         """The messages in roles that the template writes, so that none is lost.
 
-        `developer` becomes `system` unless the template names it. If the template would leave a system
-        message or a tool's result out, its text begins the user's turn that follows, or is one.
+        `developer` becomes `system` unless the template names it. If the template has no place for a system
+        message or a tool's result, its text begins the user's turn that follows, or is one.
         """
         known: Messages = []
         follows_lost = False
@@ -82,8 +88,8 @@ class ChatTemplate:
             role = message["role"]
             if role == "developer" and role not in self.source:
                 role = "system"
-            if is_lost := self._leaves_out(role):
-                if role not in ("system", "tool"):
+            if is_lost := self._leaves_out(role, bool(known)):
+                if role not in (*SYSTEM_ROLES, "tool"):
                     raise UserError(
                         f"the chat template leaves out a message with the role {role!r}; rename the role"
                     )
@@ -94,8 +100,11 @@ class ChatTemplate:
             follows_lost = is_lost
         return known
 
-    def _probe_role(self, role: str) -> bool:
-        """Whether the template leaves out a message with this role."""
+    def _probe_role(self, role: str, is_later: bool) -> bool:
+        """Whether the template has no place for a message with this role, as the first or a later one."""
+        if role in SYSTEM_ROLES and is_later:  # Qwen3.5's template refuses it, and gpt-oss's drops it
+            earlier = [_QUESTION, {"role": "assistant", "content": "?"}]
+            return "probe" not in self.tried([*earlier, {"role": role, "content": "probe"}, _QUESTION])
         names = [role] if role in ("system", "tool") else [f"'{role}'", f'"{role}"']
         if role in ("user", "assistant") or any(name in self.source for name in names):
             return False
@@ -152,6 +161,12 @@ class ChatTemplate:
         return "probe" not in self.tried(bare) and "probe" in self.tried(_with_call_ids(bare))
 
     @cached_property
+    def _names_calls_by_id(self) -> bool:
+        """Kimi's writes a call's id in place of its name."""
+        text = self.tried([_QUESTION, _calling("probe")])
+        return _CALL_ID in text and "probe" not in text
+
+    @cached_property
     def _takes_bare_schemas(self) -> bool:
         """As ShareGPT's data has them, without OpenAI's `{"type": "function", "function": ...}`."""
         schema = {"name": "probe", "description": "?", "parameters": {"type": "object", "properties": {}}}
@@ -176,7 +191,7 @@ class ChatTemplate:
 
 def _calling(*names: str, arguments: object = None) -> Message:
     functions = [{"name": name, "arguments": arguments or {}} for name in names]
-    calls = [{"id": "123456789", "type": "function", "function": function} for function in functions]
+    calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
@@ -197,3 +212,19 @@ def _with_call_ids(messages: Messages) -> Messages:
             message = {"tool_call_id": call["id"], "name": call.get("function", call).get("name")} | message
         numbered.append(message)
     return numbered
+
+
+def _with_names_in_ids(messages: Messages) -> Messages:
+    """Each call's id becomes `functions.NAME:NUMBER`, as Kimi writes it, unless it has that form."""
+    renamed: Messages = []
+    ids, numbers = {}, count()
+    for message in messages:
+        for call, number in zip(message.get("tool_calls", ()), numbers, strict=False):
+            name = call.get("function", call).get("name")
+            ids[call["id"]] = call["id"] if f"{name}:" in call["id"] else f"functions.{name}:{number}"
+        if calls := message.get("tool_calls"):
+            message = message | {"tool_calls": [call | {"id": ids[call["id"]]} for call in calls]}
+        elif message.get("tool_call_id") in ids:
+            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
+        renamed.append(message)
+    return renamed

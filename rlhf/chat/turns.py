@@ -35,7 +35,7 @@ def trained_texts(
 
         context = template.render(messages[:index], variables, add_generation_prompt=True)
         _require_shown(messages[:index], variables, template)
-        reply = reply_text(messages[index], context, render)
+        reply = reply_text(messages[index], context, render, template, variables)
         _require_calls(messages[index], reply)
         return context, reply
 

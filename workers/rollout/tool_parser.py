@@ -1,6 +1,8 @@
 """vLLM's parsers of tool calls, by the names of its `--tool-call-parser`. An agent's process uses them."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -10,7 +12,17 @@ def vllm_parser_names() -> list[str]:
     return ToolParserManager.list_registered()
 
 
-def parse_with_vllm(name: str, tokenizer: Any, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+def vllm_parser(name: str, tokenizer: Any) -> Callable[[str, list[dict[str, Any]]], dict[str, Any]]:
+    """A function from a reply and the tools to a message. The tokenizer may be a stand-in for a fast one."""
+    from transformers import PreTrainedTokenizerFast
+
+    whole = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer, **tokenizer.special_tokens_map
+    )
+    return partial(_parse, name, whole)
+
+
+def _parse(name: str, tokenizer: Any, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
     """The assistant's message, with each call's arguments as a mapping."""
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.tool_parsers import ToolParserManager
