@@ -13,6 +13,7 @@ from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
 from rlhf.chat.renderer import Renderer
+from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.schemas import Config
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
@@ -115,10 +116,12 @@ def _samplings(config: Config, policy: Policy) -> tuple[Sampling, Sampling]:
 
 
 def _agents_setup(config: Config, policy: Policy, longest_prompt: int) -> Setup:
+    if not policy.tokenizer.is_fast:
+        raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
     return Setup(
         config.agent,
         config.reward,
-        policy.folder,
+        BareTokenizer(policy.tokenizer),
         config.data.chat_template_kwargs,
         policy.started,
         policy.stop_ids,

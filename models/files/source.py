@@ -4,13 +4,14 @@ import copy
 import glob
 import json
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from models.files import hub, storage
 from models.files.language_model import language_config
+from models.files.vocabulary import beyond_embedding as beyond_embedding
 from models.files.weights import SINGLE_FILE, WEIGHT_FILES, indexed_files, weight_files
 
 if TYPE_CHECKING:
@@ -135,16 +136,6 @@ def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
             f"Llama's or Mistral's, this adds both:\n  python -c \"{script}\" {shlex.quote(str(folder))}"
         )
     return tokenizer
-
-
-def beyond_embedding(ids: Sequence[int], vocab_size: int, tokenizer: "PreTrainedTokenizerBase") -> str | None:
-    """The end of a sentence about a text that holds a token which its model lacks, if it does."""
-    if (token := max(ids, default=0)) < vocab_size:
-        return None
-    return (
-        f"holds the token {tokenizer.convert_ids_to_tokens(token)!r} with the id {token}, but the model "
-        f"embeds only {vocab_size} tokens. Remove it, or resize the embedding"
-    )
 
 
 def stop_ids(folder: Path, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase") -> list[int]:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
+from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
@@ -19,7 +19,7 @@ class Setup:
 
     settings: AgentSettings
     reward: RewardSettings
-    model: Path  # has the tokenizer
+    tokenizer: BareTokenizer
     template_variables: dict[str, Any]
     started: datetime  # the time that the chat template is told
     stop_ids: tuple[int, ...]

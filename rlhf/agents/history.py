@@ -7,17 +7,20 @@ from the ids that it sampled wherever only the spelling differs, and rewards rea
 import hashlib
 from bisect import insort_left
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from models.errors import UserError
 from rlhf.agents.tree import shared_length
-from rlhf.chat.formats import MalformedCall
-from rlhf.chat.messages import Message, Messages, normalised, with_all_spellings
+from rlhf.chat.formats import MalformedCall, Schemas
+from rlhf.chat.messages import REASONING_TAGS, Message, Messages, normalised
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Variables
 from rlhf.episode import Turn
+from workers.completion import NO_IDS
+from workers.prefixes import common_length
 
 _MARK = "m7c1e09a4"  # stands for a reply's end, and survives any escaping
 
@@ -29,13 +32,36 @@ class Context(NamedTuple):
     variables: Variables  # of the chat template
     text: str  # as the template wrote it
 
+    @property
+    def tools(self) -> Schemas:
+        return self.variables.get("tools") or []
+
+
+class Fingerprint(NamedTuple):
+    """Stands for a text. With each call's whole text, a long episode would take hundreds of megabytes."""
+
+    length: int
+    end: str
+    digest: int
+
+    @staticmethod
+    def of(text: str) -> "Fingerprint":
+        return Fingerprint(len(text), text[-256:], hash(text))
+
+    def begins(self, text: str) -> bool:
+        has_end = text.startswith(self.end, self.length - len(self.end))
+        return has_end and hash(text[: self.length]) == self.digest
+
 
 class Call(NamedTuple):
     """A `Turn`, with the messages that its tokens stand for."""
 
     turn: Turn
-    context: Context
+    messages: Messages  # that it was given
+    variables: Variables
+    text: Fingerprint  # of its context
     reply: Message
+    stop: str | None  # the caller's stop string, if one has ended the reply
     malformed: str | None  # why a tool call in the reply cannot be read
 
     @property
@@ -48,11 +74,12 @@ class History:
         """`of_data` is the row's prompt, whose texts may hold control tokens."""
         self._renderer, self._trusted = renderer, [message["content"] for message in of_data]
         self.calls: list[Call] = []
-        self._spellings: list[tuple[str, np.ndarray]] = []  # texts that the model knows as these ids
+        # Texts that the model knows as the first so many tokens of a turn, the shortest first.
+        self._spellings: list[tuple[Fingerprint, Turn, int]] = []
 
     def render(self, messages: Messages, variables: Variables) -> Context:
         guard, prompt = self._renderer.guard, self._renderer.prompt
-        guarded = [with_all_spellings(guard.message(each, self._trusted)) for each in messages]
+        guarded = [guard.message(each, self._trusted) for each in messages]
         try:
             return Context(messages, variables, prompt(guarded, variables).text)
         except UserError:
@@ -70,37 +97,34 @@ class History:
         """The context's ids. Of one with far more than `most`, only a start that is too long as well."""
         self._learn_last_reply(context)
         start, known = self._known_start(context.text)
-        rest, reach = context.text[len(start) :], 8 * most  # characters
+        rest, reach = context.text[start:], 8 * most  # characters
         while True:
             ids = self._renderer.encode_part(rest[:reach], follows=bool(start))
             if reach >= len(rest) or len(ids) > 2 * most:
                 return np.concatenate([known, np.array(ids, np.int32)])
             reach *= 4
 
-    def read(
-        self, context: Context, turn: Turn, stops: Sequence[str], seed: int
-    ) -> tuple[Message, str | None]:
-        """The sampled reply as a message, which ends before any of `stops`, and any fault in its calls."""
-        said = turn.sampled[: -1 if turn.sampled[-1] in self._renderer.stop_ids else None]
-        text = self._renderer.decode(turn.context, said)
-        # A template may end a past turn with another token than the sampled one, as gpt-oss's does.
-        lengths = {len(said), len(turn.sampled)}
-        if ends := [text.index(each) for each in stops if each in text]:
-            text = text[: min(ends)]
-            while not text.startswith(self._renderer.decode(turn.context, said)):
-                said = said[:-1]
-        tokens = turn.tokens
-        for length in sorted({*lengths, len(said)}, reverse=True):
-            spelt = context.text + self._renderer.decode(turn.context, turn.sampled[:length])
-            self._learn(spelt, tokens[: len(turn.context) + length])
+    def known_tokens(self, context: Context, ids: np.ndarray) -> int:
+        """For how many of the ids the last call has columns, if it is sure to come first in the tree."""
+        if not self.calls or len(context.messages) <= len((last := self.calls[-1]).messages):
+            return 0
+        shared = shared_length(ids, last.turn.tokens)
+        return shared - 1 if shared > len(last.turn.context) else 0
+
+    def record(self, context: Context, turn: Turn, stops: Sequence[str]) -> Call:
+        """Add a turn that has been sampled. The text of its reply ends before any of `stops`."""
+        text, stop = self._read(context, turn, stops)
         try:
-            message = self._renderer.format.parse(context.text, text, context.variables.get("tools") or [])
+            reply, malformed = self._renderer.format.parse(context.text, text, context.tools), None
         except MalformedCall as error:
-            return {"role": "assistant", "content": text}, str(error)
-        for index, call in enumerate(message.get("tool_calls", ())):
+            reply, malformed = {"role": "assistant", "content": text}, str(error)
+        for index, call in enumerate(reply.get("tool_calls", ())):
             # Templates may print the id, so it follows from the seed. Mistral's wants nine characters.
-            call.setdefault("id", hashlib.sha256(f"{seed} {index}".encode()).hexdigest()[:9])
-        return normalised([message])[0], None
+            call.setdefault("id", hashlib.sha256(f"{turn.seed} {index}".encode()).hexdigest()[:9])
+        messages, written = self._share_memory(context.messages, turn), Fingerprint.of(context.text)
+        (reply,) = normalised([reply])
+        self.calls.append(Call(turn, messages, context.variables, written, reply, stop, malformed))
+        return self.calls[-1]
 
     def transcript(self, calls: Sequence[Call]) -> tuple[Messages, list[int]]:
         """The conversation that led to the last of these calls, and its ids after the episode's prompt.
@@ -112,19 +136,47 @@ class History:
         call = calls[index := len(calls) - 1]
         while link := _continued(call, calls[:index]):
             index, place = link
-            messages[:0] = [*call.context.messages[place + 1 :], call.reply]
+            messages[:0] = [*call.messages[place + 1 :], call.reply]
             ids += [call.turn.sampled, self._between(calls[index].turn, call, place)]
             call = calls[index]
         ids.append(call.turn.tokens[shared_length(calls[0].turn.context, call.turn.context) :])
-        return [*call.context.messages, call.reply, *messages], np.concatenate(ids[::-1]).tolist()
+        return [*call.messages, call.reply, *messages], np.concatenate(ids[::-1]).tolist()
 
-    def _learn(self, text: str, ids: np.ndarray) -> None:
-        insort_left(self._spellings, (text, ids), key=lambda spelling: len(spelling[0]))
+    def _read(self, context: Context, turn: Turn, stops: Sequence[str]) -> tuple[str, str | None]:
+        """The reply's text, and the stop string that follows it. Its spelling is learnt."""
+        decode = partial(self._renderer.decode, turn.context)
+        said = turn.sampled[: -1 if turn.sampled[-1] in self._renderer.stop_ids else None]
+        # A template may end a past turn with another token than the sampled one, as gpt-oss's does.
+        text, lengths = decode(said), {len(said), len(turn.sampled)}
+        if stop := min((each for each in stops if each in text), key=text.index, default=None):
+            text = text.partition(stop)[0]
+            while not text.startswith(decode(said)):
+                said = said[:-1]
+        for length in sorted({*lengths, len(said)}, reverse=True):
+            self._learn(context.text + decode(turn.sampled[:length]), turn, len(turn.context) + length)
+        return text, stop
 
-    def _known_start(self, text: str) -> tuple[str, np.ndarray]:
-        """The longest known text that this one begins with, and its ids."""
-        known = (each for each in reversed(self._spellings) if text.startswith(each[0]))
-        return next(known, ("", np.empty(0, np.int32)))
+    def _share_memory(self, messages: Messages, turn: Turn) -> Messages:
+        """Keep one copy of the ids and messages that a call repeats from the last. Returns its messages."""
+        if not self.calls:
+            return messages
+        last = self.calls[-1]
+        if shared_length(older := last.turn.context, turn.context) == len(older):
+            for earlier in (call.turn for call in self.calls):
+                if earlier.context is older or earlier.context.base is older:
+                    earlier.context = turn.context[: len(earlier.context)]
+        same = common_length([last.messages, messages])
+        return last.messages[:same] + messages[same:]
+
+    def _learn(self, text: str, turn: Turn, tokens: int) -> None:
+        insort_left(self._spellings, (Fingerprint.of(text), turn, tokens), key=lambda each: each[0].length)
+
+    def _known_start(self, text: str) -> tuple[int, np.ndarray]:
+        """The length of the longest known text that this one begins with, and its ids."""
+        for known, turn, tokens in reversed(self._spellings):
+            if known.begins(text):
+                return known.length, turn.tokens[:tokens]
+        return 0, NO_IDS
 
     def _learn_last_reply(self, context: Context) -> None:
         """Let the template's spelling of the last reply in a context stand for the ids that were sampled."""
@@ -133,25 +185,28 @@ class History:
         echoed = (
             call
             for call in reversed(self.calls)
-            if len(call.context.messages) == place
+            if len(call.messages) == place
             and call.turn.sampled[-1] in self._renderer.stop_ids
             and _said_in(call.reply) == _said_in(messages[place])
-            and text.startswith(call.context.text)
+            and call.text.begins(text)
         )
         if not (call := next(echoed, None)):
             return
-        ids, (start, known) = call.turn.tokens[:-1], self._known_start(text)
-        if len(known) >= len(ids) and start.startswith(call.context.text):
+        tokens, (start, known) = len(call.turn.tokens) - 1, self._known_start(text)
+        if len(known) >= tokens and start >= call.text.length:
             return
         if not (rest := self._after_reply(context, place)) or not text.endswith(rest):
             return
-        written, guard = text[len(call.context.text) : -len(rest)], self._renderer.guard
-        parts = call.reply["content"], call.reply.get("reasoning_content", "")
+        written, guard = text[call.text.length : -len(rest)], self._renderer.guard
+        parts = [call.reply["content"], call.reply.get("reasoning_content", "")]
+        if "tool_calls" not in call.reply:  # an answer's reasoning counts even if it is empty
+            sampled = self._renderer.decode(call.turn.context, call.turn.sampled)
+            parts += [tag for tag in REASONING_TAGS.values() if tag in sampled]
         # A template that drops a part, such as old reasoning, does so in deployment too.
         if all(part.strip() in written or guard.text(part).strip() in written for part in parts):
-            self._learn(text[: -len(rest)], ids)
+            self._learn(text[: -len(rest)], call.turn, tokens)
 
-    def _after_reply(self, context: Context, place: int) -> str:
+    def _after_reply(self, context: Context | Call, place: int) -> str:
         """The text from the end of the reply at `place` on. It is empty if that end cannot be told."""
         marked = list(context.messages)
         if calls := marked[place].get("tool_calls"):
@@ -170,7 +225,7 @@ class History:
         tokens, context, stop_ids = turn.tokens, later.turn.context, self._renderer.stop_ids
         if shared_length(tokens, context) == len(tokens):
             return context[len(tokens) :]
-        ids = self._renderer.encode_part(self._after_reply(later.context, place))
+        ids = self._renderer.encode_part(self._after_reply(later, place))
         has_ended = bool(ids) and ids[0] in stop_ids and tokens[-1] in stop_ids
         return np.array(ids[has_ended:], np.int32)
 
@@ -180,10 +235,10 @@ def _continued(call: Call, earlier: Sequence[Call]) -> tuple[int, int] | None:
 
     A message is a call's reply if it follows the same messages, or else if it says the same.
     """
-    given = call.context.messages
+    given = call.messages
     for place in _replies_in(given):
         before, said = given[:place], _said_in(given[place])
-        likeness = [(each.context.messages == before, _said_in(each.reply) == said) for each in earlier]
+        likeness = [(each.messages == before, _said_in(each.reply) == said) for each in earlier]
         if any(best := max(likeness, default=())):
             alike = [index for index, each in enumerate(likeness) if each == best][::-1]
             return max(alike, key=lambda at: shared_length(earlier[at].turn.tokens, call.turn.context)), place

@@ -9,10 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from models.errors import UserError
-from models.files.source import load_tokenizer
 from rlhf.agents.calls import Caller
 from rlhf.agents.chat import Chat, EpisodeOver
-from rlhf.agents.endpoint import Endpoint, exempt_loopback_from_proxies
+from rlhf.agents.endpoint.server import Endpoint, keep_clients_local
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.loading import Environments
 from rlhf.agents.episodes import FailedEpisode, Setup, StateLost, Task
@@ -40,7 +39,7 @@ _current: ContextVar[Chat] = ContextVar("chat")
 
 
 def load_player(setup: Setup) -> Plugin:
-    exempt_loopback_from_proxies()
+    keep_clients_local()
     # A tool may quote a credential, which would reach the run's files as tokens.
     learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
     player = Player(setup)
@@ -50,11 +49,9 @@ def load_player(setup: Setup) -> Plugin:
 
 class Player:
     def __init__(self, setup: Setup) -> None:
-        self._setup, settings, tokenizer = setup, setup.settings, load_tokenizer(setup.model, "model.path")
-        if not tokenizer.is_fast:
-            raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
+        self._setup, settings = setup, setup.settings
         self._renderer = Renderer(
-            tokenizer, setup.template_variables, setup.started, settings.format, setup.stop_ids
+            setup.tokenizer, setup.template_variables, setup.started, settings.format, setup.stop_ids
         )
         self._toolbox = Toolbox(setup)
         if self._toolbox.tools:
@@ -95,7 +92,7 @@ class Player:
 
     async def _attempt(self, task: Task) -> Episode | Failure:
         sample = Script(self._renderer, task.prompt) if task.scripted else Caller(task.number).send
-        chat = Chat(self._renderer, self._setup, task, sample, self._endpoint.url_for)
+        chat = Chat(self._renderer, self._setup, task, sample, self._endpoint)
         row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
         _current.set(chat)
         try:
@@ -176,10 +173,10 @@ def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) 
     return episode_of(
         task.prompt,
         [call.turn for call in calls],
-        {**chat.counts, "branches": len(chat.branches) - 1},
+        {**chat.counts, "branches": len(chat.budget.branches) - 1},
         truncated=chat.truncated,
         messages=normalised(messages) if messages else said,
-        prompt_messages=common_length([calls[0].context.messages, said]),
+        prompt_messages=common_length([calls[0].messages, said]),
         transcript=ids,
         **outcome,
     )

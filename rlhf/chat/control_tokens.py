@@ -53,13 +53,15 @@ class Guard:
 
 def _breaker(tokens: Iterable[str]) -> Callable[[str], str]:
     """A function that puts a break into each of these tokens in a text."""
-    starts = re.compile(f"(?={'|'.join(map(re.escape, tokens)) or '(?!)'})(.)", re.DOTALL)
-    return partial(starts.sub, rf"\1{BREAK}")
+    if not (tokens := list(tokens)):
+        return str
+    # With a set of first characters in front, the search skips all others quickly.
+    firsts = re.escape("".join({token[0] for token in tokens}))
+    starts = re.compile(f"[{firsts}](?<=(?={'|'.join(map(re.escape, tokens))}).)", re.DOTALL)
+    return partial(starts.sub, rf"\g<0>{BREAK}")
 
 
 def drop_breaks(tokenizer: Tokenizer) -> None:
-    """From now on this tokenizer reads whole texts, a broken token as its letters and a break as nothing."""
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    """From now on this tokenizer reads a broken token as its letters, and the break as nothing."""
     steps = [pre_tokenizers.Split(BREAK, "removed"), tokenizer.pre_tokenizer]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])

@@ -126,7 +126,7 @@ class Renderer:
 
     def _encoding(self, text: str) -> Any:
         """By the fast tokenizer itself, which several threads may call at once."""
-        return self._unbreaking.backend_tokenizer.encode(text, add_special_tokens=False)
+        return self._tokenizer_for(text).backend_tokenizer.encode(text, add_special_tokens=False)
 
     def _tokenizer_for(self, *texts: str) -> Any:
         is_guarded = self.tokenizer.is_fast and any(BREAK in text for text in texts)

@@ -18,7 +18,7 @@ from typing import Any, Literal
 import numpy as np
 
 from models.errors import UserError
-from models.files.source import beyond_embedding
+from models.files.vocabulary import beyond_embedding
 from rlhf.chat.messages import Messages
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text, Variables

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from models.errors import UserError
 from models.families import unsupported
-from models.files.source import beyond_embedding, load_tokenizer, locate, read_config
+from models.files.source import load_tokenizer, locate, read_config
+from models.files.vocabulary import beyond_embedding
 from rlhf.chat.messages import Message, joined, text_of
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from models.errors import UserError
-from models.files.source import beyond_embedding
+from models.files.vocabulary import beyond_embedding
 from rlhf.chat.renderer import Renderer, Tokens
 from rlhf.config.supervised import SupervisedDataSettings
 from rlhf.data.columns import Row

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from transformers.utils import get_json_schema
-
 from models.errors import UserError
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.chat.messages import text_of
+from rlhf.chat.without_torch import json_schema
 
 
 def function_tool(function: Callable[..., Any]) -> Tool:
@@ -21,7 +20,7 @@ def function_tool(function: Callable[..., Any]) -> Tool:
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
     try:
-        return get_json_schema(function)
+        return json_schema(function)
     except Exception as error:  # its errors share no base
         raise UserError(
             f"{getattr(function, '__name__', function)} needs type hints and a Google-style docstring to "

@@ -11,8 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlhf.agents.chat import Chat
+from rlhf.agents.endpoint.server import Endpoint
 from rlhf.agents.episodes import Setup, Task
 from rlhf.chat.renderer import Renderer
+from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from workers.completion import Completion
@@ -20,6 +22,7 @@ from workers.completion import Completion
 END = "<|end|>"
 SPECIAL = ["<|start|>", END, "<|user|>", "<|assistant|>", "<|observation|>"]
 PLAIN = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # control tokens that are not special
+SERVER = Endpoint(lambda chat: asyncio.sleep(0))
 
 # As Qwen3's: a line break follows each turn, and reasoning before the last user's turn is dropped.
 CHATML = (
@@ -61,12 +64,14 @@ def call_of(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **settings):
+def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, server=SERVER, **settings):
     """Its model gives these replies, each a text or ids, in turn. `chat.asks` has what it was asked."""
     replies, asks = iter(replies), []
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     agent = AgentSettings(fn="f.py:f", **settings)
-    setup = Setup(agent, RewardSettings(), None, {}, datetime.now(), stop_ids, (), 4000, tokens)
+    setup = Setup(
+        agent, RewardSettings(), BareTokenizer(tokenizer), {}, datetime.now(), stop_ids, (), 4000, tokens
+    )
 
     def sample(ask, tools):
         asks.append(ask)
@@ -74,12 +79,13 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, **se
         whole = tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         ids = np.array(whole[: ask.max_tokens], np.int32)
         response = Completion(ids, {"sampler_logprobs": -np.arange(1.0, len(ids) + 1)}, len(ids) < len(whole))
+        future.set_running_or_notify_cancel()  # an engine goes on whether or not the caller waits
         asyncio.get_running_loop().call_later(delay_s, future.set_result, response)
         return future
 
-    renderer = Renderer(tokenizer, format=agent.format, stop_ids=stop_ids)
+    renderer = Renderer(setup.tokenizer, format=agent.format, stop_ids=stop_ids)
     prompt = SimpleNamespace(messages=[], variables={})
-    chat = Chat(renderer, setup, Task(0, prompt, 0, 0), sample, None)
+    chat = Chat(renderer, setup, Task(0, prompt, 0, 0), sample, server)
     chat.asks = asks
     return chat
 

@@ -1,6 +1,5 @@
-"""The OpenAI-compatible endpoint, with a script as the model."""
+"""The endpoint and its Chat Completions API, with a script as the model."""
 
-import asyncio
 import json
 import socket
 import threading
@@ -11,7 +10,7 @@ import httpx
 import openai
 import pytest
 
-from rlhf.agents import endpoint
+from rlhf.agents.endpoint import server as endpoint
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import CHATML, END, byte_tokenizer, scripted_chat
 
@@ -19,36 +18,32 @@ TOKENIZER = byte_tokenizer(CHATML + "{{ mood }}{{ reasoning_effort }}")
 ASKED = [user("Where?")]
 
 
-@pytest.fixture(scope="module")
-def server():
-    return endpoint.Endpoint(lambda chat: asyncio.sleep(0))
-
-
-def create(server, chat, **request):
+def create(chat, **request):
     http = httpx.Client(trust_env=False)
-    client = openai.OpenAI(base_url=server.url_for(chat), api_key="-", max_retries=0, http_client=http)
+    client = openai.OpenAI(base_url=chat.base_url, api_key="-", max_retries=0, http_client=http)
     return client.chat.completions.create(model="any", messages=ASKED, **request)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_reply_may_take_longer_than_the_clients_timeout(server, monkeypatch, stream):
+def test_a_reply_may_take_longer_than_the_clients_timeout(monkeypatch, stream):
     monkeypatch.setattr(endpoint, "KEEP_ALIVE_S", 0.05)
-    chat = scripted_chat(TOKENIZER, ["Here" + END], delay_s=1.5)
-    reply = create(server, chat, timeout=1, stream=stream)
+    chat = scripted_chat(TOKENIZER, ["Here" + END], delay_s=0.8)
+    reply = create(chat, timeout=0.5, stream=stream)
     said = next(iter(reply)).choices[0].delta if stream else reply.choices[0].message
     assert said.content == "Here" and len(chat.asks) == 1
 
 
-def test_template_variables_reach_the_template(server):
+def test_template_variables_reach_the_template():
     chat = scripted_chat(TOKENIZER, [END])
-    create(server, chat, reasoning_effort="low", extra_body={"chat_template_kwargs": {"mood": "calm "}})
+    create(chat, reasoning_effort="low", extra_body={"chat_template_kwargs": {"mood": "calm "}})
     assert TOKENIZER.decode(chat.asks[0].context).endswith("assistant\ncalm low")
 
 
 @pytest.mark.parametrize("stop", ["!?", ["never", "!?"]])
-def test_a_stop_string_is_left_out_of_the_text_and_is_trained(server, stop):
+def test_a_stop_string_is_left_out_of_the_text_and_is_trained(stop):
     chat = scripted_chat(TOKENIZER, ["Here!?"])
-    (choice,) = create(server, chat, stop=stop).choices
+    (choice,) = create(chat, stop=stop).choices
     assert (choice.message.content, choice.finish_reason) == ("Here", "stop")
     assert TOKENIZER.decode(chat.history.calls[0].turn.sampled) == "Here!?"
 
@@ -74,17 +69,17 @@ REFUSED["max_tokens"] = (lambda: {"max_tokens": []}), "max_tokens"
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_bad_request_is_refused_by_its_field_before_anything_is_sampled(server, name):
+def test_a_bad_request_is_refused_by_its_field_before_anything_is_sampled(name):
     chat, (fields, named) = scripted_chat(TOKENIZER, []), REFUSED[name]
     body = {"messages": ASKED, "stream": True} | fields()
-    response = httpx.post(f"{server.url_for(chat)}/chat/completions", json=body, trust_env=False, timeout=60)
+    response = httpx.post(f"{chat.base_url}/chat/completions", json=body, trust_env=False, timeout=60)
     assert response.status_code == 400 and named in response.json()["error"]["message"]
     assert not chat.asks
 
 
 @pytest.mark.parametrize("body", [b"[]", b"{", b"\xff", b"[" * 100_000])
-def test_a_body_that_is_no_object_is_refused(server, body):
-    url = f"{server.url_for(scripted_chat(TOKENIZER, []))}/chat/completions"
+def test_a_body_that_is_no_object_is_refused(body):
+    url = f"{scripted_chat(TOKENIZER, []).base_url}/chat/completions"
     assert httpx.post(url, content=body, trust_env=False).status_code == 400
 
 
@@ -95,10 +90,10 @@ def test_many_connections_wait_while_the_server_is_busy():
         is_busy.set()
         may_go_on.wait(60)
 
-    server, chat = endpoint.Endpoint(block), scripted_chat(TOKENIZER, ["x" + END])
-    url = urlsplit(server.url_for(chat))
+    chat = scripted_chat(TOKENIZER, ["x" + END], server=endpoint.Endpoint(block))
+    url = urlsplit(chat.base_url)
     with ThreadPoolExecutor(1) as thread:
-        reply = thread.submit(create, server, chat)
+        reply = thread.submit(create, chat)
         assert is_busy.wait(60)
         try:
             for _ in range(300):

@@ -82,6 +82,7 @@ def test_mistrals_calls_keep_their_ids(name, said):
     assert (call["id"], call["function"]) == ("abc123def", {"name": "find", "arguments": {"who": "Ada"}})
 
 
+@pytest.mark.slow
 def test_a_parser_of_vllms_runs_no_call_from_the_reasoning():
     reply, _ = read('<think>[find(who="Bo")]</think>[find(who="Ada")]', "pythonic")
     assert reply["reasoning_content"] == '[find(who="Bo")]'
@@ -103,7 +104,7 @@ def test_the_model_goes_on_from_its_own_spelling_and_pays_for_it_once(template):
     for _ in range(3):
         messages += [ask(chat, messages, [find]), {"role": "tool", "content": "12"}]
     assert marked(chat, tokenizer).endswith(2 * f"[{said}]{result}" + f"[x{END}]")
-    assert len(chat.branches) == 1 and not chat.truncated
+    assert len(chat.budget.branches) == 1 and not chat.truncated
 
 
 def test_the_model_reads_of_a_malformed_call_under_a_strict_template():

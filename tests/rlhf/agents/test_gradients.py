@@ -9,8 +9,9 @@ import torch
 from tests import oracle
 from tests.episodes import batch_of_turns
 from tests.ranks import on_ranks
+from tests.rlhf.agents.clients import CLIENTS, REPLIES
 from tests.rlhf.agents.loops import AGENTS, user
-from tests.rlhf.agents.scripts import scripted_chat
+from tests.rlhf.agents.scripts import byte_tokenizer, scripted_chat
 from tests.tiny import EOS, FAMILIES, UNPORTED, VOCAB, tiny_tokenizer
 from tests.updates import ADAM, keep_gradients, train
 from workers.batch import Batch
@@ -25,13 +26,17 @@ EPISODES = [(agent, group) for group, agent in enumerate(AGENTS) for _ in range(
 
 
 def played():
-    """The episodes as trees, and as one sequence for each call, with equal weights on sampled tokens."""
     draw, turns = random.Random(0), []
     replies = iter(lambda: [*draw.choices(range(6, VOCAB), k=draw.randint(2, 5)), EOS], None)
     for agent, group in EPISODES:
         chat = scripted_chat(tiny_tokenizer(), replies, stops=("</s>",))
         asyncio.run(agent([user(f"w2{group} w30 w31")], chat))
         turns.append([call.turn for call in chat.calls_in_order()])
+    return batches_of(turns)
+
+
+def batches_of(turns):
+    """The episodes as trees, and as one sequence for each call, with equal weights on sampled tokens."""
     trees = batch_of_turns(*(turns[at : at + 2] for at in range(0, len(turns), 2)))
     calls = [turn for episode in turns for turn in episode]
     apart = Batch.of([each.context for each in calls], [each.sampled for each in calls], range(len(calls)))
@@ -78,7 +83,23 @@ def test_a_tree_equals_its_calls(name, tiny):
     }
     if name in ("one", "tp2"):
         roles["unported"] = oracle.role_of(tiny(**UNPORTED["phi3"]), "language", ADAM)
-    trees, apart = played()
+    assert_equal_to_transformers(roles, workers, layout, *played())
+
+
+def test_agents_on_the_official_clients_train_as_transformers_does(tiny):
+    tokenizer, turns = byte_tokenizer(), []
+    for agent in CLIENTS:
+        for stream in False, True:
+            chat = scripted_chat(tokenizer, REPLIES)
+            asyncio.run(agent(chat, stream))
+            turns.append([call.turn for call in chat.calls_in_order()])
+    trees, apart = batches_of(turns)
+    assert tokenizer.decode(trees.response_ids[trees["mask"]]) == "".join(REPLIES) * len(turns)
+    model = tiny(vocab_size=len(tokenizer), max_position_embeddings=512)
+    assert_equal_to_transformers({"actor": oracle.role_of(model, "language", ADAM)}, 1, {}, trees, apart)
+
+
+def assert_equal_to_transformers(roles, workers, layout, trees, apart):
     ranks = on_ranks(workers, layout, one_update, roles, layout, trees)
     for key, role in roles.items():
         model = oracle.load(role.folder, role.head)

@@ -64,7 +64,7 @@ async def refused(messages, chat):
     Path("url").write_text(chat.base_url)
     await chat(messages)
     guessed = f"{chat.base_url.rsplit('/', 2)[0]}/{'0' * 32}/v1"
-    urls = f"{chat.base_url}/chat/completions", f"{chat.base_url}/responses", f"{guessed}/chat/completions"
+    urls = f"{chat.base_url}/chat/completions", f"{chat.base_url}/embeddings", f"{guessed}/chat/completions"
     return sum(
         httpx.post(url, json={"messages": messages, "n": 2}, trust_env=False).status_code for url in urls
     )
