@@ -1,4 +1,14 @@
-"""The RL loop of PPO and its relatives."""
+"""The RL loop of PPO and its relatives. Its types:
+
+Job         what the run is made of, and never changes: the settings, the policy, the data, the rewards
+Run         resumes, hands out the steps, and validates, logs and saves after each
+Step        the step under way: its number, its place in the data, and its metrics
+Deployment  the running workers: Megatron `trainers`, vLLM `engines`, and the sync of `weights` between them
+Group       one prompt's episodes. An episode is one sample: a response, or all the turns of an agent
+Batch       episodes as flat tensors, with named columns for each token and for each response
+Algorithm   the arithmetic: advantages and losses. It holds no state and calls no worker
+Trainers    runs a model on a batch. A role names the model: actor, critic, reference or teacher
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +19,7 @@ from rlhf import console
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.objects import with_objects
 from rlhf.config.schemas import Config
+from rlhf.episode import Group
 from rlhf.job import Job
 from rlhf.rollout.batching import batch_of
 from rlhf.rollout.evaluation import validate
@@ -37,36 +48,36 @@ def train(
 
 
 def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
+    """Sample, train, and publish the new weights, for each step that the run has left."""
     job.rewards.steps = run.length
     rollouts = RolloutStream(job, workers, run.callbacks.keeps)
-    for step in run.steps(partial(validate, job, workers)):
-        groups = rollouts.take(step)
-        prompts, batch = [group.prompt for group in groups], batch_of(groups)
-        if len(batch):  # dynamic sampling may have found nothing to learn from
-            prompts, batch = run.callbacks.on_batch(step, prompts, batch)
-        with rollouts.sampling_ahead(step, batch):
-            if len(batch):
+    for step in run.steps(validate=partial(validate, job, workers)):
+        groups: list[Group] = rollouts.take(step)  # sampled and scored
+        batch: Batch = run.callbacks.on_batch(step, batch_of(groups))
+        with rollouts.sampling_ahead(step, batch):  # under rollout.lag, the engines begin the next step's
+            if len(batch):  # dynamic sampling may have found nothing to learn from
                 trainers = Trainers(workers.trainers, step, job.sampling.temperature)
-                batch = learn(job, algorithm, trainers, step, algorithm.begin_step(prompts, batch))
-        workers.weights.publish(step.number)
-        step.samples = sample_rows(
-            algorithm.as_trained(batch), job.policy.tokenizer, job.config.run.logged_samples
-        )
+                batch = learn(job, algorithm, trainers, step, batch)
+        workers.weights.publish(version=step.number)  # the engines load them before they sample again
+        step.samples = sample_rows(batch, job.policy.tokenizer, job.config.run.logged_samples)
 
 
 def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch: Batch) -> Batch:
-    """Train on a step's scored samples. Returns them with the models' outputs and the advantages."""
-    sizes, kl_coef = job.config.batch, job.config.algorithm.kl_coef * step.kl_scale
-    for column, role, output in algorithm.needs(batch, sizes, step.number):
+    """Train on a step's scored batch. Returns it with the models' outputs and the advantages."""
+    kl_coef = (
+        algorithm.settings.kl_coef * step.kl_scale
+    )  # the scale is 1 unless algorithm.kl_target adapts it
+    for column, role, output in algorithm.needs(batch, step.number):  # such as the reference's log-probs
         batch = batch.with_per_token(**{column: trainers.forward(role, batch, output)})
     with step.timed("advantages"):
-        batch = algorithm.with_advantages(batch, kl_coef)
+        batch = algorithm.with_advantages(batch, kl_coef, step.log)
+
     with console.progress("Training", trainers.share_done):
-        for mini_batch in algorithm.mini_batches(batch, sizes):
-            for role, inputs, loss in algorithm.losses(mini_batch, kl_coef, step.number):
-                trainers.forward_backward(role, inputs, loss)
-                trainers.optim_step(role, job.learning_rate(role, step.number))
+        for role, mini_batch, loss in algorithm.updates(batch, kl_coef, step.number):
+            trainers.forward_backward(role, mini_batch, loss)
+            trainers.optim_step(role, job.learning_rate(role, step.number))
+
     step.metrics |= algorithm.metrics(batch, kl_coef, step.number)
     if kl_coef:
         step.kl_scale *= algorithm.next_kl_coef(kl_coef, batch) / kl_coef
-    return batch
+    return algorithm.as_trained(batch)

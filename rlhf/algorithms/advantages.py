@@ -6,6 +6,7 @@ advantages for each response or each token; with a critic it also returns the cr
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,11 @@ from rlhf.algorithms.ragged import discount_, spread, zeros
 from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch
 
-type Estimator = Callable[[Batch, AlgorithmSettings], Tensor | tuple[Tensor, Tensor]]
+type Log = Callable[[str, float], None]  # takes one of the step's metrics
+type Estimator = Callable[..., Tensor | tuple[Tensor, Tensor]]  # of the batch, the settings and `log=`
 
 
-def gae(batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def gae(batch: Batch, settings: AlgorithmSettings, **_: Any) -> tuple[Tensor, Tensor]:
     values, rewards = batch["values"], batch["token_rewards"]
     last = batch.response_lengths.cumsum(0) - 1
     errors = torch.sub(rewards, values, out=zeros(len(values)))
@@ -28,26 +30,26 @@ def gae(batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
     return advantages, torch.add(advantages, values, out=zeros(len(values)))
 
 
-def grpo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+def grpo(batch: Batch, settings: AlgorithmSettings, **_: Any) -> Tensor:
     centred, size = _centred(batch)
     variance = _group_sum(batch, centred.square()) / (size - 1).clamp(min=1)
     return centred / (variance.sqrt() + 1e-6)
 
 
-def dr_grpo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+def dr_grpo(batch: Batch, settings: AlgorithmSettings, **_: Any) -> Tensor:
     return _centred(batch)[0]
 
 
-def rloo(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+def rloo(batch: Batch, settings: AlgorithmSettings, **_: Any) -> Tensor:
     centred, size = _centred(batch)
     return centred * size / (size - 1).clamp(min=1)
 
 
-def reinforce(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+def reinforce(batch: Batch, settings: AlgorithmSettings, **_: Any) -> Tensor:
     return _to_go(batch, settings.gamma)
 
 
-def remax(batch: Batch, settings: AlgorithmSettings) -> Tensor:
+def remax(batch: Batch, settings: AlgorithmSettings, **_: Any) -> Tensor:
     return _to_go(batch, 1.0).sub_(spread(batch, batch["greedy_reward"]))
 
 

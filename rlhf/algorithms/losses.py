@@ -6,31 +6,40 @@ results of any split of the update add up to those of the whole.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import KL_ESTIMATORS, MAX_LOG_RATIO
-from rlhf.algorithms.plugins import PluginSurrogate
 from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch, Columns
 
-type Surrogate = Callable[[Tensor, Tensor, Batch, AlgorithmSettings], tuple[Tensor, Tensor]]
-"""From new and old log-probs to each token's loss, and whether the token was clipped."""
+type Surrogate = Callable[..., tuple[Tensor, Tensor]]
+"""From new and old log-probs to each token's loss, and whether the token was clipped.
+
+It also gets the batch and the settings, and by name the `entropy`, and the `measures` that it may add to.
+"""
 
 
-def ppo(logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def ppo(
+    logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, **_: Any
+) -> tuple[Tensor, Tensor]:
     return _clipped(_ratio(logprobs - old), batch["advantages"], settings)
 
 
-def gspo(logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def gspo(
+    logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, **_: Any
+) -> tuple[Tensor, Tensor]:
     lengths = batch.sum_responses(batch["mask"].to(logprobs.dtype)).clamp(min=1)
     mean_log_ratio = batch.spread(batch.sum_responses(logprobs.detach() - old) / lengths)
     # The response's ratio with the token's own gradient, which also serves advantages that vary by token.
     return _clipped(_ratio(mean_log_ratio + (logprobs - logprobs.detach())), batch["advantages"], settings)
 
 
-def cispo(logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def cispo(
+    logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, **_: Any
+) -> tuple[Tensor, Tensor]:
     ratio = _ratio(logprobs.detach() - old)
     bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     return -bounded * batch["advantages"] * logprobs, bounded != ratio
@@ -58,7 +67,7 @@ def with_teacher(batch: Batch, old: Tensor, settings: AlgorithmSettings) -> Batc
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    surrogate: Surrogate | PluginSurrogate
+    surrogate: Surrogate
     settings: AlgorithmSettings
     kl_coef: float
     tokens: int
@@ -79,10 +88,7 @@ class PolicyLoss:
         if "teacher_logprobs" in batch:  # here, where the old log-probs need no pass of their own
             measures["actor/teacher_kl"] = old - batch["teacher_logprobs"]
             batch = with_teacher(batch, old, settings)
-        if isinstance(self.surrogate, PluginSurrogate):
-            losses, clipped = self.surrogate(logprobs, old, batch, settings, entropy, measures)
-        else:
-            losses, clipped = self.surrogate(logprobs, old, batch, settings)
+        losses, clipped = self.surrogate(logprobs, old, batch, settings, entropy=entropy, measures=measures)
         measures["actor/clip_fraction"] = clipped
         if settings.sampler_cap is not None:
             importance = _ratio(gap)

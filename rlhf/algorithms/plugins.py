@@ -4,43 +4,41 @@ An advantage function runs in the controller. A loss needs autograd, so it is se
 """
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor
 
 from models.errors import UserError
+from rlhf.algorithms.advantages import Estimator, Log
+from rlhf.algorithms.losses import Surrogate
 from rlhf.config.algorithm import AlgorithmSettings
-from rlhf.data.columns import Row
-from rlhf.data.prompts import Prompt
 from rlhf.plugins.loading import load_here
 from workers.batch import Batch, Columns
 
-_OPTIONAL = frozenset({"columns", "log", "user"})
-
 
 @dataclass(frozen=True)
-class _Plugin:
+class Plugin:
     label: str
     function: Callable[..., Any]
-    asked: frozenset[str]  # the optional parameters that it has
+    asked: set[str]  # the optional parameters that it has
     user: dict[str, Any]
-    rows: Sequence[Row] = ()  # the data's columns for each of the step's prompts
 
-    def knowing(self, prompts: Sequence[Prompt]) -> Self:
-        return replace(self, rows=[each.columns or {} for each in prompts] if "columns" in self.asked else ())
+    def __call__(self, *arguments: Any, **offered: Any) -> Any:
+        offered["user"] = self.user
+        return self.function(*arguments, **{name: offered[name] for name in self.asked})
 
-    def _extras(self, batch: Batch, **offered: Any) -> dict[str, Any]:
-        if "columns" in self.asked:
-            own = [self.rows[index] for index in batch["prompt"].tolist()]
-            names = dict.fromkeys(name for row in self.rows for name in row)
-            offered["columns"] = {name: [row.get(name) for row in own] for name in names}
-        return {name: value for name, value in (offered | {"user": self.user}).items() if name in self.asked}
+    def data_columns(self, batch: Batch) -> dict[str, list[Any]]:
+        """Each column of the data with an entry for each response, if the function asks for them."""
+        rows = [(each and each.prompt.columns) or {} for each in batch.episodes if "columns" in self.asked]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names}
 
-    def _tensor(self, value: Any, what: str, lengths: dict[str, int]) -> Tensor:
+    def tensor(self, value: Any, what: str, **lengths: int) -> Tensor:
+        """A value that it has returned, if that has one of these lengths."""
         if isinstance(value, Tensor) and value.dim() == 1 and len(value) in lengths.values():
             return value
         wanted = " or ".join(f"each {unit} ({length})" for unit, length in lengths.items())
@@ -50,82 +48,73 @@ class _Plugin:
         )
 
 
-class PluginEstimator(_Plugin):
-    def __call__(
-        self, batch: Batch, settings: AlgorithmSettings, metrics: dict[str, float]
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """`metrics` receives what it logs."""
+def load_estimator(spec: str, user: dict[str, Any]) -> Estimator:
+    plugin = _load("advantage", spec, user, ("batch", "settings"))
 
-        def log(name: str, value: Any) -> None:
-            metrics[name] = float(torch.as_tensor(value).double().mean())
+    def estimator(batch: Batch, settings: AlgorithmSettings, log: Log) -> Tensor | tuple[Tensor, Tensor]:
+        def log_mean(name: str, value: Any) -> None:
+            log(name, float(torch.as_tensor(value).double().mean()))
 
-        result = self.function(batch, settings, **self._extras(batch, log=log))
+        def checked(value: Any, what: str) -> Tensor:
+            if (
+                not plugin.tensor(value, what, response=len(batch), token=len(batch.response_ids))
+                .isfinite()
+                .all()
+            ):
+                raise UserError(f"{plugin.label} returned {what} that are NaN or infinite.")
+            return (
+                value.detach().clone()
+            )  # it may be a batch's column, and whitening works in place
+
+        result = plugin(batch, settings, columns=plugin.data_columns(batch), log=log_mean)
         if settings.needs_critic != (isinstance(result, tuple) and len(result) == 2):
             raise UserError(
-                f"{self.label} must return (advantages, returns) if algorithm.advantage_needs has `critic`, "
-                "and the advantages alone if not."
+                f"{plugin.label} must return (advantages, returns) if algorithm.advantage_needs has "
+                "`critic`, and the advantages alone if not."
             )
         if settings.needs_critic:
-            return self._checked(result[0], "advantages", batch), self._checked(result[1], "returns", batch)
-        return self._checked(result, "advantages", batch)
+            return checked(result[0], "advantages"), checked(result[1], "returns")
+        return checked(result, "advantages")
 
-    def _checked(self, value: Any, what: str, batch: Batch) -> Tensor:
-        tensor = self._tensor(value, what, {"response": len(batch), "token": len(batch.response_ids)})
-        if not tensor.isfinite().all():
-            raise UserError(f"{self.label} returned {what} that are NaN or infinite.")
-        return tensor.detach().clone()  # it may be one of the batch's columns, and whitening works in place
+    return estimator
 
 
-class PluginSurrogate(_Plugin):
-    def __call__(
-        self,
-        logprobs: Tensor,
-        old: Tensor,
-        batch: Batch,
-        settings: AlgorithmSettings,
-        entropy: Tensor,
-        measures: Columns,
+def load_loss(spec: str, user: dict[str, Any]) -> Plugin:
+    plugin = _load("loss", spec, user, ("logprobs", "old_logprobs", "batch", "settings"), "entropy")
+    try:
+        cloudpickle.dumps(plugin)
+    except Exception as error:
+        raise UserError(
+            f"{plugin.label} uses something that cannot be sent to the workers: {error}"
+        ) from error
+    return plugin
+
+
+def as_surrogate(plugin: Plugin, update: Batch) -> tuple[Batch, Surrogate]:
+    """Workers have no episodes, so the loss brings the data's columns, and finds a response's by `_row`."""
+    columns = plugin.data_columns(update)
+
+    def surrogate(
+        logprobs: Tensor, old: Tensor, batch: Batch, settings: Any, entropy: Tensor, measures: Columns
     ) -> tuple[Tensor, Tensor]:
-        """`measures` receives what it logs."""
-        tokens = {"token": len(logprobs)}
-
         def log(name: str, values: Any) -> None:
             # One number for a micro-batch would depend on how the batch is divided.
-            measures[name] = self._tensor(values, f"what it logs as {name}", tokens)
+            measures[name] = plugin.tensor(values, f"what it logs as {name}", token=len(logprobs))
 
-        result = self.function(
-            logprobs, old, batch, settings, **self._extras(batch, log=log, entropy=entropy)
-        )
+        own = {name: [column[row] for row in batch["_row"].tolist()] for name, column in columns.items()}
+        result = plugin(logprobs, old, batch, settings, columns=own, log=log, entropy=entropy)
         is_pair = isinstance(result, tuple) and len(result) == 2
         losses, clipped = result if is_pair else (result, torch.zeros_like(batch["mask"]))
-        losses = self._tensor(losses, "losses", tokens)
-        if logprobs.requires_grad and not losses.requires_grad:
-            raise UserError(f"{self.label} returned losses that have no gradient with respect to logprobs.")
-        return losses, self._tensor(clipped, "what was clipped", tokens)
+        if not plugin.tensor(losses, "losses", token=len(logprobs)).requires_grad and logprobs.requires_grad:
+            raise UserError(f"{plugin.label} returned losses that have no gradient with respect to logprobs.")
+        return losses, plugin.tensor(clipped, "what was clipped", token=len(logprobs))
+
+    return update.with_per_response(_row=torch.arange(len(update))), surrogate
 
 
-def load_estimator(spec: str, user: dict[str, Any]) -> PluginEstimator:
-    label = f"algorithm.advantage={spec}"
-    function, asked = _load(label, spec, ("batch", "settings"), _OPTIONAL)
-    return PluginEstimator(label, function, asked, user)
-
-
-def load_surrogate(spec: str, user: dict[str, Any]) -> PluginSurrogate:
-    label = f"algorithm.loss={spec}"
-    function, asked = _load(
-        label, spec, ("logprobs", "old_logprobs", "batch", "settings"), _OPTIONAL | {"entropy"}
-    )
-    try:
-        cloudpickle.dumps(function)
-    except Exception as error:
-        raise UserError(f"{label} uses something that cannot be sent to the workers: {error}") from error
-    return PluginSurrogate(label, function, asked, user)
-
-
-def _load(
-    label: str, spec: str, parameters: tuple[str, ...], optional: frozenset[str]
-) -> tuple[Callable[..., Any], frozenset[str]]:
-    """The function, and those of the `optional` parameters that it has."""
+def _load(key: str, spec: str, user: dict[str, Any], parameters: tuple[str, ...], *more: str) -> Plugin:
+    """The function must take the `parameters`. It may also take `columns`, `log`, `user` and `more`."""
+    label, optional = f"algorithm.{key}={spec}", {"columns", "log", "user", *more}
     function = load_here(label, spec)
     try:
         signature = inspect.signature(function)
@@ -136,4 +125,4 @@ def _load(
             f"{label}: {spec.rpartition(':')[2]} must take ({', '.join(parameters)}), and then any of "
             f"{', '.join(sorted(optional))}: {error}."
         ) from error
-    return function, asked
+    return Plugin(label, function, asked, user)

@@ -17,20 +17,14 @@ def sft_loss(batch: Batch) -> tuple[Batch, Loss]:
 
 def reward_model_loss(batch: Batch) -> tuple[Batch, Loss]:
     """Bradley-Terry, averaged over pairs of a chosen response and then a rejected one."""
-    return batch.bare(), partial(_reward_model, pairs=_count_pairs(batch))
+    return batch.bare(), partial(_reward_model, pairs=len(batch) // 2)
 
 
 def dpo_loss(batch: Batch, beta: float) -> tuple[Batch, Loss]:
     """DPO on such pairs, against `ref_logprobs`, over the tokens of `mask` if there is one."""
     names = ["ref_logprobs", "mask"] if "mask" in batch else ["ref_logprobs"]
     columns = {name: batch[name] for name in names}
-    return batch.bare().with_per_token(**columns), partial(_dpo, beta=beta, pairs=_count_pairs(batch))
-
-
-def _count_pairs(batch: Batch) -> int:
-    if batch.unit != 2 or len(batch) % 2:
-        raise ValueError(f"expected pairs with unit=2, not {len(batch)} responses with unit={batch.unit}")
-    return max(len(batch) // 2, 1)
+    return batch.bare().with_per_token(**columns), partial(_dpo, beta=beta, pairs=len(batch) // 2)
 
 
 def _sft(outputs: Mapping[str, Tensor], batch: Batch, tokens: int) -> tuple[Tensor, Columns]:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,9 +45,9 @@ class StepView:
 
 
 class Callbacks:
-    def __init__(self, config: BaseConfig | None = None) -> None:
+    def __init__(self, config: BaseConfig) -> None:
         self._hooks: dict[str, dict[str, Callable[..., Any]]] = {}  # by each callback's name
-        for entry in config.run.callback_entries if config else ():
+        for entry in config.run.callback_entries:
             name = str(entry).rpartition(":")[2]
             while name in self._hooks:
                 name += "'"
@@ -71,24 +71,21 @@ class Callbacks:
     def keeps_any(self, prompts: Iterable[Prompt]) -> bool:
         return any(map(self.keeps, prompts))
 
-    def on_batch(self, step: Step, prompts: list[Prompt], batch: Batch) -> tuple[list[Prompt], Batch]:
-        """The batch as the callbacks leave it, and the prompts that it still has."""
-        for name, hook in self._having("on_batch"):
+    def on_batch(self, step: Step, batch: Batch) -> Batch:
+        """The batch as the callbacks leave it. They are not called for one that is empty from the start."""
+        for name, hook in self._having("on_batch") if len(batch) else ():
             label, could_train = f"{name}.on_batch", _trains_anything(batch)
-            batch = batch.with_per_response(prompt=batch.group)
             if "mask" in batch:  # the copy follows the responses through any `select`
                 batch = batch.with_per_token(**{_EARLIER_MASK: batch["mask"].clone()})
             with _viewing(step, name, label) as view:
-                changed = hook(view, list(prompts), batch)
+                changed = hook(view, _prompts(batch), batch)
             batch = _checked(batch if changed is None else changed, batch, label)
-            index_of = dict(zip(batch.group.tolist(), batch["prompt"].tolist(), strict=True))
-            prompts = [prompts[index_of[group]] for group in sorted(index_of)]
             if could_train and not _trains_anything(batch):
                 console.warn(
                     f"step {step.number} trains nothing: after {label}, every reward is NaN or infinite, "
                     "or no token is left"
                 )
-        return prompts, batch
+        return batch
 
     def on_step_end(self, step: Step) -> None:
         for name, hook in self._having("on_step_end"):
@@ -127,6 +124,11 @@ def _naming_errors(label: str, kind: type[Exception]) -> Iterator[None]:
         raise UserError(f"{label}: {error}") from error
     except (Exception, SystemExit) as error:
         raise kind(f"{label} raised:\n{users_traceback(error)}") from error
+
+
+def _prompts(batch: Batch) -> list[Prompt]:
+    rows = {group: x.prompt for group, x in zip(batch.group.tolist(), batch.episodes, strict=False) if x}
+    return [rows.get(group) or Prompt(ids.tolist(), "") for group, ids in enumerate(batch.prompts())]
 
 
 def _trains_anything(batch: Batch) -> bool:
@@ -177,7 +179,6 @@ def _hooks_of(entry: Entry, config: Any) -> dict[str, Callable[..., Any]]:
         arguments = {
             name: x for name, x in {"user": config.user, "config": config}.items() if name in parameters
         }
-        _require_taking(callback, (), arguments, f"{label} may take `user` and `config`, and nothing else")
         with _naming_errors(label, UserError):
             callback = callback(**arguments)
     hooks = {name: getattr(callback, name) for name in _HOOKS if hasattr(callback, name)}
@@ -190,15 +191,11 @@ def _hooks_of(entry: Entry, config: Any) -> dict[str, Callable[..., Any]]:
     if ("state_dict" in hooks) != ("load_state_dict" in hooks):
         raise UserError(f"{label} needs both state_dict and load_state_dict, or neither")
     for name, hook in hooks.items():
-        _require_taking(hook, _HOOKS[name], {}, f"{label}: {name} must take ({', '.join(_HOOKS[name])})")
+        try:
+            inspect.signature(hook).bind(*_HOOKS[name])
+        except TypeError as error:
+            raise UserError(f"{label}: {name} must take ({', '.join(_HOOKS[name])}): {error}") from None
     return hooks
-
-
-def _require_taking(function: Callable, placed: Sequence[str], named: dict[str, Any], message: str) -> None:
-    try:
-        inspect.signature(function).bind(*placed, **named)
-    except TypeError as error:
-        raise UserError(f"{message}: {error}") from None
 
 
 def _as_json(state: Any, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from types import SimpleNamespace
 
 import datasets
@@ -13,6 +14,7 @@ from rlhf.cli import main
 from rlhf.config.loading import as_written
 from rlhf.config.objects import with_objects
 from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
 from rlhf.job import Job
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.callbacks import Callbacks
@@ -173,6 +175,11 @@ def callbacks_of(*objects, **settings):
     return Callbacks(with_objects(config, callbacks=list(objects)))
 
 
+def sampled(prompts, responses, group):
+    episodes = tuple(Episode(Prompt(prompts[at], f"p{at}")) for at in group)
+    return replace(rlhf.Batch.of(prompts, responses, group), episodes=episodes)
+
+
 def test_a_callback_that_selects_responses_leaves_their_prompts():
     class LastTwo:
         def __init__(self, user):
@@ -182,9 +189,9 @@ def test_a_callback_that_selects_responses_leaves_their_prompts():
             step.metrics["kept"] = torch.tensor(2.0)
             return batch.select(self.rows)
 
-    prompts, step = [Prompt([at], f"p{at}") for at in range(3)], Step(Progress())
-    batch = rlhf.Batch.of([[0], [1], [2]], [[5]] * 3, [0, 1, 2])
-    kept, batch = callbacks_of(LastTwo, user={"rows": [2, 1]}).on_batch(step, prompts, batch)
+    batch, step, kept = sampled([[0], [1], [2]], [[5]] * 3, [0, 1, 2]), Step(Progress()), []
+    second = SimpleNamespace(on_batch=lambda step, prompts, batch: kept.extend(prompts))
+    batch = callbacks_of(LastTwo, second, user={"rows": [2, 1]}).on_batch(step, batch)
     assert [kept[group].text for group in batch.group] == ["p2", "p1"]
     assert step.metrics == {"kept": 2} and type(step.metrics["kept"]) is float
 
@@ -196,7 +203,7 @@ def test_a_callback_that_selects_responses_leaves_their_prompts():
         ({"on_step_end": lambda self, step: 0, "on_log": lambda self: 0}, "has on_log"),
         ({"on_step_end": lambda self, args, state: 0}, r"on_step_end must take \(step\)"),
         ({"state_dict": lambda self: 0}, "needs both"),
-        ({"__init__": lambda self, patience: None}, "may take `user` and `config`"),
+        ({"__init__": lambda self, patience: None}, "(?s)Mine.*patience"),
         ({"state_dict": lambda self: {1: 2}, "load_state_dict": lambda self, state: 0}, "come back changed"),
         ({"state_dict": lambda self: {1}, "load_state_dict": lambda self, state: 0}, "Mine.state_dict must"),
     ],
@@ -225,21 +232,21 @@ def test_a_change_that_would_be_lost_is_refused(change, message):
     callback = SimpleNamespace(on_batch=lambda step, prompts, batch: change(step, batch))
     batch = rlhf.Batch.of([[0]], [[5]], [0]).with_per_response(reward=torch.ones(1))
     with pytest.raises(rlhf.UserError, match=f"SimpleNamespace.on_batch.*{message}"):
-        callbacks_of(callback).on_batch(Step(Progress()), [Prompt([0], "")], batch)
+        callbacks_of(callback).on_batch(Step(Progress()), batch)
 
 
 def through(batch, *changes):
     callbacks = (
         SimpleNamespace(on_batch=lambda _, __, batch, change=each: change(batch)) for each in changes
     )
-    return callbacks_of(*callbacks).on_batch(Step(Progress()), [Prompt([0], "")], batch)[1]
+    return callbacks_of(*callbacks).on_batch(Step(Progress()), batch)
 
 
 def test_an_agents_mask_and_every_callbacks_all_apply():
     def fill(batch):
         batch["mask"][:] = True
 
-    batch = rlhf.Batch.of([[0]], [[5, 6, 7], [8, 9, 10]], [0, 0]).with_per_response(reward=torch.ones(2))
+    batch = sampled([[0]], [[5, 6, 7], [8, 9, 10]], [0, 0]).with_per_response(reward=torch.ones(2))
     batch = through(
         batch.with_per_token(mask=batch.response_ids != 6),
         lambda batch: batch.select([1, 0]).with_per_token(mask=torch.arange(6) != 0),

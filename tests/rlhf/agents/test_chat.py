@@ -14,8 +14,6 @@ from models.errors import UserError
 from rlhf.agents import tree as trees
 from rlhf.agents.chat import EMPTY_REPLIES, EpisodeOver
 from rlhf.agents.tree import episode_of
-from rlhf.algorithms.algorithm import Algorithm
-from rlhf.config.algorithm import AlgorithmSettings
 from tests.episodes import PROMPT, turn_of
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import (
@@ -30,6 +28,7 @@ from tests.rlhf.agents.scripts import (
     scripted_chat,
     turns_of,
 )
+from tests.rlhf.algorithms import cases
 from workers.batch import Batch
 
 TOKENIZER = byte_tokenizer()
@@ -329,5 +328,5 @@ def test_a_worked_tree():
 def test_returns_skip_observations_and_the_reward_goes_on_the_last_sampled_token():
     batch = Batch.of([[1]], [[2, 3, 4, 5]], [0]).with_per_response(reward=torch.ones(1))
     batch = batch.with_per_token(mask=torch.tensor([True, False, True, False]), values=torch.zeros(4))
-    algorithm = Algorithm(AlgorithmSettings(gamma=0.5, lam=1, whiten=False, kl_coef=0), 4)
+    algorithm = cases.algorithm(gamma=0.5, lam=1, whiten=False, kl_coef=0)
     assert algorithm.with_advantages(batch, 0)["returns"].tolist() == [0.5, 0, 1, 0]

@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from rlhf.algorithms.algorithm import Algorithm
-from rlhf.config.algorithm import AlgorithmSettings
+from rlhf.config.schemas import Config
 from workers.batch import Batch
 
 ROOT = Path(__file__).parents[3]
@@ -16,8 +16,15 @@ PER_RESPONSE = ("reward", "unshaped_reward", "greedy_reward", "truncated")
 NAN = float("nan")
 
 
-def algorithm(preset="ppo", max_response_tokens=10, **keys):
-    return Algorithm(AlgorithmSettings(**PRESETS[preset] | keys), max_response_tokens)
+def algorithm(preset="ppo", max_response_tokens=10, user=None, **keys):
+    config = Config(
+        model={"path": "m"},
+        data={},
+        algorithm=PRESETS[preset] | keys,
+        rollout={"max_response_tokens": max_response_tokens},
+        user=user or {},
+    )
+    return Algorithm.of(config)
 
 
 def batch_of(lengths, group=None, unit=1, **columns):

@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from rlhf.algorithms import ragged
-from rlhf.algorithms.algorithm import informative
 from tests.rlhf.algorithms.cases import NAN, PRESETS, algorithm, assert_close, batch_of, random_step
 
 HALF = 0.5**0.5 * (1 - 1e-6)  # two rewards standardised, with GRPO's epsilon
@@ -120,13 +119,6 @@ def test_gae_equals_a_plain_loop_on_long_and_very_ragged_responses(gamma, lam, m
     expected = np.array(expected)
     assert_close(result["returns"], expected + batch["values"].numpy())
     assert_close(result["advantages"], (expected - expected.mean()) / expected.std(ddof=1))
-
-
-def test_a_group_is_informative_if_its_unshaped_scores_differ():
-    group = [0, 1, 0, 1, 2, 2, 3, 4, 4, 4, 5, 5]
-    unshaped = [1, 1, 0, 1, 1, NAN, NAN, -1, NAN, -2, -3, -3]
-    batch = batch_of([1] * 12, group, unshaped_reward=unshaped, reward=list(range(12)))
-    assert informative(batch).tolist() == [True, False, False, False, True, False]
 
 
 @pytest.mark.parametrize(("target", "expected"), [(None, 1), (0.1, 1.02), (1 / 1.1, 1.01), (10, 0.98)])

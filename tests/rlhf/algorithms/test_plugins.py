@@ -3,14 +3,15 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from ray import cloudpickle
 
 from models.errors import UserError
-from rlhf.algorithms.algorithm import Algorithm
 from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
 from tests.rlhf.algorithms.cases import NAN, ROOT, algorithm, assert_close, batch_of, random_step, run
 from workers.batch import Batch
 
@@ -79,22 +80,20 @@ def test_plugins_read_the_datas_columns_and_the_users_keys_and_log(tmp_path):
         "    log('scaled', scaled := batch.spread(user['scale'] * torch.tensor(columns['level'])))\n"
         "    return -batch['advantages'] * scaled * batch['extra'] * logprobs\n"
     )
-    ours = Algorithm(
-        algorithm("grpo", advantage=f"{file}:advantage", loss=f"{file}:loss").settings, 9, {"scale": 2}
-    )
-    prompts = [Prompt([], "", columns={"level": level}) for level in (1.0, 5.0, 3.0)]
+    ours = algorithm("grpo", user={"scale": 2}, advantage=f"{file}:advantage", loss=f"{file}:loss")
+    episodes, logged = tuple(Episode(Prompt([], "", columns={"level": x})) for x in (1.0, 5.0, 3.0)), {}
     batch = Batch.of([[0]] * 3, [[0]] * 3, [0, 1, 2]).with_per_response(reward=torch.tensor([0, NAN, 0]))
     batch = batch.with_per_token(sampler_logprobs=-torch.ones(3), extra=torch.ones(3))
-    batch = ours.with_advantages(ours.begin_step(prompts, batch), 0.0)
+    batch = ours.with_advantages(replace(batch, episodes=episodes), 0.0, logged.__setitem__)
     assert_close(batch["advantages"], [1, 0, 3])
-    assert ours.metrics(batch, 0.0, 1) == {"level": 2}
+    assert logged["level"] == 2
     result = run(ours.policy_loss(batch.select([2]), 0.0), logprobs=[-1])
     assert_close(result["logprobs"], [-3 * 6])
     assert_close(result["scaled"], 6)
 
 
 def test_the_high_entropy_example_trains_each_responses_least_sure_tokens():
-    ours = Algorithm(algorithm(loss=f"{ROOT}/examples/high_entropy.py:loss").settings, 9, {"share": 0.3})
+    ours = algorithm(loss=f"{ROOT}/examples/high_entropy.py:loss", user={"share": 0.3})
     update = batch_of([4, 2], advantages=[1] * 6, mask=[1, 1, 1, 0, 1, 1], sampler_logprobs=[-1] * 6)
     result = run(ours.policy_loss(update, 0.0), logprobs=[-1] * 6, entropy=[1, 3, 2, 9, 0.2, 0.1])
     assert_close(result["logprobs"], [0, -0.2, 0, 0, -0.2, 0])

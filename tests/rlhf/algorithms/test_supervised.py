@@ -40,9 +40,3 @@ def test_dpo_compares_the_summed_log_ratios(columns, margin):
     assert_close(result["dpo/loss"], log(1 + exp(-margin)))
     assert_close(result["logprobs"], [-slope, 0 if columns else -slope, slope])
     assert result["dpo/accuracy"] == 1
-
-
-@pytest.mark.parametrize(("responses", "unit"), [(2, 1), (3, 2)])
-def test_a_batch_whose_pairs_could_be_torn_is_refused(responses, unit):
-    with pytest.raises(ValueError, match="expected pairs"):
-        reward_model_loss(batch_of([1] * responses, unit=unit))
