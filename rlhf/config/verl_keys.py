@@ -163,6 +163,9 @@ CONVERTED: Table = {
     f"{FUNCTION}.name": ("reward.fn", "compute_score"),
     "reward.reward_model.enable": ("reward.model", False),
     "reward.reward_model.model_path": ("reward.model", None),
+    "reward.sandbox_fusion.url": ("sandbox.backend", None),
+    "reward.sandbox_fusion.max_concurrent": ("reward.concurrency", 64),
+    "reward.sandbox_fusion.memory_limit_mb": ("sandbox.memory_mb", 1024),
     "trainer.critic_warmup": ("algorithm.critic_warmup", 0),
     "trainer.total_epochs": ("run.epochs", 30),
     "trainer.total_training_steps": ("run.steps", None),
@@ -294,6 +297,7 @@ _OLDER_SPELLINGS = {
     r"^reward_model\.enable$": "reward.reward_model.enable",
     r"^reward_model\.model\.path$": "reward.reward_model.model_path",
     r"^reward_model\.reward_manager$": "reward.reward_manager.name",
+    r"^(reward_model\.)?sandbox_fusion\.": "reward.sandbox_fusion.",
     r"^reward_model\.reward_kwargs\.": "reward.reward_kwargs.",
     r"\.optim\.warmup_style$": ".optim.lr_scheduler_type",
 }

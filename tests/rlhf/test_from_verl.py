@@ -405,6 +405,19 @@ def test_the_overlong_penalty_keeps_its_weight_against_the_graders_range(
     assert_settings(arguments, {"reward.length_penalty": penalty})
 
 
+def test_code_keeps_verls_partial_credit_and_its_server(translate, tmp_path):
+    credit = {"reward.kwargs.partial": True, "reward.kwargs.max_cases": 10}
+    rows = write_jsonl(tmp_path / "train.jsonl", [{"prompt": "?", "data_source": "taco"}] * 1024)
+    arguments, _ = translate(f"A.model.path=m data.train_files={rows}")
+    assert_settings(arguments, credit | {"sandbox.backend": "auto"})
+    url = "http://127.0.0.1:8080/run_code"
+    server = f"reward_model.sandbox_fusion.url={url} reward.sandbox_fusion.max_concurrent=128"
+    arguments, output = translate(f"A.model.path=m {server} reward.sandbox_fusion.memory_limit_mb=512")
+    limits = {"reward.concurrency": 128, "sandbox.concurrency": 128, "sandbox.memory_mb": 512}
+    assert_settings(arguments, credit | limits | {"sandbox.backend": url})
+    assert not listed(output, "Unsupported")
+
+
 def test_a_tool_format_is_mapped_and_an_unknown_format_or_script_is_named(translate, capsys):
     given = f"A.model.path=m {TURNS}.enable=True {TURNS}.tool_config_path=t.yaml {TURNS}.format="
     assert "agent.format=kimi_k2" in translate(given + "kimi")[0]

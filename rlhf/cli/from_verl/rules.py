@@ -26,6 +26,7 @@ from rlhf.config.verl_keys import (
     why_not_needed,
 )
 from rlhf.data.columns import find
+from rlhf.rewards.graders import grader_for
 
 _PRESETS = {
     **{"gae": "ppo", "grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"},
@@ -39,6 +40,7 @@ _TRACKERS = ("tensorboard", "wandb", "mlflow")
 _REWARD_MANAGERS = ("naive", "batch", "prime", "dapo", "gdpo")  # they call the function as we do
 _SEGMENTS = 4  # verl interrupts a response whenever the clock says so
 _EVERY_CHECKPOINT = 1_000_000  # verl deletes none unless it is told to
+_CASES_OF_CODE = 10
 _MOST_ROUNDS = 10  # of dynamic sampling, where verl has no limit
 
 
@@ -89,6 +91,38 @@ def reward(verl: Translation) -> None:
         )
 
 
+def code(verl: Translation) -> None:
+    """verl's grader for code gives the share that passes of a problem's first ten cases."""
+    url, most, memory = (
+        f"reward.sandbox_fusion.{name}" for name in ("url", "max_concurrent", "memory_limit_mb")
+    )
+    if verl.ours.keys() & {"reward.fn", "reward.model"} or verl["distillation.enabled"]:
+        verl.not_needed("only verl's built-in grader for code uses the server", url, most, memory)
+        return
+    if verl[url]:
+        verl.put("sandbox.backend", verl[url], url)
+        verl.put("reward.concurrency", verl[most], most)
+        verl.put("sandbox.concurrency", verl[most], most)
+        verl.put("sandbox.memory_mb", verl[memory], memory)
+        verl.notes.append("Without sandbox.backend, code runs in the built-in sandbox and needs no server.")
+    if verl[url] or "code" in map(grader_for, _data_sources(verl)):
+        verl.put("reward.kwargs.partial", True, url)
+        verl.put("reward.kwargs.max_cases", _CASES_OF_CODE, url)
+        verl.notes.append("Without reward.kwargs, code gets 1 only if all its cases pass.")
+
+
+def _data_sources(verl: Translation) -> set[str]:
+    """Those of the first rows for training, or none if these cannot be read here."""
+    from rlhf.data.rows import read_rows
+
+    try:
+        files = DataSettings(train=verl.ours.get("data.train")).train
+        rows = islice(read_rows(files, "data.train_files", "data_source", quiet=True), 1000)
+        return {str(find(row, "data_source", "")) for _, row in rows}
+    except (UserError, ValidationError):
+        return set()
+
+
 def overlong_penalty(verl: Translation) -> None:
     """DAPO's penalty grows by `penalty_factor` over the last `len` tokens before `max_resp_len`."""
     manager, end = "reward.reward_manager.name", "reward.reward_kwargs.max_resp_len"
@@ -110,14 +144,7 @@ def overlong_penalty(verl: Translation) -> None:
 
 def _reward_spread(verl: Translation) -> int:
     """How far apart right and wrong are under verl's grader for the first rows. Ours are always 1 apart."""
-    from rlhf.data.rows import read_rows
-
-    try:
-        files = DataSettings(train=verl.ours.get("data.train")).train
-        rows = islice(read_rows(files, "data.train_files", "data_source", quiet=True), 1000)
-        sources = {str(find(row, "data_source", "")) for _, row in rows}
-    except (UserError, ValidationError):
-        sources = set()
+    sources = _data_sources(verl)
     if sources and all(source.startswith(("math_dapo", "aime")) for source in sources):
         verl.notes.append("Right and wrong are 2 apart in verl and 1 here, so the length penalty is halved.")
         return 2
