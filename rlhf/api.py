@@ -137,7 +137,7 @@ class Workers:
         if self._present and batch.episodes and all(batch.episodes):
             for own, scored in zip(batch.episodes, episodes, strict=True):
                 own.text, own.score = scored.text, scored.score
-            self._present.metrics |= step_metrics(self._job, [each.episodes for each in groups])
+            self._present.metrics |= step_metrics(self._job, groups)
             batch = batch.with_per_response(raw_reward=reward)
             self._present.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
         return rewards.normalised(reward)

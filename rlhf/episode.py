@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # plugins' processes import this module, and need neither
     from workers.spec import Sampling
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Turn:
     """One model call: its context, and its completion as far as that has been sampled."""
 
@@ -136,8 +136,8 @@ class Group:
 
     prompt: "Prompt"
     sampling: "Sampling"
-    seed: int
-    step: int  # that it was admitted for
+    seed: int = 0
+    step: int = 0  # that it was admitted for
     position: int = 0  # of its prompt in the endless stream of epochs
     rows: int = 1  # of the data that it uses up: its own, and those before it that a callback has refused
     greedy: "Group | None" = None  # ReMax's baseline

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf.agents.calls import TurnRequest, turns_of
+from rlhf.agents.calls import TurnRequest
 from rlhf.agents.episodes import FailedEpisode, Setup, Task
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
@@ -20,7 +20,7 @@ from rlhf.episode import Episode, Group, Turn
 from rlhf.plugins.pool import Pool, Request
 from rlhf.plugins.runner import Failure, Source
 from rlhf.sandbox.plugins import with_sandbox
-from workers.completion import NO_IDS
+from workers.completion import NO_IDS, Completion
 
 _EPISODE_LIMIT_S = 86_400  # the players keep `agent.timeout_s` themselves
 _WAIT_S = 0.05  # after which the scheduler looks for signals and crashes
@@ -38,35 +38,29 @@ class _Playing:
     episode: Episode
     task: Task
     recorded: dict[tuple[int, ...], Turn]  # the episode's turns, by `_key`
-    outcome: Future = field(init=False)
-    waiting: dict[Turn, Request] = field(default_factory=dict)  # the turns that are not answered yet
-    calls: list[TurnRequest] = field(default_factory=list)  # of the last attempt that has made any
+    calls: list[tuple[TurnRequest, Turn]] = field(default_factory=list)  # of the last attempt that made any
     context: np.ndarray = field(default_factory=NO_IDS.copy)  # of the last of those
     attempts: int = 0  # that have called the model
 
-    def take(self, request: Request) -> Turn | None:
-        """The turn that this call asks for, unless it has been sampled or is under way."""
-        call: TurnRequest = request.question
-        if call.is_first:
-            self.calls, self.attempts = [], self.attempts + 1
-        self.calls.append(call)
-        asked = call.turn(self.context)
-        self.context = asked.context
+    def turn_for(self, call: TurnRequest) -> Turn:
+        """The recorded turn that this call asks for, or else a new one."""
+        self.context = np.concatenate([self.context[: call.shared], call.rest])
+        asked = Turn(self.context, Completion(), *call.options)
         if (turn := self.recorded.setdefault(_key(asked), asked)) is asked:
             self.episode.turns.append(turn)
-        if turn.has_ended:
-            request.reply(tuple(turn.completion))
-            return None
-        turn.context, turn.stop, turn.spent = asked.context, asked.stop, asked.spent
-        earlier, self.waiting[turn] = self.waiting.get(turn), request
-        if earlier:  # of an earlier attempt
-            earlier.reply(None)
-        return None if earlier else turn
+        elif not turn.has_ended:
+            turn.context, turn.spent = asked.context, asked.spent
+        if call.is_first:
+            self.calls, self.attempts = [], self.attempts + 1
+        self.calls.append((call, turn))
+        return turn
 
     def failed(self, failure: Failure) -> Episode:
         """The episode as far as the engines have served it, since its process could not report it."""
-        turns = [replace(x, completion=self.recorded[_key(x)].completion) for x in turns_of(self.calls)]
-        turns = [turn for turn in turns if turn.has_ended]
+        context, turns = NO_IDS, []
+        for call, turn in self.calls:
+            context = np.concatenate([context[: call.shared], call.rest])
+            turns += [replace(turn, context=context)] if turn.has_ended else []
         if failure.outage or not turns:
             return Episode.left_out(self.task.prompt, failure)
         turns.sort(key=lambda turn: (len(turn.context), turn.seed))  # so that no race shows
@@ -77,9 +71,9 @@ class _Playing:
 class Agents:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._numbers = setup, count()
-        self._playing: dict[Episode, _Playing] = {}
-        self._by_task: dict[int, _Playing] = {}  # the same, by the number that their processes know
-        self._inbox: queue.SimpleQueue[Request | int] = queue.SimpleQueue()  # calls, and tasks that are done
+        self._playing: dict[int, _Playing] = {}  # by the number that their processes know
+        self._waiting: dict[Turn, tuple[_Playing, Request]] = {}  # the calls that are not answered yet
+        self._inbox: queue.SimpleQueue[Request | tuple[int, Future]] = queue.SimpleQueue()  # calls, outcomes
 
     @contextmanager
     def running(self, log: Path | None, live_rewards: tuple[int, ...]) -> Iterator[None]:
@@ -105,76 +99,75 @@ class Agents:
 
     def begin(self, groups: Sequence[Group], steps: int) -> None:
         """Start those unfinished episodes of the groups that are not being played yet."""
-        begun = []
+        begun, new = {each.episode for each in self._playing.values()}, []
         for group in groups:
             for at, episode in enumerate(group.episodes):
-                if not episode.has_ended and episode not in self._playing:
-                    task = Task(
-                        next(self._numbers), group.prompt, group.seed + at, group.seed, group.step, steps
+                if not episode.has_ended and episode not in begun:
+                    number = next(self._numbers)
+                    task = Task(number, group.prompt, group.seed + at, group.seed, group.step, steps)
+                    self._playing[number] = _Playing(
+                        group, episode, task, {_key(x): x for x in episode.turns}
                     )
-                    begun.append(_Playing(group, episode, task, {_key(x): x for x in episode.turns}))
+                    new.append(task)
         self._pool.begin_step()
-        self._start(begun)
+        self._start(new)
 
     def waiting(self) -> list[tuple[Group, Episode, Turn]]:
         """The turns that agents wait for."""
-        return [(each.group, each.episode, turn) for each in self._playing.values() for turn in each.waiting]
+        return [(playing.group, playing.episode, turn) for turn, (playing, _) in self._waiting.items()]
 
     def receive(self, wait: bool) -> Iterator[tuple[Group, Episode, Turn | None]]:
-        """The turns that agents have asked for since last time. None stands for an episode to `collect`."""
+        """The turns that agents have asked for since last time. None stands for an episode's end."""
         for event in _drained(self._inbox, _WAIT_S if wait else 0):
-            if isinstance(event, int):
-                if playing := self._by_task.get(event):
+            if not isinstance(event, Request):
+                if (playing := self._playing.get(event[0])) and self._end(playing, event[1].result()):
                     yield playing.group, playing.episode, None
-            elif not (playing := self._by_task.get(event.question.task)):  # it has ended, or was given up
+            elif not (playing := self._playing.get(event.question.task)):  # it has ended, or was given up
                 event.reply(None)
-            elif turn := playing.take(event):
-                yield playing.group, playing.episode, turn
+            elif (turn := playing.turn_for(event.question)).has_ended:
+                event.reply(tuple(turn.completion))
+            else:
+                earlier, self._waiting[turn] = self._waiting.get(turn), (playing, event)
+                if earlier:  # an earlier attempt has left it under way
+                    earlier[1].reply(None)
+                else:
+                    yield playing.group, playing.episode, turn
 
-    def answer(self, episode: Episode, turn: Turn) -> None:
-        """Give the agent a turn that has ended."""
+    def answer(self, turn: Turn) -> None:
+        """Give its agent a turn that has ended."""
         # Not as a `Completion`: over there, `workers` may be a package of the user's.
-        self._playing[episode].waiting.pop(turn).reply(tuple(turn.completion))
+        self._waiting.pop(turn)[1].reply(tuple(turn.completion))
         turn.context = NO_IDS  # or a long episode's memory would grow with the square of its turns
 
-    def collect(self, episode: Episode) -> bool:
-        """Fill the episode in, if its agent has ended for good. Returns whether it has."""
-        playing = self._playing[episode]
-        if not playing.outcome.done():
-            return False
-        outcome = playing.outcome.result()
+    def give_up(self) -> None:
+        """End all episodes that are under way."""
+        self._pool.cancel_waiting()
+        self._playing.clear()
+        while self._waiting:
+            self._waiting.popitem()[1][1].reply(None)
+
+    def _start(self, tasks: Sequence[Task]) -> None:
+        def report(number: int, outcome: Future) -> None:
+            self._inbox.put((number, outcome))
+
+        for task, outcome in zip(tasks, self._pool.submit([(0, task) for task in tasks]), strict=True):
+            outcome.add_done_callback(partial(report, task.number))
+
+    def _end(self, playing: _Playing, outcome: Episode | Failure) -> bool:
+        """Fill the episode in, unless it gets another attempt. Returns whether it has ended."""
         if isinstance(outcome, FailedEpisode):
             outcome = outcome.episode
         elif isinstance(outcome, Failure):
             if not outcome.outage and playing.attempts < 2:  # its process was lost, perhaps by chance
                 playing.attempts = 2
-                self._start([playing])
+                self._start([playing.task])
                 return False
             outcome = playing.failed(outcome)
-        self._close(playing)
-        vars(episode).update(vars(outcome), prompt=episode.prompt)
+        del self._playing[playing.task.number]
+        for turn in filter(self._waiting.__contains__, playing.episode.turns):
+            self._waiting.pop(turn)[1].reply(None)
+        vars(playing.episode).update(vars(outcome), prompt=playing.group.prompt)
         return True
-
-    def give_up(self) -> None:
-        """End all episodes that are under way."""
-        self._pool.cancel_waiting()
-        for playing in list(self._playing.values()):
-            self._close(playing)
-
-    def _start(self, begun: Sequence[_Playing]) -> None:
-        def report(number: int, _: Future) -> None:
-            self._inbox.put(number)
-
-        outcomes = self._pool.submit([(0, each.task) for each in begun])
-        for playing, outcome in zip(begun, outcomes, strict=True):
-            self._playing[playing.episode] = self._by_task[playing.task.number] = playing
-            playing.outcome = outcome
-            outcome.add_done_callback(partial(report, playing.task.number))
-
-    def _close(self, playing: _Playing) -> None:
-        del self._playing[playing.episode], self._by_task[playing.task.number]
-        for request in playing.waiting.values():
-            request.reply(None)
 
 
 def _key(turn: Turn) -> tuple[int, ...]:

@@ -29,13 +29,13 @@ def failure_metrics(episodes: Sequence[Episode], prefix: str = "reward/") -> dic
     return {f"{prefix}failed": len(failures), f"{prefix}outages": sum(each.outage for each in failures)}
 
 
-def source_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def source_metrics(episodes: Sequence[Episode], with_rewards: bool = True) -> dict[str, float]:
     """For each source among a step's prompts, its share of the episodes and their mean reward."""
     metrics: dict[str, float] = {}
     for source in _sources(episodes):
         own = [each for each in episodes if each.prompt.source == source]
         metrics[f"source/{source}/share"] = len(own) / len(episodes)
-        if (mean := _means(own, "mean").get("mean")) is not None:
+        if with_rewards and (mean := _means(own, "mean").get("mean")) is not None:
             metrics[f"source/{source}/reward"] = mean
     return metrics
 

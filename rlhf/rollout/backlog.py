@@ -1,7 +1,6 @@
 """The groups that have been begun, and not yet trained on. They go into checkpoints."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from rlhf import console
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Group, episodes_of, seed_of
 from rlhf.job import Job
-from rlhf.rollout.stored import as_json, restore_group, stored_group
+from rlhf.rollout.stored import as_json, from_json, restore_group, stored_group
 from rlhf.secrets import masked
 
 
@@ -38,8 +37,8 @@ class Backlog:
     def is_ready(self) -> bool:
         return len(list(self._ready())) >= self._config.batch.prompts
 
-    def admit(self, step: int, cursor: int) -> list[Group]:
-        """The groups of `batch.prompts` new prompts. `cursor` counts the rows that have been taken."""
+    def admit(self, step: int, cursor: int) -> None:
+        """Add the groups of `batch.prompts` new prompts. `cursor` counts the rows that have been taken."""
         latest_step, number = self._latest_segment
         self._latest_segment = (step, number + 1 if step == latest_step else 0)
         position, size = cursor + sum(each.rows for each in self._admitted), self._config.batch.prompts
@@ -48,7 +47,6 @@ class Backlog:
             seed = seed_of(self._config.run.seed, *self._latest_segment, at)
             self._admitted.append(self._new(kept, seed, step, rows=kept + 1 - position))
             position = kept + 1
-        return _with_baselines(self._admitted[-size:])
 
     def take(self) -> list[Group]:
         """Remove the `batch.prompts` oldest groups that are ready."""
@@ -68,7 +66,7 @@ class Backlog:
         return partial(as_json, {"source": self._source(), "round": self._latest_segment, "prompts": prompts})
 
     def restore(self, snapshot: bytes) -> None:
-        state = json.loads(snapshot)
+        state = from_json(snapshot)
         self._latest_segment = tuple(state["round"])
         self._admitted = [
             self._new(each["position"], each["seed"], each["step"], each.get("rows", 1))

@@ -1,6 +1,6 @@
 """Sampling prompts to their end under the newest weights: validation, `rlhf eval` and `Workers.generate`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,24 +12,21 @@ from rlhf.rewards.model import logits_of
 from rlhf.rewards.summary import failures_of, validation_metrics
 from rlhf.rollout.batching import batch_of, shared_context
 from rlhf.rollout.metrics import agent_metrics
-from rlhf.rollout.scheduler import Ended, run_segment
+from rlhf.rollout.scheduler import run_segment
 from workers.launch import Deployment
-from workers.spec import Sampling
 
 
 def generate(job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int) -> list[Group]:
     """The groups that this step would draw for these prompts, unscored."""
-    groups = _groups(job, prompts, job.sampling, step, (step, 0))
-    _play(job, workers, groups)
-    return groups
+    return _sample(job, workers, [Group(each, job.sampling, step=step) for each in prompts], (step, 0))
 
 
 def evaluate(
     job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int
 ) -> tuple[list[Group], dict[str, float]]:
     """Sample and score these prompts as `val.*` says. Also returns the `val/` metrics."""
-    groups = _groups(job, prompts, job.val_sampling, step, ("validation", step))
-    _play(job, workers, groups, job.rewards.begin)
+    groups = [Group(each, job.val_sampling, step=step) for each in prompts]
+    _sample(job, workers, groups, ("validation", step), score=True)
     job.rewards.finish(groups, partial(logits_of, workers))
     if failures := failures_of(episodes_of(groups)):
         console.warn(f"{len(failures)} validation samples failed. The first: {failures[0].text}")
@@ -39,7 +36,7 @@ def evaluate(
             text = job.policy.tokenizer.decode(shared_context(group.episodes))
         assert first.score
         console.say(f"  {first.score.reward:6.2f}  {text[-200:]!r} -> {first.text!r}", "dim")
-    metrics = {f"val/{name}": x for name, x in agent_metrics([each.episodes for each in groups]).items()}
+    metrics = {f"val/{name}": x for name, x in agent_metrics(groups).items()}
     if job.rewards.absent:
         return groups, metrics
     return groups, validation_metrics(groups) | metrics
@@ -67,27 +64,19 @@ def _teacher_kl(job: Job, workers: Deployment, prompts: Sequence[Prompt], step: 
     Every validation has the same seeds, so that two steps differ by their weights rather than by luck.
     """
     temperature = job.sampling.temperature
-    groups = _groups(
-        job, prompts, replace(job.val_sampling, temperature=temperature, top_p=1.0), step, ("teacher",)
-    )
-    _play(job, workers, groups)
-    batch = batch_of(groups)
+    sampling = replace(job.val_sampling, temperature=temperature, top_p=1.0)
+    batch = batch_of(_sample(job, workers, [Group(x, sampling, step=step) for x in prompts], ("teacher",)))
     forward = partial(workers.trainers.forward, batch=batch, temperature=temperature)
     own, teachers = (forward(role).result()["logprobs"] for role in ("actor", "teacher"))
     return float((own - teachers)[batch.per_token.get("mask", ...)].mean())
 
 
-def _groups(
-    job: Job, prompts: Sequence[Prompt], sampling: Sampling, step: int, occasion: tuple
+def _sample(
+    job: Job, workers: Deployment, groups: list[Group], occasion: tuple, score: bool = False
 ) -> list[Group]:
-    """Their samples depend on the run's seed, the occasion and each prompt's place alone."""
-    seed = partial(seed_of, job.config.run.seed, *occasion)
-    return [Group(prompt, sampling, seed(place), step) for place, prompt in enumerate(prompts)]
-
-
-def _play(
-    job: Job, workers: Deployment, groups: Sequence[Group], on_ended: Callable[[Ended], None] = lambda _: None
-) -> None:
+    """The samples depend on the run's seed, the occasion and each prompt's place alone."""
+    for place, group in enumerate(groups):
+        group.seed = seed_of(job.config.run.seed, *occasion, place)
     workers.weights.deliver()
-    for ended in run_segment(job, workers.engines, groups, job.sampling.max_tokens):
-        on_ended(ended)
+    run_segment(job, workers.engines, groups, job.sampling.max_tokens, score)
+    return groups

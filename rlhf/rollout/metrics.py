@@ -1,4 +1,4 @@
-"""What a step's episodes were like, as metrics. Each group is given as the list of its episodes."""
+"""What a step's episodes were like, as metrics."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Group, episodes_of
 from rlhf.job import Job
 from rlhf.rewards.summary import reward_metrics, source_metrics
 from rlhf.rollout.batching import shared_context
@@ -14,17 +14,16 @@ from workers.batch import Batch
 
 _ALWAYS_SHOWN = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "malformed_calls", "unknown_tools")
 
-type Groups = Sequence[Sequence[Episode]]
 
-
-def step_metrics(job: Job, groups: Groups) -> dict[str, float]:
+def step_metrics(job: Job, groups: Sequence[Group]) -> dict[str, float]:
     """Those of a step's scored episodes. A job without rewards has none about rewards."""
-    episodes = [episode for group in groups for episode in group]
+    episodes = episodes_of(groups)
     metrics = response_metrics(episodes) | agent_metrics(groups)
-    metrics |= source_metrics(episodes) if len(job.prompts.sources) > 1 else {}
+    metrics |= source_metrics(episodes, not job.rewards.absent) if len(job.prompts.sources) > 1 else {}
     if job.rewards.absent:
-        return {name: value for name, value in metrics.items() if not name.endswith("/reward")}
-    compared = groups if len(episodes) > len(groups) else [episodes]  # lone samples only across the step
+        return metrics
+    # Lone samples are only compared across the step.
+    compared = [each.episodes for each in groups] if len(episodes) > len(groups) else [episodes]
     equal_groups = sum(not is_informative(each) for each in compared) / len(compared)
     return reward_metrics(episodes) | metrics | {"reward/equal_groups": equal_groups}
 
@@ -55,9 +54,9 @@ def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
     }
 
 
-def agent_metrics(groups: Groups) -> dict[str, float]:
+def agent_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Means for an episode, and a tool's seconds for one call. There are none without an agent."""
-    if not (episodes := [each for group in groups for each in group if each.messages is not None]):
+    if not (episodes := [each for each in episodes_of(groups) if each.messages is not None]):
         return {}
     sums: Counter[str] = Counter(dict.fromkeys(_ALWAYS_SHOWN, 0))
     for each in episodes:
@@ -74,6 +73,6 @@ def agent_metrics(groups: Groups) -> dict[str, float]:
     return {f"agent/{name}": value for name, value in means.items()}
 
 
-def _tokens_in_batch(group: Sequence[Episode]) -> int:
-    shared = len(shared_context(group))
-    return shared + sum(max(len(each.context) - shared, 0) + len(each.ids) for each in group)
+def _tokens_in_batch(group: Group) -> int:
+    shared = len(shared_context(group.episodes))
+    return shared + sum(max(len(each.context) - shared, 0) + len(each.ids) for each in group.episodes)

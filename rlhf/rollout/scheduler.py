@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from math import inf
+from statistics import fmean
 
 import numpy as np
 
@@ -20,20 +21,21 @@ from workers.spec import Request, Sampling
 _AGENTS_DECODE_STEPS = 4  # few, since a call that comes in waits for the engine's next pause
 _numbers = count()  # of requests. None comes twice, since an engine may still answer one that was given up
 
-type Ended = list[tuple[Group, Episode]]
 
-
-def run_segment(job: Job, engines: EngineGroup, groups: Sequence[Group], tokens: int) -> Iterator[Ended]:
-    """Give each unfinished episode at most so many more tokens. Yields the episodes as they end."""
+def run_segment(
+    job: Job, engines: EngineGroup, groups: Sequence[Group], tokens: int, score: bool = True
+) -> None:
+    """Give each unfinished episode at most so many more tokens. Rewards begin on each as soon as it ends."""
     engines.forget()  # what an interrupted segment has left
-    groups = [group for group in groups if group.unfinished]
     for group in groups:
         group.allowance += tokens
     segment = _Segment(job, engines, groups)
-    total = len(segment.unfinished)
-    with console.progress(f"Generating {total:,} samples", lambda: 1 - len(segment.unfinished) / total):
+    total, share = len(segment.places), lambda: fmean(each.has_ended for each in segment.places)
+    with console.progress(f"Generating {total:,} samples", share):
         try:
-            yield from segment.run()
+            for ended in segment.run():
+                # An agent's episode of the backlog may end during a validation. It is always scored.
+                job.rewards.begin([each for each in ended if score or each[1] not in segment.places])
         except BaseException:
             if job.agents:
                 job.agents.give_up()
@@ -57,39 +59,40 @@ class _Segment:
 
     def __init__(self, job: Job, engines: EngineGroup, groups: Sequence[Group]) -> None:
         self._job, self._agents, self._engines, self._groups = job, job.agents, engines, groups
-        self.unfinished = {episode: group for group in groups for episode in group.unfinished}
-        self._running = set(self.unfinished)  # those that do not wait for a later segment
-        self._has_paused = False  # a turn, which may be of an episode that is not this segment's
-        # All turns of an agent's episode go to one engine, which has their start cached.
-        self._places = {episode: at / len(self.unfinished) for at, episode in enumerate(self.unfinished)}
+        episodes, stripes = [x for group in groups for x in group.unfinished], job.config.rollout.segments
+        # An episode's turns go to one engine, which has their start cached. Each gets old and new episodes.
+        self.places = {episode: at * stripes / len(episodes) % 1 for at, episode in enumerate(episodes)}
+        self._running = set(episodes)  # those that have not ended, and do not wait for a later segment
         self._decoding: dict[int, tuple[Group, Episode, Turn]] = {}  # by the request's number
 
-    def run(self) -> Iterator[Ended]:
+    def run(self) -> Iterator[list[tuple[Group, Episode]]]:
+        """Yields the episodes as they end."""
         agents, engines = self._agents, self._engines
         if agents:
             agents.begin(self._groups, self._job.rewards.steps)
-            self._submit_waiting()
+            self._submit(agents.waiting())
         else:
             engines.submit([request for group in self._groups for request in self._responses(group)])
-        yield self._take_ended(list(self.unfinished))  # an agent's may have ended between two segments
         while True:
             stop_if_asked()
-            if agents and self._has_paused and not engines.busy and agents.is_replaying:
+            if agents and not engines.busy and agents.is_replaying:
                 # After a crash, episodes are played again one by one. A pause would hold up the others.
-                self._submit_waiting(extra=inf)
+                self._running = {each for each in self.places if not each.has_ended}
+                self._submit(agents.waiting(), extra=inf)
             if not (engines.busy or self._running):
                 return
-            changed = self._advance() if engines.busy else []
+            ended = self._advance() if engines.busy else []
             for group, episode, turn in agents.receive(wait=not engines.busy) if agents else ():
                 if turn:
-                    self._submit(group, episode, turn)
+                    self._submit([(group, episode, turn)])
                 else:
-                    changed.append(episode)
-            yield self._take_ended(changed)
+                    ended.append((group, episode))
+            self._running.difference_update(episode for _, episode in ended)
+            yield ended
 
     def _responses(self, group: Group) -> Iterator[Request]:
         """The requests for a group of single responses. New ones go as one, and share the prefill."""
-        if any(episode.turns for episode in group.episodes):
+        if any(episode.turns or episode.has_ended for episode in group.episodes):
             for episode in group.unfinished:
                 (turn,) = episode.turns
                 if request := self._request(group, episode, turn):
@@ -108,28 +111,19 @@ class _Segment:
         room = group.allowance + extra - turn.spent - len(turn.sampled)
         if room <= 0:
             self._running.discard(episode)
-            self._has_paused = True
             return None
         self._decoding[number := next(_numbers)] = group, episode, turn
         return request_for(turn, group.sampling, room, number)
 
-    def _submit(self, group: Group, episode: Episode, turn: Turn, extra: float = 0) -> None:
-        if request := self._request(group, episode, turn, extra):
-            self._engines.submit_at(self._places.get(episode, 0), request)
+    def _submit(self, turns: Sequence[tuple[Group, Episode, Turn]], extra: float = 0) -> None:
+        for group, episode, turn in turns:
+            if request := self._request(group, episode, turn, extra):
+                self._engines.submit_at(self.places.get(episode, 0), request)
 
-    def _submit_waiting(self, extra: float = 0) -> None:
-        """Go on with the turns in which agents wait."""
-        assert self._agents
-        self._running, self._has_paused = set(self.unfinished), False
-        for group, episode, turn in self._agents.waiting():
-            self._submit(group, episode, turn, extra)
-
-    def _advance(self) -> list[Episode]:
+    def _advance(self) -> list[tuple[Group, Episode]]:
         """Wait for an engine, and hand out what it has sampled. Returns the single responses that ended."""
-        ended = []
-        for number, completion in self._engines.advance(
-            _AGENTS_DECODE_STEPS if self._agents else DECODE_STEPS
-        ):
+        ended, steps = [], _AGENTS_DECODE_STEPS if self._agents else DECODE_STEPS
+        for number, completion in self._engines.advance(steps):
             if number not in self._decoding:
                 continue
             group, episode, turn = self._decoding.pop(number)
@@ -137,19 +131,10 @@ class _Segment:
                 continue
             turn.completion = turn.completion.extended(completion)
             if not turn.has_ended:
-                self._submit(group, episode, turn)
+                self._submit([(group, episode, turn)])
             elif self._agents:
-                self._agents.answer(episode, turn)
+                self._agents.answer(turn)
             else:
                 episode.end_with(turn)
-                ended.append(episode)
-        return ended
-
-    def _take_ended(self, episodes: Sequence[Episode]) -> Ended:
-        """Those of these episodes that belong to this segment and have ended."""
-        ended = []
-        for episode in filter(self.unfinished.__contains__, episodes):
-            if episode.has_ended or (self._agents and self._agents.collect(episode)):
-                self._running.discard(episode)
-                ended.append((self.unfinished.pop(episode), episode))
+                ended.append((group, episode))
         return ended

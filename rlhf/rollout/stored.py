@@ -18,70 +18,54 @@ from workers.completion import Completion
 
 type Stored = dict[str, Any]
 
-_OF_RESPONSES = ("ids", "columns", "truncated")  # the fields that are stored of an episode that has ended
-_OF_AGENTS = (
-    *("context", "mask", "after", "messages", "prompt_messages", "transcript"),
-    *("grade", "is_final", "tool_rewards", "live_grades", "counts"),
-)
+_ARRAY = "ndarray"  # the one key of an array's dict
 _GRADES: TypeAdapter = TypeAdapter(tuple[Grade | Failure | None, dict[int, Grade | Failure]])
 
 
 def stored_group(group: Group) -> Stored:
-    """What `as_json` needs of a group, which may change afterwards. Scores are not stored."""
+    """What `as_json` needs of a group, which may change afterwards."""
     return {"allowance": group.allowance, "episodes": list(map(_stored_episode, group.episodes))}
 
 
 def _stored_episode(episode: Episode) -> Stored:
-    if not episode.has_ended:
-        return {
-            "turns": [
-                (*x.completion, x.seed, x.max_tokens, x.known_tokens)
-                for x in episode.turns
-                if np.array_equal(x.context, episode.prompt.ids)
-            ]
-        }
-    if episode.messages is None:
-        return {name: getattr(episode, name) for name in _OF_RESPONSES}
-    stored = {name: getattr(episode, name) for name in _OF_RESPONSES + _OF_AGENTS}
-    return stored | {"messages": each_text(episode.messages, redacted)}
+    """Its messages are one text, so that nothing in them is taken for an array."""
+    fields = {name: x for name, x in vars(episode).items() if name not in ("prompt", "text", "score")}
+    messages = json.dumps(each_text(episode.messages, redacted))
+    turns = [dict(vars(x)) for x in episode.turns if np.array_equal(x.context, episode.prompt.ids)]
+    return fields | {"messages": messages, "turns": turns}
 
 
 def as_json(state: Stored) -> bytes:
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            return value.dtype.str, value.shape, b64encode(value.tobytes()).decode()
+    def plain(value: np.ndarray | Failure) -> Stored:
         if isinstance(value, Failure):
             return asdict(value) | {"text": printable(value.text)}  # a traceback may quote a secret
-        return str(value)  # such as a date in a message
+        return {_ARRAY: [value.dtype.str, value.shape, b64encode(value.tobytes()).decode()]}
 
     return json.dumps(state, default=plain).encode()
 
 
+def from_json(content: bytes) -> Stored:
+    return json.loads(
+        content, object_hook=lambda x: _array(*x[_ARRAY]) if isinstance(x.get(_ARRAY), list) else x
+    )
+
+
 def restore_group(group: Group, stored: Stored, segment_tokens: int) -> None:
     """Give a new group the episodes that were stored of it."""
-    if "rounds" in stored:
-        episodes = [_from_format_2(each, group, at) for at, each in enumerate(stored["episodes"])]
-        stored = json.loads(as_json({"allowance": stored["rounds"] * segment_tokens, "episodes": episodes}))
-    group.allowance, group.episodes = stored["allowance"], [_episode(x, group) for x in stored["episodes"]]
+    is_old = "rounds" in stored
+    group.allowance = stored["rounds"] * segment_tokens if is_old else stored["allowance"]
+    for at, each in enumerate(stored["episodes"]):
+        episode = Episode(group.prompt, **(_from_format_2(each, group, at) if is_old else _fields(each)))
+        episode.grade, episode.live_grades = _GRADES.validate_python((episode.grade, episode.live_grades))
+        group.episodes[at] = episode
 
 
-def _episode(stored: Stored, group: Group) -> Episode:
-    prompt, context, stop = group.prompt, np.array(group.prompt.ids, np.int32), group.sampling.stop
-    if "turns" in stored:  # an agent gives a turn its own context and stop strings when it asks for it again
-        turns = [
-            Turn(context, Completion(_array(*ids), _arrays(columns), cut), seed, most, stop, 0, known)
-            for ids, columns, cut, seed, most, known in stored["turns"]
-        ]
-        return Episode(prompt, turns)
-    arrays = _arrays({name: stored[name] for name in ("context", "ids", "mask", "after") if name in stored})
-    fields: Stored = {"context": context} | stored | arrays | {"columns": _arrays(stored["columns"])}
-    grades = _GRADES.validate_python((stored.get("grade"), stored.get("live_grades", {})))
-    fields["grade"], fields["live_grades"] = grades
-    return Episode(prompt, has_ended=True, **fields)
-
-
-def _arrays(stored: Stored) -> dict[str, np.ndarray]:
-    return {name: _array(*each) for name, each in stored.items()}
+def _fields(stored: Stored) -> Stored:
+    turns = [
+        Turn(**each | {"completion": Completion(*each["completion"]), "stop": tuple(each["stop"])})
+        for each in stored["turns"]
+    ]
+    return stored | {"turns": turns, "messages": json.loads(stored["messages"])}
 
 
 def _array(dtype: str, shape: Any, content: str) -> np.ndarray:
@@ -89,27 +73,26 @@ def _array(dtype: str, shape: Any, content: str) -> np.ndarray:
 
 
 def _from_format_2(stored: Stored, group: Group, at: int) -> Stored:
-    """An episode as checkpoints of format 2 hold it, as `_stored_episode` would give it."""
+    """The fields of an episode that a checkpoint of format 2 holds."""
     played = stored["played"]
     talk = played["conversation"] if played else {"grade": None, "live_grades": {}}
     if not stored["ids"] or any(isinstance(x, dict) for x in (talk["grade"], *talk["live_grades"].values())):
-        return {"turns": []}  # it has not begun, or has failed and is played again
-    tokens = played["tree"] if played else stored
+        return {}  # it has not begun, or has failed and is played again
+    tokens, sampling = played["tree"] if played else stored, group.sampling
     ids, versions = _array("<i4", -1, tokens["ids"]), _array("<i4", -1, stored["versions"])
     columns = {"sampler_logprobs": _array("<f4", -1, tokens["logprobs"]), "versions": versions}
-    if not played:
-        episode = {"ids": ids, "columns": columns, "truncated": stored["truncated"]}
-    else:
-        start, mask = tokens["prompt_length"], _array("?", -1, tokens["mask"])
-        columns["versions"] = np.zeros(len(ids), np.int32)
-        columns["versions"][mask] = versions
-        columns = {name: column[start:] for name, column in columns.items()}
-        tree = {"ids": ids, "mask": mask, "after": _array("<i4", -1, tokens["after"])}
-        episode = talk | {name: column[start:] for name, column in tree.items()}
-        episode |= {"context": ids[:start], "columns": columns, "transcript": talk["ids"]}
-        episode |= {"truncated": played["truncated"], "counts": played["counts"]}
     if tokens.get("routes"):  # a single response's had no entry for its last token
         columns["routes"] = np.pad(_array(*tokens["routes"]), [(0, int(not played)), (0, 0), (0, 0)])
-    if stored["has_ended"]:
-        return episode
-    return {"turns": [(ids, columns, True, group.seed + at, group.sampling.max_tokens, 0)]}
+    ended = {"has_ended": True, "ids": ids, "columns": columns, "truncated": stored["truncated"]}
+    if not played:
+        context, completion = np.array(group.prompt.ids, np.int32), Completion(ids, columns, truncated=True)
+        turn = Turn(context, completion, group.seed + at, sampling.max_tokens, sampling.stop)
+        return ended | {"context": context} if stored["has_ended"] else {"turns": [turn]}
+    start, mask = tokens["prompt_length"], _array("?", -1, tokens["mask"])
+    columns["sampler_logprobs"] = columns["sampler_logprobs"][start:]
+    columns["versions"] = np.zeros(len(ids) - start, np.int32)
+    columns["versions"][mask[start:]] = versions
+    tree = {"ids": ids[start:], "mask": mask[start:], "after": _array("<i4", -1, tokens["after"])[start:]}
+    return (
+        talk | ended | tree | {"context": ids[:start], "transcript": talk["ids"], "counts": played["counts"]}
+    )

@@ -39,7 +39,9 @@ class RolloutStream:
     def take(self, step: Step) -> list[Group]:
         """The step's scored groups. Under dynamic sampling, more rounds replace those with equal rewards."""
         if step.carried and not self._has_begun:
-            self._restore(step.carried())
+            self._backlog.restore(step.carried())
+            ended = [(group, x) for group in self._backlog.groups for x in group.episodes if x.has_ended]
+            self._job.rewards.begin(ended)  # since scores are not stored
         self._has_begun = True
         self._workers.engines.usage()  # a validation's does not count
         wanted, retries = self._config.batch.prompts, self._config.algorithm.resample
@@ -47,7 +49,7 @@ class RolloutStream:
         for rounds in range(1, retries + 2):
             groups = self._next_groups(step)
             if rounds == 1:  # a fair sample of the data, unlike what dynamic sampling keeps
-                step.metrics = step_metrics(self._job, [each.episodes for each in groups]) | step.metrics
+                step.metrics = step_metrics(self._job, groups) | step.metrics
             if retries:
                 groups = [each for each in groups if is_informative(each.episodes)][: wanted - len(kept)]
                 step.metrics["rollout/rounds"] = rounds
@@ -121,16 +123,7 @@ class RolloutStream:
         engines, tokens = self._workers.engines, self._config.rollout.segment_tokens
         while not self._backlog.is_ready:
             self._backlog.admit(step, cursor)
-            for ended in run_segment(self._job, engines, self._backlog.groups, tokens):
-                self._job.rewards.begin(ended)
-
-    def _restore(self, snapshot: bytes) -> None:
-        """Rewards are not stored, so the episodes that have ended are scored again."""
-        self._backlog.restore(snapshot)
-        groups = self._backlog.groups
-        self._job.rewards.begin(
-            [(group, each) for group in groups for each in group.episodes if each.has_ended]
-        )
+            run_segment(self._job, engines, self._backlog.groups, tokens)
 
     def _normalise(self, groups: Sequence[Group]) -> None:
         """A greedy response is the baseline of each of its group's samples, so it counts once for each."""

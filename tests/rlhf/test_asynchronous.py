@@ -85,7 +85,7 @@ def test_samples_in_flight_resume_under_another_layout(run, cluster, command, tm
     for later in "model", *(f"checkpoints/step_{step}" for step in range(3, STEPS + 1)):
         shutil.rmtree(moved / later)
     carried = json.loads((moved / "checkpoints/step_2/carried.json").read_text())["prompts"]
-    assert {"turns" in each for prompt in carried for each in prompt["groups"][0]["episodes"]} == {
+    assert {each["has_ended"] for prompt in carried for each in prompt["groups"][0]["episodes"]} == {
         True,
         False,
     }

@@ -1,13 +1,12 @@
 """Episodes on their way through a checkpoint."""
 
-import json
 import math
 
 import numpy as np
 
 from rlhf.agents.tree import episode_of
 from rlhf.plugins.runner import Failure
-from rlhf.rollout.stored import as_json, restore_group, stored_group
+from rlhf.rollout.stored import as_json, from_json, restore_group, stored_group
 from tests.episodes import PROMPT, group_of, turn_of
 
 
@@ -25,6 +24,6 @@ def test_an_agents_episode_comes_back_as_it_was():
         live_grades={1: Failure("late", timed_out=True), 2: (None, {})},
     )
     group = group_of(before)
-    restore_group(group, json.loads(as_json(stored_group(group))), segment_tokens=4)
+    restore_group(group, from_json(as_json(stored_group(group))), segment_tokens=4)
     assert group.episodes[0] is not before
     np.testing.assert_equal(vars(group.episodes[0]), vars(before))

@@ -9,7 +9,7 @@ from rlhf.cli.report.samples import extremes
 from rlhf.episode import Episode, Score
 from rlhf.plugins.runner import Failure
 from rlhf.rollout.batching import batch_of
-from rlhf.rollout.stored import as_json, restore_group, stored_group
+from rlhf.rollout.stored import as_json, from_json, restore_group, stored_group
 from rlhf.runs.samples import SampleFolder, sample_rows
 from tests.episodes import PROMPT, group_of, turn_of
 from tests.tiny import EOS, read_jsonl, tiny_tokenizer
@@ -32,7 +32,7 @@ def test_half_an_emoji_deep_brackets_and_a_secret(tmp_path, monkeypatch):
     assert row["messages"][0]["arguments"][r"\ud83d"] == r"a\ud83d"
     assert (row["messages"][1]["content"], row["error"]) == ("***", r"KeyError: \ud83d with ***")
 
-    restore_group(group, json.loads(as_json(stored_group(group))), 4)
+    restore_group(group, from_json(as_json(stored_group(group))), 4)
     (stored,) = group.episodes
     assert stored.messages[0]["arguments"]["\ud83d"] == "a\ud83d"
     assert (stored.messages[1]["content"], stored.grade.text) == ("***", row["error"])
