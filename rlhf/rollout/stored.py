@@ -31,8 +31,7 @@ def _stored_episode(episode: Episode) -> Stored:
     """Its messages are one text, so that nothing in them is taken for an array."""
     fields = {name: x for name, x in vars(episode).items() if name not in ("prompt", "text", "score")}
     messages = json.dumps(each_text(episode.messages, redacted))
-    turns = [dict(vars(x)) for x in episode.turns if np.array_equal(x.context, episode.prompt.ids)]
-    return fields | {"messages": messages, "turns": turns}
+    return fields | {"messages": messages, "turns": [dict(vars(turn)) for turn in episode.turns]}
 
 
 def as_json(state: Stored) -> bytes:

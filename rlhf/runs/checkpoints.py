@@ -30,7 +30,7 @@ from rlhf.runs.step import Progress
 from workers.training.checkpoint_files import read_frozen_names
 from workers.training.checkpoint_format_1 import open_state
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION = "description"  # config and tokenizer
 CARRIED = "carried.json"  # the samples that wait for later steps, if there are any
 STATE = "state.json"  # written last

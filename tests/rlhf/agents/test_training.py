@@ -1,16 +1,18 @@
 """Agents in whole runs, with real engines and trainers."""
 
-import shutil
+import json
 from itertools import compress
 
 import pytest
 from safetensors.torch import load_file
 
+from rlhf.runs.checkpoints import find
 from tests.runs import assert_logprobs_of_each_version, assert_same_steps, assert_same_weights, metrics
 from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
 
+STEPS = 5
 AGENT = """
 import asyncio, os, random
 from tests.rlhf.agents.loops import AGENTS
@@ -21,6 +23,15 @@ async def play(row, chat):
         return await chat(messages)
 
     await AGENTS[row["agent"]](row["prompt"], after_a_while)
+"""
+CALLBACK = """
+import os, signal
+
+class Killer:
+    def on_batch(self, step, prompts, batch):
+        if step.number == 4 and os.path.exists("kill"):
+            os.remove("kill")
+            os.kill(os.getpid(), signal.SIGKILL)
 """
 ENVIRONMENT = """
 class Echo:
@@ -38,51 +49,54 @@ class Echo:
 def agents(task, tmp_path_factory):
     folder = tmp_path_factory.mktemp("agents")
     (folder / "agent.py").write_text(AGENT)
-    rows = [{"prompt": f"w{20 + row} w30", "agent": row % 3} for row in range(8)]
-    data = write_jsonl(folder / "rows.jsonl", rows)
-    limits = ["rollout.max_response_tokens=90", "agent.max_turn_tokens=5", "data.max_prompt_tokens=20"]
-    return [*task, f"agent.fn={folder}/agent.py", f"data.train={data}", f"data.val={data}", *limits]
+    rows = [{"prompt": f"w{20 + row} w30", "agent": row % 2} for row in range(16)]
+    data, val = write_jsonl(folder / "rows.jsonl", rows), [{"prompt": "w7", "agent": at} for at in range(3)]
+    val = write_jsonl(folder / "val.jsonl", val)
+    limits = ["rollout.max_response_tokens=56", "agent.max_turn_tokens=5", "data.max_prompt_tokens=20"]
+    return [*task, f"agent.fn={folder}/agent.py", f"data.train={data}", f"data.val={val}", *limits]
 
 
 @pytest.fixture(scope="module")
-def run(cluster, agents, tmp_path_factory):
-    """Three steps of PPO on one worker, with tools that take no time."""
+def command(agents, tmp_path_factory):
+    (callback := tmp_path_factory.mktemp("callback") / "killer.py").write_text(CALLBACK)
+    rollout = "rollout.segments=4", "rollout.lag=1", f"run.callbacks={callback}:Killer"
+    return ["train", *agents, *rollout, f"run.steps={STEPS}", "run.save_every=1"]
+
+
+@pytest.fixture(scope="module")
+def run(cluster, command, tmp_path_factory):
+    """PPO on one worker, with tools that take no time."""
     folder = tmp_path_factory.mktemp("run")
-    cluster.run("train", *agents, f"run.dir={folder}", "run.steps=3", "run.save_every=1", "run.keep=3")
+    cluster.run(*command, f"run.dir={folder}", "run.export_every=1")
     return folder
 
 
-def test_every_sampled_token_has_transformers_log_prob_in_its_own_context(run, tiny):
-    rows = assert_logprobs_of_each_version(run, tiny(num_hidden_layers=4, tie_word_embeddings=True), steps=1)
-    assert {len(row["messages"]) for row in rows} == {3, 4, 6}  # all three agents have played
-
-
-def test_delays_workers_and_a_resume_change_no_episode(run, cluster, agents, tmp_path):
-    (tmp_path / "slow").touch()
-    moved = shutil.copytree(run, tmp_path / "run")
-    for later in "checkpoints/step_2", "checkpoints/step_3", "model":
-        shutil.rmtree(moved / later)
-    other = ["cluster.workers=2", "agent.processes=2", "agent.concurrency=5", "run.save_every=1"]
-    output = cluster.run("train", *agents, *other, f"run.dir={moved}", "run.steps=3", cwd=tmp_path)
-    assert "Resuming after step 1" in output
-    assert_same_steps(moved, run, 3)
-    assert_same_weights(moved / "model", run / "model")
-    assert metrics(moved)[-1]["val/reward"] == metrics(run)[-1]["val/reward"]
-
-
-def test_episodes_pause_between_rounds_alike_on_shared_and_separate_engines(cluster, agents, tiny, tmp_path):
-    rows = write_jsonl(
-        tmp_path / "rows.jsonl", [{"prompt": f"w{20 + row}", "agent": row % 2} for row in range(16)]
-    )
-    given = ["train", *agents, f"data.train={rows}", "rollout.segments=8", "rollout.lag=1", "run.steps=3"]
-    cluster.run(*given, "run.dir=shared", "run.export_every=1", "run.eval_every=1", cwd=tmp_path)
-    rows = assert_logprobs_of_each_version(
-        tmp_path / "shared", tiny(num_hidden_layers=4, tie_word_embeddings=True), 3
-    )
+def test_every_sampled_token_has_transformers_log_prob_in_its_own_context_and_version(run, tiny):
+    rows = assert_logprobs_of_each_version(run, tiny(num_hidden_layers=4, tie_word_embeddings=True), STEPS)
+    assert {len(row["messages"]) for row in rows} == {3, 6}  # both agents have played
     assert any(len({*compress(row["versions"], row["mask"])}) > 1 for row in rows)
+
+
+def test_a_run_that_is_killed_with_episodes_half_played_resumes_to_the_unbroken_runs_weights(
+    run, cluster, command, tmp_path
+):
+    """A recorded call that was sampled again would show by the newer version of its tokens."""
+    (tmp_path / "kill").touch()
+    killed = cluster.start(*command, "run.dir=run", cwd=tmp_path)
+    killed.communicate(timeout=200)
+    assert killed.returncode and not (tmp_path / "run/model").exists()
+    newest = find(tmp_path / "run", "run")
+    groups = [prompt["groups"][0] for prompt in json.loads(newest.progress.carried())["prompts"]]
+    assert any(len(episode["turns"]) > 1 for group in groups for episode in group["episodes"])
+
     (tmp_path / "slow").touch()
-    cluster.run(*given, "run.dir=apart", "cluster.workers=2", "rollout.workers=1", cwd=tmp_path)
-    assert_same_steps(tmp_path / "apart", tmp_path / "shared", 3, fresh=False)
+    other = ["cluster.workers=2", "rollout.workers=1", "agent.processes=2"]
+    assert f"Resuming after step {newest.progress.step}" in cluster.run(
+        *command, *other, "run.dir=run", cwd=tmp_path
+    )
+    assert_same_steps(tmp_path / "run", run, STEPS, fresh=False)
+    assert_same_weights(tmp_path / "run/model", run / "model")
+    assert metrics(tmp_path / "run")[-1]["val/reward"] == metrics(run)[-1]["val/reward"]
 
 
 def test_score_gives_an_episode_the_reward_that_it_had(run, cluster):
