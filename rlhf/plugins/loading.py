@@ -16,7 +16,6 @@ from rlhf.packages import ROOT
 
 _MAX_TRACEBACK = 8000  # characters
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}  # their modules may not survive a second import
-_users_folders: list[str] = []  # that `load_here` has put on the import path, the latest first
 
 
 def load(place: str, names: Sequence[str]) -> tuple[Any, str]:
@@ -42,8 +41,7 @@ def load_here(label: str, entry: str) -> Any:
     reads them anew. Their folders go to the end of the import path, where they hide no library.
     """
     place, _, name = entry.rpartition(":")
-    sys.path[:] = path = [folder for folder in sys.path if folder not in _users_folders]
-    modules = set(sys.modules)
+    path, modules = list(sys.path), set(sys.modules)
     sys.path.insert(0, home := str(folder_of(place)))
     try:
         if not place:
@@ -54,8 +52,7 @@ def load_here(label: str, entry: str) -> Any:
     finally:
         added = [folder for folder in sys.path if folder not in path]
         _forget(sys.modules.keys() - modules, [home, *added])
-        _users_folders[:] = dict.fromkeys([*added, *_users_folders])
-        sys.path[:] = path + _users_folders
+        sys.path[:] = path + added
 
 
 def _forget(names: set[str], folders: Sequence[str]) -> None:

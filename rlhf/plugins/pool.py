@@ -1,24 +1,23 @@
 """Processes that run plugins while the controller does other work. One that hangs or dies is replaced."""
 
 import math
-import os
 import pickle
 import socket
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from models.errors import UserError
-from rlhf.plugins.process import PluginProcess, start_log
-from rlhf.plugins.runner import Call, Failure, Question, Reply, Source
+from rlhf.plugins.process import PluginProcess, output_to
+from rlhf.plugins.runner import Call, Failure, Question, Source
 
 IMPORT_LIMIT_S = 600
 GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this step, or outages in a row
@@ -26,17 +25,11 @@ _GRACE_S = 1.0  # for an async function's own timeout to come first
 _MAX_CHUNK = 64  # calls of a plain function that are sent at once
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """A question that a plugin has put to the controller with `controller.ask`."""
 
     question: Any
-    _number: int
-    _process: PluginProcess
-
-    def reply(self, answer: Any) -> None:
-        """Answer it, once and from any thread. That never waits, and does nothing if the process is gone."""
-        self._process.send(Reply(self._number, answer))
+    reply: Callable[[Any], None]  # once, from any thread. It never waits, even if the process is gone
 
 
 @dataclass
@@ -47,16 +40,31 @@ class _Job:
 
 
 @dataclass(eq=False)
+class _Lane:
+    """The calls of one plugin."""
+
+    source: Source
+    is_async: bool
+    queue: deque[_Job] = field(default_factory=deque)
+    has_answered: bool = False  # in this step
+    strikes: int = 0  # towards `GIVE_UP_AFTER`
+
+    def finish(self, job: _Job, outcome: Any) -> None:
+        job.future.set_result(outcome)
+        if isinstance(outcome, Failure) and outcome.timed_out:
+            self.strikes += outcome.outage or not self.has_answered
+        else:
+            self.has_answered, self.strikes = True, 0
+
+
+@dataclass(eq=False)
 class _Slot:
     process: PluginProcess
     deadline: float  # for its next message, while it has jobs
     ready: bool = False  # it has imported the plugins
     retired: bool = False  # it gets no more calls, and is ended after its last
-    jobs: dict[int, _Job] = field(default_factory=dict)  # unanswered, in order, and all of one plugin
-
-    @property
-    def first(self) -> _Job:
-        return next(iter(self.jobs.values()))
+    jobs: dict[int, _Job] = field(default_factory=dict)  # unanswered, in order
+    lane: _Lane = field(init=False)  # of all those jobs
 
 
 class Pool:
@@ -68,7 +76,7 @@ class Pool:
         size: int,
         concurrency: int,
         log: Path | None,
-        on_request: Callable[[Request], object] | None = None,
+        on_request: Callable[[Request], object] = lambda request: None,
         debug: bool = False,
     ) -> None:
         """At most `concurrency` calls of one plugin are under way at once.
@@ -76,37 +84,36 @@ class Pool:
         `on_request` is called in the pool's thread, so it must not wait: a queue's `put` will do.
         With `debug` the processes share the controller's terminal.
         """
-        self._on_request, self._debug = on_request, debug
         self._sources, self._size, self._concurrency = sources, size, concurrency
+        self._on_request = on_request
         self._slots: list[_Slot] = []
-        self._queues: list[deque[_Job]] = [deque() for _ in sources]
         self._numbers, self._lock, self._closed = count(), threading.Lock(), False
         self._bell, self._ringer = socket.socketpair()  # wakes the thread
         self._ringer.setblocking(False)
-        self._thread = threading.Thread(target=self._dispatch, daemon=True)
-        self._copier: threading.Thread | None
-        self._output, self._copier = start_log(log) if log else (os.dup(2), None)
-        self.begin_step()
-        try:
+        with ExitStack() as stack:
+            stack.enter_context(self._bell)
+            stack.enter_context(self._ringer)
+            self._output = None if debug else stack.enter_context(output_to(log))
+            stack.callback(lambda: list(map(self._remove, list(self._slots))))
             for slot in [self._new_slot() for _ in range(size)]:
                 answered = slot.process.connection.poll(IMPORT_LIMIT_S)
                 message: Any = slot.process.receive() if answered else _slow_import()
                 if isinstance(message, Failure):
                     raise UserError(message.text)
                 slot.ready = True
-        except BaseException:
-            self.close()
-            raise
-        self._is_async = [is_async for is_async, _ in message]
+            self._resources = stack.pop_all()
+        self._lanes = [
+            _Lane(source, is_async) for source, (is_async, _) in zip(sources, message, strict=True)
+        ]
         self.descriptions = [description for _, description in message]
+        self._thread = threading.Thread(target=self._dispatch, daemon=True)
         self._thread.start()
 
     def begin_step(self) -> None:
         """Give every plugin a new chance, if it was given up."""
         with self._lock:
-            self._timeouts: Counter[int] = Counter()
-            self._outages: Counter[int] = Counter()  # since each plugin's last answer
-            self._answered: set[int] = set()
+            for lane in self._lanes:
+                lane.has_answered, lane.strikes = False, 0
 
     def submit(self, calls: Sequence[tuple[int, Any]]) -> list[Future]:
         """For each plugin and argument, the future of its outcome: the plugin's result, or a `Failure`."""
@@ -115,7 +122,7 @@ class Pool:
             if self._closed:
                 raise RuntimeError("the plugins' processes have ended")
             for job in jobs:
-                self._queues[job.call.plugin].append(job)
+                self._lanes[job.call.plugin].queue.append(job)
         self._ring()
         return [job.future for job in jobs]
 
@@ -123,31 +130,27 @@ class Pool:
     def is_replaying(self) -> bool:
         """Whether calls that were lost with their process are still to be made again, each alone."""
         with self._lock:
-            queued = (job for queue in self._queues for job in queue)
-            return any(job.alone for job in (*queued, *(slot.first for slot in self._slots if slot.jobs)))
+            return any(job.alone for job in self._unanswered())
 
     def cancel_waiting(self) -> None:
         """Forget the calls that have not begun."""
         with self._lock:
-            for queue in self._queues:
-                queue.clear()
+            for lane in self._lanes:
+                lane.queue.clear()
 
     def close(self) -> None:
         self._closed = True
-        if self._thread.is_alive():
-            self._ring()
-            self._thread.join()
-        while self._slots:
-            self._slots.pop().process.kill()
-        self._bell.close()
-        self._ringer.close()
-        os.close(self._output)
-        if self._copier:
-            self._copier.join(_GRACE_S)
+        self._ring()
+        self._thread.join()
+        self._resources.close()
 
     def _ring(self) -> None:
         with suppress(BlockingIOError):  # it is ringing already
             self._ringer.send(b"!")
+
+    def _unanswered(self) -> list[_Job]:
+        queued = (job for lane in self._lanes for job in lane.queue)
+        return [*queued, *(job for slot in self._slots for job in slot.jobs.values())]
 
     def _dispatch(self) -> None:
         try:
@@ -160,74 +163,72 @@ class Pool:
                 with self._lock:
                     for slot in list(self._slots):
                         self._listen(slot, slot.process.connection in speaking)
-                    self._give_up_on_the_silent()
-                    self._hand_out()
+                    # Async plugins come first, so that their waiting overlaps the others' work.
+                    for lane in sorted(self._lanes, key=lambda lane: not lane.is_async):
+                        if lane.strikes >= GIVE_UP_AFTER:
+                            self._give_up(lane)
+                        while lane.queue and self._send_some(lane):
+                            pass
         except BaseException as error:  # such as no memory for a new process; nobody may wait for ever
             with self._lock:
                 self._closed = True
-                for jobs in (*self._queues, *(slot.jobs.values() for slot in self._slots)):
-                    for job in jobs:
-                        job.future.set_exception(error)
+                for job in self._unanswered():
+                    job.future.set_exception(error)
 
     def _listen(self, slot: _Slot, speaking: bool) -> None:
         if speaking:
             message = slot.process.receive()
         elif slot.jobs and time.monotonic() > slot.deadline and not slot.process.connection.poll():
-            message = self._sources[slot.first.call.plugin].timeout() if slot.ready else _slow_import()
+            message = slot.lane.source.timeout() if slot.ready else _slow_import()
         else:
             return
         if isinstance(message, Failure):
             self._lose(slot, message)
-            return
-        if isinstance(message, Question):
-            assert self._on_request
-            self._on_request(Request(message.content, message.number, slot.process))
-            return
-        if slot.ready:
-            self._finish(slot.jobs.pop(message.number), message.outcome)
-            slot.retired = message.retired
-        slot.ready = True
-        self._restart_clock(slot)
-        if slot.retired and not slot.jobs:
-            self._remove(slot)
+        elif isinstance(message, Question):
+            send = slot.process.send
+            self._on_request(Request(message.content, lambda reply: send(message._replace(content=reply))))
+        else:
+            if slot.ready:
+                slot.lane.finish(slot.jobs.pop(message.number), message.outcome)
+                slot.retired = message.retired
+            slot.ready = True
+            self._restart_clock(slot)
+            if slot.retired and not slot.jobs:
+                self._remove(slot)
 
     def _restart_clock(self, slot: _Slot) -> None:
         if slot.ready and slot.jobs:
-            plugin = slot.first.call.plugin
-            limit_s = self._sources[plugin].limit_s + _GRACE_S * self._is_async[plugin]
-            slot.deadline = time.monotonic() + limit_s
+            slot.deadline = time.monotonic() + slot.lane.source.limit_s + _GRACE_S * slot.lane.is_async
 
-    def _hand_out(self) -> None:
-        # Async plugins come first, so that their waiting overlaps the others' work.
-        for plugin in sorted(range(len(self._queues)), key=lambda plugin: not self._is_async[plugin]):
-            while self._queues[plugin] and self._send_some(plugin):
-                pass
-
-    def _send_some(self, plugin: int) -> bool:
-        """Send calls from the front of the plugin's queue to one process. Returns whether there was room."""
-        queue, is_async = self._queues[plugin], self._is_async[plugin]
-        working = [slot for slot in self._slots if slot.jobs and slot.first.call.plugin == plugin]
-        room = self._concurrency - sum(len(slot.jobs) if is_async else 1 for slot in working)
-        # An async plugin's calls share one event loop.
-        joinable = [
-            slot for slot in working if is_async and not (slot.retired or slot.first.alone or queue[0].alone)
-        ]
-        share = math.ceil(min(self._concurrency, len(queue) + self._concurrency - room) / self._size)
-        if self._sources[plugin].spread:
-            joinable = [slot for slot in joinable if len(slot.jobs) < share]
-        if room <= 0 or not (slot := joinable[0] if joinable else self._idle_slot()):
+    def _send_some(self, lane: _Lane) -> bool:
+        """Send calls from the front of the lane's queue to one process. Returns whether there was room."""
+        queue, working = lane.queue, self._working_on(lane)
+        running = sum(len(slot.jobs) if lane.is_async else 1 for slot in working)
+        if (room := self._concurrency - running) <= 0:
             return False
-        most = room if is_async else min(_MAX_CHUNK, math.ceil(len(queue) / self._size / 8))
-        if self._sources[plugin].spread:
-            most = min(most, share - len(slot.jobs))
-        jobs = [queue.popleft()]
+        slot, most = None, min(_MAX_CHUNK, math.ceil(len(queue) / self._size / 8))
+        if lane.is_async:  # its calls share an event loop: all the same one, unless they are `spread`
+            share = math.ceil(min(self._concurrency, len(queue) + running) / self._size)
+            share = share if lane.source.spread else self._concurrency
+            sharing = (
+                x for x in working if not (x.retired or next(iter(x.jobs.values())).alone or queue[0].alone)
+            )
+            slot = next((each for each in sharing if len(each.jobs) < share), None)
+            most = min(room, share - len(slot.jobs) if slot else share)
+        if not (slot := slot or self._idle_slot()):
+            return False
+        jobs, was_idle = [queue.popleft()], not slot.jobs
         while queue and len(jobs) < most and not (jobs[0].alone or queue[0].alone):
             jobs.append(queue.popleft())
+        slot.lane = lane
         slot.jobs |= {job.call.number: job for job in jobs}
         slot.process.send([job.call for job in jobs])
-        if not joinable:
+        if was_idle:
             self._restart_clock(slot)
         return True
+
+    def _working_on(self, lane: _Lane) -> list[_Slot]:
+        return [slot for slot in self._slots if slot.jobs and slot.lane is lane]
 
     def _idle_slot(self) -> _Slot | None:
         idle = [slot for slot in self._slots if not slot.jobs]
@@ -235,56 +236,36 @@ class Pool:
         return idle[0] if idle else self._new_slot() if has_room else None
 
     def _new_slot(self) -> _Slot:
-        process = PluginProcess(self._sources, None if self._debug else self._output)
+        process = PluginProcess(self._sources, self._output)
         self._slots.append(_Slot(process, deadline=time.monotonic() + IMPORT_LIMIT_S))
         return self._slots[-1]
 
     def _lose(self, slot: _Slot, failure: Failure) -> None:
         """The call that is to blame fails, and the process's other calls are queued again."""
-        jobs = self._remove(slot)
-        if not jobs:
+        if not (jobs := self._remove(slot)):
             return
-        plugin = jobs[0].call.plugin
+        blamed = 1
         if not slot.ready:  # a process that no longer imports the plugins would fare no better with the rest
             blamed, failure = len(jobs), replace(failure, outage=True)  # it has seen none of their inputs
-        elif self._is_async[plugin] and len(jobs) > 1:  # it may be any of them
-            blamed = 0
-            for job in jobs:
-                job.alone = True
-        else:
-            blamed = 1
+        elif slot.lane.is_async and len(jobs) > 1:  # it may be any of them
+            blamed, jobs = 0, [replace(job, alone=True) for job in jobs]
         for job in jobs[:blamed]:
-            self._finish(job, failure)
-        self._queues[plugin].extend(jobs[blamed:])
+            slot.lane.finish(job, failure)
+        slot.lane.queue.extend(jobs[blamed:])
 
     def _remove(self, slot: _Slot) -> list[_Job]:
         self._slots.remove(slot)
         slot.process.kill()
         return list(slot.jobs.values())
 
-    def _finish(self, job: _Job, outcome: Any) -> None:
-        job.future.set_result(outcome)
-        plugin = job.call.plugin
-        if isinstance(outcome, Failure) and outcome.timed_out:
-            (self._outages if outcome.outage else self._timeouts)[plugin] += 1
-        else:
-            self._answered.add(plugin)
-            self._outages[plugin] = 0
-
-    def _give_up_on_the_silent(self) -> None:
+    def _give_up(self, lane: _Lane) -> None:
         """Thousands of calls that each run out of time would take hours to stop the run."""
-        for plugin in range(len(self._sources)):
-            hangs = self._timeouts[plugin] >= GIVE_UP_AFTER and plugin not in self._answered
-            if not hangs and self._outages[plugin] < GIVE_UP_AFTER:
-                continue
-            jobs = self._queues[plugin]
-            for slot in [slot for slot in self._slots if slot.jobs and slot.first.call.plugin == plugin]:
-                jobs += self._remove(slot)
-            # These calls have not had their turn, so their inputs are not to blame.
-            text = f"given up after {GIVE_UP_AFTER} calls without a result"
-            failure = Failure(text, timed_out=True, outage=True)
-            while jobs:
-                jobs.pop().future.set_result(failure)
+        for slot in self._working_on(lane):
+            lane.queue += self._remove(slot)
+        # These calls have not had their turn, so their inputs are not to blame.
+        text = f"given up after {GIVE_UP_AFTER} calls without a result"
+        while lane.queue:
+            lane.queue.pop().future.set_result(Failure(text, timed_out=True, outage=True))
 
 
 def _slow_import() -> Failure:

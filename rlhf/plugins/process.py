@@ -12,9 +12,9 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -84,8 +84,12 @@ class PluginProcess:
             self._sender.shutdown(cancel_futures=True)
 
 
-def start_log(log: Path) -> tuple[int, threading.Thread]:
-    """A descriptor whose output goes to `log`. A full log becomes `log.1`, in place of the one before."""
+@contextmanager
+def output_to(log: Path | None) -> Iterator[int]:
+    """A descriptor that writes to `log`, or else to standard error. A full log becomes `log.1`."""
+    if not log:
+        yield 2
+        return
     source, sink = os.pipe()
 
     def copy() -> None:
@@ -98,6 +102,9 @@ def start_log(log: Path) -> tuple[int, threading.Thread]:
                         file.write(data)
 
     log.parent.mkdir(parents=True, exist_ok=True)
-    thread = threading.Thread(target=copy, daemon=True)
-    thread.start()
-    return sink, thread
+    (copier := threading.Thread(target=copy, daemon=True)).start()
+    try:
+        yield sink
+    finally:
+        os.close(sink)
+        copier.join(1)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from itertools import count
 from multiprocessing.connection import Connection
@@ -91,14 +90,9 @@ class Answer(NamedTuple):
 
 
 class Question(NamedTuple):
-    """What a plugin asks the controller in the middle of a call."""
+    """What a plugin asks in the middle of a call. It comes back with the reply as its content."""
 
     number: int
-    content: Any
-
-
-class Reply(NamedTuple):
-    number: int  # the question's
     content: Any
 
 
@@ -123,14 +117,14 @@ class Controller:
         with self._sending:
             self.connection.send(message)
 
-    def listen(self, on_calls: Callable[[list[Call]], object]) -> None:
+    def listen(self, loop: asyncio.AbstractEventLoop, on_calls: Callable[[list[Call]], object]) -> None:
         """Receive calls and replies. The process ends when it can no longer do so."""
         try:
             while True:
-                if isinstance(message := self.connection.recv(), Reply):
+                if isinstance(message := self.connection.recv(), Question):
                     self._replies.pop(message.number).set_result(message.content)
                 else:
-                    on_calls(message)
+                    loop.call_soon_threadsafe(on_calls, message)
         except EOFError:
             os._exit(0)
         except BaseException:
@@ -155,8 +149,7 @@ class Runner:
 
     def run(self) -> NoReturn:
         """Send an `Answer` for each call that comes."""
-        on_calls = partial(self._loop.call_soon_threadsafe, self._take)
-        threading.Thread(target=controller.listen, args=[on_calls], daemon=True).start()
+        threading.Thread(target=controller.listen, args=[self._loop, self._take], daemon=True).start()
         while True:
             self._loop.run_forever()
             while self._plain_calls:
@@ -236,8 +229,8 @@ def serve(descriptor: int, lifeline: int) -> None:
     packages.prefer_users()
     try:
         runner = Runner(start)
-    except UserError as error:
-        controller.send(Failure(str(error)))
+    except Exception as error:
+        controller.send(Failure(str(error) if isinstance(error, UserError) else users_traceback(error)))
         return
     controller.send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
     runner.run()

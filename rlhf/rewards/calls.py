@@ -27,7 +27,7 @@ class Call:
     context: Context
 
     def question(self) -> tuple[Arguments, int]:
-        arguments = self.context.arguments(self.function.reward, self.episodes, self.function.columns)
+        arguments = self.function.reward.question(self.episodes, self.context, self.function.columns)
         return arguments | self.function.kwargs, len(self.episodes)
 
 
@@ -35,7 +35,7 @@ def start(calls: Sequence[Call]) -> dict[Call, Future[Outcome]]:
     by_pool: dict[Pool, list[Call]] = defaultdict(list)
     for call in calls:
         by_pool[call.function.pool].append(call)
-    futures = {}
+    futures: dict[Call, Future[Outcome]] = {}
     for pool, own in by_pool.items():
         futures.update(zip(own, pool.submit([(x.function.index, x.question()) for x in own]), strict=True))
     return futures
@@ -74,7 +74,7 @@ def results(
 def _outcomes(started: dict[Call, Future[Outcome]], retry_s: float) -> dict[Call, Outcome]:
     """Wait for the calls. Those in which a function raises `Outage` are made again, within `retry_s`."""
     outcomes, waited_for = _awaited(started), math.inf
-    while waiting := {call: each for call, each in outcomes.items() if _may_pass(call, each)}:
+    while waiting := {call: each for call, each in outcomes.items() if _may_pass(each)}:
         if len(waiting) < waited_for:  # as for a host, the time starts anew whenever a call gets through
             pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + retry_s
         if (left_s := deadline - time.monotonic()) <= 0:
@@ -89,13 +89,17 @@ def _outcomes(started: dict[Call, Future[Outcome]], retry_s: float) -> dict[Call
     return outcomes
 
 
-def _may_pass(call: Call, outcome: Outcome) -> bool:
-    """Whether this is an outage that nobody has waited for yet. A server's client does that itself."""
-    is_fresh = isinstance(outcome, Failure) and outcome.outage and not outcome.timed_out
-    return is_fresh and not is_server(call.function.entry)
+def _may_pass(outcome: Outcome) -> bool:
+    """Whether this is an outage that nobody has waited for yet."""
+    return isinstance(outcome, Failure) and outcome.outage and not outcome.timed_out
 
 
 def _awaited(futures: dict[Call, Future[Outcome]]) -> dict[Call, Outcome]:
+    """The outcomes. Whatever fails at a server is an outage, for which its client has waited already."""
     while wait(futures.values(), timeout=0.5).not_done:
         stop_if_asked()
-    return {call: future.result() for call, future in futures.items()}
+    outcomes = {call: future.result() for call, future in futures.items()}
+    for call, outcome in outcomes.items():
+        if isinstance(outcome, Failure) and is_server(call.function.entry):
+            outcomes[call] = replace(outcome, timed_out=True, outage=True)
+    return outcomes

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.chat.decoding import continuation, decode
-from rlhf.data.columns import find, spelling
+from rlhf.data.columns import find
 from rlhf.episode import Episode
-from rlhf.rewards.conventions.base import Arguments, Reward
 
 
 @dataclass(frozen=True)
@@ -17,11 +16,6 @@ class Context:
     steps: int  # of the whole run
     include_prompt: bool = False  # the setting of that name
     has_environments: bool = False
-
-    def arguments(self, reward: Reward, episodes: Sequence[Episode], columns: Sequence[str]) -> Arguments:
-        """All that the function takes of what its convention offers, and of these columns of the data."""
-        values = {name: [self.column(each, name) for each in episodes] for name in columns}
-        return reward.taken(values | reward.arguments(episodes, self))
 
     def column(self, episode: Episode, name: str, default: Any = None) -> Any:
         return find(episode.prompt.columns, name, default)
@@ -44,11 +38,3 @@ def added_text(tokenizer: Any, episode: Episode, special: bool) -> str:
     if decode(tokenizer, [ids], special=False)[0] != episode.text:  # a written text may not survive its ids
         return episode.text
     return continuation(tokenizer, episode.prompt.ids, ids, special)
-
-
-def columns_for(reward: Reward, columns: Sequence[str]) -> list[str]:
-    """The data's columns that a function is given, spelled as its parameters are."""
-    if not reward.takes_columns:
-        return []
-    named = [name for name in reward.parameters if spelling(name, columns)]
-    return list(dict.fromkeys([*named, *(columns if reward.takes_any else ())]))

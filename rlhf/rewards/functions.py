@@ -13,11 +13,10 @@ from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode
 from rlhf.plugins.pool import Pool
 from rlhf.rewards.code.grader import require_gradable
-from rlhf.rewards.context import columns_for
 from rlhf.rewards.conventions.base import Arguments, Reward
-from rlhf.rewards.conventions.built_in import BUILT_IN
-from rlhf.rewards.conventions.loading import FORMS
+from rlhf.rewards.conventions.loading import BUILT_IN
 from rlhf.rewards.graders import grader_for
+from rlhf.rewards.sources import columns_for
 
 _RESERVED = ("mean", "failed", "outages", "model", "length_penalty")  # other names under reward/
 
@@ -149,12 +148,8 @@ def _check_arguments(function: Function, data: Sequence[Prompts]) -> None:
         for name in reward.required:
             if name in supplied or name in columns_for(reward, list(prompts.columns)):
                 continue
-            cure = f"Set reward.kwargs.{name}"
-            if reward.takes_columns:
-                first = next(iter(prompts.sources.values()), "")
-                cure += f", or add such a column. The other columns at {first} are: {listed(prompts.columns)}"
-            elif entry not in BUILT_IN:
-                cure += f", or use one of these forms:\n{FORMS}"
+            cure = f"Set reward.kwargs.{name}, or take only what it is given: {listed(reward.given)}"
+            cure += f", and the data's columns: {listed(prompts.columns)}" if reward.takes_columns else ""
             raise UserError(f"reward.fn: {entry}: nothing supplies its parameter {name!r}. {cure}")
         unanswered = [where for name, where in prompts.unanswered.items() if not sources or name in sources]
         if entry in BUILT_IN and "ground_truth" in reward.required and unanswered:

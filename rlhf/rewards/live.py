@@ -8,8 +8,8 @@ from rlhf.config.reward import RewardSettings
 from rlhf.episode import Episode
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure
-from rlhf.rewards.context import Context, columns_for
-from rlhf.rewards.sources import load_entry
+from rlhf.rewards.context import Context
+from rlhf.rewards.sources import columns_for, load_entry
 
 
 class LiveRewards:
@@ -26,7 +26,7 @@ class LiveRewards:
         for at, plugin in self._plugins.items():
             reward = plugin.description
             columns = columns_for(reward, list(episode.prompt.columns or ()))
-            arguments = context.arguments(reward, [episode], columns)
+            arguments = reward.question([episode], context, columns)
             arguments |= reward.taken({"environments": [environment]} | self._kwargs[at])
             request = partial(call, plugin.call, (arguments, 1))
             for _ in range(2):  # the episode is blamed only for a failure that repeats

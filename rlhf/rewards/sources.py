@@ -6,20 +6,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from models.errors import UserError
 from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
 from rlhf.config.reward import RewardSettings, is_url
-from rlhf.plugins.loading import folder_of, users_traceback
-from rlhf.plugins.outages import Outage
+from rlhf.data.columns import spelling
+from rlhf.plugins.loading import folder_of
 from rlhf.plugins.pool import Pool
-from rlhf.plugins.runner import Failure, Plugin, Source
-from rlhf.rewards.conventions.base import Outcome
-from rlhf.rewards.conventions.built_in import BUILT_IN, JUDGE, BuiltIn
-from rlhf.rewards.conventions.loading import load_function, plugin_of
-from rlhf.rewards.conventions.openrlhf import OpenRlhf
+from rlhf.plugins.runner import Plugin, Source
+from rlhf.rewards.conventions.base import Reward
+from rlhf.rewards.conventions.loading import BUILT_IN, JUDGE, load_function, plugin_of
+from rlhf.rewards.conventions.verl import BuiltIn
 from rlhf.sandbox.plugins import with_sandbox
 
 _NO_LIMIT_S = 3 * 86_400
@@ -43,7 +41,7 @@ def start_pools(
         members[folder or shared].append(at)
     sources = [_source(entry, settings, settings.headers_for(at), debug) for at, entry in enumerate(entries)]
     size = 1 if debug else settings.processes or min(len(os.sched_getaffinity(0)), 8)
-    places = {}
+    places: dict[int, tuple[Pool, int]] = {}
     for own in members.values():
         try:
             pool = Pool(
@@ -57,14 +55,15 @@ def start_pools(
 
 
 def load_entry(entry: Entry) -> Plugin:
-    if not isinstance(entry, PythonObject):
-        return load_function(entry)
-    try:
-        return plugin_of(entry.value, entry.name)
-    except UserError as error:
-        raise UserError(f"{entry}: {error}") from None
-    except Exception as error:
-        raise UserError(f"{entry}: it fails in its own process:\n{users_traceback(error)}") from None
+    return plugin_of(entry.value, entry.name) if isinstance(entry, PythonObject) else load_function(entry)
+
+
+def columns_for(reward: Reward, columns: Sequence[str]) -> list[str]:
+    """The data's columns that a function is given, spelled as its parameters are."""
+    if not reward.takes_columns:
+        return []
+    named = [name for name in reward.parameters if spelling(name, columns)]
+    return list(dict.fromkeys([*named, *(columns if reward.takes_any else ())]))
 
 
 def _folder(entry: Entry) -> Path | None:
@@ -75,30 +74,16 @@ def _folder(entry: Entry) -> Path | None:
 
 
 def _source(entry: Entry, settings: RewardSettings, headers: dict[str, str], debug: bool) -> Source:
-    if not is_server(name := str(entry)):
-        is_unlimited = debug or name == "code"  # which waits for its turn, and keeps the sandbox's limits
-        limit = (
-            _NO_LIMIT_S if is_unlimited else settings.timeout_s,
-            f"reward.timeout_s={settings.timeout_s:g}",
-        )
-        ours = [BUILT_IN[name].partition(":")[0]] if name in BUILT_IN else []
-        load = partial(load_entry if isinstance(entry, PythonObject) else load_function, entry)
-        return with_sandbox(Source(load, *limit, imports=ours), is_needed=name == "code")
-    from rlhf.rewards.judge import Judge
-    from rlhf.rewards.remote import Server
+    if is_server(name := str(entry)):
+        from rlhf.rewards.judge import Judge  # httpx would slow every function's process down
+        from rlhf.rewards.remote import Server
 
-    server = Judge(settings, headers) if name == JUDGE else Server(name, settings, headers)
-    server.check()
-    # A server keeps `reward.timeout_s` and `reward.retry_s` itself.
-    return Source(partial(_load_server, server, name == JUDGE), _NO_LIMIT_S, "three days")
-
-
-def _load_server(server: Any, is_judge: bool) -> Plugin:
-    plugin = plugin_of(server, JUDGE, [BuiltIn]) if is_judge else plugin_of(server, "url", [OpenRlhf])
-
-    async def call(question: Any) -> Outcome:
-        if isinstance(outcome := await plugin.call(question), Failure):  # a reply of the wrong form
-            raise Outage(f"{server}: {outcome.text}")
-        return outcome
-
-    return Plugin(call, True, plugin.description)
+        server = Judge(settings, headers) if name == JUDGE else Server(name, settings, headers)
+        server.check()
+        load = partial(plugin_of, server, *((JUDGE, [BuiltIn]) if name == JUDGE else ("url",)))
+        return Source(load, _NO_LIMIT_S, "three days")  # it keeps `reward.timeout_s` for each request itself
+    is_unlimited = debug or name == "code"  # which waits for its turn, and keeps the sandbox's limits
+    limit = _NO_LIMIT_S if is_unlimited else settings.timeout_s, f"reward.timeout_s={settings.timeout_s:g}"
+    ours = [BUILT_IN[name].partition(":")[0]] if name in BUILT_IN else []
+    load = partial(load_entry, entry) if isinstance(entry, PythonObject) else partial(load_function, entry)
+    return with_sandbox(Source(load, *limit, imports=ours), is_needed=name == "code")

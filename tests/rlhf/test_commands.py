@@ -49,17 +49,17 @@ def test_a_reward_that_always_fails_is_found_before_any_worker_starts(rlhf, comm
     assert not (tmp_path / "run").exists()
 
 
-def test_score_grades_handwritten_rows_in_this_process_without_a_model(rlhf, tmp_path):
+def test_score_grades_handwritten_rows_without_a_model(rlhf, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os\ndef compute_score(solution_str):\n"
-        "    return {'score': len(solution_str), 'pid': os.getpid() % 1000}\n"
+        "    return {'score': len(solution_str), 'group': os.getpgrp() % 1000}\n"
     )
     (tmp_path / "answers.csv").write_text(
         "Prompt,Answer,Response\n6x7?,42,#### 42\n6x7?,42,[red]é \x1b[2J\n6x7?,42,\n"
     )
     output = rlhf("score", "answers.csv", "reward.fn=[gsm8k,mine.py]", "reward.weights=[10,1]")
-    pid = os.getpid() % 1000
-    assert f"line 2: reward 17  gsm8k 1  compute_score 7  compute_score/pid {pid}  '#### 42'" in output
+    group = os.getpgrp() % 1000  # that of the terminal, which a debugger must read
+    assert f"line 2: reward 17  gsm8k 1  compute_score 7  compute_score/group {group}  '#### 42'" in output
     assert "line 3: reward 11  gsm8k 0" in output
     assert "'[red]é \\x1b[2J'" in output
     assert "line 4: reward 0" in output

@@ -56,9 +56,21 @@ class Reward(ABC):
         """Those of the arguments that the function accepts."""
         return {name: each for name, each in arguments.items() if self.takes_any or name in self.parameters}
 
+    def question(self, episodes: Sequence[Episode], context: Context, columns: Sequence[str]) -> Arguments:
+        """All that the function takes of what its convention offers, and of these columns of the data."""
+        own = [
+            {x: context.column(each, x) for x in columns} | self.arguments(each, context) for each in episodes
+        ]
+        offered = {name: [each[name] for each in own] for name in own[0]} if self.batched else own[0]
+        return self.taken(offered | self.shared_arguments(context))
+
     @abstractmethod
-    def arguments(self, episodes: Sequence[Episode], context: Context) -> Arguments:
-        """What the convention offers for these episodes."""
+    def arguments(self, episode: Episode, context: Context) -> Arguments:
+        """What the convention offers for one episode. A batched function gets a list for each of these."""
+
+    def shared_arguments(self, context: Context) -> Arguments:
+        """What it offers once for the whole call."""
+        return {}
 
     @abstractmethod
     def call(self, function: Callable, arguments: Arguments, count: int) -> Outcome | Awaitable[Outcome]:

@@ -9,11 +9,18 @@ from models.errors import UserError
 from rlhf.plugins.loading import file_of, load
 from rlhf.plugins.runner import Plugin
 from rlhf.rewards.conventions.base import Reward
-from rlhf.rewards.conventions.built_in import BUILT_IN, JUDGE, BuiltIn
 from rlhf.rewards.conventions.openrlhf import OpenRlhf
 from rlhf.rewards.conventions.trl import Trl
-from rlhf.rewards.conventions.verl import BatchedVerl, Verl
+from rlhf.rewards.conventions.verl import BatchedVerl, BuiltIn, Verl
 
+BUILT_IN = {
+    "gsm8k": "rlhf.rewards.graders:gsm8k",
+    "math": "rlhf.rewards.math_grader:math",
+    "exact_match": "rlhf.rewards.graders:exact_match",
+    "regex": "rlhf.rewards.graders:regex",
+    "code": "rlhf.rewards.code.grader:code",
+}
+JUDGE = "judge"
 CONVENTIONS = (Trl, OpenRlhf, BatchedVerl, Verl)  # the first that a function's parameters suggest is taken
 FORMS = "\n".join(f"  {each.form}" for each in (Verl, BatchedVerl, Trl, OpenRlhf))
 _USUAL_NAMES = ("compute_score", "reward_func")  # verl's and OpenRLHF's

@@ -28,12 +28,9 @@ class OpenRlhf(Reward):
         first = [Parameter(each, Parameter.POSITIONAL_OR_KEYWORD) for each in cls.given]
         return super().of(name, [*first, *parameters[3:]])
 
-    def arguments(self, episodes: Sequence[Episode], context: Context) -> Arguments:
-        return {
-            "queries": [context.with_prompt(each) for each in episodes],
-            "prompts": [each.prompt.text for each in episodes],
-            "labels": ["" if each.prompt.answer is None else each.prompt.answer for each in episodes],
-        }
+    def arguments(self, episode: Episode, context: Context) -> Arguments:
+        label = "" if episode.prompt.answer is None else episode.prompt.answer
+        return {"queries": context.with_prompt(episode), "prompts": episode.prompt.text, "labels": label}
 
     def call(self, function: Callable, arguments: Arguments, count: int) -> Any:
         def read(value: Any) -> list[Grade]:

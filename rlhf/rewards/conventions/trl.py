@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -24,16 +24,18 @@ class Trl(Reward):
     def takes_environments(self) -> bool:
         return "environments" in self.parameters
 
-    def arguments(self, episodes: Sequence[Episode], context: Context) -> Arguments:
-        prompts, completions = zip(*map(_prompt_and_completion, episodes), strict=True)
-        steps_done = max(context.step - 1, 0)
-        return {
-            "prompts": list(prompts),
-            "completions": list(completions),
-            "completion_ids": [each.response_ids.tolist() for each in episodes],
-            "trainer_state": SimpleNamespace(global_step=steps_done, max_steps=context.steps),
-            **({"environments": _Elsewhere()} if context.has_environments else {}),
-        }
+    def arguments(self, episode: Episode, context: Context) -> Arguments:
+        prompt: Any = episode.prompt.messages or episode.prompt.text
+        completion = (
+            [{"role": "assistant", "content": episode.text}] if episode.prompt.messages else episode.text
+        )
+        if (messages := episode.messages) is not None:
+            prompt, completion = messages[: episode.prompt_messages], messages[episode.prompt_messages :]
+        return {"prompts": prompt, "completions": completion, "completion_ids": episode.response_ids.tolist()}
+
+    def shared_arguments(self, context: Context) -> Arguments:
+        state = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)  # steps done
+        return {"trainer_state": state} | ({"environments": _Elsewhere()} if context.has_environments else {})
 
     def call(self, function: Callable, arguments: Arguments, count: int) -> Any:
         logs: dict[str, Any] = {}
@@ -59,11 +61,3 @@ class _Elsewhere:
         raise TypeError("a reward function gets the environments only in a parameter named `environments`")
 
     __len__ = __getitem__
-
-
-def _prompt_and_completion(episode: Episode) -> tuple[Any, Any]:
-    if episode.messages is not None:
-        return episode.messages[: episode.prompt_messages], episode.messages[episode.prompt_messages :]
-    if episode.prompt.messages:
-        return episode.prompt.messages, [{"role": "assistant", "content": episode.text}]
-    return episode.prompt.text, episode.text

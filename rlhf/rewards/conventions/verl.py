@@ -1,8 +1,8 @@
-"""verl's `compute_score`, and its batched form."""
+"""verl's `compute_score`, its batched form, and the form of our own graders."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +21,7 @@ class Verl(Reward):
     batched = False
     can_include_prompt = True
 
-    def arguments(self, episodes: Sequence[Episode], context: Context) -> Arguments:
-        (episode,) = episodes
+    def arguments(self, episode: Episode, context: Context) -> Arguments:
         return {
             "data_source": episode.prompt.source,
             "solution_str": context.with_prompt(episode) if context.include_prompt else episode.text,
@@ -40,12 +39,26 @@ class BatchedVerl(Verl):
     given = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
     batched = True
 
-    def arguments(self, episodes: Sequence[Episode], context: Context) -> Arguments:
-        singles = [Verl.arguments(self, [episode], context) for episode in episodes]
-        return {f"{name}s": [each[name] for each in singles] for name in Verl.given}
+    def arguments(self, episode: Episode, context: Context) -> Arguments:
+        return {f"{name}s": value for name, value in super().arguments(episode, context).items()}
 
     def call(self, function: Callable, arguments: Arguments, count: int) -> Any:
         return outcome_of(function(**arguments), lambda value: [*map(grade_of, one_for_each(value, count))])
+
+
+class BuiltIn(Verl):
+    """A built-in grader or the judge. It reads the final answer alone, and may take what came before."""
+
+    can_include_prompt = False
+
+    def arguments(self, episode: Episode, context: Context) -> Arguments:
+        answer, before = episode.text, episode.prompt.messages or episode.prompt.text
+        if episode.messages is not None:  # a tool's result must not pass for the answer
+            replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
+            answer, before = episode.last_reply, episode.messages[: max(replies, default=None)]
+        elif self.name == "math" and episode.prompt.text.rstrip().endswith("<think>"):
+            answer = f"<think>{answer}"  # the template wrote it. If it is never closed, all is reasoning
+        return super().arguments(episode, context) | {"solution_str": answer, "prompt": before}
 
 
 def _extra_info(episode: Episode, context: Context) -> Any:

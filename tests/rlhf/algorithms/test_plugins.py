@@ -118,7 +118,7 @@ def test_a_loss_reaches_a_process_that_has_none_of_its_files(tmp_path):
     path = list(sys.path)
     update = batch_of([1], advantages=[2], mask=[1], sampler_logprobs=[-1])
     sent = cloudpickle.dumps(algorithm(loss=f"{folder}/mine.py:mine").policy_loss(update, 0.0))
-    assert sys.path == path
+    assert sys.path == [*path, str(folder)]  # where it hides no library
     shutil.rmtree(folder)
     worker = (
         "import pickle, sys, torch\n"

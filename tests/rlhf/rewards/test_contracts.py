@@ -209,7 +209,7 @@ def test_what_fits_no_contract_is_shown_the_forms(function):
         ("x = 1\n1 / 0", {}, '(?s)plugin.py", line 2.*ZeroDivisionError'),
         ("def f(:", {}, "SyntaxError"),
         ("import os; os._exit(3)", {}, "reward.fn: .*status 3"),
-        ("def f(completions, solution): ...", {}, "parameter 'solution'.*columns .*: answer"),
+        ("def f(completions, solution): ...", {}, "parameter 'solution'.*columns: answer"),
         ("def f(solution_str, scale=1): ...", {"kwargs": {"scal": 2}}, "reward.kwargs.scal .*scale"),
     ],
 )
