@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models.errors import UserError
 from workers.prefixes import common_length
 
 type Ids = Sequence[int] | np.ndarray
@@ -65,12 +66,18 @@ class Batch:
 
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
+        """Several batches as one, with the columns of the first. Their prompts stay apart."""
         first = batches[0]
         if len(batches) == 1:
             return first
         offsets = np.cumsum([0, *(len(batch.prompt_lengths) for batch in batches)])
 
         def joined(tables: list[Columns]) -> Columns:
+            for index, table in enumerate(tables):
+                if missing := sorted(tables[0].keys() - table.keys()):
+                    raise UserError(
+                        f"Batch.concatenate: batch {index} lacks the first one's {', '.join(missing)}"
+                    )
             return {name: torch.cat([table[name] for table in tables]) for name in tables[0]}
 
         return Batch(

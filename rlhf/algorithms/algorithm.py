@@ -22,6 +22,10 @@ _NEEDS = {  # for each role: the batch's column, the role, and its output that f
 }
 
 
+def _has_replays(batch: Batch) -> bool:
+    return "replayed" in batch and bool(batch["replayed"].any())
+
+
 @dataclass(frozen=True)
 class Algorithm:
     """The arithmetic of a step: which model outputs it needs, its advantages, and its updates' losses."""
@@ -53,9 +57,8 @@ class Algorithm:
         roles = [role for role in settings.roles if role != "actor"] + ["teacher"] * self.has_teacher
         # With one update the old policy is the current one, so the training pass gives its log-probs.
         one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
-        for_kl = (
-            self.cuts_the_tail and settings.kl_coef and (settings.kl_in == "reward" or settings.kl_target)
-        )
+        measures_kl = settings.kl_coef and (settings.kl_in == "reward" or settings.kl_target)
+        for_kl = measures_kl and not self._sampled_the_policy(batch)
         if for_kl or not (one_update and self._trains_actor(step)):
             roles.append("actor")
         return [_NEEDS[role] for role in roles]
@@ -78,11 +81,16 @@ class Algorithm:
         if not self._trains_actor(step):
             gap = batch["old_logprobs"] - batch["sampler_logprobs"]
             gap = gap[batch["mask"]] if "after" in batch else gap
-            metrics[self._gap_name] = gap.abs().mean().item()
+            metrics[self._gap_name(batch)] = gap.abs().mean().item()
         return metrics
 
-    @property
-    def _gap_name(self) -> str:
+    def _sampled_the_policy(self, batch: Batch) -> bool:
+        """Whether the sampler's log-probs can stand for the policy's in a KL."""
+        return not self.cuts_the_tail and not _has_replays(batch)
+
+    def _gap_name(self, batch: Batch) -> str:
+        if _has_replays(batch):
+            return "rollout/replay_gap"
         return "rollout/truncation_gap" if self.cuts_the_tail else "rollout/logprob_gap"
 
     def _trains_actor(self, step: int) -> bool:
@@ -119,7 +127,7 @@ class Algorithm:
             )
         else:
             surrogate = SURROGATES[self.settings.loss]
-        return batch, PolicyLoss(surrogate, self.settings, kl_coef, tokens, self._gap_name)
+        return batch, PolicyLoss(surrogate, self.settings, kl_coef, tokens, self._gap_name(update))
 
     def as_trained(self, batch: Batch) -> Batch:
         """The batch with the advantages that the loss uses, for the samples that are written out."""
@@ -166,7 +174,7 @@ class Algorithm:
         kl = ragged.zeros(len(batch.response_ids))
         columns = (
             kl,
-            batch["old_logprobs" if self.cuts_the_tail else "sampler_logprobs"],
+            batch["sampler_logprobs" if self._sampled_the_policy(batch) else "old_logprobs"],
             batch["ref_logprobs"],
         )
         for piece, sampler, reference in zip(*(each.split(ragged.PIECE) for each in columns), strict=True):

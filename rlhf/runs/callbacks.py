@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,8 +17,10 @@ from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
 from rlhf.config.schemas import BaseConfig
 from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
 from rlhf.plugins.loading import load_here, users_traceback
 from rlhf.runs.step import Step
+from rlhf.runs.stored_batch import prompts_of, restored_batch, stored_batch
 from workers.batch import Batch, Columns
 
 _HOOKS = {  # with their parameters
@@ -28,7 +31,7 @@ _HOOKS = {  # with their parameters
     "load_state_dict": ("state",),
 }
 _OF_ROLLOUTS = ("keep_prompt", "on_batch")
-_EARLIER_MASK = "earlier_mask"  # an agent's, or that of an earlier callback
+_STORED_BATCH = "rlhf.Batch"  # in a state, the only key of a dict that stands for one
 _MADE_LATER = (
     *("values", "ref_logprobs", "old_logprobs", "teacher_logprobs"),
     *("token_rewards", "advantages", "returns", "weight"),
@@ -72,20 +75,23 @@ class Callbacks:
         return any(map(self.keeps, prompts))
 
     def on_batch(self, step: Step, batch: Batch) -> Batch:
-        """The batch as the callbacks leave it. They are not called for one that is empty from the start."""
-        for name, hook in self._having("on_batch") if len(batch) else ():
+        """The batch as the callbacks leave it, with the column `replayed` for the responses that they add."""
+        if not len(batch) or not any(self._having("on_batch")):
+            return batch
+        fresh = set(batch.episodes)
+        for name, hook in self._having("on_batch"):
             label, could_train = f"{name}.on_batch", _trains_anything(batch)
-            if "mask" in batch:  # the copy follows the responses through any `select`
-                batch = batch.with_per_token(**{_EARLIER_MASK: batch["mask"].clone()})
+            masks = _masks(batch)
             with _viewing(step, name, label) as view:
-                changed = hook(view, _prompts(batch), batch)
-            batch = _checked(batch if changed is None else changed, batch, label)
+                changed = hook(view, prompts_of(batch), batch)
+            batch = _narrowed(_checked(batch if changed is None else changed, batch, label), masks)
             if could_train and not _trains_anything(batch):
                 console.warn(
                     f"step {step.number} trains nothing: after {label}, every reward is NaN or infinite, "
                     "or no token is left"
                 )
-        return batch
+        replayed = [each not in fresh for each in batch.episodes] or [False] * len(batch)
+        return batch.with_per_response(replayed=torch.tensor(replayed, dtype=torch.bool))
 
     def on_step_end(self, step: Step) -> None:
         for name, hook in self._having("on_step_end"):
@@ -99,7 +105,7 @@ class Callbacks:
     def restore(self, states: dict[str, str]) -> None:
         """A callback that is not among these goes back to how it began."""
         for name, load in self._having("load_state_dict"):
-            load(json.loads(states.get(name, self._first_states[name])))
+            load(json.loads(states.get(name, self._first_states[name]), object_hook=_with_batches))
 
     def _having(self, hook: str) -> Iterator[tuple[str, Callable[..., Any]]]:
         return ((name, hooks[hook]) for name, hooks in self._hooks.items() if hook in hooks)
@@ -126,9 +132,21 @@ def _naming_errors(label: str, kind: type[Exception]) -> Iterator[None]:
         raise kind(f"{label} raised:\n{users_traceback(error)}") from error
 
 
-def _prompts(batch: Batch) -> list[Prompt]:
-    rows = {group: x.prompt for group, x in zip(batch.group.tolist(), batch.episodes, strict=False) if x}
-    return [rows.get(group) or Prompt(ids.tolist(), "") for group, ids in enumerate(batch.prompts())]
+def _masks(batch: Batch) -> dict[Episode, Tensor]:
+    """A copy of each episode's mask, which is an agent's or an earlier callback's."""
+    masks = batch.split(batch["mask"].clone()) if "mask" in batch else ()
+    return {each: mask for each, mask in zip(batch.episodes, masks, strict=False) if each}
+
+
+def _narrowed(batch: Batch, masks: dict[Episode, Tensor]) -> Batch:
+    """The batch without the tokens that these earlier masks leave out, or that the policy has not sampled."""
+    if not masks:
+        return batch
+    mask = batch["mask"] & batch["sampled"] if "sampled" in batch else batch["mask"].clone()
+    for episode, own in zip(batch.episodes, batch.split(mask), strict=False):
+        if episode in masks and len(own) == len(masks[episode]):
+            own &= masks[episode]
+    return batch.with_per_token(mask=mask)
 
 
 def _trains_anything(batch: Batch) -> bool:
@@ -137,7 +155,7 @@ def _trains_anything(batch: Batch) -> bool:
 
 
 def _checked(changed: Any, given: Batch, label: str) -> Batch:
-    """What a callback has made of a batch, with its mask narrowed to the one that it was given."""
+    """What a callback has made of a batch, if that can be trained on."""
     if not isinstance(changed, Batch):
         raise UserError(f"{label} must return None or a Batch, not a {type(changed).__name__}")
     for column in filter(changed.__contains__, _MADE_LATER):
@@ -146,8 +164,6 @@ def _checked(changed: Any, given: Batch, label: str) -> Batch:
         raise UserError(f"{label}: the column {column} is there both for each token and for each response")
     masks = {"mask": torch.ones(0, dtype=torch.bool)} if "mask" in changed else {}
     per_token = _like(changed.per_token, masks | given.per_token, len(changed.response_ids), "token", label)
-    if _EARLIER_MASK in per_token:
-        per_token["mask"] = per_token["mask"] & per_token.pop(_EARLIER_MASK)
     per_response = _like(changed.per_response, given.per_response, len(changed), "response", label)
     return replace(changed, per_token=per_token, per_response=per_response)
 
@@ -199,15 +215,31 @@ def _hooks_of(entry: Entry, config: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _as_json(state: Any, name: str) -> str:
+    batches: deque[Batch] = deque()
+
+    def stored(value: Any) -> dict[str, str]:
+        if not isinstance(value, Batch):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        batches.append(value)
+        return {_STORED_BATCH: stored_batch(value)}
+
     try:
-        text = json.dumps(state)
-        if (again := json.loads(text)) != state and repr(again) != repr(state):  # NaN equals nothing
+        text = json.dumps(state, default=stored)
+        again = json.loads(
+            text, object_hook=lambda each: batches.popleft() if _STORED_BATCH in each else each
+        )
+        if again != state and repr(again) != repr(state):  # NaN equals nothing
             raise ValueError("it would come back changed")
     except (TypeError, ValueError) as error:
         raise UserError(
-            f"{name}.state_dict must return numbers, texts, lists and dicts with texts as keys: {error}"
+            f"{name}.state_dict must return numbers, texts, batches, lists and dicts "
+            f"with texts as keys: {error}"
         ) from None
     return text
+
+
+def _with_batches(stored: dict[str, Any]) -> Any:
+    return restored_batch(stored[_STORED_BATCH]) if _STORED_BATCH in stored else stored
 
 
 def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

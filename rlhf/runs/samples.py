@@ -23,7 +23,7 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
     rows, stop, prompts = [], 0, batch.prompts()
     for index, episode in enumerate(batch.episodes[:count]):
         start, stop = stop, stop + int(batch.response_lengths[index])
-        if episode is None:  # the user has made this response
+        if episode is None or ("replayed" in batch and batch["replayed"][index]):  # not sampled in this step
             continue
         prompt_ids, ids = prompts[int(batch.group[index])].tolist(), batch.response_ids[start:stop].tolist()
         reward, is_agents = float(batch["raw_reward"][index]), episode.messages is not None

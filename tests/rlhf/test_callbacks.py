@@ -1,39 +1,48 @@
 """Callbacks, a script's own objects, and the examples that use them."""
 
 import json
+import math
+import shutil
 import signal
 from dataclasses import replace
 from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pytest
 import torch
 
 import rlhf
+from rlhf.agents.tree import episode_of
 from rlhf.cli import main
 from rlhf.config.loading import as_written
 from rlhf.config.objects import with_objects
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
 from rlhf.job import Job
+from rlhf.rollout.batching import batch_of
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.step import Progress, Step
 from tests.cluster import ROOT
+from tests.episodes import group_of, turn_of
+from tests.rlhf.algorithms import cases
 from tests.runs import assert_same_steps, assert_same_weights, metrics
 from tests.tiny import read_jsonl
 
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.parametrize("name", ["curriculum", "high_entropy", "early_stopping"])
+@pytest.mark.parametrize("name", ["curriculum", "high_entropy", "early_stopping", "replay_buffer"])
 def test_an_example_is_short(name):
     assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 40
 
 
 @pytest.mark.slow
-def test_a_curriculum_drops_solved_prompts_and_resumes_with_them(cluster, task, tmp_path):
-    keys = [*task, f"run.callbacks={EXAMPLES}/curriculum.py:DropSolved", "user.solved_at=0.3"]
+def test_a_curriculum_and_a_replay_buffer_work_and_resume(cluster, task, tmp_path):
+    callbacks = f"[{EXAMPLES}/curriculum.py:DropSolved,{EXAMPLES}/replay_buffer.py:ReplayBuffer]"
+    keys = [*task, f"run.callbacks={callbacks}", "user.solved_at=0.3", "user.capacity=5", "user.replayed=1"]
+    keys += ["run.save_every=3", "run.keep=20"]
     keys += [
         f"algorithm.loss={EXAMPLES}/high_entropy.py:loss",
         "user.share=0.5",
@@ -53,8 +62,12 @@ def test_a_curriculum_drops_solved_prompts_and_resumes_with_them(cluster, task, 
         solved |= {group[0]["prompt"] for group in groups if min(each["reward"] for each in group) >= 0.3}
         assert len(solved) == row["curriculum/solved"]
 
-    for steps in 3, 60:
-        cluster.run("train", *keys, f"run.dir={broken}", f"run.steps={steps}")
+    assert [row["replay/groups"] for row in rows[:3]] == [0, 1, 1] and rows[-1]["rollout/replay_gap"] > 1e-3
+
+    shutil.copytree(whole / "checkpoints/step_3", broken / "checkpoints/step_3")
+    shutil.copytree(whole / "samples", broken / "samples")
+    shutil.copy(whole / "metrics.jsonl", broken)
+    assert "after step 3" in cluster.run("train", *keys, f"run.dir={broken}", "run.steps=60")
     assert_same_steps(broken, whole, len(rows), fresh=False)
 
 
@@ -254,7 +267,56 @@ def test_an_agents_mask_and_every_callbacks_all_apply():
         fill,
     )
     assert batch.response_ids[batch["mask"]].tolist() == [9, 10, 5]
-    assert list(batch.per_token) == ["mask"]
+
+
+class Replay:
+    """It brings back the latest batch."""
+
+    def __init__(self):
+        self.old = []
+
+    def on_batch(self, step, prompts, batch):
+        old, self.old = self.old, [batch]
+        return rlhf.Batch.concatenate([batch, *old])
+
+    def state_dict(self):
+        return {"old": self.old}
+
+    def load_state_dict(self, state):
+        self.old = state["old"]
+
+
+def test_a_replayed_episode_keeps_its_row_and_its_mask_and_is_weighted_as_stale():
+    def agents(level, *episodes):
+        prompt = Prompt([6], f"level {level}", columns={"level": level})
+        batch = batch_of([group_of(*(episode_of(prompt, turns) for turns in episodes))])
+        return batch.with_per_response(reward=torch.tensor([1.0, 0.0]))
+
+    stale = turn_of([6], [7], sampler_logprobs=np.float32([-1])), turn_of([6, 7, 8], [9])
+    shown = []
+    last = SimpleNamespace(on_batch=lambda step, prompts, batch: shown.extend(prompts))
+    earlier, resumed = callbacks_of(Replay), callbacks_of(Replay, last)
+    earlier.on_batch(Step(Progress()), agents(1, stale, [turn_of([6], [10])]))
+    resumed.restore(dict(earlier.states()))
+    batch = resumed.on_batch(Step(Progress(1)), agents(2, [turn_of([6], [11])], [turn_of([6], [12])]))
+    assert [each.columns for each in shown] == [{"level": 2}, {"level": 1}]
+    assert batch["replayed"].tolist() == [False, False, True, True]
+    assert batch.response_ids[batch["mask"]].tolist() == [11, 12, 7, 9, 10]
+
+    # The KL is the present policy's: 0.5 for each token, where the sampler's log-probs would give others.
+    ours = cases.algorithm("rloo", kl_coef=1, sampler_cap=5)
+    assert [column for column, _, _ in ours.needs(batch, 2)] == ["ref_logprobs", "old_logprobs"]
+    batch = batch.with_per_token(old_logprobs=torch.full([6], -0.5), ref_logprobs=torch.full([6], -1.0))
+    batch = ours.with_advantages(batch, 1.0)
+    cases.assert_close(batch["advantages"], [1, -1, 0.5, 0, 0.5, -0.5])
+    gradient = cases.run(ours.policy_loss(batch.select([2]), 0.0), logprobs=[-0.5] * 3)["logprobs"]
+    cases.assert_close(gradient, [-0.25 * math.exp(0.5), 0, -0.25 * math.exp(-0.5)])
+
+
+def test_batches_with_other_columns_are_not_joined():
+    batch = rlhf.Batch.of([[0]], [[5]], [0])
+    with pytest.raises(rlhf.UserError, match="level"):
+        rlhf.Batch.concatenate([batch.with_per_response(level=torch.ones(1)), batch])
 
 
 @pytest.mark.parametrize(
