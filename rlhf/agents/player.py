@@ -2,10 +2,11 @@
 
 import asyncio
 import inspect
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from models.errors import UserError
@@ -17,7 +18,7 @@ from rlhf.agents.environments.loading import Environments
 from rlhf.agents.episodes import FailedEpisode, Setup, StateLost, Task
 from rlhf.agents.loop import Loop
 from rlhf.agents.script import Script
-from rlhf.agents.timeouts import Timeout, awaited, exit_when_blocked, has_stuck_threads
+from rlhf.agents.timeouts import Timeout, awaited, exit_when_blocked
 from rlhf.agents.tools.base import ToolContext
 from rlhf.agents.tools.loading import Toolbox
 from rlhf.agents.tree import episode_of
@@ -28,7 +29,7 @@ from rlhf.episode import Episode
 from rlhf.grade import BadReturn, Grade, grade_of
 from rlhf.plugins.loading import load
 from rlhf.plugins.outages import Unavailable, host, outage_in
-from rlhf.plugins.runner import Failure, Plugin, retire
+from rlhf.plugins.runner import Failure, Plugin
 from rlhf.rewards.context import Context
 from rlhf.rewards.live import LiveRewards
 from rlhf.secrets import learn, redacted
@@ -43,7 +44,7 @@ def load_player(setup: Setup) -> Plugin:
     # A tool may quote a credential, which would reach the run's files as tokens.
     learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
     player = Player(setup)
-    exit_when_blocked(setup.settings.timeout_s, _waits_for_model)
+    exit_when_blocked(setup.settings.timeout_s, is_excused=_waits_for_model)
     return Plugin(player.play, True, setup.mcp_tools)
 
 
@@ -69,36 +70,28 @@ class Player:
         self._loop = asyncio.get_event_loop()
 
     async def play(self, task: Task) -> Episode | Failure:
-        """An episode is blamed only for a failure that repeats."""
+        """Play an episode. One on which the user's code fails is played again, and blamed if that repeats."""
         outcome = await self._despite_outages(task)
-        if isinstance(outcome, Failure) and not outcome.outage:
-            outcome = await self._despite_outages(task)
-        if has_stuck_threads():
-            retire()
-        return outcome
+        is_blamed = isinstance(outcome, Failure) and not outcome.outage
+        return await self._despite_outages(task) if is_blamed else outcome
 
     async def _despite_outages(self, task: Task) -> Episode | Failure:
-        async def attempt_again() -> Episode | Failure:
-            try:
-                return await self._attempt(task)
-            except StateLost as error:
-                raise Unavailable(redacted(str(error))) from None
-
-        try:
+        with suppress(Unavailable):  # the first attempt neither waits for a pause nor ends others' outage
             return await self._attempt(task)
-        except StateLost:  # the budget for waiting begins only now, however long the episode has run
-            retry_s = 0 if task.scripted else self._setup.reward.retry_s
-            return await host("episodes").ask(attempt_again, retry_s)
+        retry_s = 0 if task.scripted else self._setup.reward.retry_s
+        return await host("episodes").ask(partial(self._attempt, task), retry_s)
 
     async def _attempt(self, task: Task) -> Episode | Failure:
+        """Raises `Unavailable` if an outage calls for another attempt."""
         sample = Script(self._renderer, task.prompt) if task.scripted else Caller(task.number).send
         chat = Chat(self._renderer, self._setup, task, sample, self._endpoint)
         row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
         _current.set(chat)
         try:
-            return await (self._own_loop if self._function else self._our_loop)(task, chat, row)
-        except StateLost:
-            raise
+            play = self._play_users_loop if self._function else self._play_built_in_loop
+            return await play(task, chat, row)
+        except StateLost as error:
+            raise Unavailable(redacted(str(error))) from None
         except (UserError, BadReturn, EpisodeOver, TimeoutError) as error:
             failure = Failure(str(error), timed_out=isinstance(error, TimeoutError))
         except Exception as error:
@@ -120,13 +113,13 @@ class Player:
             return
         turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
         while not (await asyncio.wait([turn], timeout=_BLOCKED_S))[0]:
-            if _chat_of(asyncio.current_task(self._loop)) is chat:
+            if (running := asyncio.current_task(self._loop)) and running.get_context().get(_current) is chat:
                 raise UserError(
                     "under rollout.segments an `async def` must not use a blocking client. Use "
                     "openai.AsyncOpenAI, or make the agent a plain `def`"
                 )
 
-    async def _own_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
+    async def _play_users_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
         assert self._function
         seen = 0
 
@@ -147,7 +140,7 @@ class Player:
         grade = None if value is None else grade_of(value)
         return _episode(task, chat, None, grade=grade, is_final=grade is not None)
 
-    async def _our_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
+    async def _play_built_in_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
         timeout = Timeout(self._setup.settings.timeout_s)
         async with AsyncExitStack() as cleanup:
             environment = Environment(None, timeout)
@@ -182,14 +175,10 @@ def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) 
     )
 
 
-def _waits_for_model(task: asyncio.Task | None) -> bool:
-    """As one does that calls the endpoint with a blocking client."""
-    chat = _chat_of(task)
+def _waits_for_model(task: asyncio.Task) -> bool:
+    """Whether the task's episode has a model call under way, as with a blocking client."""
+    chat = task.get_context().get(_current)
     return bool(chat and chat.waiting)
-
-
-def _chat_of(task: asyncio.Task | None) -> Chat | None:
-    return task.get_context().get(_current) if task else None
 
 
 def _loaded(key: str, entry: str, usual_name: str | None) -> Any:

@@ -6,15 +6,15 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
+
+from rlhf.plugins.runner import retire
 
 GRACE_S = 10  # beyond the limit, for code that blocks the event loop
 _TICK_S = 0.25
-_left_behind: WeakSet[threading.Thread] = WeakSet()  # whose results nobody waits for any longer
+_threads = ThreadPoolExecutor(1 << 20)  # so that no call waits for another's thread
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Timeout:
     seconds: float
     has_expired: bool = False  # on some call, which may therefore still be running
 
-    async def wait_for[Result](self, work: Awaitable[Result], restarts: Callable[[], bool] = bool) -> Result:
+    async def wait_for(self, work: Awaitable[Any], restarts: Callable[[], bool] = bool) -> Any:
         """The work's result, or a `TimeoutError`. The time starts anew whenever `restarts()` is true."""
         task = asyncio.ensure_future(_with_plain_errors(work))
         tick_s, used_s = min(self.seconds / 10, _TICK_S), 0.0
@@ -66,7 +66,7 @@ def exit_when_blocked(limit_s: float, is_excused: Callable[[asyncio.Task], bool]
     threading.Thread(target=watch, daemon=True).start()
 
 
-async def _with_plain_errors[Result](work: Awaitable[Result]) -> Result:
+async def _with_plain_errors(work: Awaitable[Any]) -> Any:
     try:
         return await work
     except (SystemExit, KeyboardInterrupt) as error:  # out of a task, these would stop the loop
@@ -74,30 +74,19 @@ async def _with_plain_errors[Result](work: Awaitable[Result]) -> Result:
 
 
 async def awaited(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """The function's result. A plain one runs in a thread of its own, which is left behind if it hangs."""
+    """The function's result. A plain one runs in a thread."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **options)
-    future: Future = Future()
-    future.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def run() -> Any:
         try:
-            future.set_result(function(*arguments, **options))
+            return function(*arguments, **options)
         except StopIteration as error:  # which no future can hold
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            with suppress(Exception):
-                future.set_exception(error)
+            raise RuntimeError(repr(error)) from error
 
-    (thread := threading.Thread(target=run, daemon=True)).start()
     try:
-        result = await asyncio.wrap_future(future)
+        result = await asyncio.wrap_future(_threads.submit(run))
     except asyncio.CancelledError:
-        _left_behind.add(thread)
+        retire()  # only the end of the process stops the thread
         raise
     return await result if inspect.isawaitable(result) else result
-
-
-def has_stuck_threads() -> bool:
-    """Whether a plain function that ran out of time is still running. Only the process's end stops it."""
-    return any(thread.is_alive() for thread in _left_behind)

@@ -1,12 +1,11 @@
 """What an environment is to the built-in loop."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.agents.episodes import StateLost
-from rlhf.agents.timeouts import Timeout
+from rlhf.agents.timeouts import Timeout, awaited
 from rlhf.agents.tools.base import Tool
 from rlhf.plugins.outages import outage_in
 
@@ -34,8 +33,7 @@ class Environment:
         return sum(self.rewards) if self.rewards else None
 
     async def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        with noticing_outages():
-            return await self.timeout.call(method, *arguments)
+        return await self.timeout.wait_for(noticing_outages(awaited(method, *arguments)))
 
 
 class InvalidAction(Exception):
@@ -47,11 +45,10 @@ class InvalidAction(Exception):
         super().__init__(f"that is no action: {'; '.join(faults)}")
 
 
-@contextmanager
-def noticing_outages() -> Iterator[None]:
-    """An environment that cannot reach its server may have lost its state there."""
+async def noticing_outages(call: Awaitable[Any]) -> Any:
+    """The call's result. An environment that cannot reach its server may have lost its state there."""
     try:
-        yield
+        return await call
     except BrokenPipeError:  # of a program that it has started, which may be the model's
         raise
     except Exception as error:

@@ -15,11 +15,11 @@ from rlhf.agents.tools.functions import function_tool, schema_of
 def has_trls_form(instance: Any, first: Any) -> bool:
     """Whether `reset` has returned text or nothing, and any `step` has the schema of a tool."""
     try:
-        return isinstance(first, str | None) and (
-            not hasattr(instance, "step") or bool(schema_of(instance.step))
-        )
+        if hasattr(instance, "step"):
+            schema_of(instance.step)
     except UserError:
         return False
+    return isinstance(first, str | None)
 
 
 def tools_of(instance: Any) -> list[Tool]:
@@ -33,8 +33,7 @@ def _method(instance: Any, name: str) -> Callable:
 
     @wraps(method)
     async def tool(**arguments: Any) -> Any:
-        with noticing_outages():
-            result = await awaited(method, **arguments)
+        result = await noticing_outages(awaited(method, **arguments))
         if name == "step" and (hasattr(result, "done") or (isinstance(result, tuple) and len(result) > 2)):
             raise UserError(
                 "agent.env: `step` returns a step's result, but was taken for a tool, as in TRL. To have "

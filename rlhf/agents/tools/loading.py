@@ -39,11 +39,7 @@ class Toolbox:
 def _tools_of(entry: str, setup: Setup) -> list[Tool]:
     if entry in SANDBOX_TOOLS:
         return [sandbox_tool(entry)]
-    if is_url(entry):
-        return mcp_tools({"url": {"url": entry}}, entry, setup)
-    if is_config(entry):
-        return _from_config(entry, setup)
-    return _from_python(entry)
+    return _from_config(entry, setup) if is_url(entry) or is_config(entry) else _from_python(entry)
 
 
 def _from_python(entry: str) -> list[Tool]:
@@ -60,14 +56,18 @@ def _from_python(entry: str) -> list[Tool]:
         routines = dict.fromkeys(filter(inspect.isroutine, members.values()))  # also those with a cache
         own = [each for each in routines if getattr(each, "__module__", None) == members["__name__"]]
         public = [each for each in own if not each.__name__.startswith("_")]
-        functions = list(filter(verl.decorated_tool, own)) or public
-    return [verl.decorated_tool(each) or function_tool(each) for each in functions]
+        functions = [each for each in own if hasattr(each, "verl_tool")] or public
+    return [getattr(each, "verl_tool", None) or function_tool(each) for each in functions]
 
 
 def _from_config(entry: str, setup: Setup) -> list[Tool]:
-    path = Path(entry).expanduser()
+    """The tools of MCP servers, for which a URL is short, or those of verl's tool config."""
     try:
-        config = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+        if is_url(entry):
+            config = {"servers": {"url": {"url": entry}}}
+        else:
+            parse = json.loads if entry.endswith(".json") else yaml.safe_load
+            config = parse(Path(entry).expanduser().read_bytes())
         if servers := config.get("mcpServers") or config.get("servers"):
             return mcp_tools(servers, entry, setup)
         return verl.configured_tools(config)

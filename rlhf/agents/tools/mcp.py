@@ -61,7 +61,11 @@ class McpServer:
             return await _call_alone(session, name, arguments, timeout)
         await session.connected()
         try:
-            return await _call(session, name, arguments, timeout)
+            try:
+                return await timeout.wait_for(session.call_tool(name, arguments))
+            except TimeoutError:  # it is the tool's only if the server still answers other requests
+                await session.list_tools(min(_PROBE_S, timeout.seconds))
+                raise
         except TransportFailure as failure:
             is_unsure = self.for_each_episode and failure.status not in _TURNED_AWAY
             if self.config.command or self.config.is_sse or failure.status in _FORGOTTEN or is_unsure:
@@ -77,15 +81,6 @@ async def _call_tool(server: McpServer, name: str, arguments: dict[str, Any], co
     if server.for_each_episode:
         server = await context.hold(server, lambda: aclosing(McpServer(server.config, for_each_episode=True)))
     return text_of_mcp_result(await server.call(name, arguments, context.timeout))
-
-
-async def _call(session: Session, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
-    """A timeout is the tool's only if the server still answers other requests."""
-    try:
-        return await timeout.wait_for(session.call_tool(name, arguments))
-    except TimeoutError:
-        await session.list_tools(min(_PROBE_S, timeout.seconds))
-        raise
 
 
 async def _call_alone(session: Session, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:

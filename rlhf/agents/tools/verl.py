@@ -19,8 +19,6 @@ from rlhf.data.columns import Row, find
 from rlhf.plugins.loading import load
 from rlhf.secrets import learn
 
-_MARK = "_verl_tool"  # on a decorated function: its name and its schema, where given
-
 
 class _Open(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -56,13 +54,17 @@ class BaseTool:
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Callable[..., Any]:
-    """verl's decorator, with or without arguments."""
+    """verl's decorator, with or without arguments. The function gets its tool as `verl_tool`."""
 
-    def mark(function: Any, name: str | None = name) -> Any:
-        setattr(function, _MARK, {"name": name, "schema": schema and _plain(schema)})
+    def decorate(function: Any, name: str | None = name) -> Any:
+        async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+            return _read(await context.timeout.call(function, **arguments), context)
+
+        function.verl_tool = tool = Tool(_plain(schema) if schema else schema_of(function), call)
+        tool.schema["function"]["name"] = name or tool.name
         return function
 
-    return mark(name, None) if callable(name) else mark
+    return decorate(name, None) if callable(name) else decorate
 
 
 def provide_imports() -> None:
@@ -77,19 +79,6 @@ def provide_imports() -> None:
         modules["verl.utils.rollout_trace"] = {"rollout_trace_op": lambda function: function}
     for name, members in modules.items():
         vars(sys.modules.setdefault(name, ModuleType(name))).update(members)
-
-
-def decorated_tool(function: Callable[..., Any]) -> Tool | None:
-    """The function as a tool, if it has verl's decorator."""
-    if not (given := getattr(function, _MARK, None)):
-        return None
-    schema = given["schema"] or schema_of(function)
-    schema["function"]["name"] = given["name"] or schema["function"]["name"]
-
-    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
-        return _read(await context.timeout.call(function, **arguments), context)
-
-    return Tool(schema, call)
 
 
 def configured_tools(config: dict[str, Any]) -> list[Tool]:
@@ -111,19 +100,16 @@ def _class_tool(entry: dict[str, Any]) -> Tool:
     except Exception as error:
         raise UserError(f"cannot make a {class_name} with a schema: {error!r}") from None
 
-    async def execute(arguments: dict[str, Any], context: ToolContext) -> Any:
+    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
         agent_data = await context.hold("agent_data", lambda: nullcontext(_agent_data(context)))
         options = find(agent_data.tools_kwargs, f"{schema['function']['name']}.create_kwargs", None)
         instance, _ = await tool.create(create_kwargs=options or {})
         try:
-            return await tool.execute(instance, arguments, agent_data=agent_data)
+            return _read(await tool.execute(instance, arguments, agent_data=agent_data), context)
         finally:
             await tool.release(instance)
 
-    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
-        return _read(await context.timeout.call(execute, arguments, context), context)
-
-    return Tool(schema, call)
+    return Tool(schema, lambda arguments, context: context.timeout.wait_for(call(arguments, context)))
 
 
 def selected_by(row: Row, tools: dict[str, Tool]) -> list[Tool]:
@@ -151,7 +137,7 @@ def _agent_data(context: ToolContext) -> SimpleNamespace:
 def _read(value: Any, context: ToolContext) -> str:
     """The text in what a tool has returned. Its reward, if it gives one, is noted in the context."""
     response, reward = (*value, None)[:2] if isinstance(value, tuple) else (value, None)
-    response = (response.text or "") if hasattr(response, "text") else response
+    response = (getattr(response, "text", None) or "") if hasattr(response, "text") else response
     text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
     if reward is not None:
         context.tool_rewards.append(float(reward))

@@ -105,12 +105,13 @@ class Late:
         Args:
             seconds: How long.
         """
-        self._thread = threading.current_thread()
+        self._has_ended = threading.Event()
         time.sleep(seconds)
         self.worked += seconds
+        self._has_ended.set()
 
     def get_reward(self):
-        self._thread.join()
+        self._has_ended.wait()
         return self.worked
 
 
