@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from copy import deepcopy
-from numbers import Integral
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import numpy as np
+from pydantic import BaseModel, Field, PositiveInt
 from transformers import PreTrainedTokenizerBase
 
 from models.files.vocabulary import beyond_embedding
@@ -110,7 +110,7 @@ class Chat:
         self, messages: Any, tools: Any, max_tokens: Any = None, stop: Any = None, template_kwargs: Any = None
     ) -> Call | None:
         """Sample a reply and record it. An episode at a limit gets `None`."""
-        stops, max_tokens = _stops(stop), _token_limit(max_tokens)
+        stops, max_tokens = _limits(stop, max_tokens)
         context = self._render(messages, tools, template_kwargs)
         while True:
             with self._lock:
@@ -195,21 +195,18 @@ def _counts_of(call: Call) -> dict[str, int]:
     return {"tool_calls": len(call.reply.get("tool_calls", ()))}
 
 
-def _stops(stop: Any) -> tuple[str, ...]:
-    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
-    if not isinstance(stops, list | tuple) or not all(isinstance(each, str) and each for each in stops):
-        raise ValueError(f"stop must be a text or a list of texts, none of them empty, not {stop!r:.80}")
-    if sum(map(len, stops)) > MAX_STOP_CHARACTERS:
+class _Limits(BaseModel):
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] | None
+    max_tokens: PositiveInt | None
+
+
+def _limits(stop: Any, max_tokens: Any) -> tuple[tuple[str, ...], int | None]:
+    """A call's stop strings and its most tokens, in plain types that can be sent on."""
+    stop = plain_json([stop] if isinstance(stop, str) else stop, "stop")
+    limits = _Limits(stop=stop, max_tokens=max_tokens)
+    if sum(map(len, limits.stop or ())) > MAX_STOP_CHARACTERS:
         raise ValueError(f"stop has more than {MAX_STOP_CHARACTERS:,} characters")
-    return tuple(each.encode().decode() for each in stops)  # a subclass of `str` could not be sent on
-
-
-def _token_limit(max_tokens: Any) -> int | None:
-    if max_tokens is None:
-        return None
-    if not isinstance(max_tokens, Integral) or int(max_tokens) < 1:
-        raise ValueError(f"max_tokens must be at least 1, not {max_tokens!r:.80}")
-    return int(max_tokens)
+    return limits.stop or (), limits.max_tokens
 
 
 def _variables(tools: Any, chat_template_kwargs: Any) -> dict[str, Any]:

@@ -215,10 +215,8 @@ class History:
         else:
             marked[place] = {"role": "assistant", "content": _MARK}
         text = self.render(marked, context.variables).text.partition(_MARK)[2]
-        if not calls:
-            return text
-        stops = (text.index(stop) for stop in self._renderer.format.stops if stop in text)
-        return text[min(stops, default=len(text)) :]  # the template's end of the call comes first
+        # The template's end of the call comes first.
+        return text.removeprefix(self._renderer.format.up_to_stop(text)) if calls else text
 
     def _between(self, turn: Turn, later: Call, place: int) -> np.ndarray:
         """The tokens between the turn's reply, which is at `place` in the later call, and that call's own."""

@@ -30,8 +30,6 @@ class Script:
             arguments = {name: _EXAMPLES.get(str(kind), "1") for name, kind in kinds.items()}
             call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
             text = (self._renderer.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
-            opened = self._renderer.decode(turn.context[:-4], turn.context[-4:]).rstrip().endswith("<think>")
-            text = f"</think>{text}" if opened and "</think>" not in text else text
         tokenizer, stop_ids = self._renderer.tokenizer, self._renderer.stop_ids
         end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])
         whole = self._renderer.encode_part(text) + end

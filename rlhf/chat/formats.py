@@ -12,8 +12,8 @@ from models.errors import UserError
 from rlhf.chat.arguments import typed
 from rlhf.chat.messages import REASONING, REASONING_TAGS, Message
 from rlhf.chat.plain import nested_deeper
+from rlhf.chat.replies import reply_text
 from rlhf.chat.template import ChatTemplate, Variables
-from workers.prefixes import common_length
 from workers.rollout.tool_parser import vllm_parser, vllm_parser_names
 
 type Schemas = list[dict[str, Any]]  # OpenAI's, one for each tool
@@ -29,64 +29,49 @@ def _tags(pattern: str) -> dict[str, Any]:
     return {"content": "xml-inline", "content_args": {"tag_pattern": pattern}, "transform": _NAMED_OUTSIDE}
 
 
-# name -> a tool call and the reasoning, as fields of transformers' `response_template`
-_FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "hermes": (
-        {"open": "<tool_call>", "close": "</tool_call>", "transform": {"function": "{content}"}},
-        _THINK,
-    ),
-    "qwen3_xml": (
-        {"open_pattern": rf"<tool_call>\s*(<function={_NAME}>)?", "close": "</tool_call>"}
-        | _tags(r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"),
-        _THINK,
-    ),
-    "glm": (
-        {"open_pattern": rf"<tool_call>{_NAME}?", "close": "</tool_call>"}
-        | _tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
-        _THINK,
-    ),
-    "llama3_json": (
-        {
-            "open_pattern": r'^\s*(<\|python_tag\|>|(?=[\s\S]*"(parameters|arguments)"))'
-            r'(?=\{\s*"(name|type)")',
-            "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
-        },
-        _THINK,
-    ),
-    "mistral": (
-        {
-            "open_pattern": rf"\[TOOL_CALLS\]({_NAME}(\[CALL_ID\]\w*)?\[ARGS\])?",
-            "close_pattern": r"(?=\[TOOL_CALLS\])",
-            "transform": _NAMED_OUTSIDE,
-        },
-        {"open": "[THINK]", "close": "[/THINK]"},
-    ),
-    "mistral_nemo": ({"open": "[TOOL_CALLS]"}, {"open": "[THINK]", "close": "[/THINK]"}),
-    "gemma4": (
-        {
-            "open_pattern": rf"<\|tool_call>(call:{_NAME})?",
-            "close": "<tool_call|>",
-            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-            "transform": _NAMED_OUTSIDE,
-        },
-        {"open": "<|channel>thought", "close": "<channel|>"},
-    ),
-    "kimi_k2": (
-        {
-            "open_pattern": r"(<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>\s*"
-            rf"((?P<id>(functions\.)?{_NAME}:\d+)\s*<\|tool_call_argument_begin\|>)?",
-            "close_pattern": r"<\|tool_call_end\|>(\s*<\|tool_calls_section_end\|>)?",
-            "transform": _NAMED_OUTSIDE | {"id": "{id}"},
-        },
-        _THINK,
-    ),
-    "harmony": (
-        {
-            "open_pattern": rf"(<\|channel\|>\w+)? to=functions\.{_NAME}.*?<\|message\|>",
-            "transform": _NAMED_OUTSIDE,
-        },
-        {"open": "<|channel|>analysis<|message|>", "close_pattern": r"<\|end\|>(<\|start\|>assistant)?"},
-    ),
+# Each format's tool call, as a field of transformers' `response_template`.
+_FORMATS: dict[str, dict[str, Any]] = {
+    "hermes": {"open": "<tool_call>", "close": "</tool_call>", "transform": {"function": "{content}"}},
+    "qwen3_xml": {"open_pattern": rf"<tool_call>\s*(<function={_NAME}>)?", "close": "</tool_call>"}
+    | _tags(r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"),
+    "glm": {"open_pattern": rf"<tool_call>{_NAME}?", "close": "</tool_call>"}
+    | _tags(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
+    "llama3_json": {
+        "open_pattern": r'^\s*(<\|python_tag\|>|(?=[\s\S]*"(parameters|arguments)"))(?=\{\s*"(name|type)")',
+        "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
+    },
+    "mistral": {
+        "open_pattern": rf"\[TOOL_CALLS\]({_NAME}(\[CALL_ID\]\w*)?\[ARGS\])?",
+        "close_pattern": r"(?=\[TOOL_CALLS\])",
+        "transform": _NAMED_OUTSIDE,
+    },
+    "mistral_nemo": {"open": "[TOOL_CALLS]"},
+    "gemma4": {
+        "open_pattern": rf"<\|tool_call>(call:{_NAME})?",
+        "close": "<tool_call|>",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        "transform": _NAMED_OUTSIDE,
+    },
+    "kimi_k2": {
+        "open_pattern": r"(<\|tool_calls_section_begin\|>\s*)?<\|tool_call_begin\|>\s*"
+        rf"((?P<id>(functions\.)?{_NAME}:\d+)\s*<\|tool_call_argument_begin\|>)?",
+        "close_pattern": r"<\|tool_call_end\|>(\s*<\|tool_calls_section_end\|>)?",
+        "transform": _NAMED_OUTSIDE | {"id": "{id}"},
+    },
+    "harmony": {
+        "open_pattern": rf"(<\|channel\|>\w+)? to=functions\.{_NAME}.*?<\|message\|>",
+        "transform": _NAMED_OUTSIDE,
+    },
+}
+# The field of the reasoning, where that is not `_THINK`.
+_OTHER_REASONING = {
+    "mistral": {"open": "[THINK]", "close": "[/THINK]"},
+    "mistral_nemo": {"open": "[THINK]", "close": "[/THINK]"},
+    "gemma4": {"open": "<|channel>thought", "close": "<channel|>"},
+    "harmony": {
+        "open": "<|channel|>analysis<|message|>",
+        "close_pattern": r"<\|end\|>(<\|start\|>assistant)?",
+    },
 }
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # what precedes gpt-oss's answer
 _COMMENTARY = re.compile(r"<\|channel\|>commentary<\|message\|>|<\|end\|>|<\|start\|>assistant")
@@ -109,7 +94,7 @@ class MalformedCall(Exception):
 class Format:
     def __init__(self, template: ChatTemplate, name: str | None, stops: list[str]) -> None:
         """`name` is `agent.format`, and `stops` has the texts of the model's stop tokens."""
-        self._template, self.stops = template, stops
+        self._template, self._stops = template, stops
         if name:
             self._parser = _named(name, template)
 
@@ -158,15 +143,14 @@ class Format:
         try:
             context = self._template.prompt(asked, variables)
             whole = self._template.render([*asked, reply], variables)
+            text = self.up_to_stop(reply_text([*asked, reply], context, whole, self._template, variables))
         except UserError:
             return None
-        shared = common_length([context, whole])
-        if shared < len(context):  # the cue opens or closes the reasoning, which a past reply lacks
-            shared = max(context.rfind("<", 0, shared + 1), 0)
-        text = whole[shared:]
-        for stop in self.stops:
-            text = text.partition(stop)[0]
-        return (context[:shared], text) if call["function"]["name"] in text else None
+        return (context, text) if call["function"]["name"] in text else None
+
+    def up_to_stop(self, text: str) -> str:
+        """The text before the first of the model's stop tokens."""
+        return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
 
     @cached_property
     def _parser(self) -> Parser | None:
@@ -230,18 +214,17 @@ def _named(name: str, template: ChatTemplate) -> Parser:
             raise UserError(f"agent.format: cannot use {name} as a response_template: {error}") from None
     if name not in (names := vllm_parser_names()):
         raise UserError(f"agent.format: give a JSON file, or one of {', '.join(sorted({*_FORMATS, *names}))}")
-    return partial(_with_vllm, vllm_parser(name, template.tokenizer), template)
+    return partial(_with_vllm, vllm_parser(name, template.tokenizer), _knows_reasoning(template, "<think>"))
 
 
 def _with_vllm(
-    parse: Callable[..., Message], template: ChatTemplate, context: str, reply: str, tools: Schemas
+    parse: Callable[..., Message], may_reason: bool, context: str, reply: str, tools: Schemas
 ) -> Message:
     """vLLM's parsers of calls expect the reasoning to have been taken off."""
-    opening, reasoning, answer = _THINK["open"], "", reply
-    is_open = context.rstrip().endswith(opening) or reply.lstrip().startswith(opening)
-    if is_open and _knows_reasoning(template, opening):
-        reasoning, _, answer = reply.lstrip().removeprefix(opening).partition(_THINK["close"])
-    parsed = parse(answer, tools)
+    opening, reasoning = _THINK["open"], ""
+    if may_reason and (context.rstrip().endswith(opening) or reply.lstrip().startswith(opening)):
+        reasoning, _, reply = reply.lstrip().removeprefix(opening).partition(_THINK["close"])
+    parsed = parse(reply, tools)
     return parsed | {"content": parsed["content"].strip(), "reasoning_content": reasoning.strip()}
 
 
@@ -251,7 +234,7 @@ def _knows_reasoning(template: ChatTemplate, opening: str) -> bool:
 
 
 def _built_in(name: str, template: ChatTemplate) -> Parser:
-    call, reasoning = _FORMATS[name]
+    call, reasoning = _FORMATS[name], _OTHER_REASONING.get(name, _THINK)
     fields = {"tool_calls": {"content": "json", "repeats": True} | call}
     if _knows_reasoning(template, reasoning["open"]):
         fields["reasoning_content"] = reasoning
@@ -284,11 +267,9 @@ def _with_every_tag(call_tags: list[str], argument_tags: list[str], parsed: Mess
     """The parser skips what it cannot match, and the tool would then run with other arguments."""
     calls = parsed["tool_calls"]
     arguments = sum(len(call["function"]["arguments"] or ()) for call in calls)
-    for tag, expected in (
-        dict.fromkeys(call_tags, len(calls)) | dict.fromkeys(argument_tags, arguments)
-    ).items():
-        if answer.count(tag) != expected:
-            raise ValueError("a tag is not closed, or stands twice in one call")
+    expected = dict.fromkeys(call_tags, len(calls)) | dict.fromkeys(argument_tags, arguments)
+    if any(answer.count(tag) != times for tag, times in expected.items()):
+        raise ValueError("a tag is not closed, or stands twice in one call")
     return parsed
 
 

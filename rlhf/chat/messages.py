@@ -23,12 +23,17 @@ def normalised(messages: Any) -> Messages:
     return with_tool_names([_message(each) for each in messages])
 
 
+def name_of(call: dict[str, Any]) -> str:
+    """A call's function, which data may also give without OpenAI's wrapping."""
+    return str((call.get("function") or call).get("name", ""))
+
+
 def with_tool_names(messages: Messages) -> Messages:
     """Each result of a tool gets the name of the call that it answers, which some templates print."""
     names, named = {}, []
     for message in messages:
         for call in message.get("tool_calls", ()):
-            names[call.get("id")] = (call.get("function") or call).get("name")
+            names[call.get("id")] = name_of(call)
         is_nameless = message["role"] == "tool" and "name" not in message
         name = is_nameless and names.get(message.get("tool_call_id", ""))
         named.append(message | {"name": name} if name else message)

@@ -6,9 +6,10 @@ a conversation's past: some cut a reply's reasoning, or begin it otherwise than 
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from models.errors import UserError
-from rlhf.chat.messages import REASONING, REASONING_TAGS, Message
+from rlhf.chat.messages import REASONING, REASONING_TAGS, Message, Messages
 from rlhf.chat.template import ChatTemplate, Variables
 from rlhf.chat.turn_ends import PLACEHOLDER
 from workers.prefixes import common_length
@@ -26,9 +27,14 @@ _FIRST_TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")
 
 
 def reply_text(
-    message: Message, context: str, render: Render, template: ChatTemplate, variables: Variables
+    messages: Messages, context: str, whole: str, template: ChatTemplate, variables: Variables
 ) -> str:
-    """The text that follows `context`, with the message's reasoning and the template's ending."""
+    """The last message as it follows `context`, with its reasoning and ending. `whole` renders them all."""
+    *earlier, message = messages
+
+    def render(last: Message, before: Messages = earlier) -> str:
+        return whole if last is message and before is earlier else template.render([*before, last], variables)
+
     reasoning, answer = _reasoning_and_answer(message)
     if reasoning is None:
         reply = _as_written(message, context, render)
@@ -49,7 +55,7 @@ def reply_text(
     # gpt-oss's cuts the reasoning of earlier calls once there is an answer, so try the reply by itself.
     asked = [{"role": "user", "content": "?"}]
     cue = template.prompt(asked, variables)
-    if own := _with_reasoning(forms, cue, lambda last: template.render([*asked, last], variables)):
+    if own := _with_reasoning(forms, cue, partial(render, before=asked)):
         return own
 
     written = message["content"]

@@ -10,7 +10,7 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.chat.messages import SYSTEM_ROLES, Message, Messages, with_all_spellings, with_tool_names
+from rlhf.chat.messages import SYSTEM_ROLES, Message, Messages, name_of, with_all_spellings, with_tool_names
 from rlhf.chat.plain import MAX_CHARACTERS, from_json
 
 type Variables = Mapping[str, Any]
@@ -64,10 +64,8 @@ class ChatTemplate:
         messages = list(map(with_all_spellings, messages))
         if any("tool_calls" in message for message in messages):
             messages = with_tool_names([self._with_writable_calls(message) for message in messages])
-            if self._names_calls_by_id:
-                messages = _with_names_in_ids(_with_call_ids(messages))
-            elif self._needs_call_ids:
-                messages = _with_call_ids(messages)
+            if self._needs_call_ids or self._names_calls_by_id:
+                messages = _with_call_ids(messages, self._names_calls_by_id)
         if variables.get("tools") and not self._takes_bare_schemas:
             variables = {**variables, "tools": list(map(_wrapped, variables["tools"]))}
         messages = self._in_known_roles(messages)
@@ -199,32 +197,25 @@ def _wrapped(schema: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": schema} if "name" in schema else schema
 
 
-def _with_call_ids(messages: Messages) -> Messages:
-    """Each call without an id gets one, and the results that follow answer the calls in their order."""
+def _with_call_ids(messages: Messages, with_names: bool = False) -> Messages:
+    """Each call without an id gets one, and the results that follow answer the calls in their order.
+
+    `with_names`, an id that lacks its call's name becomes `functions.NAME:NUMBER`, as Kimi writes it.
+    """
     numbered: Messages = []
     unanswered: list[dict[str, Any]] = []
+    renamed, numbers = {}, count()
     for place, message in enumerate(messages):
         if calls := message.get("tool_calls"):
             calls = [{"id": f"{place:06}{at:03}"} | call for at, call in enumerate(calls)]  # Mistral's length
+            for call, number in zip(calls, numbers, strict=False):
+                if with_names and f"{name_of(call)}:" not in (given := call["id"]):
+                    call["id"] = renamed[given] = f"functions.{name_of(call)}:{number}"
             message, unanswered = message | {"tool_calls": calls}, list(calls)
+        elif message.get("tool_call_id") in renamed:
+            message = message | {"tool_call_id": renamed[message["tool_call_id"]]}
         elif message["role"] == "tool" and unanswered and "tool_call_id" not in message:
             call = unanswered.pop(0)
-            message = {"tool_call_id": call["id"], "name": call.get("function", call).get("name")} | message
+            message = {"tool_call_id": call["id"], "name": name_of(call)} | message
         numbered.append(message)
     return numbered
-
-
-def _with_names_in_ids(messages: Messages) -> Messages:
-    """Each call's id becomes `functions.NAME:NUMBER`, as Kimi writes it, unless it has that form."""
-    renamed: Messages = []
-    ids, numbers = {}, count()
-    for message in messages:
-        for call, number in zip(message.get("tool_calls", ()), numbers, strict=False):
-            name = call.get("function", call).get("name")
-            ids[call["id"]] = call["id"] if f"{name}:" in call["id"] else f"functions.{name}:{number}"
-        if calls := message.get("tool_calls"):
-            message = message | {"tool_calls": [call | {"id": ids[call["id"]]} for call in calls]}
-        elif message.get("tool_call_id") in ids:
-            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
-        renamed.append(message)
-    return renamed

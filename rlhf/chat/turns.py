@@ -6,7 +6,7 @@ turns, as those that drop old reasoning do, the turn begins a text of its own.
 """
 
 from models.errors import UserError
-from rlhf.chat.messages import Content, Message, Messages, joined
+from rlhf.chat.messages import Content, Message, Messages, joined, name_of
 from rlhf.chat.replies import reply_text
 from rlhf.chat.template import ChatTemplate, Text, Variables
 from rlhf.chat.turn_ends import TurnEnds
@@ -30,13 +30,15 @@ def trained_texts(
             continued = whole.startswith(context)
             return context, whole[len(context) :] if continued else response + ends.closing
 
-        def render(last: Message) -> str:
-            return whole if last is messages[-1] else template.render([*messages[:index], last], variables)
-
         context = template.render(messages[:index], variables, add_generation_prompt=True)
         _require_shown(messages[:index], variables, template)
-        reply = reply_text(messages[index], context, render, template, variables)
-        _require_calls(messages[index], reply)
+        so_far = whole if index == len(messages) - 1 else template.render(messages[: index + 1], variables)
+        reply = reply_text(messages[: index + 1], context, so_far, template, variables)
+        if any(name_of(call) not in reply for call in messages[index].get("tool_calls", ())):
+            raise UserError(
+                "the chat template leaves its tool_calls out. Give one that writes them as "
+                "data.chat_template_kwargs.chat_template"
+            )
         return context, reply
 
     texts: list[Text] = []
@@ -89,12 +91,3 @@ def _trained_within(earlier: Text, context: str, ends: TurnEnds) -> list[tuple[i
         if context.startswith(text):
             return [(start, min(stop, len(text))) for start, stop in earlier.trained]
     return []
-
-
-def _require_calls(message: Message, reply: str) -> None:
-    for call in message.get("tool_calls", ()):
-        if str((call.get("function") or call).get("name", "")) not in reply:
-            raise UserError(
-                "the chat template leaves its tool_calls out. Give one that writes them as "
-                "data.chat_template_kwargs.chat_template"
-            )

@@ -83,9 +83,8 @@ def load_examples(
 
 class _RowReader:
     def __init__(self, settings: SupervisedDataSettings, split: str, policy: Policy, masked: bool) -> None:
-        self._settings, self._masked, self._pad_id = settings, masked, policy.config.pad_token_id
+        self._settings, self._masked, self._config = settings, masked, policy.config
         self.renderer = Renderer(policy.tokenizer, settings.chat_template_kwargs, policy.started)
-        self._vocab_size, self._tokenizer = policy.config.vocab_size, policy.tokenizer
         self._may_drop = split == "train" and settings.overlong != "error"
         self.limit = settings.max_tokens or policy.context
         if self.limit > policy.context:
@@ -107,10 +106,12 @@ class _RowReader:
         if not sequences:
             return None
         for each in sequences:
-            if reason := beyond_embedding(each.ids, self._vocab_size, self._tokenizer):
+            if reason := beyond_embedding(each.ids, self._config.vocab_size, renderer.tokenizer):
                 raise UserError(f"the row {reason}")
         if not self._masked:
-            sequences = [Tokens(without_padding(each.ids, self._pad_id), []) for each in sequences]
+            sequences = [
+                Tokens(without_padding(each.ids, self._config.pad_token_id), []) for each in sequences
+            ]
 
         shared, rest = _split_off_shared_start(sequences)
         if not isinstance(prompt, str):
