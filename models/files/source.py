@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from models.errors import UserError
 from models.files import hub, storage
 from models.files.language_model import language_config
-from models.files.vocabulary import beyond_embedding as beyond_embedding
 from models.files.weights import SINGLE_FILE, WEIGHT_FILES, indexed_files, weight_files
 
 if TYPE_CHECKING:

@@ -22,13 +22,13 @@ from models.files.export import (
 )
 from models.files.language_model import is_multimodal, processor_files
 from models.files.source import (
-    beyond_embedding,
     load_tokenizer,
     locate,
     read_config,
     stop_ids,
     without_quantization,
 )
+from models.files.vocabulary import beyond_embedding
 from models.settings import ModelSettings
 from rlhf import console
 from rlhf.secrets import masked

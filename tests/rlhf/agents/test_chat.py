@@ -2,9 +2,13 @@
 
 import asyncio
 import json
+import pickle
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +18,8 @@ from models.errors import UserError
 from rlhf.agents import tree as trees
 from rlhf.agents.chat import EMPTY_REPLIES, EpisodeOver
 from rlhf.agents.tree import episode_of
+from rlhf.chat.without_torch import BareTokenizer
+from rlhf.episode import seed_of
 from tests.episodes import PROMPT, turn_of
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import (
@@ -193,7 +199,6 @@ FIND_ADA = {
     "mistral": '[TOOL_CALLS]find[ARGS]{"who": "Ada"}',
     "gemma4": '<|tool_call>call:find{who:<|"|>Ada<|"|>}<tool_call|>',
     "harmony": '<|channel|>commentary to=functions.find json<|message|>{"who": "Ada"}',
-    "pythonic": '[find(who="Ada")]',  # vLLM's
 }
 
 
@@ -235,6 +240,25 @@ def test_a_seed_follows_from_the_call_and_not_from_its_place():
 
     a, b, again = seeds("a", "b", "a")
     assert seeds("b", "a", "a") == [b, a, again] and len({a, b, again}) == 3
+
+
+def test_seeds_are_those_that_stored_runs_had():
+    chat, messages = scripted_chat(TOKENIZER, [END] * 3), list(ASKED)
+    messages += [ask(chat, messages), user("?")]
+    ask(chat, messages, max_tokens=5, stop="!")
+    ask(chat, [user("Other")])
+    options = [((), None), (("!",), 5), ((), None)]
+    expected = [seed_of(0, x.context.tolist(), *more) + 1 for x, more in zip(chat.asks, options, strict=True)]
+    assert [each.seed for each in chat.asks] == expected
+
+
+def test_an_agent_that_appends_keeps_one_copy_of_its_context():
+    chat, messages = scripted_chat(TOKENIZER, ["x" + END] * 5), list(ASKED)
+    for _ in range(5):
+        messages += [ask(chat, messages), user("?")]
+    *earlier, last = chat.history.calls
+    assert all(np.shares_memory(call.turn.context, last.turn.context) for call in earlier)
+    assert all(call.messages[0] is last.messages[0] for call in earlier)
 
 
 def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
@@ -299,7 +323,7 @@ def test_messages_become_plain_json_or_are_refused_by_name():
     chat = scripted_chat(TOKENIZER, [END])
     message = {"role": own.role, "content": "a\ud83d", "at": np.float32(0.5), "ids": np.arange(2)}
     ask(chat, [message], max_tokens=np.int64(3), stop=own.stop)
-    kept = chat.calls_in_order()[0].context.messages[0], chat.asks[0].stop, chat.asks[0].max_tokens
+    kept = chat.calls_in_order()[0].messages[0], chat.asks[0].stop, chat.asks[0].max_tokens
     assert repr(kept) == repr(({"role": "user", "content": "a?", "at": 0.5, "ids": [0, 1]}, ("!",), 3))
     with pytest.raises(ValueError, match=r"messages: .*generator"):
         ask(chat, [user("a") | {"more": (each for each in "ab")}])
@@ -330,3 +354,24 @@ def test_returns_skip_observations_and_the_reward_goes_on_the_last_sampled_token
     batch = batch.with_per_token(mask=torch.tensor([True, False, True, False]), values=torch.zeros(4))
     algorithm = cases.algorithm(gamma=0.5, lam=1, whiten=False, kl_coef=0)
     assert algorithm.with_advantages(batch, 0)["returns"].tolist() == [0.5, 0, 1, 0]
+
+
+@pytest.mark.slow
+def test_an_agents_process_does_without_torch():
+    script = """
+import pickle, sys
+from rlhf.agents import player
+from rlhf.chat.without_torch import json_schema
+def find(who: str):
+    "Finds someone.\\n\\nArgs:\\n    who: Their name."
+renderer, tools = player.Renderer(pickle.load(sys.stdin.buffer), stop_ids=[0]), [json_schema(find)]
+renderer.format.require_shown_tools()
+text = renderer.prompt([{"role": "user", "content": renderer.guard.text("<|end|>")}], {"tools": tools}).text
+print(len(renderer.encode_part(text)), "torch" in sys.modules)
+"""
+    given = pickle.dumps(BareTokenizer(TOKENIZER))
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], input=given, cwd=Path(__file__).parents[3]
+    )
+    expected = len(TOKENIZER.encode(f"<|start|>system\nfind{END}\n{CUE.replace('Where?', 'x' * len(END))}"))
+    assert output.decode().split() == [str(expected), "False"]
