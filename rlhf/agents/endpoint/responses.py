@@ -12,9 +12,11 @@ from pydantic import BaseModel
 from rlhf.agents.endpoint.request import Arguments, Json, Request, function_schema, outcome
 from rlhf.agents.history import Call
 from rlhf.chat.messages import Message, Messages
+from workers.prefixes import common_length
 
 # Some clients send back only a reasoning item's `encrypted_content`. Ours is the text, after this.
 _UNENCRYPTED = "plain:"
+_LAST_INPUT = "last input"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 # An item's type -> the field that a stream fills, and the name of the events that fill it
 _STREAMED = {
@@ -111,7 +113,11 @@ class ResponsesRequest(Request):
         reply, read, written = outcome(call)
         output = [{"id": secrets.token_hex(12), "status": "completed"} | each for each in self._output(reply)]
         items = list(map(_Item.model_validate, output))
-        stored[self._response["id"]] = self._items(stored) + items
+        # A client may send the whole conversation each time, which is kept once.
+        last, given = stored.get(_LAST_INPUT, []), self._items(stored)
+        same = common_length([last, given])
+        stored[_LAST_INPUT] = last[:same] + given[same:]
+        stored[self._response["id"]] = stored[_LAST_INPUT] + items
         stored.update({str(item.id): [item] for item in items})
         # Codex sends a request again if its response is incomplete, and the Agents SDK raises. A limit of the
         # run's is to do neither, so only the request's own is reported.
