@@ -1,5 +1,7 @@
 """RLHF post-training on Ray, Megatron and vLLM. The public Python API is `__all__`, and nothing else."""
 
+# ruff: noqa: F401
+
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -20,24 +22,6 @@ if TYPE_CHECKING:
     from workers.batch import Batch
     from workers.sharded import gathered, load_sharded
 
-__all__ = [
-    "Batch",
-    "Outage",
-    "RunError",
-    "Sandbox",
-    "UserError",
-    "Workers",
-    "dpo",
-    "evaluate",
-    "export",
-    "gathered",
-    "load_config",
-    "load_sharded",
-    "rm",
-    "sft",
-    "train",
-]
-
 # Imported on first use, so that `rlhf --help` and a reward's process do not wait for torch.
 _HOMES = {
     "models.errors": ("RunError", "UserError"),
@@ -52,6 +36,7 @@ _HOMES = {
     "workers.batch": ("Batch",),
     "workers.sharded": ("gathered", "load_sharded"),
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from models.settings import Settings
 from rlhf.config.data import Name
+from rlhf.config.reward import is_url
 
 
 class AgentSettings(Settings):
@@ -58,10 +59,6 @@ class AgentSettings(Settings):
         if not any(is_url(entry) or is_config(entry) for entry in self.tool_entries):
             idle["mcp_session"] = "agent.tools names no MCP server"
         return idle
-
-
-def is_url(entry: str) -> bool:
-    return entry.startswith(("http://", "https://"))
 
 
 def is_config(entry: str) -> bool:

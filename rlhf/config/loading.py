@@ -41,7 +41,7 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
 }
 _GROUP = "algorithm"
 # Whether these have an effect shows only once a script has given its reward and its validation rows.
-_AWAITING_OBJECTS = ("reward", "val", *NEED_VALIDATION)
+_AWAITING_OBJECTS = ("reward", *NEED_VALIDATION)
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
@@ -152,10 +152,7 @@ def load[Schema: BaseConfig](
 
 def require_complete(config: BaseConfig) -> None:
     """The checks that must wait until a script has added its objects."""
-    try:
-        config.require_inputs()
-    except ValueError as error:
-        raise UserError(str(error)) from None
+    config.require_inputs()
     _require_effect(config)
 
 

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from models.errors import UserError
 from models.settings import Settings
 from rlhf.config.data import Entry, Name, text_or_file
 
@@ -109,24 +110,24 @@ class RewardSettings(Settings):
     def require_fitting_functions(self) -> None:
         if "judge" in self.functions:
             for name in (name for name in ("url", "model", "rubric") if getattr(self.judge, name) is None):
-                raise ValueError(f"reward.judge.{name} is required by reward.fn=judge")
+                raise UserError(f"reward.judge.{name} is required by reward.fn=judge")
         parts = len(self.functions) + (self.model is not None) or 1
         if self.weights is not None and len(self.weights) != parts:
-            raise ValueError(
+            raise UserError(
                 f"reward.weights has {len(self.weights)} entries and needs {parts}: "
                 "one for each of reward.fn, then one for reward.model"
             )
         for name, value in ("kwargs", self.kwargs), ("sources", self.sources), ("headers", self.headers):
             if isinstance(value, list) and len(value) != len(self.functions):
-                raise ValueError(
+                raise UserError(
                     f"reward.{name} as a list needs {len(self.functions)} entries, like reward.fn"
                 )
         if isinstance(self.headers, list):
             for at, entry in enumerate(self.functions):
                 if self.headers[at] and entry != "judge" and not is_url(entry):
-                    raise ValueError(f"reward.headers: entry {at + 1} is for {entry}, which is no URL")
+                    raise UserError(f"reward.headers: entry {at + 1} is for {entry}, which is no URL")
         elif self.headers and len({urlsplit(x).netloc for x in self.functions if is_url(x)}) > 1:
-            raise ValueError(
+            raise UserError(
                 "reward.headers would go to several hosts. Give a list with one mapping for each of reward.fn"
             )
 

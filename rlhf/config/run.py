@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from models.settings import Settings
 from rlhf.config.data import Entry, Name
 
-NEED_VALIDATION = ("run.eval_every", "run.keep_best", "run.best_metric", "run.best_mode")
+NEED_VALIDATION = ("val", "run.eval_every", "run.keep_best", "run.best_metric", "run.best_mode")
 
 
 class RunSettings(Settings):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, PrivateAttr, model_validator
 
+from models.errors import UserError
 from models.settings import ModelSettings, Settings
 from rlhf.config.agent import AgentSettings
 from rlhf.config.algorithm import AlgorithmSettings
@@ -17,6 +18,18 @@ from rlhf.packages import ROOT
 from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
 
 _RUN_NO_CODE = ("gsm8k", "math", "exact_match", "regex", "judge")
+_NOT_IN_EVAL = {  # the keys that it does not use, in sections that it does
+    "rlhf eval trains nothing": (
+        *("model.lora", "model.soft_prompt"),
+        *("rollout.segments", "rollout.lag", "rollout.workers", "rollout.replay_routes"),
+    ),
+    "rlhf eval answers all of data.val": ("data.train", "data.shuffle", "data.weights"),
+    "rlhf eval samples by val.temperature and val.top_p": (
+        "rollout.temperature",
+        "rollout.top_p",
+        "rollout.top_k",
+    ),
+}
 _DECAYS = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -142,13 +155,14 @@ class BaseConfig(Settings):
         return config
 
     def require_inputs(self) -> None:
-        """Check what a script may give as objects: the rows and the reward. Raises `ValueError`."""
+        """Check what a script may give as objects: the rows and the reward."""
         if self.trains and self.data.train is None:
-            raise ValueError("data.train is required, unless a script gives the rows as data=")
+            raise UserError("data.train is required, unless a script gives the rows as data=")
 
     def idle_keys(self) -> dict[str, str]:
         """Keys, or whole sections, that have no effect given the others, each with the reason."""
-        return {
+        idle = {} if self.data.val else dict.fromkeys(NEED_VALIDATION, "there is no data.val")
+        return idle | {
             f"{name}.{key}": reason
             for name, section in self
             for key, reason in getattr(section, "idle_keys", dict)().items()
@@ -193,12 +207,12 @@ class Config(BaseConfig):
         super().require_inputs()
         self.reward.require_fitting_functions()
         if self.algorithm.needs_groups and self.batch.samples_per_prompt < 2 and not self.only_distills:
-            raise ValueError(
+            raise UserError(
                 "batch.samples_per_prompt must be at least 2: this algorithm compares a prompt's responses"
             )
         needs_reward = self.algorithm.needs_critic or self.algorithm.whiten or self.algorithm.resample
         if self.trains and self.only_distills and needs_reward:
-            raise ValueError(
+            raise UserError(
                 "There is a teacher.path and no reward, which a critic, algorithm.whiten and "
                 "algorithm.resample would need. Set algorithm=distill without them, or set reward.fn"
             )
@@ -222,8 +236,6 @@ class Config(BaseConfig):
             idle["algorithm.teacher_coef"] = "there is no teacher.path"
         if self.only_distills:
             idle["reward"] = "there is no reward.fn and no reward.model"
-        if self.data.val is None:
-            idle |= dict.fromkeys(("val", *NEED_VALIDATION), "there is no data.val")
         runs_no_code = [each in _RUN_NO_CODE or is_url(each) for each in self.reward.functions]
         if runs_no_code and all(runs_no_code) and not (self.agent.is_set or self.run.callbacks):
             idle["sandbox"] = "no reward, agent or callback runs code"
@@ -246,29 +258,15 @@ class EvalConfig(Config):
 
     trains = False
 
-    @model_validator(mode="after")
-    def _has_data(self) -> Self:
+    def require_inputs(self) -> None:
         if self.data.val is None:
-            raise ValueError("data.val is required: the prompts to answer")
-        return self
+            raise UserError("data.val is required: the prompts to answer")
+        super().require_inputs()
 
     def idle_keys(self) -> dict[str, str]:
         used = ("model", "data", "reward", "val", "rollout", "agent", "sandbox", "parallel", "cluster")
         idle = self._all_but((*used, "run.dir", "run.seed", "batch.micro_tokens"), "rlhf eval trains nothing")
-        idle |= dict.fromkeys(("model.lora", "model.soft_prompt"), "rlhf eval trains nothing")
-        idle |= dict.fromkeys(
-            ("rollout.segments", "rollout.lag", "rollout.workers", "rollout.replay_routes"),
-            "rlhf eval trains nothing",
-        )
-        idle |= dict.fromkeys(
-            ("data.train", "data.shuffle", "data.weights"), "rlhf eval answers all of data.val"
-        )
-        sampling = (f"rollout.{name}" for name in ("temperature", "top_p", "top_k"))
-        return (
-            super().idle_keys()
-            | idle
-            | dict.fromkeys(sampling, "rlhf eval samples by val.temperature and val.top_p")
-        )
+        return super().idle_keys() | idle | {key: why for why, keys in _NOT_IN_EVAL.items() for key in keys}
 
 
 class OptionalModelSettings(ModelSettings):

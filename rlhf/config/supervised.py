@@ -6,7 +6,6 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from models.settings import Settings
 from rlhf.config.data import DataSettings, Name, Sources
-from rlhf.config.run import NEED_VALIDATION
 from rlhf.config.schemas import ActorSettings, BaseConfig, BatchSettings
 
 
@@ -59,13 +58,8 @@ class SupervisedConfig(BaseConfig):
     batch: BatchSettings = BatchSettings()
 
     def idle_keys(self) -> dict[str, str]:
-        idle = super().idle_keys()
-        idle |= dict.fromkeys(
-            ("run.logged_samples", "run.samples_mb", "run.silence"), "this command samples nothing"
-        )
-        if self.data.val is None:
-            idle |= dict.fromkeys(NEED_VALIDATION, "there is no data.val")
-        return idle
+        sampling = ("run.logged_samples", "run.samples_mb", "run.silence")
+        return super().idle_keys() | dict.fromkeys(sampling, "this command samples nothing")
 
 
 class SFTConfig(SupervisedConfig):
