@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from models.errors import UserError
-from rlhf.cli import check, check_supervised
+from rlhf.cli import check
 from rlhf.cli.from_verl.command import from_verl
 from rlhf.cli.plan.workload import planned_spec
 from rlhf.config.loading import SCHEMAS, load
@@ -65,7 +65,7 @@ def check_command(command: str, overrides: list[str]) -> None:
     if command == "eval":  # which `rlhf check` does not take, so these are the checks that it starts with
         check_layout(Job.of(config, weights=False, training=False).spec, config.cluster.workers)
     else:
-        (check_supervised if command == "sft" else check).check(config)
+        check.check(config)
 
 
 def memory(overrides: list[str]) -> str:

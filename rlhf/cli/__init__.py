@@ -62,9 +62,9 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
 
     from rlhf.config.loading import SCHEMAS, load
 
-    function, overrides = command.function, options.overrides
-    if overrides and (variant := command.variants.get(overrides[0])):
-        name, function = overrides.pop(0), variant
+    overrides = options.overrides
+    if name == "check" and overrides and overrides[0] in ("train", "sft", "rm", "dpo"):  # whose keys it takes
+        name = overrides.pop(0)
     settings = partial(
         load,
         SCHEMAS[name],
@@ -74,7 +74,7 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
     )
 
     def run(config: object) -> None:
-        _call(function, [*arguments, config], head_start=command.has_workers and is_whole_process)
+        _call(command.function, [*arguments, config], head_start=command.has_workers and is_whole_process)
 
     if options.multirun:
         from rlhf.cli.multirun import multirun

@@ -1,7 +1,9 @@
 """What can be found wrong with a run before any worker starts."""
 
+import sys
 from itertools import groupby
 from math import ceil
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from rlhf import console
 from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
+from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Group
 from rlhf.job import Job
@@ -22,16 +25,22 @@ from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
+from rlhf.supervised.examples import sequences_by_response
+from rlhf.supervised.methods import SupervisedJob, callbacks_of
 from workers.balance import micro_batches, rank_shares
 from workers.batch import Batch
 from workers.layout import check_layout, count_workers
 
 
-def check(config: Config) -> None:
-    """`rlhf check`: what `train` checks first, shown in words, with no Ray, weights or GPU."""
-    Algorithm.of(config)
-    Callbacks(config)
-    job = Job.of(config, weights=False)
+def check(config: Config | SupervisedConfig) -> None:
+    """`rlhf check`: what training checks first, shown in words, with no Ray, weights or GPU."""
+    if isinstance(config, Config):
+        Algorithm.of(config)
+        Callbacks(config)
+        job: Job | SupervisedJob = Job.of(config, weights=False)
+    else:
+        callbacks_of(config)
+        job = SupervisedJob.of(config, weights=False)
     workers = config.cluster.workers or count_workers(job.spec, config.cluster)
     check_layout(job.spec, workers)
     RunFolder(config.run)
@@ -39,23 +48,36 @@ def check(config: Config) -> None:
 
     for key, prompts in ("data.train", job.prompts), ("data.val", job.val_prompts):
         if prompts:
-            console.say(f"{key}: {_lengths(prompts)}")
+            dropped = f", and {prompts.dropped:,} more that are too long and left out" * bool(prompts.dropped)
+            noun, tokens = ("prompts", _lengths) if isinstance(job, Job) else ("rows", _counts)
+            console.say(f"{key}: {len(prompts):,} {noun}{dropped}. {tokens(prompts)}")
+    if isinstance(job, Job):
+        _show_prompt_and_rewards(job)
+        console.say(f"\n{_step_in_words(job, workers)}")
+    else:
+        _show_example(job)
+        console.say(f"\nA step is one update on {config.batch.prompts} rows.")
+    epochs = job.steps * config.batch.prompts / len(job.prompts)
+    console.say(f"The run has {job.steps:,} step(s), {epochs:.2f} epochs of the data.")
+    console.say("\nNothing is wrong with the settings.")
+
+
+def _show_prompt_and_rewards(job: Job) -> None:
     first = job.prompts[0]
     console.say(f"\nThe prompt of {first.where}, as the model reads it:", "bold")
-    console.say(first.text if len(first.text) <= 2000 else f"{first.text[:1000]}\n...\n{first.text[-1000:]}")
+    console.say(_shortened(first.text, 2000))
     if first.answer is not None:
         console.say(f"Its answer: {first.answer!r:.300}")
 
-    with job.running(None, config.run.steps or 0):
+    with job.running(None, job.config.run.steps or 0):
         trial = try_rewards(job)
         if job.agents:
             _show_an_episode(job)
     if trial:
         console.say("\nRewards, with a row's answer and then its prompt as the response:", "bold")
         show_scores([each.prompt.where for each in trial], trial)
-    if config.reward.model:
+    if job.config.reward.model:
         console.say("\nreward.model has been read, but not run.")
-    console.say(f"\n{_step_in_words(job, workers)}\n\nNothing is wrong with the settings.")
 
 
 def _show_an_episode(job: Job) -> None:
@@ -73,13 +95,13 @@ def _show_an_episode(job: Job) -> None:
     group.episodes = [episode]
     batch, start = batch_of([group]), len(episode.context)
     ids, mask = [*episode.context, *episode.ids], [False] * start + batch["mask"].tolist()
-    pieces: list[str] = []
-    for ancestors, run in runs_of(0, len(ids), np.append(np.arange(-1, start - 1), batch["after"])):
-        pieces.append(f"\n[a branch after token {len(ancestors)}]\n" if pieces else "")
-        for trained, indices in groupby(run, mask.__getitem__):
-            text = tokenizer.decode([int(ids[at]) for at in indices])
-            pieces.append(f"\u27e6{text}\u27e7" if trained else text)
-    console.say("".join(pieces))
+    after = np.append(np.arange(-1, start - 1), batch["after"])
+    for number, (ancestors, run) in enumerate(runs_of(0, len(ids), after)):
+        if number:
+            console.say(f"[a branch after token {len(ancestors)}]")
+        console.say(
+            _bracketed([int(ids[at]) for at in run], [mask[at] for at in run], tokenizer, sys.maxsize)
+        )
     if not (job.rewards.functions or episode.grade):
         if job.config.reward.model:
             return
@@ -92,13 +114,11 @@ def _show_an_episode(job: Job) -> None:
 def _lengths(prompts: Prompts) -> str:
     marks = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
     tokens = np.percentile(prompts.lengths, list(marks.values()), method="higher")
-    dropped = f", and {prompts.dropped:,} more that are too long and left out" if prompts.dropped else ""
-    spread = ", ".join(f"{name} {count}" for name, count in zip(marks, tokens, strict=True))
-    return f"{len(prompts):,} prompts{dropped}. Tokens: {spread}."
+    return f"Tokens: {', '.join(f'{name} {count}' for name, count in zip(marks, tokens, strict=True))}."
 
 
 def _step_in_words(job: Job, workers: int) -> str:
-    """How a step splits into updates, replicas and micro-batches, and how long the run is."""
+    """How a step splits into updates, replicas and micro-batches."""
     config, sizes, limit = job.config, job.config.batch, job.sampling.max_tokens
     per_update, replicas = sizes.mini_batch_prompts, workers // config.parallel.replica_size
     prompts = [prompt.ids for prompt in job.prompts.take(0, per_update, config.run.seed)]
@@ -106,7 +126,6 @@ def _step_in_words(job: Job, workers: int) -> str:
     longest = Batch.of(prompts, [np.zeros(limit, np.int32)] * len(group), group)
     budget = job.spec.micro_tokens_on(torch.cuda.is_available() or config.cluster.device == "cuda")
     parts = max(len(micro_batches(longest.select(rows), budget)) for rows in rank_shares(longest, replicas))
-    steps = config.run.length_in_steps(len(job.prompts), sizes.prompts)
     return (
         f"A step draws {sizes.prompts} prompts and samples {sizes.samples_per_prompt} responses of up to "
         f"{limit} tokens to each: {sizes.prompts * sizes.samples_per_prompt} samples, on "
@@ -116,6 +135,57 @@ def _step_in_words(job: Job, workers: int) -> str:
         f"An update is shared by {replicas} data-parallel replica(s) of {config.parallel.replica_size} "
         f"worker(s). With responses at the limit, each runs {parts} micro-batch(es) "
         f"of up to {budget:,} tokens.\n"
-        f"The workers hold: {', '.join(job.spec.roles)}. The run has {steps:,} step(s), "
-        f"{steps * sizes.prompts / len(job.prompts):.2f} epochs of the data."
+        f"The workers hold: {', '.join(job.spec.roles)}."
     )
+
+
+def _counts(examples: Prompts) -> str:
+    longest, total, trained = np.zeros(len(examples), int), 0, 0
+    for index, example in enumerate(examples):
+        lengths = [len(ids) for ids in example.answer.ids]
+        longest[index] = len(example.ids) + max(lengths)
+        total += len(example.ids) + sum(lengths)
+        trained += sum(map(sum, example.answer.masks))
+    share = f", of which {trained:,} are trained" if trained else ""
+    median = np.percentile(longest, 50, method="higher")
+    return (
+        f"{total:,} tokens{share}. "
+        f"Tokens in a sequence: shortest {longest.min()}, median {median}, longest {longest.max()}."
+    )
+
+
+def _show_example(job: SupervisedJob) -> None:
+    example, is_pair, tokenizer = job.prompts[0], job.unit == 2, job.policy.tokenizer
+    sequences, masks = example.answer.ids, example.answer.masks
+    marked = "Trained tokens are" if masks else "The score is read at the token"
+    console.say(f"\n{example.where}, as the model reads it. {marked} between ⟦ and ⟧.", "bold")
+    # A demonstration's sequences are responses of their own in a batch, but one response to a reader.
+    responses = sequences_by_response(example.answer) if is_pair else [range(len(sequences))]
+    for name, own in zip(("chosen", "rejected"), responses, strict=False):
+        if is_pair:
+            console.say(f"{name}:", "bold")
+        for number, index in enumerate(own, 1):
+            if len(own) > 1:
+                console.say(f"sequence {number} of {len(own)}, as the template rewrites turns:", "bold")
+            ids = sequences[index]
+            mask = masks[index] if masks else [False] * (len(ids) - 1) + [True]
+            console.say(_bracketed(example.ids + ids, [False] * len(example.ids) + mask, tokenizer, 1000))
+    if masks:
+        stops = ", ".join(tokenizer.convert_ids_to_tokens(list(job.policy.stop_ids)))
+        console.say(f"\nThe exported model stops at: {stops}")
+
+
+def _bracketed(ids: list[int], mask: list[bool], tokenizer: Any, limit: int) -> str:
+    """The text, with what is trained between brackets. A stretch shows at most `limit` characters."""
+    pieces, stop, shown = [], 0, 0
+    for trained, stretch in groupby(mask):
+        stop += len(list(stretch))
+        # Decoded alone, a stretch would lose the space before its first word.
+        text = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
+        piece, shown = _shortened(text[shown:], limit), len(text)
+        pieces.append(f"⟦{piece}⟧" if trained else piece)
+    return "".join(pieces)
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

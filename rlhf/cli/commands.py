@@ -13,8 +13,6 @@ class Command:
     takes_settings: bool = True
     has_workers: bool = False
     options: tuple[str, ...] = ()  # of `OPTIONS`
-    # A command's name before the settings chooses that command's keys, and one of these functions.
-    variants: dict[str, str] = field(default_factory=dict)
 
 
 OPTIONS: dict[str, tuple[list[str], dict[str, Any]]] = {  # for argparse
@@ -35,8 +33,6 @@ COMMANDS = {
     "check": Command(
         "check settings, data and rewards with no Ray, weights or GPU; also check sft, check rm, check dpo",
         "rlhf.cli.check:check",
-        variants={"train": "rlhf.cli.check:check"}
-        | dict.fromkeys(("sft", "rm", "dpo"), "rlhf.cli.check_supervised:check"),
     ),
     "plan": Command(
         "list the layouts that fit a cluster, from the model's config alone",

@@ -40,22 +40,13 @@ def score(file: str, config: ScoreConfig) -> None:
         checkpoint.pin_models()
     tokenizer = _tokenizer(config)
     texts = [_response(where, row) for where, row in rows]
-    if config.data.train or config.data.val:
-        now = checkpoint.started if checkpoint else datetime.now()
-        read = partial(load_prompts, config.data, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
-        read = partial(read, by_source=bool(config.reward.sources))
-        data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
+    now = checkpoint.started if checkpoint else datetime.now()
+    read = partial(load_prompts, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
+    if splits := [split for split in ("train", "val") if getattr(config.data, split)]:
+        data = [read(config.data, split, by_source=bool(config.reward.sources)) for split in splits]
         prompts = _looked_up(rows, data)
     else:
-        data = [
-            load_prompts(
-                config.data.model_copy(update={"train": file, "weights": None}),
-                "train",
-                tokenizer,
-                _ANY_LENGTH,
-                quiet=True,
-            )
-        ]
+        data = [read(config.data.model_copy(update={"train": file, "weights": None}), "train")]
         prompts = list(data[0])
 
     episodes = [
