@@ -19,6 +19,8 @@ def browser():
         chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
 
         def visit(file, **device):
+            for context in chromium.contexts:  # an open page goes on drawing
+                context.close()
             device.setdefault("viewport", {"width": 1200, "height": 900})
             page, troubles = chromium.new_page(offline=True, **device), []
             page.on("pageerror", troubles.append)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache
 from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -225,6 +226,7 @@ def _literal(value: Any) -> str:
     return value if is_plain else QuotedString(value, Quote.double).with_quotes()
 
 
+@cache  # Hydra's parser takes a millisecond
 def _key_of(override: str) -> str:
     return parse_override(override)[0]
 

@@ -51,7 +51,7 @@ class WeightsAndBiases:
 
         self.id = id or secrets.token_hex(8)
         private = wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True)
-        private.finish_timeout = PATIENCE_S  # or else Python's exit would wait for a server that is down
+        private.init_timeout = private.finish_timeout = PATIENCE_S  # Python's exit waits for both
         self._run = wandb.init(
             project=config.run.project,
             name=os.environ.get("WANDB_NAME") or folder.name,

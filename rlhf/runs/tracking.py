@@ -79,7 +79,10 @@ class _Tracker(threading.Thread):
                     self._client.finish(self._has_succeeded)
                 return
             except (Exception, SystemExit) as error:
-                self.warn(f"failed, and is tried again in {RETRY_S / 60:g} minutes: {error!r:.500}")
+                again = (
+                    "" if self._has_ended.is_set() else f", and is tried again in {RETRY_S / 60:g} minutes"
+                )
+                self.warn(f"failed{again}: {error!r:.500}")
                 if self._has_ended.wait(RETRY_S):
                     return
 

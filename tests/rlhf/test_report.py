@@ -177,20 +177,46 @@ def test_a_real_diverged_runs_page_has_gaps_and_the_failed_samples(cluster, task
 
 
 @pytest.mark.slow
-def test_the_two_kinds_of_failure_are_shown_apart(visit, tmp_path):
+def test_failures_conversations_and_long_episodes_are_shown(visit, tmp_path):
+    """One page, with a step for each, since a page takes seconds to load."""
     metric = {"step": 1, "reward/failed": 3, "reward/outages": 1}
     run = write_run(tmp_path, [metric], [("fine", 1), ("crash", 0), ("hang", 0), ("away", None)])
-    lines = (run / "samples/step_1.jsonl").read_text().splitlines()[:4]
+    rows = list(map(json.loads, (run / "samples/step_1.jsonl").read_text().splitlines()[:4]))
     kinds = [{}, *({"failure": kind, "error": HOSTILE} for kind in ("code", "code", "outage"))]
-    write_jsonl(run / "samples/step_1.jsonl", [json.loads(x) | y for x, y in zip(lines, kinds, strict=True)])
-    page, troubles = visit(report(run))
-    shown = {
-        part: page.locator(f"{part} .response").all_text_contents()
-        for part in ("#ranked", "[data-kind=code]", "[data-kind=outage]")
+    write_jsonl(run / "samples/step_1.jsonl", [x | y for x, y in zip(rows, kinds, strict=True)])
+    call = {"function": {"name": HOSTILE, "arguments": {}}}
+    talk = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": HOSTILE}]
+    tree = rows[0] | {
+        "prompt_ids": byte_tokenizer().encode("?").ids,
+        "mask": [1, 0, 1, 1],
+        "after": [0, 1, 0, 3],
     }
-    assert list(shown.values()) == [["fine"], ["crash", "hang"], ["away"]]
+    write_jsonl(run / "samples/step_2.jsonl", [tree | {"messages": talk}])
+    for count in 87, 1000:
+        messages = [{"role": "assistant", "content": str(at)} for at in range(count)]
+        write_jsonl(run / f"samples/step_{count}.jsonl", [tree | {"messages": messages}])
+    page, troubles = visit(report(run))
+
+    page.select_option("#step", label="step 1")
+    parts = "#ranked", "[data-kind=code]", "[data-kind=outage]"
+    responses = [page.locator(f"{part} .response").all_text_contents() for part in parts]
+    assert responses == [["fine"], ["crash", "hang"], ["away"]]
     assert page.locator(".error").all_text_contents() == [HOSTILE] * 3
-    assert (traces(page, "Failed samples"), troubles) == ([[[1], [2]], [[1], [1]]], [])
+    assert traces(page, "Failed samples") == [[[1], [2]], [[1], [1]]]
+
+    page.select_option("#step", label="step 2")
+    said, result = page.locator("#best .message").all_text_contents()
+    assert json.loads(said.removeprefix("assistant: ")) == call["function"] and result == f"tool: {HOSTILE}"
+    assert page.locator("#best .trained").all_text_contents() == ["f", "n", "e"]
+    assert page.locator("#best .response").text_content() == "fi\n[a branch after token 1]\nne"
+
+    for count, shown in (87, 87), (1000, 128):
+        page.select_option("#step", label=f"step {count}")
+        texts = page.locator(".turns .message span").all_text_contents()
+        assert (len(texts), texts[0], texts[-1]) == (shown, "0", str(count - 1))
+        marks = page.locator(".turns .note").all_text_contents()
+        assert [str(count - shown) in each for each in marks] == [True] * (shown < count)
+    assert (page.evaluate("window.ran"), troubles) == (None, [])
 
 
 @pytest.fixture(scope="module")
@@ -267,20 +293,6 @@ def test_a_phone_in_the_dark_scrolls_filters_and_keeps_the_legend_in_view(long_r
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("messages", "shown"), [(87, 87), (1000, 128)])
-def test_a_long_episode_is_whole_or_cut_in_the_middle(messages, shown, visit, tmp_path):
-    run = write_run(tmp_path, [], [("a", 1)])
-    row = json.loads((file := run / "samples/step_1.jsonl").read_text().splitlines()[0])
-    row["messages"] = [{"role": "assistant", "content": str(at)} for at in range(messages)]
-    write_jsonl(file, [row | {"prompt_ids": [], "prompt_messages": 0, "mask": [1], "after": [-1]}])
-    page, _ = visit(report(run))
-    texts = page.locator(".turns .message span").all_text_contents()
-    assert (len(texts), texts[0], texts[-1]) == (shown, "0", str(messages - 1))
-    marks = page.locator(".turns .note").all_text_contents()
-    assert [str(messages - shown) in each for each in marks] == [True] * (shown < messages)
-
-
-@pytest.mark.slow
 def test_text_from_a_run_stays_text(visit, tmp_path):
     name = "<a href='x'>a<b>"
     rows = [{"step": 1, "reward/mean": 1, f"reward/{HOSTILE}": 2, "time/step": 2, f"time/{name}": 1}]
@@ -308,22 +320,6 @@ def test_text_from_a_run_stays_text(visit, tmp_path):
     settings = page.locator("#settings").text_content()
     assert "${oc.env:HOME}" in settings and "127.0.0.1" in settings
     assert "sesame" not in (run / "report.html").read_text()
-
-
-@pytest.mark.slow
-def test_an_episode_shows_its_conversation_and_its_trained_tokens(visit, tmp_path):
-    run, call = write_run(tmp_path, [], [("abcd", 1)]), {"function": {"name": HOSTILE, "arguments": {}}}
-    row = json.loads((file := run / "samples/step_1.jsonl").read_text().splitlines()[0])
-    row["messages"] = [{"role": "assistant", "content": "", "tool_calls": [call]}]
-    row["messages"].append({"role": "tool", "content": HOSTILE})
-    row |= {"prompt_ids": byte_tokenizer().encode("?").ids, "mask": [1, 0, 1, 1], "after": [0, 1, 0, 3]}
-    write_jsonl(file, [row])
-    page, troubles = visit(report(run))
-    said, result = page.locator("#best .message").all_text_contents()
-    assert json.loads(said.removeprefix("assistant: ")) == call["function"] and result == f"tool: {HOSTILE}"
-    assert page.locator("#best .trained").all_text_contents() == ["a", "c", "d"]
-    assert page.locator("#best .response").text_content() == "ab\n[a branch after token 1]\ncd"
-    assert (page.evaluate("window.ran"), troubles) == (None, [])
 
 
 @pytest.mark.slow
