@@ -39,7 +39,7 @@ COMMANDS = {
         "rlhf.cli.plan.command:plan",
     ),
     "score": Command(
-        "grade saved or handwritten responses in this process",
+        "grade saved or handwritten responses, where breakpoint() works",
         "rlhf.cli.score:score",
         arguments={"FILE": "rows with a prompt and a response; a run's samples bring that run's settings"},
         options=("trust",),

@@ -42,8 +42,9 @@ def score(file: str, config: ScoreConfig) -> None:
     texts = [_response(where, row) for where, row in rows]
     now = checkpoint.started if checkpoint else datetime.now()
     read = partial(load_prompts, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
-    if splits := [split for split in ("train", "val") if getattr(config.data, split)]:
-        data = [read(config.data, split, by_source=bool(config.reward.sources)) for split in splits]
+    if config.data.train or config.data.val:
+        read = partial(read, config.data, by_source=bool(config.reward.sources))
+        data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
         prompts = _looked_up(rows, data)
     else:
         data = [read(config.data.model_copy(update={"train": file, "weights": None}), "train")]
@@ -93,7 +94,7 @@ def _episode(prompt: Prompt, row: Row, text: str, tokenizer: Any) -> Episode:
     episode = Episode(prompt, has_ended=True, ids=ids, truncated=truncated == "true", text=text)
     if isinstance(row.get("messages"), list) and isinstance(row.get("prompt_messages"), int):  # an agent's
         episode.messages, episode.prompt_messages = row["messages"], row["prompt_messages"]
-        episode.transcript, episode.tool_rewards = ids, row.get("tool_rewards") or []
+        episode.transcript, episode.tool_rewards = ids.tolist(), row.get("tool_rewards") or []
     return episode
 
 

@@ -160,7 +160,7 @@ def open_policy(config: BaseConfig, weights: bool) -> Policy:
     """
     if checkpoint := to_resume(config.run):
         checkpoint.pin_models()
-    return Policy.open(config.model, weights, config.run.seed, checkpoint and checkpoint.started)
+    return Policy.open(config.model, weights, config.run.seed, checkpoint.started if checkpoint else None)
 
 
 @storage.client_errors_as_os_errors()

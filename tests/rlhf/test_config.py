@@ -62,6 +62,7 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(arguments, message, capsys, t
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file", [*BUNDLED.glob("*.yaml"), *(ROOT / "examples").glob("*.yaml")], ids=lambda file: file.stem
 )
@@ -127,6 +128,7 @@ def test_a_long_phase_shows_how_far_it_has_come(capsys, monkeypatch):
     assert "Training: 25% after 0:00:30, about 0:01:30 left" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_every_public_name_exists():
     assert all(callable(getattr(rlhf, name)) for name in rlhf.__all__)
 
