@@ -75,24 +75,10 @@ def _as_overrides(tree: Mapping[str, Any], keys: dict[str, Any], prefix: str = "
     """In a setting that is a mapping, a name such as `openai/gsm8k` can only be written within braces."""
     for name, value in tree.items():
         key, inner = f"{prefix}{name}", value if isinstance(value, Mapping) else {}
-        is_setting = within(key, *keys)
-        if inner and (not is_setting or all(str(each).isidentifier() for each in inner)):
+        if inner and (not within(key, *keys) or all(str(each).isidentifier() for each in inner)):
             yield from _as_overrides(inner, keys, f"{key}.")
         else:
-            yield format_override(key, _plain(value, key))
-
-
-def _plain(value: Any, key: str) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(each, key) for each in value]
-    if isinstance(value, Mapping):
-        return {name: _plain(each, key) for name, each in value.items()}
-    if not isinstance(value, str | Real | PathLike | None):
-        raise UserError(
-            f"{key}: a setting cannot be a {type(value).__name__}. Give functions, rows and callbacks to "
-            "rlhf.train, as reward=, data= and callbacks="
-        )
-    return fspath(value) if isinstance(value, PathLike) else value
+            yield format_override(key, value)
 
 
 @redacting_errors()
@@ -212,16 +198,22 @@ ALL_KEYS = {key: field for schema in SCHEMAS.values() for key, field in keys_of(
 
 def format_override(key: str, value: Any) -> str:
     """As Hydra reads it back. The shell needs quotes of its own."""
-    return f"{key}={_literal(value)}"
+    return f"{key}={_literal(value, key)}"
 
 
-def _literal(value: Any) -> str:
+def _literal(value: Any, key: str) -> str:
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_literal, value))}]"
+        return f"[{','.join(_literal(each, key) for each in value)}]"
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{name}:{_literal(each)}" for name, each in value.items()) + "}"
-    if not isinstance(value, str):
+        return "{" + ",".join(f"{name}:{_literal(each, key)}" for name, each in value.items()) + "}"
+    if isinstance(value, Real | None):
         return "null" if value is None else str(value).lower()
+    if not isinstance(value, str | PathLike):
+        raise UserError(
+            f"{key}: a setting cannot be a {type(value).__name__}. Give functions, rows and callbacks to "
+            "rlhf.train, as reward=, data= and callbacks="
+        )
+    value = fspath(value)
     is_plain = re.fullmatch(r"[\w/.:@+-]+", value, re.ASCII) and parse_override(f"_={value}")[1] == value
     return value if is_plain else QuotedString(value, Quote.double).with_quotes()
 
