@@ -90,7 +90,8 @@ def to_evaluate(places: list[str], trusted: bool, given: dict[str, Any]) -> dict
 def _weights_called(name: str, run: Path) -> Path:
     """The checkpoint or export with this step, this name in the run folder, or this path."""
     step = f"step_{name.removeprefix('step_')}"
-    inside = [] if storage.is_url(name) else [f"checkpoints/{step}", f"exports/{step}", name]
+    is_relative = storage.is_inside(name.rstrip("/")) and not storage.is_url(name)
+    inside = [f"checkpoints/{step}", f"exports/{step}", name] if is_relative else []
     for folder in (*(run / each for each in inside), storage.path_of(name, "CHECKPOINT")):
         if (folder / "state.json").exists() or (folder / storage.WHOLE_MODEL).exists():
             return folder

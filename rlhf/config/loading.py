@@ -46,6 +46,7 @@ _AWAITING_OBJECTS = ("reward", *NEED_VALIDATION)
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
+_INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")  # an odd number of backslashes makes it text
 
 OmegaConf.register_new_resolver("bundled", lambda name: str(BUNDLED / name), replace=True)
 
@@ -116,7 +117,7 @@ def load[Schema: BaseConfig](
         raise UserError(f"cannot compose the settings: {reason}") from None
     # An interpolation may also lead to the environment by way of another key.
     sources = flatten(written) if "oc.env" in str(written) else {}
-    from_environment = {key: value for key, value in sources.items() if re.search(r"(?<!\\)\$\{", str(value))}
+    from_environment = {key: value for key, value in sources.items() if _INTERPOLATION.search(str(value))}
     learn(
         values,
         (each for key, each in flatten(values).items() if key in from_environment and within(key, "reward")),
