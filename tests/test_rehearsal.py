@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 GIB = 2**30
 STUCK = "torch keeps unused memory from the engine"
+LARGEST = "235b-moe"  # only `make sweep` plays it
 TURNS = ["8-turns", "16-turns", "32-turns"]
 EIGHT_LAYERS = {"num_hidden_layers": 8, "layer_types": None}
 
@@ -61,7 +62,10 @@ def planted_faults():
     }
 
 
-def play_all():
+def play_all(largest):
+    import torch
+
+    from benchmarks.rehearsal import shapes
     from benchmarks.rehearsal.step import Rehearsal, Scene
     from workers.settings import ParallelSettings as Layout
 
@@ -74,9 +78,7 @@ def play_all():
         "70b-first": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=0, fullest=5),
         "70b-last": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=31, fullest=2),
         "30b-moe": Scene(WORKLOADS["30b-moe"], Layout(tp=2, pp=4, ep=2), engine_tp=2, workers=16, fullest=5),
-        "235b-moe": Scene(
-            WORKLOADS["235b-moe"], Layout(tp=8, pp=8, ep=16), engine_tp=8, workers=256, fullest=9
-        ),
+        LARGEST: Scene(WORKLOADS["235b-moe"], Layout(tp=8, pp=8, ep=16), engine_tp=8, workers=256, fullest=9),
         "1b-replicas": Scene(WORKLOADS["yardstick"], workers=8, fullest=1),
         "1b-kept": Scene(
             WORKLOADS["yardstick"], Layout(offload="optimizer", recompute=5), updates=2, fullest=1
@@ -91,7 +93,18 @@ def play_all():
             replace(one_token, config=with_config(tiny, num_hidden_layers=4).config), Layout(pp=2, vpp=2), 1
         ),
     }
-    outcomes = {name: rehearsal.play(scene) for name, scene in scenes.items()}
+    if not largest:
+        del scenes[LARGEST]
+
+    def play(scene):
+        """Compiling for each new width takes seconds, and these scenes are about the attention kernel."""
+        is_eager = any(scene is scenes[name] for name in ("odd-heads", "wide-heads", "float32"))
+        with torch.compiler.set_stance("force_eager" if is_eager else "default"):
+            return rehearsal.play(scene)
+
+    outcomes = {name: play(scene) for name, scene in scenes.items()}
+    with patch.object(shapes, "call", lambda op, args, kwargs: op(*args, **kwargs)):
+        outcomes["every kernel run"] = play(scenes["1b-replicas"])
     for finding, planted in planted_faults().items():
         scene = scenes["odd-heads" if "12" in finding else "float32" if "float32" in finding else "tiny"]
         if "compiled" in finding:
@@ -99,20 +112,21 @@ def play_all():
         if finding == STUCK:
             scene = scenes["1b-replicas"]
         with planted:
-            outcomes[finding] = rehearsal.play(scene)
+            outcomes[finding] = play(scene)
     return outcomes
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(request, tmp_path_factory):
     file = tmp_path_factory.mktemp("rehearsal") / "outcomes"
-    subprocess.run(
-        [sys.executable, "-m", "tests.test_rehearsal", file], check=True, cwd=Path(__file__).parents[1]
-    )
+    largest = [LARGEST] * any(item.get_closest_marker("sweep") for item in request.session.items)
+    command = [sys.executable, "-m", "tests.test_rehearsal", file, *largest]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
     return pickle.loads(file.read_bytes())
 
 
-FULL_SIZE = ["1b", "1b-replicas", "1b-kept", "3b-offloaded", "70b-first", "70b-last", "30b-moe", "235b-moe"]
+FULL_SIZE = ["1b", "1b-replicas", "1b-kept", "3b-offloaded", "70b-first", "70b-last", "30b-moe"]
+FULL_SIZE += [pytest.param(LARGEST, marks=pytest.mark.sweep)]
 
 
 @pytest.mark.parametrize("scene", [*FULL_SIZE, "odd-heads", "wide-heads", "float32", "fillers"])
@@ -146,7 +160,13 @@ def test_a_planted_fault_is_found(fault, outcomes):
 
 @pytest.mark.parametrize(
     "scenes",
-    [["1b"], ["3b-offloaded"], ["70b-first", "70b-last"], ["30b-moe"], ["235b-moe"]],
+    [
+        ["1b"],
+        ["3b-offloaded"],
+        ["70b-first", "70b-last"],
+        ["30b-moe"],
+        pytest.param([LARGEST], marks=pytest.mark.sweep),
+    ],
     ids=str,
 )
 def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
@@ -155,6 +175,10 @@ def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
     assert planned == pytest.approx(rehearsed, rel=0.05)
     peak = max(cost.peak for scene in scenes for cost in outcomes[scene].costs.values())
     assert peak == max(rehearsed.values())  # no phase that the plan leaves out is the fullest
+
+
+def test_remembering_the_kernels_shapes_changes_no_figure(outcomes):
+    assert outcomes["1b-replicas"].costs == outcomes["every kernel run"].costs
 
 
 def test_gradients_are_released_outside_training(outcomes):
@@ -210,4 +234,4 @@ def test_an_episodes_memory_grows_linearly_with_its_turns(outcomes):
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(pickle.dumps(play_all()))
+    Path(sys.argv[1]).write_bytes(pickle.dumps(play_all(largest=LARGEST in sys.argv)))

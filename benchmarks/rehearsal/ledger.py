@@ -15,8 +15,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from benchmarks.rehearsal import shapes
 from benchmarks.rehearsal.allocator import Allocator, Block
 
 FLOPS_PER_S, BYTES_PER_S = 798e12, 3.0e12  # what an H100 reaches in a large matmul, and in a copy
@@ -39,7 +39,13 @@ class Cost:
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+    return found
 
 
 class Ledger(TorchDispatchMode):
@@ -66,6 +72,7 @@ class Ledger(TorchDispatchMode):
     def begin(self, capacity: int) -> None:
         """Forget the counts so far, and start on an empty GPU of so many bytes. Compiled graphs stay."""
         gc.collect()
+        gc.freeze()  # or each later collection would walk all that was imported and compiled
         self.costs.clear()
         self.findings.clear()
         self._live, self.held, self.pinned = dict.fromkeys(self._live, 0), 0, 0
@@ -87,7 +94,7 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        inputs = tensors_in(args, kwargs)
+        inputs = tensors_in(*args, *kwargs.values())
         if any(each.is_meta for each in inputs):
             if (stand_in := self._read_back(name, args, kwargs)) is not None:
                 return stand_in
@@ -97,7 +104,7 @@ class Ledger(TorchDispatchMode):
                 args = tuple(each.to(GPU) if isinstance(each, Tensor) else each for each in args)
         flops = self._flops(op, name, args)
         # The meta device lacks this kernel.
-        result = kwargs["out"] if op is torch.ops.aten.addmm.dtype_out else op(*args, **kwargs)
+        result = kwargs["out"] if op is torch.ops.aten.addmm.dtype_out else shapes.call(op, args, kwargs)
         outputs = [each for each in tensors_in(result) if each.is_meta and not each._is_zerotensor()]
         if name == "_to_copy" and outputs and args[0].is_cpu:
             self._host_originals[result.untyped_storage()._cdata] = args[0]
@@ -230,7 +237,7 @@ class Ledger(TorchDispatchMode):
 
     def _as_one_kernel(self, graph: Any, _: Any) -> Callable:
         def run(args: list[Any]) -> Any:
-            with _disable_current_modes():
+            with _disable_current_modes(), shapes.Remembering():
                 result = graph(*args)
             fresh = [each for each in tensors_in(result) if not any(each is arg for arg in args)]
             self.charge("compiled", tensors_in(args) + [each for each in fresh if each._base is None])
