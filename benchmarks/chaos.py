@@ -84,8 +84,8 @@ WAYS: dict[str, tuple[Callable[[Attempt], None], int | None]] = {
     "SIGTERM to all": (lambda run: run.signal_all(signal.SIGTERM), 143),
     "SIGKILL": (lambda run: run.controller.kill(), -9),
     "a closed output": (lambda run: run.controller.stdout.close(), None),
-    "a killed worker": (lambda run: run.signal_one("ray::Host", signal.SIGKILL), None),
-    "a frozen worker": (lambda run: run.signal_one("ray::Host", signal.SIGSTOP), None),
+    "a killed worker": (lambda run: run.signal_one("ray::Worker", signal.SIGKILL), None),
+    "a frozen worker": (lambda run: run.signal_one("ray::Worker", signal.SIGSTOP), None),
     "a killed GCS": (lambda run: run.signal_one("gcs_server", signal.SIGKILL), None),
     "a killed raylet": (lambda run: run.signal_one("raylet", signal.SIGKILL), None),
 }
