@@ -91,11 +91,11 @@ def finish(process, status=0):
     return output
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause_s=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return result
 
 

@@ -29,13 +29,16 @@ def pytest_collection():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Under `make test` one process has the cluster. Any other file goes, whole, to whichever is free."""
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
         group = "cluster" if "cluster" in item.fixturenames else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
+    if hasattr(config, "workerinput"):  # quick files come last, so that both processes end together
+        slow = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: ("cluster" not in item.fixturenames, item.path not in slow))
 
 
 @pytest.fixture(scope="session")

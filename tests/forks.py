@@ -24,6 +24,7 @@ from functools import cache, partialmethod
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+EXECUTABLE = "FORKS_EXECUTABLE"  # the variable that gives a fork another `sys.executable`
 _INHERITED = dict(os.environ)  # before any test has changed it
 # What a controller, a worker or a rank would import as it runs.
 _PRELOADED = (
@@ -34,7 +35,8 @@ _PRELOADED = (
     *("megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"),
     *("vllm.entrypoints.openai.cli_args", "vllm.model_executor.models.llama", "vllm.v1.core.sched.scheduler"),
     *("vllm.v1.attention.backends.cpu_attn", "vllm.v1.worker.cpu_model_runner"),
-    *("vllm.distributed.elastic_ep.elastic_execute", "transformers.models.qwen3_5.modeling_qwen3_5"),
+    *("vllm.distributed.elastic_ep.elastic_execute", "vllm.model_executor.models.qwen3_5"),
+    "transformers.models.qwen3_5.modeling_qwen3_5",
 )
 
 
@@ -45,6 +47,8 @@ class Server:
     """
 
     def __init__(self):
+        import ray
+
         from workers.cluster.connection import private_environment
 
         self._temporary = tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")  # short, for Unix sockets
@@ -63,7 +67,10 @@ class Server:
             **{"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             **{"RAY_TMPDIR": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()},
         }
-        (folder / "worker.py").write_text(_RAYS_WORKER.format(python=self.python, script=_rays_worker()))
+        worker = [*self.python, str(Path(ray.__file__).parent / "_private/workers/default_worker.py")]
+        (folder / "worker.py").write_text(
+            f"import os, sys\nos.execv({sys.executable!r}, {worker} + sys.argv[1:])"
+        )
         with socket.create_server(self.python[-1], family=socket.AF_UNIX) as listener:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "tests.forks", folder, str(listener.fileno())],
@@ -79,14 +86,6 @@ class Server:
 
 
 server = cache(Server)  # this process's, started on first use
-
-_RAYS_WORKER = "import os, sys\nos.execv(sys.executable, {python} + [{script!r}] + sys.argv[1:])"
-
-
-def _rays_worker():
-    import ray
-
-    return str(Path(ray.__file__).parent / "_private" / "workers" / "default_worker.py")
 
 
 def fork_rays_workers(folder):
@@ -142,7 +141,7 @@ def _become(caller):
     tempfile.tempdir = None
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also where the tests run under nohup
     sys.path[:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
-    sys.executable = environment.get("FORKS_EXECUTABLE", sys.executable)
+    sys.executable = environment.get(EXECUTABLE, sys.executable)
     caller.sendall(b"%d\n" % os.getpid())
     descriptor = caller.detach()  # stays open to the very end, which is what the stand-in waits for
 

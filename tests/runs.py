@@ -25,7 +25,7 @@ def write_task(folder, model):
     (folder / "reward.py").write_text(REWARD)
     return [
         *(f"model.path={model}", f"data.train={folder}/prompts.jsonl", f"reward.fn={folder}/reward.py"),
-        *("reward.processes=1", "batch.prompts=4", "batch.samples_per_prompt=3", "batch.micro_tokens=40"),
+        *("reward.processes=1", "batch.prompts=4", "batch.samples_per_prompt=3", "batch.micro_tokens=128"),
         *("rollout.max_response_tokens=6", "rollout.temperature=0.8", "algorithm.kl_target=0.001"),
         *("actor.lr=1e-3", "actor.warmup_steps=4", "actor.adam_eps=1e-5", "critic.adam_eps=1e-5"),
         *("critic.lr=1e-3", "cluster.workers=1", "cluster.timeout_s=120"),

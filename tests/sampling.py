@@ -17,20 +17,26 @@ SAMPLING = Sampling(samples=128, max_tokens=16, stop_ids=(), temperature=TEMPERA
 WIDTH = 48
 
 
+@torch.no_grad()
+def _distributions(folder, batch):
+    """Of one prompt's equally long samples: the ids from its last on, and transformers' log-probs."""
+    (prompt,) = batch.prompts()
+    ids = torch.cat([prompt.expand(len(batch), -1), batch.response_ids.view(len(batch), -1)], 1).long()
+    logits = oracle.load(folder)(ids).logits[:, len(prompt) - 1 : -1]
+    return ids[:, len(prompt) - 1 :], (logits / TEMPERATURE).log_softmax(2)
+
+
 def surprise(folder, batch):
     """By how many standard deviations the samples, all equally long, miss what transformers expects of them.
 
     It is the larger for two sums: of the tokens' log-probs, and of how often a token repeats the one before.
     """
-    (prompt,) = batch.prompts()
-    ids = torch.cat([prompt.expand(len(batch), -1), batch.response_ids.view(len(batch), -1)], 1).long()
-    with torch.no_grad():
-        logprobs = (oracle.load(folder)(ids).logits[:, len(prompt) - 1 : -1] / TEMPERATURE).log_softmax(2)
-    repeats = torch.nn.functional.one_hot(ids[:, len(prompt) - 1 : -1], VOCAB).float()
+    ids, logprobs = _distributions(folder, batch)
+    repeats = torch.nn.functional.one_hot(ids[:, :-1], VOCAB).float()
     scores = []
     for measure in logprobs, repeats:
         centred = measure - (logprobs.exp() * measure).sum(2, keepdim=True)
-        found = centred.gather(2, ids[:, len(prompt) :, None]).sum()
+        found = centred.gather(2, ids[:, 1:, None]).sum()
         scores.append(abs(found / (logprobs.exp() * centred.square()).sum().sqrt()).item())
     return max(scores)
 
@@ -95,4 +101,5 @@ def after_each_sync(config, folders, dtype, settings):
 
 def gaps(folder, batch):
     """The sampler's log-probs less transformers'."""
-    return batch["sampler_logprobs"] - oracle.outputs(oracle.load(folder), batch, TEMPERATURE)["logprobs"]
+    ids, logprobs = _distributions(folder, batch)
+    return batch["sampler_logprobs"] - logprobs.gather(2, ids[:, 1:, None]).flatten()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from benchmarks import gpu_report
 from benchmarks.gpu_findings import targets
 from benchmarks.gpu_report import Stage
 from rlhf import secrets
+from tests import forks
 from tests.cluster import wait_until
 
 
@@ -76,8 +78,13 @@ def test_targets_compare_tokens_per_second_and_leave_open_what_was_not_measured(
 
 @pytest.mark.slow
 def test_the_command_runs_on_a_cpu(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu_report", "--out", tmp_path]
-    ended = subprocess.run(command, cwd=gpu_report.ROOT, env=os.environ | {"PYTHONPATH": ""})
+    """Its stages, and the runs that they start, are forks too."""
+    forked, python = shlex.join(forks.server().python), tmp_path / "python"
+    python.write_text(f'#!/bin/sh\n[ "$1" = -m ] && exec {forked} "$@"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    environment = forks.server().environment | {forks.EXECUTABLE: str(python)}
+    command = [python, "-m", "benchmarks.gpu_report", "--out", tmp_path]
+    ended = subprocess.run(command, cwd=gpu_report.ROOT, env=environment)
     text, stages = (tmp_path / "report.md").read_text(), stages_in(tmp_path)
     assert ended.returncode == 0, text
     assert {"machine", "learn", "tiny-rlhf"} <= {

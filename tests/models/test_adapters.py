@@ -31,17 +31,22 @@ CASES = {
     "soft-granite": (FAMILIES["granite"], SOFT),
     "soft-gpt2": (FAMILIES["gpt2"], SOFT),
 }
+# name: the workers, the layout, and the cases that `make test` runs under it. `make sweep` runs the rest.
 LAYOUTS = {
-    "tp2": (2, {"tp": 2}),
-    "tp3-without-sp": (3, {"tp": 3, "sequence": False, "bucket_mb": 0.02}),
-    "pp2-dp2": (4, {"pp": 2, "offload": "all", "recompute": True}),
+    "tp2": (2, {"tp": 2}, list(CASES)),
+    "tp3-without-sp": (3, {"tp": 3, "sequence": False, "bucket_mb": 0.02}, ["lora-gpt_neox", "soft-granite"]),
+    "pp2-dp2": (4, {"pp": 2, "offload": "all", "recompute": True}, ["lora-llama", "soft-gpt2"]),
 }
 RUNS = [
     (case, layout)
-    for layout, (_, sizes) in LAYOUTS.items()
+    for layout, (_, sizes, _) in LAYOUTS.items()
     for case, (config, _) in CASES.items()
     if config not in UNPORTED.values() or "pp" not in sizes
 ]
+
+
+def is_usual(case, layout):
+    return case in LAYOUTS[layout][2]
 
 
 @pytest.fixture(scope="module")
@@ -74,11 +79,11 @@ def two_updates(roles, layout, out):
 @pytest.fixture(scope="module")
 def launched(policies, tmp_path_factory):
     @cache
-    def launch(name):
-        (size, layout), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
+    def launch(name, usual):
+        (size, layout, _), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
         for case, policy in policies.items():
             policy.describe(out / case, "float32")
-        roles = {case: roles_of(policy) for case, policy in policies.items() if (case, name) in RUNS}
+        roles = {x: roles_of(policies[x]) for x in CASES if (x, name) in RUNS and is_usual(x, name) == usual}
         return on_ranks(size, layout, two_updates, roles, layout, out), out
 
     return launch
@@ -95,9 +100,11 @@ def as_saved(name):
     return "prompt_embeddings" if "prompt_encoder" in name else name.replace(".default", "")
 
 
-@pytest.mark.parametrize(("case", "layout"), RUNS)
-def test_an_adapter_equals_peft(case, layout, policies, launched):
-    (ranks, out), base = launched(layout), policies[case].folder
+@pytest.mark.parametrize(
+    ("case", "layout"), [pytest.param(*x, marks=() if is_usual(*x) else pytest.mark.sweep) for x in RUNS]
+)
+def test_an_adapter_equals_peft_and_is_the_same_under_any_layout(case, layout, policies, launched):
+    (ranks, out), base = launched(layout, is_usual(case, layout)), policies[case].folder
     first, reference, second = (
         [rank[case][key] for rank in ranks] for key in ("first", "reference", "second")
     )
@@ -110,21 +117,15 @@ def test_an_adapter_equals_peft(case, layout, policies, launched):
         updates.check_outputs(oracle.load(out / case), second)
     else:
         assert not list((out / case).glob("*.safetensors"))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_the_layout_does_not_change_an_adapter(case, launched):
-    first, *others = (
-        load_file(launched(name)[1] / case / "adapter" / "adapter_model.safetensors")
-        for name in LAYOUTS
-        if (case, name) in RUNS
-    )
-    for other in others:
-        oracle.assert_close(other, first)
+    if layout != "tp2":
+        files = (
+            each / case / "adapter" / "adapter_model.safetensors" for each in (out, launched("tp2", True)[1])
+        )
+        oracle.assert_close(*map(load_file, files))
 
 
 def test_a_soft_prompt_starts_as_its_text(policies, launched):
-    export = launched("tp2")[1] / "soft-granite" / "adapter" / "adapter_model.safetensors"
+    export = launched("tp2", True)[1] / "soft-granite" / "adapter" / "adapter_model.safetensors"
     table = oracle.load(policies["soft-granite"].folder).get_input_embeddings()
     expected = table(torch.tensor([60, 7, 31, 60, 7]))
     oracle.assert_close(load_file(export)["prompt_embeddings"], expected, 1.001 * updates.LR)  # one Adam step

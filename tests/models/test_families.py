@@ -28,20 +28,29 @@ CASES = (
         | {"use_parallel_residual": False, "attention_bias": False},
     }
 )
+MIXTURES = [*MOE, "moonlight"]
+# name: the workers, the layout, and the families that `make test` runs under it. `make sweep` runs the rest.
 LAYOUTS = {
-    "one": (1, {}),
-    "tp2-ep2": (2, {"tp": 2, "ep": 2}),
-    "pp2": (2, {"pp": 2}),
-    "uneven-tp3-without-sp": (3, {"tp": 3, "sequence": False, "bucket_mb": 0.02}),
-    "cp2": (2, {"cp": 2}),
-    "ep2": (2, {"ep": 2, "recompute": True}),
+    "tp2-pp2-ep2": (4, {"tp": 2, "pp": 2, "ep": 2}, list(CASES)),
+    # Fused weights, norms over several heads, and each kind of attention.
+    "uneven-tp3-without-sp": (
+        3,
+        {"tp": 3, "sequence": False, "bucket_mb": 0.02},
+        ["gpt2", "gpt_neox", "olmo2", "qwen3_5_moe_text", "deepseek_v3"],
+    ),
+    # Whatever depends on a token's position or its neighbours.
+    "cp2": (2, {"cp": 2}, ["gpt2", "ministral3", "gemma3_text", "qwen3_5_text", "deepseek_v3"]),
+    "ep2": (2, {"ep": 2, "recompute": True}, ["qwen2_moe", "glm4_moe"]),
+    "one": (1, {}, list(CASES)),
+    "tp2-ep2": (2, {"tp": 2, "ep": 2}, []),
+    "pp2": (2, {"pp": 2}, []),
 }
-PAIRS = [
-    (layout, family)
-    for layout in LAYOUTS
-    for family in CASES
-    if layout != "ep2" or family in (*MOE, "moonlight")
-]
+ACTOR_ONLY = "tp2-pp2-ep2"  # the others have a critic and a reference too
+PAIRS = [(layout, family) for layout in LAYOUTS for family in (MIXTURES if layout == "ep2" else CASES)]
+
+
+def is_usual(layout, family):
+    return family in LAYOUTS[layout][2]
 
 
 def run_families(roles, layout, out):
@@ -52,8 +61,10 @@ def run_families(roles, layout, out):
         worker = TrainerRank(WorkerSpec(own, ParallelSettings(**layout), micro_tokens=24))
         (out / family).mkdir(exist_ok=True)
         worker.export("actor", out / family)
-        records[family] = {role: updates.update(worker, role) for role in ("actor", "critic")}
-        records[family]["reference"] = updates.forward(worker, "reference")
+        records[family] = {
+            name: (updates.update if role.optimizer else updates.forward)(worker, name)
+            for name, role in own.items()
+        }
     return records
 
 
@@ -73,9 +84,11 @@ def roles(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def launched(roles, tmp_path_factory):
     @cache
-    def launch(name):
-        (size, layout), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
-        own = {family: each for family, each in roles.items() if (name, family) in PAIRS}
+    def launch(name, usual):
+        (size, layout, _), out = LAYOUTS[name], tmp_path_factory.mktemp(name)
+        own = {x: roles[x] for x in CASES if (name, x) in PAIRS and is_usual(name, x) == usual}
+        if name == ACTOR_ONLY:
+            own = {family: {"actor": each["actor"]} for family, each in own.items()}
         return on_ranks(size, layout, run_families, own, layout, out), out
 
     return launch
@@ -86,15 +99,19 @@ def test_every_port_has_a_case():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layout", "family"), PAIRS)
+@pytest.mark.parametrize(
+    ("layout", "family"), [pytest.param(*x, marks=() if is_usual(*x) else pytest.mark.sweep) for x in PAIRS]
+)
 def test_a_family_equals_transformers_and_exports_what_it_loaded(family, layout, roles, launched):
-    ranks, out = launched(layout)
+    ranks, out = launched(layout, is_usual(layout, family))
     folder, records = roles[family]["actor"].folder, [rank[family] for rank in ranks]
-    model, critic = oracle.load(folder), updates.load_critic(folder, roles[family]["critic"].folder)
+    model = oracle.load(folder)
     updates.check_update(model, [record["actor"] for record in records])
-    updates.check_update(critic, [record["critic"] for record in records])
-    updates.check_outputs(model, [record["reference"] for record in records])
     oracle.assert_close(*(load_file(each / "model.safetensors") for each in (out / family, folder)), 0)
+    if layout != ACTOR_ONLY:
+        critic = updates.load_critic(folder, roles[family]["critic"].folder)
+        updates.check_update(critic, [record["critic"] for record in records])
+        updates.check_outputs(model, [record["reference"] for record in records])
 
 
 def sample_from_families(roles):

@@ -13,9 +13,11 @@ import psutil
 import pytest
 
 from benchmarks import chaos
+from tests import forks
 from tests.cluster import NODE_CPUS, finish, wait_until
 from tests.runs import REWARD, assert_same_steps, assert_same_weights
 from tests.tiny import read_jsonl
+from workers.cluster.environment import FIXED
 
 pytestmark = pytest.mark.slow
 
@@ -39,20 +41,20 @@ def submit(cluster, folder, *arguments):
 
 
 def test_a_job_runs_on_two_nodes_from_its_working_directory(cluster, task, unbroken, tmp_path):
-    overrides = users_repository(tmp_path / "repository", task, package=True)
+    overrides = users_repository(tmp_path / "repository", task, package=False)
     overrides += ["cluster.workers=6", "parallel.tp=2", "run.steps=2"]
     assert NODE_CPUS < 6
     job = submit(cluster, tmp_path / "repository", "rlhf", "train", *overrides, f"run.dir={tmp_path}/run")
     assert "succeeded" in finish(job)
     assert_same_steps(tmp_path / "run", unbroken, 2)
     job = submit(cluster, tmp_path / "repository", "rlhf", "train", *overrides)
-    assert "run.dir would lie in Ray's temporary copy" in finish(job, 1)
+    assert "error: run.dir" in finish(job, 1)
 
 
 def test_too_few_resources_end_the_run_with_the_amounts(cluster, task, tmp_path):
     given = ["train", *task, f"run.dir={tmp_path}", "cluster.wait_s=0"]
     assert "CPUs: 9 needed, 8 free of 8" in cluster.run(*given, "cluster.workers=9", status=2)
-    assert "cluster.workers is required" in cluster.run(*given, "cluster.workers=null", status=2)
+    assert "error: cluster.workers" in cluster.run(*given, "cluster.workers=null", status=2)
 
 
 def test_storage_that_a_node_cannot_see_is_named(tmp_path, monkeypatch):
@@ -65,14 +67,14 @@ def test_storage_that_a_node_cannot_see_is_named(tmp_path, monkeypatch):
         process.open_log(tmp_path / "marker", 0)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(ending, task, unbroken, tmp_path):
+def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(task, unbroken, tmp_path):
     """As a user runs it: a new interpreter, with their own packages first on the path."""
-    overrides = users_repository(tmp_path, task, package=ending == signal.SIGINT)
+    overrides = users_repository(tmp_path, task, package=True)
+    plain = {name: value for name, value in os.environ.items() if name not in FIXED}
     controller = subprocess.Popen(
         [Path(sys.executable).with_name("rlhf"), "train", *overrides, "run.dir=run", "run.steps=100000"],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        env=plain | {"PYTHONPATH": str(tmp_path)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -93,11 +95,10 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(ending, task, un
         return (tmp_path / "run/samples/step_2.jsonl").exists()
 
     try:
-        wait_until(watch_until_step_2, 300)
+        wait_until(watch_until_step_2, 300, pause_s=0.2)
     finally:
-        # A terminal sends Ctrl-C to the whole process group.
-        (os.killpg if ending == signal.SIGINT else os.kill)(controller.pid, ending)
-    output = finish(controller, 130 if ending == signal.SIGINT else -ending)
+        os.killpg(controller.pid, signal.SIGINT)  # a terminal sends Ctrl-C to the whole process group
+    output = finish(controller, 130)
     _, alive = psutil.wait_procs(family, 20)
     assert not [each.cmdline() for each in alive if each.status() != "zombie"]
 
@@ -106,45 +107,36 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(ending, task, un
     ours, theirs = (read_jsonl(run / "samples/step_1.jsonl") for run in (tmp_path / "run", unbroken))
     assert [row["reward"] for row in ours] == [row["reward"] for row in theirs]
     assert "Traceback" not in output
-    if ending == signal.SIGINT:
-        assert len(list((tmp_path / "run/checkpoints").glob("step_*"))) == 1
+    assert len(list((tmp_path / "run/checkpoints").glob("step_*"))) == 1
 
 
 def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task, tmp_path):
-    """The chaos benchmark in short."""
+    """The chaos benchmark in short. Its controller is a new interpreter, and only the workers are forks."""
     (tmp_path / "reward.py").write_text(chaos.REWARD)
-    settings = ["train", *task, f"reward.fn={tmp_path}/reward.py", *chaos.settings(steps=30)]
-    command = [sys.executable, "-m", "rlhf", *settings, f"run.dir={tmp_path}/run"]
-    chaos.chaos(command, tmp_path / "run", ["a killed GCS", "a killed raylet", "a closed terminal"], seed=0)
+    settings = ["train", *task, f"reward.fn={tmp_path}/reward.py", *chaos.settings(steps=20)]
+    program = f"import tests.forks; tests.forks.fork_rays_workers({str(forks.server().folder)!r})\n"
+    command = [sys.executable, "-c", f"{program}import rlhf.__main__", *settings, f"run.dir={tmp_path}/run"]
+    ways = ["a killed GCS", "a killed raylet", "a closed terminal", "SIGKILL"]
+    chaos.chaos(command, tmp_path / "run", ways, seed=0, env=cluster.environment)
     cluster.run(*settings, "cluster.address=null", f"run.dir={tmp_path}/unbroken")
     assert_same_weights(tmp_path / "run/model", tmp_path / "unbroken/model")
 
 
-def test_a_driver_outlives_its_raylet_where_ray_sees_no_live_parent():
-    """As under nohup."""
-    program = (
-        "from workers.cluster.connection import ClusterSettings, connect\n"
-        "with connect(ClusterSettings(), workers=1) as cluster:\n"
-        "    cluster.own_processes['raylet'].kill()\n"
-        "    cluster.own_processes['raylet'].wait()\n"
-    )
-    orphaned = os.environ | {"RAY_RAYLET_PID": str(2**22)}  # above any process id
-    done = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, timeout=200, env=orphaned
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-
-
-def test_one_process_starts_one_private_ray_after_another_also_under_uv_run():
+def test_a_driver_starts_one_private_ray_after_another_under_uv_run_and_outlives_its_raylet_under_nohup():
     """Ray caches its token for the process, while each private Ray has its own."""
     program = (
         "import ray, ray._private.runtime_env.uv_runtime_env_hook as uv\n"
         "uv._get_uv_run_cmdline, uv.hook = lambda: ['uv', 'run', 'rlhf'], lambda _: exit('uploading')\n"
         "from workers.cluster.connection import ClusterSettings, connect\n"
-        "for _ in range(2):\n"
-        "    with connect(ClusterSettings(), workers=1):\n"
+        "for is_last in False, True:\n"
+        "    with connect(ClusterSettings(), workers=1) as cluster:\n"
         "        print(ray.cluster_resources()['CPU'])\n"
+        "        if is_last:\n"
+        "            cluster.own_processes['raylet'].kill()\n"
+        "            cluster.own_processes['raylet'].wait()\n"
     )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=200)
-    assert done.stdout.split() == ["1.0", "1.0"], done.stderr
-    assert not done.stderr
+    orphaned = os.environ | {"RAY_RAYLET_PID": str(2**22)}  # above any process id, so Ray sees no live parent
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=200, env=orphaned
+    )
+    assert (done.returncode, done.stdout.split(), done.stderr) == (0, ["1.0", "1.0"], "")

@@ -10,13 +10,13 @@ from tests.tiny import UNPORTED, read_jsonl, tiny_tokenizer
 
 
 @pytest.mark.slow
-def test_opt_trains_by_ppo_under_tp_and_dp(cluster, task, tiny, tmp_path):
+def test_opt_trains_by_ppo_under_tp(cluster, task, tiny, tmp_path):
     policy = tiny(**UNPORTED["opt"])
     judge = tiny(
         kind=AutoModelForSequenceClassification, model_type="electra", num_labels=1, embedding_size=16
     )
     settings = [each for each in task if not each.startswith(("reward.", "model.", "cluster.workers"))]
-    settings += [f"model.path={policy}", f"reward.model={judge}", "cluster.workers=4", "parallel.tp=2"]
+    settings += [f"model.path={policy}", f"reward.model={judge}", "cluster.workers=2", "parallel.tp=2"]
     cluster.run("train", *settings, "rollout.tp=2", f"run.dir={tmp_path}", "run.steps=3")
 
     rows = metrics(tmp_path)

@@ -20,27 +20,37 @@ ODD = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 
 ODD |= {"mlp_bias": True}
 SMALL_BUCKETS = {"bucket_mb": 0.02}
 
-# name: workers, layout, the model's config
+# name: workers, layout, the model's config, and the language model that is trained beside a critic
 LAYOUTS = {
-    "one": (1, {}, {}),
-    "tp2": (2, {"tp": 2, "sequence": False}, {}),
-    "tp2-sp": (2, {"tp": 2}, {}),
-    "dp2-offload": (2, {"offload": "all", **SMALL_BUCKETS}, {}),
-    "pp2": (2, {"pp": 2}, {"num_hidden_layers": 3}),
-    "pp2-dp2": (4, {"pp": 2}, {}),
-    "pp2-interleaved-recompute": (2, {"pp": 2, "vpp": 2, "recompute": True}, {"num_hidden_layers": 5}),
-    "pp2-interleaved-dp2": (4, {"pp": 2, "vpp": 2, **SMALL_BUCKETS}, {"num_hidden_layers": 4}),
-    "cp2": (2, {"cp": 2}, ODD),
-    "uneven-tp2-dp2": (4, {"tp": 2, **SMALL_BUCKETS}, ODD),
-    "tp4-two-kv-heads": (4, {"tp": 4}, {}),
+    "one": (1, {}, {}, "untied"),
+    "dp2-offload": (2, {"offload": "all", **SMALL_BUCKETS}, {}, "tied"),
+    "pp2-recompute": (2, {"pp": 2, "recompute": True}, {"num_hidden_layers": 3}, "untied"),
+    "pp2-interleaved-dp2": (4, {"pp": 2, "vpp": 2, **SMALL_BUCKETS}, {"num_hidden_layers": 5}, "tied"),
+    "tp2-cp2-recompute": (4, {"tp": 2, "cp": 2, "recompute": 1}, ODD, "untied"),
     "tp4-three-kv-heads": (
         4,
         {"tp": 4, "sequence": False, "offload": "optimizer", "keep_optimizer": True},
         ODD,
+        "untied",
     ),
-    "tp2-cp2-recompute": (4, {"tp": 2, "cp": 2, "recompute": 1}, {}),
-    "tp2-pp2-dp2": (8, {"tp": 2, "pp": 2, **SMALL_BUCKETS}, {}),
+    "uneven-tp2-pp2-dp2": (8, {"tp": 2, "pp": 2, **SMALL_BUCKETS}, ODD, "tied"),
 }
+# `make sweep` trains both language models under those, and under these, whose parts they all contain.
+PARTS = {
+    "tp2": (2, {"tp": 2, "sequence": False}, {}),
+    "tp2-sp": (2, {"tp": 2}, {}),
+    "pp2": (2, {"pp": 2}, {"num_hidden_layers": 3}),
+    "pp2-dp2": (4, {"pp": 2}, {}),
+    "pp2-interleaved-recompute": (2, {"pp": 2, "vpp": 2, "recompute": True}, {"num_hidden_layers": 5}),
+    "cp2": (2, {"cp": 2}, ODD),
+    "uneven-tp2-dp2": (4, {"tp": 2, **SMALL_BUCKETS}, ODD),
+    "tp4-two-kv-heads": (4, {"tp": 4}, {}),
+}
+CASES = [pytest.param(*case[:3], [case[3]], id=name) for name, case in LAYOUTS.items()]
+CASES += [
+    pytest.param(*case[:3], ["untied", "tied"], id=f"{name}-both", marks=pytest.mark.sweep)
+    for name, case in (LAYOUTS | PARTS).items()
+]
 # The second has no shared prompt; the third leaves data-parallel ranks without work.
 BATCHES = [oracle.random_batch(), oracle.random_batch((0, 1, 2), seed=1), oracle.random_batch((0,), seed=2)]
 
@@ -117,14 +127,11 @@ def check_against_transformers(model, ranks):
         oracle.assert_close(rank[-1], dict(model.named_parameters()), 1e-5)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_equals_transformers(name, tiny):
-    workers, layout, config = LAYOUTS[name]
-    roles = {
-        "untied": oracle.role_of(tiny(**config), "language", ADAM),
-        "tied": oracle.role_of(tiny(**config, tie_word_embeddings=True), "language", ADAM),
-        "critic": oracle.role_of(tiny("value", **config), "value", ADAM),
-    }
+@pytest.mark.parametrize(("workers", "layout", "config", "models"), CASES)
+def test_a_layout_equals_transformers(workers, layout, config, models, tiny):
+    folders = {name: tiny(**config, tie_word_embeddings=name == "tied") for name in models}
+    roles = {name: oracle.role_of(folder, "language", ADAM) for name, folder in folders.items()}
+    roles["critic"] = oracle.role_of(tiny("value", **config), "value", ADAM)
     results = on_ranks(workers, layout, three_updates, roles, layout, check_devices=True)
     for key, role in roles.items():
         check_against_transformers(oracle.load(role.folder, role.head), [result[key] for result in results])
