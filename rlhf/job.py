@@ -89,12 +89,16 @@ class Job(BaseJob):
 
     @contextmanager
     def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
-        """Start the processes of the rewards and the agent for this block. `steps` is the run's length."""
+        """Start the processes of the rewards and the agent for this block. `steps` is the run's length.
+
+        Without `logs`, as in a check, they all run on this machine and print to its terminal.
+        """
+        cluster = self.rewards.cluster = self.config.cluster if logs else None
         self.rewards.log, self.rewards.steps = logs and logs / "rewards.log", steps
         with sandbox_defaults(self.config.sandbox), self.rewards, ExitStack() as stack:
             if self.agents:
                 places = tuple(at for at, each in enumerate(self.rewards.functions) if each.is_live)
-                stack.enter_context(self.agents.running(logs and logs / "agents.log", places))
+                stack.enter_context(self.agents.running(logs and logs / "agents.log", places, cluster))
             yield
 
 

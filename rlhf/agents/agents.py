@@ -17,10 +17,12 @@ from rlhf.agents.episodes import FailedEpisode, Setup, Task
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
 from rlhf.episode import Episode, Group, Turn
+from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool, Request
 from rlhf.plugins.runner import Failure, Source
 from rlhf.sandbox.plugins import with_sandbox
 from workers.completion import NO_IDS, Completion
+from workers.settings import ClusterSettings
 
 _EPISODE_LIMIT_S = 86_400  # the players keep `agent.timeout_s` themselves
 _WAIT_S = 0.05  # after which the scheduler looks for signals and crashes
@@ -76,14 +78,18 @@ class Agents:
         self._inbox: queue.SimpleQueue[Request | tuple[int, Future]] = queue.SimpleQueue()  # calls, outcomes
 
     @contextmanager
-    def running(self, log: Path | None, live_rewards: tuple[int, ...]) -> Iterator[None]:
-        """Start the agent's processes for this block."""
+    def running(
+        self, log: Path | None, live_rewards: tuple[int, ...], cluster: ClusterSettings | None
+    ) -> Iterator[None]:
+        """Start the agent's processes for this block. `agent.resources` places them on the `cluster`."""
         settings, setup = self._setup.settings, replace(self._setup, live_rewards=live_rewards, mcp_tools={})
         source = Source(partial(load_player, setup), _EPISODE_LIMIT_S, "a day", spread=True)
         size = settings.processes or min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
-        with closing(
-            Pool([with_sandbox(source)], size, settings.concurrency, log, self._inbox.put)
-        ) as self._pool:
+        entries = [*filter(None, (settings.fn, settings.env)), *settings.tool_entries]
+        entries += [setup.reward.functions[at] for at in live_rewards]
+        placement = Placement("agent", entries=entries).on(cluster, settings.resources)
+        pool = Pool([with_sandbox(source)], size, settings.concurrency, log, self._inbox.put, placement)
+        with closing(pool) as self._pool:
             setup.mcp_tools.update(self._pool.descriptions[0])
             yield
 

@@ -1,9 +1,7 @@
 """The plugin that plays episodes, in a process of the pool."""
 
 import asyncio
-import inspect
 from contextlib import AsyncExitStack, suppress
-from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -16,9 +14,11 @@ from rlhf.agents.endpoint.server import Endpoint, keep_clients_local
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.loading import Environments
 from rlhf.agents.episodes import FailedEpisode, Setup, StateLost, Task
+from rlhf.agents.function import Activity, AgentFunction
 from rlhf.agents.loop import Loop
+from rlhf.agents.other_python import OtherPython
 from rlhf.agents.script import Script
-from rlhf.agents.timeouts import Timeout, awaited, exit_when_blocked
+from rlhf.agents.timeouts import Timeout, exit_when_blocked
 from rlhf.agents.tools.base import ToolContext
 from rlhf.agents.tools.loading import Toolbox
 from rlhf.agents.tree import episode_of
@@ -26,7 +26,7 @@ from rlhf.chat.messages import Messages, normalised, text_of
 from rlhf.chat.renderer import Renderer
 from rlhf.data.columns import Row
 from rlhf.episode import Episode
-from rlhf.grade import BadReturn, Grade, grade_of
+from rlhf.grade import BadReturn, Grade
 from rlhf.plugins.loading import load
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure, Plugin
@@ -36,7 +36,6 @@ from rlhf.secrets import learn, redacted
 from workers.prefixes import common_length
 
 _BLOCKED_S = 1
-_current: ContextVar[Chat] = ContextVar("chat")
 
 
 def load_player(setup: Setup) -> Plugin:
@@ -44,7 +43,6 @@ def load_player(setup: Setup) -> Plugin:
     # A tool may quote a credential, which would reach the run's files as tokens.
     learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
     player = Player(setup)
-    exit_when_blocked(setup.settings.timeout_s, is_excused=_waits_for_model)
     return Plugin(player.play, True, setup.mcp_tools)
 
 
@@ -57,17 +55,17 @@ class Player:
         self._toolbox = Toolbox(setup)
         if self._toolbox.tools:
             self._renderer.format.require_shown_tools()
-        self._function = settings.fn and _loaded("agent.fn", settings.fn, "play")
-        if self._function:
-            try:
-                inspect.signature(self._function).bind("row", "chat")
-            except (TypeError, ValueError):
-                raise UserError(f"agent.fn: {settings.fn} must be `async def play(row, chat)`") from None
-        factories = settings.env and _loaded("agent.env", settings.env, None)
+        self._function: AgentFunction | OtherPython | None = None
+        if settings.python:
+            self._function = OtherPython(settings, _activity_of)
+        elif settings.fn:
+            self._function = AgentFunction(settings.fn, settings.timeout_s, _activity_of)
         self._live_rewards = LiveRewards(setup.reward, setup.live_rewards)
-        self._environments = Environments(factories) if factories else None
+        self._environments = Environments(_factories(settings.env)) if settings.env else None
         self._endpoint = Endpoint(self._require_free_loop)
-        self._loop = asyncio.get_event_loop()
+        exit_when_blocked(
+            settings.timeout_s, self._function.waits_for_model if self._function else lambda _: False
+        )
 
     async def play(self, task: Task) -> Episode | Failure:
         """Play an episode. One on which the user's code fails is played again, and blamed if that repeats."""
@@ -86,7 +84,6 @@ class Player:
         sample = Script(self._renderer, task.prompt) if task.scripted else Caller(task.number).send
         chat = Chat(self._renderer, self._setup, task, sample, self._endpoint)
         row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
-        _current.set(chat)
         try:
             play = self._play_users_loop if self._function else self._play_built_in_loop
             return await play(task, chat, row)
@@ -109,11 +106,11 @@ class Player:
 
     async def _require_free_loop(self, chat: Chat) -> None:
         """A call that pauses while it holds the event loop would keep the segment from ever ending."""
-        if not self._setup.may_pause:
+        if not (self._setup.may_pause and self._function):
             return
-        turn = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop))
+        turn = asyncio.wrap_future(self._function.next_turn())
         while not (await asyncio.wait([turn], timeout=_BLOCKED_S))[0]:
-            if (running := asyncio.current_task(self._loop)) and running.get_context().get(_current) is chat:
+            if self._function.running_chat() is chat:
                 raise UserError(
                     "under rollout.segments an `async def` must not use a blocking client. Use "
                     "openai.AsyncOpenAI, or make the agent a plain `def`"
@@ -121,23 +118,14 @@ class Player:
 
     async def _play_users_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
         assert self._function
-        seen = 0
-
-        def is_with_the_model() -> bool:
-            nonlocal seen
-            before, seen = seen, len(chat.history.calls)
-            return chat.waiting or seen > before
-
         try:
-            timeout = Timeout(self._setup.settings.timeout_s)
-            value = await timeout.wait_for(awaited(self._function, row, chat), restarts=is_with_the_model)
+            grade = await self._function.play(row, chat)
         except (EpisodeOver, Exception) as error:
             if outage := outage_in(error):
                 raise StateLost(f"agent.fn: {outage}") from None
             if not (isinstance(error, EpisodeOver) or chat.is_over):  # which a client sees as an HTTP error
                 raise
-            value = None
-        grade = None if value is None else grade_of(value)
+            grade = None
         return _episode(task, chat, None, grade=grade, is_final=grade is not None)
 
     async def _play_built_in_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
@@ -175,17 +163,15 @@ def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) 
     )
 
 
-def _waits_for_model(task: asyncio.Task) -> bool:
-    """Whether the task's episode has a model call under way, as with a blocking client."""
-    chat = task.get_context().get(_current)
-    return bool(chat and chat.waiting)
+def _activity_of(chat: Chat) -> Activity:
+    return chat.waiting, len(chat.history.calls)
 
 
-def _loaded(key: str, entry: str, usual_name: str | None) -> Any:
+def _factories(entry: str) -> Any:
     place, _, name = entry.partition(":")
     try:
-        if not (name := name or usual_name or ""):
+        if not name:
             raise UserError("write it as file.py:Class")
         return load(place, [name])[0]
     except UserError as error:
-        raise UserError(f"{key}: {entry}: {error}") from None
+        raise UserError(f"agent.env: {entry}: {error}") from None

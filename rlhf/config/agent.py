@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from models.settings import Settings
 from rlhf.config.data import Name
@@ -36,6 +36,11 @@ class AgentSettings(Settings):
     """The most episodes under way at once."""
     processes: int | None = Field(None, ge=1, le=1024)
     """Processes that run the episodes, each many at once; by default one for every two cores, up to 8."""
+    resources: dict[str, NonNegativeFloat] = {}
+    """What each process takes from the Ray cluster, such as `{CPU: 1}`. With any, Ray spreads the processes,
+    and so their sandboxes, over its nodes. Without, they run on the controller's machine."""
+    python: Name | None = None
+    """Another interpreter for `agent.fn`, such as `other/bin/python`: any Python from 3.10 on."""
 
     @property
     def is_set(self) -> bool:
@@ -49,6 +54,10 @@ class AgentSettings(Settings):
     def _one_loop(self) -> Self:
         if self.fn and (self.tools or self.env):
             raise ValueError("agent.fn is a loop of its own; leave agent.tools and agent.env out")
+        if self.python and (self.tools or self.env):
+            raise ValueError(
+                "agent.python is for agent.fn. Serve tools by MCP, and an environment by OpenEnv"
+            )
         return self
 
     def idle_keys(self) -> dict[str, str]:

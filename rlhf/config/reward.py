@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, field_validator, model_validator
 
 from models.errors import UserError
 from models.settings import Settings
@@ -57,6 +57,11 @@ class RewardSettings(Settings):
     """The limit for one call of a function, or one request to a URL. Waiting for a turn does not count."""
     processes: int | None = Field(None, ge=1, le=1024)
     """Processes that run the functions; by default one for each core, up to 8."""
+    python: Name | None = None
+    """Another interpreter for your own functions, such as `other/bin/python`: any Python from 3.10 on."""
+    resources: dict[str, NonNegativeFloat] = {}
+    """What each process takes from the Ray cluster, such as `{CPU: 1}`. With any, Ray spreads the processes
+    over its nodes. Without, they run on the controller's machine."""
     concurrency: int = Field(64, ge=1, le=4096)
     """The most calls of one function, or requests to one URL, under way at once."""
     retry_s: float = Field(120, ge=0, le=86_400)
@@ -139,6 +144,7 @@ class RewardSettings(Settings):
             idle |= dict.fromkeys(
                 ("kwargs", "include_prompt", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
             )
+            idle |= dict.fromkeys(("python", "resources"), "there is no reward.fn")
         if "judge" not in self.functions:
             idle["judge"] = "reward.fn has no judge"
         if not any(entry == "judge" or is_url(entry) for entry in self.functions):

@@ -286,5 +286,7 @@ class ScoreConfig(Config):
         return (
             super().idle_keys()
             | self._all_but(used, "rlhf score only grades")
-            | dict.fromkeys(pool, "rlhf score calls each function itself, and shows its result")
+            | dict.fromkeys(
+                (*pool, "reward.resources"), "rlhf score calls each function itself, and shows its result"
+            )
         )

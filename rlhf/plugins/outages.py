@@ -8,7 +8,9 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import cache
 from random import Random
+from typing import TypeVar
 
+Reply = TypeVar("Reply")
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 8.0
 
 
@@ -26,8 +28,8 @@ class Unavailable(Outage):
 
 def outage_in(error: BaseException) -> Outage | None:
     """The error if it is an outage, or the first outage in a group of errors, as a `TaskGroup` raises."""
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(outage_in, error.exceptions)), None)
+    if isinstance(members := getattr(error, "exceptions", None), tuple):  # Python 3.10 has no class for it
+        return next(filter(None, map(outage_in, members)), None)
     return error if isinstance(error, Outage) else None
 
 
@@ -55,7 +57,7 @@ class Host:
         self._next_pause_s = FIRST_PAUSE_S
         self._random = Random()  # the global one may be seeded by the user's code
 
-    async def ask[Reply](self, request: Callable[[], Awaitable[Reply]], retry_s: float) -> Reply:
+    async def ask(self, request: Callable[[], Awaitable[Reply]], retry_s: float) -> Reply:
         """The reply to `request()`, which is made again whenever it raises `Unavailable`.
 
         That error is passed on once, after the first of them, the host has answered nothing for `retry_s`.

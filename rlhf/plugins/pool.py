@@ -8,21 +8,25 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from models.errors import UserError
+from rlhf.plugins.placement import Placement
 from rlhf.plugins.process import PluginProcess, output_to
 from rlhf.plugins.runner import Call, Failure, Question, Source
+from workers.cluster.nodes import Nodes
 
 IMPORT_LIMIT_S = 600
 GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this step, or outages in a row
 _GRACE_S = 1.0  # for an async function's own timeout to come first
 _MAX_CHUNK = 64  # calls of a plain function that are sent at once
+_MAX_LOST_NODES = 3  # for one call, which may be what brings them down
 
 
 class Request(NamedTuple):
@@ -37,6 +41,7 @@ class _Job:
     call: Call
     future: Future = field(default_factory=Future)
     alone: bool = False  # it was running when a process was lost, and may be to blame
+    lost_nodes: int = 0
 
 
 @dataclass(eq=False)
@@ -77,15 +82,13 @@ class Pool:
         concurrency: int,
         log: Path | None,
         on_request: Callable[[Request], object] = lambda request: None,
-        debug: bool = False,
+        placement: Placement = Placement(),  # noqa: B008 (it is frozen)
     ) -> None:
         """At most `concurrency` calls of one plugin are under way at once.
 
         `on_request` is called in the pool's thread, so it must not wait: a queue's `put` will do.
-        With `debug` the processes share the controller's terminal.
         """
-        self._sources, self._size, self._concurrency = sources, size, concurrency
-        self._on_request = on_request
+        self._size, self._concurrency, self._on_request = size, concurrency, on_request
         self._slots: list[_Slot] = []
         self._numbers, self._lock, self._closed = count(), threading.Lock(), False
         self._bell, self._ringer = socket.socketpair()  # wakes the thread
@@ -93,7 +96,10 @@ class Pool:
         with ExitStack() as stack:
             stack.enter_context(self._bell)
             stack.enter_context(self._ringer)
-            self._output = None if debug else stack.enter_context(output_to(log))
+            output, nodes = stack.enter_context(output_to(log)), None
+            if placement.resources:
+                nodes = stack.enter_context(closing(Nodes(placement.cluster, placement.resources, output)))
+            self._start_process = partial(PluginProcess, sources, placement, output, nodes)
             stack.callback(lambda: list(map(self._remove, list(self._slots))))
             for slot in [self._new_slot() for _ in range(size)]:
                 answered = slot.process.connection.poll(IMPORT_LIMIT_S)
@@ -202,20 +208,18 @@ class Pool:
 
     def _send_some(self, lane: _Lane) -> bool:
         """Send calls from the front of the lane's queue to one process. Returns whether there was room."""
-        queue, working = lane.queue, self._working_on(lane)
+        queue, working, usable = lane.queue, self._working_on(lane), self._usable_slots()
         running = sum(len(slot.jobs) if lane.is_async else 1 for slot in working)
         if (room := self._concurrency - running) <= 0:
             return False
         slot, most = None, min(_MAX_CHUNK, math.ceil(len(queue) / self._size / 8))
         if lane.is_async:  # its calls share an event loop: all the same one, unless they are `spread`
-            share = math.ceil(min(self._concurrency, len(queue) + running) / self._size)
+            share = math.ceil(min(self._concurrency, len(queue) + running) / len(usable))
             share = share if lane.source.spread else self._concurrency
-            sharing = (
-                x for x in working if not (x.retired or next(iter(x.jobs.values())).alone or queue[0].alone)
-            )
-            slot = next((each for each in sharing if len(each.jobs) < share), None)
+            sharing = (x for x in working if x in usable and not next(iter(x.jobs.values())).alone)
+            slot = None if queue[0].alone else next((x for x in sharing if len(x.jobs) < share), None)
             most = min(room, share - len(slot.jobs) if slot else share)
-        if not (slot := slot or self._idle_slot()):
+        if not (slot := slot or next((each for each in usable if not each.jobs), None)):
             return False
         jobs, was_idle = [queue.popleft()], not slot.jobs
         while queue and len(jobs) < most and not (jobs[0].alone or queue[0].alone):
@@ -230,14 +234,17 @@ class Pool:
     def _working_on(self, lane: _Lane) -> list[_Slot]:
         return [slot for slot in self._slots if slot.jobs and slot.lane is lane]
 
-    def _idle_slot(self) -> _Slot | None:
-        idle = [slot for slot in self._slots if not slot.jobs]
-        has_room = sum(not slot.retired for slot in self._slots) < self._size
-        return idle[0] if idle else self._new_slot() if has_room else None
+    def _usable_slots(self) -> list[_Slot]:
+        """Replace the processes that are missing, and return those that may get calls.
+
+        A new one gets none while another is ready, since it may wait long for a node.
+        """
+        slots = [slot for slot in self._slots if not slot.retired]
+        slots += [self._new_slot() for _ in range(self._size - len(slots))]
+        return [slot for slot in slots if slot.ready] or slots
 
     def _new_slot(self) -> _Slot:
-        process = PluginProcess(self._sources, self._output)
-        self._slots.append(_Slot(process, deadline=time.monotonic() + IMPORT_LIMIT_S))
+        self._slots.append(_Slot(self._start_process(), deadline=time.monotonic() + IMPORT_LIMIT_S))
         return self._slots[-1]
 
     def _lose(self, slot: _Slot, failure: Failure) -> None:
@@ -247,6 +254,9 @@ class Pool:
         blamed = 1
         if not slot.ready:  # a process that no longer imports the plugins would fare no better with the rest
             blamed, failure = len(jobs), replace(failure, outage=True)  # it has seen none of their inputs
+        elif (ending := slot.process.end()).outage:  # its node is lost, which also explains a timeout
+            jobs = [replace(job, lost_nodes=job.lost_nodes + 1) for job in jobs]
+            blamed, failure = int(jobs[0].lost_nodes >= _MAX_LOST_NODES), ending
         elif slot.lane.is_async and len(jobs) > 1:  # it may be any of them
             blamed, jobs = 0, [replace(job, alone=True) for job in jobs]
         for job in jobs[:blamed]:
@@ -255,7 +265,7 @@ class Pool:
 
     def _remove(self, slot: _Slot) -> list[_Job]:
         self._slots.remove(slot)
-        slot.process.kill()
+        slot.process.end()
         return list(slot.jobs.values())
 
     def _give_up(self, lane: _Lane) -> None:

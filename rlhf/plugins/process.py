@@ -6,57 +6,50 @@ main module again in every process. These start as fresh interpreters.
 
 import os
 import pickle
-import signal
 import socket
 import struct
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from rlhf.packages import ROOT
+from rlhf.plugins.placement import LocalProcess, Placement
 from rlhf.plugins.reaper import describe_ending
 from rlhf.plugins.runner import Failure, Source, Start
+from workers.cluster.nodes import NodeLost, Nodes
 
 LOG_BYTES = 4 << 20
-_ENDING_S = 10
-_SERVE = (
-    "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from rlhf.plugins.runner import serve; serve(*map(int, sys.argv[2:]))"
-)
 
 
 class PluginProcess:
-    def __init__(self, sources: Sequence[Source], output: int | None) -> None:
-        """Without an `output` it shares the controller's terminal, so that `breakpoint()` works."""
-        self._socket, theirs = socket.socketpair()
+    def __init__(
+        self, sources: Sequence[Source], placement: Placement, output: int, nodes: Nodes | None = None
+    ) -> None:
+        """It runs on one of the `nodes`, or else on this machine."""
+        self._section, python, debug = placement.section, placement.python, placement.debug
+        self._process = (
+            nodes.start(f"{LocalProcess.__module__}:LocalProcess", self._section, python)
+            if nodes
+            else LocalProcess(self._section, python, None if debug else output)
+        )
+        self._socket = self._process.socket
         self._socket.setblocking(True)
         frozen_in_mid_message = struct.pack("ll", 60, 0)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, frozen_in_mid_message)
-        self._lifeline, their_lifeline = socket.socketpair()
-        with theirs, their_lifeline:
-            descriptors = [theirs.fileno(), their_lifeline.fileno()]
-            self._reaper = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _SERVE, str(ROOT), *map(str, descriptors)],
-                stdin=None if output is None else subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=descriptors,
-                process_group=None if output is None else 0,
-            )
         self.connection = Connection(os.dup(self._socket.fileno()))
         self._sender = ThreadPoolExecutor(1)
-        self.send(Start(sources, [str(Path.cwd()), *sys.path], os.getpid() if output is None else None))
+        path = [] if python else sys.path
+        self.send(Start(sources, path, placement.digests(), bool(nodes), os.getpid() if debug else None))
 
     def send(self, message: Any) -> None:
         """Never waits, though the process may be stuck. If it is gone, the next `receive` says so."""
         content = pickle.dumps(message)
-        with suppress(RuntimeError):  # it has been killed
+        with suppress(RuntimeError):  # it has been ended
             self._sender.submit(self.connection.send_bytes, content)
 
     def receive(self) -> Any:
@@ -64,24 +57,22 @@ class PluginProcess:
         try:
             return self.connection.recv()
         except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                self._reaper.wait(_ENDING_S)
-            return Failure(f"the function's process ended with {describe_ending(self._reaper.returncode)}")
+            return self.end()
 
-    def kill(self) -> None:
-        """End it, with everything that it has started."""
-        with self._lifeline:
-            self._lifeline.shutdown(socket.SHUT_RDWR)
-        try:
-            self._reaper.wait(_ENDING_S)
-        except subprocess.TimeoutExpired:
-            with suppress(ProcessLookupError):  # on a terminal it has no group of its own
-                os.killpg(self._reaper.pid, signal.SIGKILL)
-            self._reaper.kill()
-            self._reaper.wait()
+    def end(self) -> Failure:
+        """End it, with all that it has started. Returns how it ended: in an outage if its node is lost."""
+        return self._ending
+
+    @cached_property
+    def _ending(self) -> Failure:
         with self._socket, self.connection:
             self._socket.shutdown(socket.SHUT_RDWR)
             self._sender.shutdown(cancel_futures=True)
+        try:
+            self.status = self._process.end()
+        except NodeLost as error:
+            return Failure(f"{self._section}.resources: {error}", outage=True)
+        return Failure(f"the function's process ended with {describe_ending(self.status)}")
 
 
 @contextmanager

@@ -1,28 +1,19 @@
-"""A parent for a plugin's process, which ends all that the plugin has started, detached or not."""
+"""`reaper.py LIFELINE COMMAND...` runs a plugin's process, and ends all that it has started, detached or not.
+
+It does so when that process ends, or when the descriptor `LIFELINE` closes, as it does however the controller
+goes. A thread in the plugin's process could not act on that while a function holds the GIL.
+"""
 
 import ctypes
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 from typing import NoReturn
 
 _PR_SET_CHILD_SUBREAPER = 36
 SIGNAL_STATUS = 128  # a child that a signal ended makes the reaper exit with this plus the signal's number
-
-
-def fork_under_reaper(childs_descriptor: int, lifeline: int) -> None:
-    """Returns in a child. The calling process stays until that child ends or the `lifeline` closes.
-
-    That closes when the controller is gone, however it went. A thread in the child could not act on
-    that while a function holds the GIL.
-    """
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot adopt orphaned processes")
-    if child := os.fork():
-        os.close(childs_descriptor)
-        _reap(child, lifeline)
-    os.close(lifeline)
 
 
 def _reap(child: int, lifeline: int) -> NoReturn:
@@ -50,9 +41,19 @@ def _reap(child: int, lifeline: int) -> NoReturn:
     os._exit(code if code >= 0 else SIGNAL_STATUS - code)
 
 
-def describe_ending(status: int | None) -> str:
+def describe_ending(status: int) -> str:
     """In words, what a reaper's exit status says of its child."""
-    number = -(status or 0) if (status or 0) < 0 else (status or 0) - SIGNAL_STATUS
-    if number in signal.valid_signals():
-        return f"signal {number} ({signal.strsignal(number)})"
-    return f"status {status or 0}"
+    number = -status if status < 0 else status - SIGNAL_STATUS
+    is_signal = number in signal.valid_signals()
+    return f"signal {number} ({signal.strsignal(number)})" if is_signal else f"status {status}"
+
+
+if __name__ == "__main__":
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, lambda *_: None)  # a scheduler signals every process of a job
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot adopt orphaned processes")
+    lifeline, command = int(sys.argv[1]), sys.argv[2:]
+    os.set_inheritable(lifeline, False)
+    # The child's connection stays open here too, so that it closes only once the child's status is known.
+    _reap(os.posix_spawn(command[0], command, os.environ), lifeline)

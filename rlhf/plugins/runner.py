@@ -1,10 +1,16 @@
-"""A process of the pool from the inside: it loads the plugins, and calls them on its main thread."""
+"""A process of the pool from the inside: it loads the plugins, and calls them on its main thread.
+
+It may run under another interpreter. So this file and all that it imports need only the standard library of
+Python 3.10; `pyproject.toml` lists those files.
+"""
 
 import asyncio
+import hashlib
 import inspect
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import traceback
@@ -16,13 +22,13 @@ from dataclasses import dataclass
 from importlib import import_module
 from itertools import count
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from models.errors import UserError
 from rlhf import packages
 from rlhf.plugins.loading import users_traceback
 from rlhf.plugins.outages import Unavailable, outage_in
-from rlhf.plugins.reaper import fork_under_reaper
 from rlhf.signals import POLITE
 
 _retired = threading.Event()
@@ -73,7 +79,9 @@ class Start(NamedTuple):
     """The first message to a process."""
 
     sources: Sequence[Source]
-    path: list[str]  # for imports
+    path: list[str]  # for imports, after the working directory and before the interpreter's own
+    digests: dict[str, str]  # of the files that must be as the controller has them
+    is_remote: bool
     debugged_by: int | None  # the id of a controller that shares its terminal
 
 
@@ -210,30 +218,40 @@ def _ending_forks() -> Iterator[None]:
             os._exit(status)
 
 
-def serve(descriptor: int, lifeline: int) -> None:
+def serve(descriptor: int) -> None:
     """The life of a process of the pool, whose connection has this `descriptor`."""
     # Schedulers signal every process of a job, and the controller wants to finish its step. A handler and not
     # SIG_IGN, which a plugin's own children would inherit: it must be able to terminate them.
     for number in POLITE:
         signal.signal(number, lambda *_: None)
-    fork_under_reaper(descriptor, lifeline)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     os.set_inheritable(descriptor, False)
     controller.connection = Connection(descriptor)
     start: Start = controller.connection.recv()
-    sys.path[:] = start.path
+    sys.path[:] = dict.fromkeys([str(Path.cwd()), *start.path, *sys.path[1:]])  # the first is our own folder
     del sys.argv[1:]  # a plugin may parse it
     for source in start.sources:
         for module in source.imports:
             import_module(module)
     packages.prefer_users()
     try:
+        for name, digest in start.digests.items():
+            _require_file(Path(name).expanduser(), digest)
         runner = Runner(start)
     except Exception as error:
-        controller.send(Failure(str(error) if isinstance(error, UserError) else users_traceback(error)))
+        text = str(error) if isinstance(error, UserError) else users_traceback(error)
+        controller.send(Failure(f"on the node {socket.gethostname()}: {text}" if start.is_remote else text))
         return
     controller.send([(plugin.is_async, plugin.description) for plugin in runner.plugins])
     runner.run()
+
+
+def _require_file(file: Path, digest: str) -> None:
+    if not file.is_file() or hashlib.sha256(file.read_bytes()).hexdigest() != digest:
+        raise UserError(
+            f"{file.absolute()} is missing, or differs from the controller's. Keep it on storage that every "
+            "node has under the same path, or in the working directory of a Ray job"
+        )
 
 
 def _send(call: Call, outcome: Any) -> None:

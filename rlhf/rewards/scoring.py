@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from models.errors import RunStopped
+from models.errors import RunStopped, UserError
 from rlhf import console
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode, Group, episodes_of
 from rlhf.grade import Grade
+from rlhf.plugins.placement import Placement
 from rlhf.rewards import calls
 from rlhf.rewards.calls import Call
 from rlhf.rewards.context import Context, set_texts
@@ -25,6 +26,7 @@ from rlhf.rewards.model import Classify, RewardModel
 from rlhf.rewards.scores import Part, set_scores
 from rlhf.rewards.sources import start_pools
 from rlhf.rewards.summary import failures_of
+from workers.settings import ClusterSettings
 from workers.spec import Sampling
 
 
@@ -52,6 +54,7 @@ class Rewards:
     ) -> None:
         self.settings, self.log, self.steps, self.absent = settings, log, steps, absent
         self.tokenizer, self.max_response_tokens = tokenizer, max_response_tokens
+        self.cluster: ClusterSettings | None = None  # without one, `reward.resources` places nothing
         self.functions: list[Function] = []
         self.model: RewardModel | None = None
         self._prompts, self._debug, self._user = prompts, debug, dict(user)
@@ -65,11 +68,20 @@ class Rewards:
         settings = self.settings
         if settings.model:
             self.model = RewardModel(settings.model, settings.model_label)
+        placement = Placement("reward", settings.python, debug=self._debug).on(
+            self.cluster, settings.resources
+        )
         with ExitStack() as stack:
             if settings.fn or (self._needs_graders and not settings.model):
-                start = partial(start_pools, settings=settings, log=self.log, debug=self._debug, stack=stack)
+                start = partial(
+                    start_pools, settings=settings, log=self.log, placement=placement, stack=stack
+                )
                 self.functions = start_functions(
                     settings, self._prompts, start, self._has_environments, self._user
+                )
+            if settings.python and (live := next((each for each in self.functions if each.is_live), None)):
+                raise UserError(
+                    f"reward.python: {live.entry} takes `environments`, so it runs beside agent.env"
                 )
             self._pools = stack.pop_all()
         return self

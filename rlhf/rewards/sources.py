@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from models.errors import UserError
 from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
 from rlhf.config.reward import RewardSettings, is_url
-from rlhf.data.columns import spelling
+from rlhf.data.columns import listed, spelling
 from rlhf.plugins.loading import folder_of
+from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Plugin, Source
 from rlhf.rewards.conventions.base import Reward
@@ -28,29 +30,36 @@ def is_server(entry: str) -> bool:
 
 
 def start_pools(
-    entries: Sequence[Entry], settings: RewardSettings, log: Path | None, debug: bool, stack: ExitStack
+    entries: Sequence[Entry],
+    settings: RewardSettings,
+    log: Path | None,
+    placement: Placement,
+    stack: ExitStack,
 ) -> list[tuple[Pool, int]]:
     """Each entry's pool, and its index there.
 
     Users' functions from different folders get different pools, since each folder may have a `utils.py`.
     """
+    placements = [_placement_of(entry, placement) for entry in entries]
+    for key in "python", "resources":
+        if getattr(placement, key) and not any(getattr(each, key) for each in placements):
+            raise UserError(f"reward.{key} would have no effect on {listed(map(str, entries))}")
     folders = [_folder(entry) for entry in entries]
     shared = next(filter(None, folders), None)
-    members: dict[Path | None, list[int]] = defaultdict(list)
-    for at, folder in enumerate(folders):
-        members[folder or shared].append(at)
-    sources = [_source(entry, settings, settings.headers_for(at), debug) for at, entry in enumerate(entries)]
-    size = 1 if debug else settings.processes or min(len(os.sched_getaffinity(0)), 8)
+    members: dict[tuple, list[int]] = defaultdict(list)
+    for at, (folder, own) in enumerate(zip(folders, placements, strict=True)):
+        members[folder or shared, own.python, bool(own.resources)].append(at)
+    size = 1 if placement.debug else settings.processes or min(len(os.sched_getaffinity(0)), 8)
+    concurrency = 1 if placement.debug else settings.concurrency
     places: dict[int, tuple[Pool, int]] = {}
-    for own in members.values():
+    for rows in members.values():
+        own = replace(placements[rows[0]], entries=[str(entries[at]) for at in rows])
+        sources = [_source(entries[at], settings, settings.headers_for(at), own) for at in rows]
         try:
-            pool = Pool(
-                [sources[at] for at in own], size, 1 if debug else settings.concurrency, log, debug=debug
-            )
+            pool = stack.enter_context(closing(Pool(sources, size, concurrency, log, placement=own)))
         except UserError as error:
             raise UserError(f"reward.fn: {error}") from None
-        stack.enter_context(closing(pool))
-        places |= {at: (pool, index) for index, at in enumerate(own)}
+        places |= {at: (pool, index) for index, at in enumerate(rows)}
     return [places[at] for at in range(len(entries))]
 
 
@@ -66,6 +75,15 @@ def columns_for(reward: Reward, columns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*named, *(columns if reward.takes_any else ())]))
 
 
+def _placement_of(entry: Entry, placement: Placement) -> Placement:
+    """Our graders need our interpreter. A server is called from here, where its URL and its key are known."""
+    if isinstance(entry, PythonObject) and placement.python:
+        raise UserError(f"reward.python cannot run {entry.name}, an object of this script. Name it in a file")
+    if is_server(str(entry)):
+        return replace(placement, python=None, resources=None)
+    return replace(placement, python=None) if entry in BUILT_IN else placement
+
+
 def _folder(entry: Entry) -> Path | None:
     """That of the user's code. Our own functions have none."""
     if isinstance(entry, PythonObject):
@@ -73,7 +91,7 @@ def _folder(entry: Entry) -> Path | None:
     return None if entry in BUILT_IN or is_server(entry) else folder_of(entry.partition(":")[0])
 
 
-def _source(entry: Entry, settings: RewardSettings, headers: dict[str, str], debug: bool) -> Source:
+def _source(entry: Entry, settings: RewardSettings, headers: dict[str, str], placement: Placement) -> Source:
     if is_server(name := str(entry)):
         from rlhf.rewards.judge import Judge  # httpx would slow every function's process down
         from rlhf.rewards.remote import Server
@@ -82,8 +100,11 @@ def _source(entry: Entry, settings: RewardSettings, headers: dict[str, str], deb
         server.check()
         load = partial(plugin_of, server, *((JUDGE, [BuiltIn]) if name == JUDGE else ("url",)))
         return Source(load, _NO_LIMIT_S, "three days")  # it keeps `reward.timeout_s` for each request itself
-    is_unlimited = debug or name == "code"  # which waits for its turn, and keeps the sandbox's limits
+    is_unlimited = (
+        placement.debug or name == "code"
+    )  # which waits for its turn, and keeps the sandbox's limits
     limit = _NO_LIMIT_S if is_unlimited else settings.timeout_s, f"reward.timeout_s={settings.timeout_s:g}"
     ours = [BUILT_IN[name].partition(":")[0]] if name in BUILT_IN else []
     load = partial(load_entry, entry) if isinstance(entry, PythonObject) else partial(load_function, entry)
-    return with_sandbox(Source(load, *limit, imports=ours), is_needed=name == "code")
+    source = Source(load, *limit, spread=bool(placement.resources), imports=ours)
+    return source if placement.python else with_sandbox(source, is_needed=name == "code")

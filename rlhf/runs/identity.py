@@ -19,6 +19,7 @@ _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
     *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
     *("reward.retry_s", "reward.judge.url", "sandbox.backend", "sandbox.concurrency"),
+    *("reward.python", "reward.resources", "agent.python", "agent.resources"),
     *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
 CODE, PATHS, COMMITS = "code", "paths", "commits"  # stored beside the settings; release 0.1 had none

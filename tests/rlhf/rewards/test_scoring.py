@@ -113,7 +113,15 @@ def test_inconsistent_settings(keys):
 def test_idle_keys():
     assert set(RewardSettings().idle_keys()) == {"model_label", "length_buffer", "headers", "judge"}
     idle = RewardSettings(model="m", length_penalty=1).idle_keys()
-    of_functions = {"kwargs", "include_prompt", "timeout_s", "processes", "concurrency"}
+    of_functions = {
+        "python",
+        "resources",
+        "kwargs",
+        "include_prompt",
+        "timeout_s",
+        "processes",
+        "concurrency",
+    }
     assert set(idle) == of_functions | {"headers", "judge"}
 
 
