@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from copy import deepcopy
+from itertools import count
 from typing import Annotated, Any, Protocol
 
 import numpy as np
@@ -19,13 +20,12 @@ from models.files.vocabulary import beyond_embedding
 from rlhf.agents.budget import Budget
 from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.history import Call, Context, History
-from rlhf.agents.seeds import Seeds
 from rlhf.chat.formats import Schemas
 from rlhf.chat.messages import Message, normalised
 from rlhf.chat.plain import MAX_CHARACTERS, plain_json
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import json_schema
-from rlhf.episode import Turn
+from rlhf.episode import Turn, seed_of
 from workers.completion import Completion
 
 MAX_STOP_CHARACTERS = 10_000  # of all the stop strings of a call
@@ -64,7 +64,8 @@ class Chat:
         self.renderer, self.setup, self.user = renderer, setup, setup.user
         self._task, self._sample, self._server = task, sample, server
         self.history, self.budget = History(renderer, task.prompt.messages or []), Budget(setup)
-        self._seeds, self._lock = Seeds(task.seed), threading.Lock()
+        self._lock = threading.Lock()
+        self._seeds: set[int] = set()  # of the calls that are under way or answered
         self._callers: set[object] = set()
         self._has_overlapped = self._is_closed = False
         self._empty_replies = 0
@@ -116,7 +117,7 @@ class Chat:
             with self._lock:
                 ids = self._encode(context)
                 if not (earlier := self.budget.call_to_wait_for(ids, max_tokens)):
-                    seed = self._seeds.next_for(ids, stops, max_tokens)
+                    seed = self._seed(ids, stops, max_tokens)
                     if not (room := self.budget.room(ids, seed)):
                         self._refuse()
                         return None
@@ -129,7 +130,7 @@ class Chat:
                 raise EpisodeOver("the step has been given up")
         except BaseException:
             with self._lock:
-                self._seeds.taken.remove(seed)  # if the call is made again, the controller has its reply
+                self._seeds.remove(seed)  # if the call is made again, the controller has its reply
                 self.budget.end(turn)
             raise
         with self._lock:
@@ -171,6 +172,11 @@ class Chat:
             raise ValueError(f"the model call {reason}")
         return ids
 
+    def _seed(self, ids: np.ndarray, stops: tuple[str, ...], max_tokens: int | None) -> int:
+        """It follows from the call itself, so neither a tool's speed nor the order of calls changes it."""
+        first = seed_of(self._task.seed, ids.tolist(), stops, max_tokens) + 1
+        return next(seed for seed in count(first) if seed not in self._seeds)
+
     def _refuse(self) -> None:
         self.truncated, self._empty_replies = True, self._empty_replies + 1
         if self.is_over:
@@ -184,7 +190,7 @@ class Chat:
             self._callers.add(asyncio.current_task())
         spent, known = self.budget.spent(ids), self.history.known_tokens(context, ids)
         turn = Turn(ids, Completion(), seed, tokens, (*self.setup.stop, *stops), spent, known)
-        self._seeds.taken.add(seed)
+        self._seeds.add(seed)
         self.budget.begin(turn)
         return turn
 

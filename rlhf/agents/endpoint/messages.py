@@ -86,14 +86,14 @@ class MessagesRequest(Request):
         messages = [{"role": "system", "content": system}] if system else []
         for message in self.messages:
             messages += _messages_of(message)
-        tools = self.tools and [function_schema(x.name, x.description, x.input_schema) for x in self.tools]
+        tools = [function_schema(x.name, x.description, x.input_schema) for x in self.tools or ()]
         if self.tool_choice and self.tool_choice.type == "none":
             tools = []
         variables = self.variables(
             enable_thinking=self.thinking and _THINKS[self.thinking.type],
             reasoning_effort=self.output_config and self.output_config.effort,
         )
-        return Arguments(messages, tools, self.max_tokens, self.stop_sequences, variables)
+        return Arguments(messages, self.tools and tools, self.max_tokens, self.stop_sequences, variables)
 
     def answer(self, call: Call | None, stored: Json) -> Json:
         reply, read, written = outcome(call)
@@ -117,7 +117,7 @@ class MessagesRequest(Request):
 
     def events(self, answer: Json) -> Iterator[Json]:
         ending, usage = {name: answer[name] for name in ("stop_reason", "stop_sequence")}, answer["usage"]
-        begun = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        begun: Json = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
         yield {"type": "message_start", "message": answer | begun}
         for index, block in enumerate(answer["content"]):
             if block["type"] == "tool_use":

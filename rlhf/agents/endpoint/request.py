@@ -66,21 +66,13 @@ class Request(BaseModel):
         """The same answer as a stream."""
         raise NotImplementedError
 
-    def opening(self) -> list[Json]:
-        """The events that begin a stream, before anything is sampled."""
-        return []
-
     def heartbeat(self) -> Json | None:
-        """The event that keeps a stream alive, if a comment does not."""
+        """The event that begins a stream or keeps it alive, if a comment will not do."""
         return None
 
     @staticmethod
     def error(text: str, status: int) -> Json:
         return {"error": {"message": text, "type": "invalid_request_error", "param": None, "code": None}}
-
-    @staticmethod
-    def token_count(tokens: int) -> Json:
-        return {"input_tokens": tokens}
 
     def variables(self, **own: Any) -> Json:
         """For the chat template: those that the API's own fields set, and `chat_template_kwargs`."""

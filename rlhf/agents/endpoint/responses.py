@@ -4,7 +4,6 @@ import json
 import secrets
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import count
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
@@ -95,15 +94,16 @@ class ResponsesRequest(Request):
     max_output_tokens: int | None = None
     reasoning: _Reasoning | None = None
     include: list[str] | None = None
+    _events_sent: int = 0
 
     def arguments(self, stored: Json) -> Arguments:
         if "message.output_text.logprobs" in (self.include or ()):
             raise ValueError("include: log-probs are not supported in training")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        tools = self.tools and [tool.schema_as(name) for name, (_, tool) in self._tools_by_name.items()]
+        tools = [tool.schema_as(name) for name, (_, tool) in self._tools_by_name.items()]
         return Arguments(
             system + _messages_of(self._items(stored)),
-            [] if self.tool_choice == "none" else tools,
+            [] if self.tool_choice == "none" else self.tools and tools,
             self.max_output_tokens,
             None,
             self.variables(reasoning_effort=self.reasoning and self.reasoning.effort),
@@ -153,16 +153,9 @@ class ResponsesRequest(Request):
             yield self._event("output_item.done", output_index=index, item=item)
         yield self._event(answer["status"], response=answer)
 
-    def opening(self) -> list[Json]:
-        return [self._event("created", response=self._response)]
-
     def heartbeat(self) -> Json:
         """Codex does not count a comment as a sign of life."""
-        return self._event("in_progress", response=self._response)
-
-    @staticmethod
-    def token_count(tokens: int) -> Json:
-        return {"object": "response.input_tokens", "input_tokens": tokens}
+        return self._event("in_progress" if self._events_sent else "created", response=self._response)
 
     @cached_property
     def _response(self) -> Json:
@@ -180,12 +173,9 @@ class ResponsesRequest(Request):
             "parallel_tool_calls": True,
         }
 
-    @cached_property
-    def _event_numbers(self) -> Iterator[int]:
-        return count()
-
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._event_numbers), **fields}
+        self._events_sent += 1
+        return {"type": f"response.{kind}", "sequence_number": self._events_sent - 1, **fields}
 
     @cached_property
     def _tools_by_name(self) -> dict[str, tuple[str | None, _Tool]]:

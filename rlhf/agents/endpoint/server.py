@@ -152,7 +152,7 @@ class Endpoint:
                 tokens = served.chat.count_tokens(
                     arguments.messages, arguments.tools, arguments.chat_template_kwargs
                 )
-                return web.json_response(api.token_count(tokens))
+                return web.json_response({"object": "response.input_tokens", "input_tokens": tokens})
             await self._require_free_loop(served.chat)
         except web.HTTPRequestEntityTooLarge:
             return _refusal(api, 400, f"the request has more than {MAX_REQUEST_BYTES >> 20} MiB")
@@ -190,11 +190,10 @@ async def _respond(
     kind = "text/event-stream" if request.stream else "application/json"
     response = web.StreamResponse(headers={"Content-Type": kind})
     await response.prepare(http)
-    if request.stream:
-        await response.write("".join(map(_event, request.opening())).encode())
-    while not sampling.done():
+    while True:
         await response.write(_event(request.heartbeat()).encode() if request.stream else b" ")
-        await asyncio.wait([sampling], timeout=KEEP_ALIVE_S)
+        if (await asyncio.wait([sampling], timeout=KEEP_ALIVE_S))[0]:
+            break
     call = sampling.result()
     answer = request.error(call, 400) if isinstance(call, str) else request.answer(call, stored)
     if request.stream:

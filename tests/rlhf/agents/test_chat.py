@@ -1,6 +1,7 @@
 """From messages to token ids and back. Most cases are faults that other systems have shipped."""
 
 import asyncio
+import hashlib
 import json
 import pickle
 import re
@@ -19,7 +20,6 @@ from rlhf.agents import tree as trees
 from rlhf.agents.chat import EMPTY_REPLIES, EpisodeOver
 from rlhf.agents.tree import episode_of
 from rlhf.chat.without_torch import BareTokenizer
-from rlhf.episode import seed_of
 from tests.episodes import PROMPT, turn_of
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import (
@@ -248,7 +248,8 @@ def test_seeds_are_those_that_stored_runs_had():
     ask(chat, messages, max_tokens=5, stop="!")
     ask(chat, [user("Other")])
     options = [((), None), (("!",), 5), ((), None)]
-    expected = [seed_of(0, x.context.tolist(), *more) + 1 for x, more in zip(chat.asks, options, strict=True)]
+    calls = [repr((0, x.context.tolist(), *more)) for x, more in zip(chat.asks, options, strict=True)]
+    expected = [(int.from_bytes(hashlib.sha256(each.encode()).digest()[:8]) >> 2) + 1 for each in calls]
     assert [each.seed for each in chat.asks] == expected
 
 
