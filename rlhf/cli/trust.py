@@ -12,7 +12,7 @@ from models.files import storage
 from rlhf import console
 from rlhf.config import algorithm
 from rlhf.config.loading import ALL_KEYS, format_override, within
-from rlhf.rewards.conventions import built_in
+from rlhf.rewards.conventions.loading import BUILT_IN
 from rlhf.runs import user_code
 
 _SECTIONS = "|".join({key.partition(".")[0] for key in ALL_KEYS})
@@ -25,7 +25,7 @@ _POWERFUL = (
     *("cluster.address", "run.trackers"),
 )
 _BUILT_IN: dict[str, Container[str]] = {f"algorithm.{key}": x for key, x in algorithm.BUILT_IN.items()}
-_BUILT_IN["reward.fn"] = built_in.BUILT_IN
+_BUILT_IN["reward.fn"] = BUILT_IN
 
 
 def require_trust(settings: Mapping[str, Any], run: Path) -> None:
