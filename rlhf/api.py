@@ -23,6 +23,7 @@ from rlhf.rewards.summary import scores_of
 from rlhf.rollout.batching import batch_of
 from rlhf.rollout.evaluation import generate, validate
 from rlhf.rollout.metrics import step_metrics
+from rlhf.rollout.stream import RolloutStream
 from rlhf.runs import files
 from rlhf.runs.callbacks import Callbacks, as_numbers
 from rlhf.runs.run import Run
@@ -48,18 +49,16 @@ class Workers:
     ) -> None:
         """The keywords are those of `rlhf.train`."""
         self._config = config = as_begun(with_objects(config, reward, data, val, callbacks))
-        if config.rollout.lag or config.rollout.segments > 1:
-            raise UserError(
-                "rollout.segments and rollout.lag belong to rlhf.train's loop; leave them out here"
-            )
         self._job, self._callbacks = Job.of(config), Callbacks(config)
-        self._callbacks.refuse_rollout_hooks("a loop of your own has the prompts and the batch itself")
         self._session = Session(self._job, config.run.steps or 0, command=False)
         self.tokenizer = self._job.policy.tokenizer
         self.folder = self._session.folder.home
         self._present: Step | None = None  # within `steps`
         self._start = Progress()  # where `steps` has resumed
         self._is_used = False
+        self._sampling_ahead = ExitStack()  # from a step's `rollout` to its end
+        self._first_row = 0  # of the present step
+        self._rolled_out = 0  # the latest step that has called `rollout`
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -67,6 +66,7 @@ class Workers:
             self._workers = workers = stack.enter_context(self._session.workers())
             self._stack = stack.pop_all()
         self._trainers, self._weights = workers.trainers, workers.weights
+        self._rollouts = RolloutStream(self._job, workers, self._callbacks.keeps)
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -84,16 +84,23 @@ class Workers:
         run = Run(self._job, self._callbacks, open_run(self._job, self._session.folder), self._workers)
         self._start, self._job.rewards.steps = run.start, run.length
         self._stack.enter_context(run.running())
+        self._stack.enter_context(self._sampling_ahead)
         numbers = self._numbers(run.steps(partial(validate, self._job, self._workers)))
         self._stack.push(partial(self._end_a_broken_loop, run, numbers))
         return numbers
 
     def _numbers(self, steps: Iterator[Step]) -> Iterator[int]:
         for step in steps:
-            step.advance(self._config.batch.prompts)
-            self._present = step
+            self._present, self._first_row = step, step.advance(self._config.batch.prompts)
             yield step.number
             self._present = None
+            self._sampling_ahead.close()
+            for role in self._trainers.with_gradients:
+                raise UserError(
+                    f"step {step.number} has ended with gradients of the {role} that no optim_step has "
+                    "applied. A checkpoint cannot hold those, so call optim_step within the step"
+                )
+            self._weights.publish(step.number)
 
     def _end_a_broken_loop(self, run: Run, numbers: Iterator[int], error: Any, *_: Any) -> None:
         """After a `break`, that step is the last."""
@@ -112,6 +119,20 @@ class Workers:
             raise UserError("workers.log belongs inside `for step in workers.steps()`")
         self._present.metrics |= as_numbers(metrics)
 
+    def rollout(self) -> Batch:
+        """The present step's samples with their rewards, as `rlhf.train` would train on them."""
+        step = self._present
+        if not step or step.number == self._rolled_out:
+            raise UserError("call workers.rollout() once in each turn of `for step in workers.steps()`")
+        self._rolled_out, step.cursor = (
+            step.number,
+            self._first_row,
+        )  # the stream counts the rows that it uses
+        batch = self._callbacks.on_batch(step, batch_of(self._rollouts.take(step)))
+        step.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
+        self._sampling_ahead.enter_context(self._rollouts.sampling_ahead(step, batch))
+        return batch
+
     def prompts(self, step: int) -> list[Prompt]:
         """`batch.prompts` rows of `data.train`, in the seed's order. Steps count from 1."""
         count, start = self._config.batch.prompts, self._start
@@ -120,6 +141,10 @@ class Workers:
 
     def generate(self, prompts: Sequence[Prompt], step: int) -> Batch:
         """Samples from the actor's current weights. The same `step` gives the same random numbers."""
+        reason = "workers.generate samples the given prompts to their end. Use workers.rollout()"
+        if self._config.rollout.lag or self._config.rollout.segments > 1:
+            raise UserError(f"rollout.segments and rollout.lag would have no effect: {reason}")
+        self._callbacks.refuse_rollout_hooks(reason)
         self._is_used = True
         with self._step.timed("generate"):
             batch = batch_of(generate(self._job, self._workers, prompts, step))
@@ -128,6 +153,10 @@ class Workers:
 
     def score(self, prompts: Sequence[Prompt], batch: Batch, step: int) -> Tensor:
         """A reward for each response; NaN where it has none."""
+        if self._config.rollout.lag:
+            raise UserError(
+                "under rollout.lag the rewards are busy with the next step. Use workers.rollout()"
+            )
         rewards, episodes = self._job.rewards, _episodes_to_score(prompts, batch)
         groups = groups_of(episodes, batch.group.tolist(), step)
         with self._step.timed("reward"):
@@ -146,11 +175,24 @@ class Workers:
         """`logprobs` and `entropy` for each response token, or a critic's `values`."""
         return self._trainers.forward(self._held(role), batch, self._config.rollout.temperature).result()
 
+    def forward_backward(self, role: str, batch: Batch, loss: Loss) -> dict[str, float]:
+        """Add the gradient of `loss(outputs, micro_batch)`, summed over the batch, to the role's gradient.
+
+        Returns the loss's metrics. If the loss raises, the role's gradient so far is dropped.
+        """
+        self._is_used, trainers = True, Trainers(self._trainers, self._step, self._config.rollout.temperature)
+        return trainers.forward_backward(self._held(role, trained=True), batch, loss)
+
+    def optim_step(self, role: str, lr: float) -> Update:
+        """Clip and apply the role's gradient, which then starts again from zero."""
+        if self._held(role, trained=True) not in self._trainers.with_gradients:
+            raise UserError(f"the {role} has no gradient to apply: call forward_backward before optim_step")
+        return Trainers(self._trainers, self._step).optim_step(self._to_change(role), lr)
+
     def train(self, role: str, batch: Batch, loss: Loss, lr: float) -> Update:
-        """One optimizer step on the sum of `loss(outputs, micro_batch)` over the batch."""
-        trainers = Trainers(self._trainers, self._step, self._config.rollout.temperature)
-        trainers.forward_backward(self._to_change(role), batch, loss)
-        return trainers.optim_step(role, lr)
+        """`forward_backward` and then `optim_step`."""
+        self.forward_backward(role, batch, loss)
+        return self.optim_step(role, lr)
 
     def save(self, role: str, folder: str | Path) -> None:
         """A role's weights and optimizer state, into a new folder. Any layout can load them."""
@@ -173,7 +215,7 @@ class Workers:
     def _to_change(self, role: str) -> str:
         self._is_used = True
         if role == "actor":
-            self._weights.publish(self._weights.version + 1)
+            self._weights.publish(self._present.number if self._present else self._weights.version + 1)
         return self._held(role, trained=True)
 
     def _held(self, role: str, trained: bool = False) -> str:

@@ -19,7 +19,8 @@ class WeightSync:
         self._actors, self._spec = actors, spec
         self.version = 0
         self.sent_bytes = 0  # to engines on other devices, in the latest delivery
-        self._delivered: int | None = None  # to those; engines that share a device lose theirs to any call
+        # Of those. Engines that share a device lose their weights to any call of the trainers.
+        self._has_delivered = self._is_delivered = False
 
     def publish(self, version: int) -> None:
         """Give the actor's present weights this number. Whatever changes them must be followed by this.
@@ -27,17 +28,17 @@ class WeightSync:
         Nothing is sent yet. An engine that shares the trainers' device would lose the weights again to a
         checkpoint or an export.
         """
-        self.version = version
+        self.version, self._is_delivered = version, False
 
     def deliver(self) -> None:
-        """Load the published weights into the engines, unless they already have this version."""
+        """Load the published weights into the engines, unless they already have them."""
         actors, spec = self._actors, self._spec
         if not spec.engine_workers:
             actors.start(_load_own_engine, [(self.version,)] * actors.size, "sync").result()
-        elif self._delivered != self.version:
-            arguments = [(spec, self.version, self._delivered is None)] * actors.size
+        elif not self._is_delivered:
+            arguments = [(spec, self.version, not self._has_delivered)] * actors.size
             self.sent_bytes = sum(actors.start(send_or_receive, arguments, "sync").result())
-            self._delivered = self.version
+            self._has_delivered = self._is_delivered = True
 
 
 def _load_own_engine(version: int) -> None:
