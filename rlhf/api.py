@@ -25,7 +25,7 @@ from rlhf.rollout.evaluation import generate, validate
 from rlhf.rollout.metrics import step_metrics
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs import files
-from rlhf.runs.callbacks import Callbacks, as_numbers
+from rlhf.runs.callbacks import Callbacks, as_numbers, with_token_rewards
 from rlhf.runs.run import Run
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Progress, Step
@@ -128,7 +128,7 @@ class Workers:
             step.number,
             self._first_row,
         )  # the stream counts the rows that it uses
-        batch = self._callbacks.on_batch(step, batch_of(self._rollouts.take(step)))
+        batch = self._callbacks.on_batch(step, with_token_rewards(batch_of(self._rollouts.take(step))))
         step.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
         self._sampling_ahead.enter_context(self._rollouts.sampling_ahead(step, batch))
         return batch

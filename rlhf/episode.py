@@ -51,6 +51,7 @@ class Score(NamedTuple):
     parts: Mapping[str, float] = {}  # of each function and the reward model, unweighted
     failure: Failure | None = None
     normalised: float | None = None  # the reward after `reward.normalise`, once a step has taken the episode
+    token_rewards: np.ndarray | None = None  # the part of the reward that is earned at each of its `ids`
 
 
 @dataclass(eq=False)
@@ -78,6 +79,7 @@ class Episode:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in a `Completion`
     mask: np.ndarray | None = None  # a single response needs neither of these two
     after: np.ndarray | None = None
+    turn_ends: Sequence[int] = ()  # of an agent: where in `ids` each turn's last token is
     truncated: bool = False
 
     # What an agent's episode has besides.

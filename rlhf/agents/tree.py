@@ -68,6 +68,7 @@ def episode_of(
         columns={name: _column(name, turns, paths, size) for name in names},
         mask=mask[start:],
         after=np.concatenate(after)[start:].astype(np.int32),
+        turn_ends=[int(path[-1]) - start for path in paths],
         counts={**counts, "turns": len(turns), "tokens_apart": sum(map(len, paths))},
         **fields,
     )

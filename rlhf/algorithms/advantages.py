@@ -1,8 +1,8 @@
 """Advantage estimators.
 
-Each sees only scored responses and only the policy's own tokens. `token_rewards` holds the KL penalty
-with the score on the last token, and `reward` is its sum over the response. An estimator returns
-advantages for each response or each token; with a critic it also returns the critic's targets.
+Each sees only scored responses and only the policy's own tokens. `token_rewards` holds the KL penalty,
+any rewards for tokens and turns, and the score on the last token. `reward` is its sum over the response.
+An estimator returns advantages for each response or each token; with a critic also the critic's targets.
 """
 
 from collections.abc import Callable

@@ -22,6 +22,17 @@ _NEEDS = {  # for each role: the batch's column, the role, and its output that f
 }
 
 
+def _rewarding(batch: Batch, mask: Tensor) -> Batch:
+    """The batch with a masked token's reward on the last token before it that counts, else on the first."""
+    if "token_rewards" not in batch or not batch["token_rewards"][~mask].any():
+        return batch
+    moved = torch.zeros_like(batch["token_rewards"])
+    for rewards, own, counts in zip(*map(batch.split, (batch["token_rewards"], moved, mask)), strict=True):
+        if counts.any():
+            own.index_add_(0, counts.nonzero()[(counts.cumsum(0) - 1).clamp(min=0), 0], rewards)
+    return batch.with_per_token(token_rewards=moved)
+
+
 def _has_replays(batch: Batch) -> bool:
     return "replayed" in batch and bool(batch["replayed"].any())
 
@@ -102,10 +113,12 @@ class Algorithm:
         scored = batch["reward"].isfinite()
         if settings.needs_greedy:
             scored &= batch["greedy_reward"].isfinite()
+        if "token_rewards" in batch:
+            scored &= batch.sum_responses(batch["token_rewards"]).isfinite()
         mask = ragged.spread(batch, scored)
         if "mask" in batch:
             mask &= batch["mask"]
-        estimates = self._estimates(ragged.compact(batch, mask), kl_coef, log)
+        estimates = self._estimates(ragged.compact(_rewarding(batch, mask), mask), kl_coef, log)
         columns = {name: ragged.expand(column, mask) for name, column in estimates.items()}
         if settings.mask_truncated:
             mask &= ragged.spread(batch, ~batch["truncated"])
@@ -161,12 +174,16 @@ class Algorithm:
         }
 
     def _with_rewards(self, batch: Batch, kl_coef: float) -> Batch:
+        """The batch with all that each token earns as `token_rewards`, and their sum as `reward`."""
         reward = batch["reward"]
         if kl_coef and self.settings.kl_in == "reward":
             token_rewards = self._kl(batch).mul_(-kl_coef)
             total = reward + ragged.total(batch, token_rewards)
         else:
             token_rewards, total = ragged.zeros(len(batch.response_ids)), reward
+        if "token_rewards" in batch:
+            token_rewards += batch["token_rewards"]
+            total = total + ragged.total(batch, batch["token_rewards"])
         token_rewards[batch.response_lengths.cumsum(0) - 1] += reward
         return batch.with_per_token(token_rewards=token_rewards).with_per_response(reward=total)
 

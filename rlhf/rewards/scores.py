@@ -1,7 +1,7 @@
 """From the parts of a reward to each episode's score."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -52,7 +52,7 @@ def set_scores(
         reward, unshaped = (_punished(x, blamed, sources, settings.on_failure) for x in (reward, unshaped))
     scores = map(Score, reward.tolist(), unshaped.tolist(), logged, failures)
     for episode, score in zip(episodes, scores, strict=True):
-        episode.score = score
+        episode.score = score if score.failure else score._replace(token_rewards=_by_token(parts, episode))
 
 
 def _weighted_sum(parts: Sequence[Part], episode: Episode) -> float | Failure:
@@ -62,6 +62,10 @@ def _weighted_sum(parts: Sequence[Part], episode: Episode) -> float | Failure:
         if isinstance(result := part.results.get(episode), Failure):
             failures.append(replace(result, text=f"{where}: {part.name}: {result.text}"))
         elif result and result.score is not None:
+            for name, rewards, places in _placed_rewards(result, episode):
+                if len(rewards) != len(places):
+                    text = f"{name} has {len(rewards)} entries, where this sample needs {len(places)}"
+                    failures.append(Failure(f"{where}: {part.name}: {text}"))
             total = (total or 0.0) + part.weight * result.score
             if not (_fits_float32(result.score) and _fits_float32(total)):
                 failures.append(Failure(f"{where}: {part.name}: the score is {result.score}"))
@@ -70,6 +74,30 @@ def _weighted_sum(parts: Sequence[Part], episode: Episode) -> float | Failure:
     if total is None:
         return Failure(f"{where}: no part of the reward applies: every function returned None")
     return total
+
+
+def _placed_rewards(grade: Grade, episode: Episode) -> Iterator[tuple[str, list[float], Sequence[int]]]:
+    """Each list of rewards that the grade has: its name, itself, and the places in `ids` that it is for."""
+    if episode.messages is not None and not episode.turn_ends:  # its tree is not at hand, as in `rlhf score`
+        return
+    if grade.token_rewards is not None:
+        sampled = range(len(episode.ids)) if episode.mask is None else episode.mask.nonzero()[0].tolist()
+        yield "token_rewards", grade.token_rewards, sampled
+    if grade.turn_rewards is not None:
+        ends = episode.turn_ends or [len(episode.ids) - 1]
+        # The calls of an agent beyond a limit get empty replies. Their rewards are earned at the end.
+        yield "turn_rewards", grade.turn_rewards[: len(ends) if episode.truncated else None], ends
+
+
+def _by_token(parts: Sequence[Part], episode: Episode) -> np.ndarray | None:
+    """The parts' weighted rewards for tokens and turns, at each of the episode's `ids`, if there are any."""
+    column = None
+    for part in parts:
+        grade = part.results.get(episode)
+        for _, rewards, places in _placed_rewards(grade, episode) if isinstance(grade, Grade) else ():
+            column = np.zeros(len(episode.ids), np.float32) if column is None else column
+            column[places] += part.weight * np.array(rewards)
+    return column
 
 
 def _punished(

@@ -81,7 +81,10 @@ def _with_trees(batch: Batch, heads: Sequence[int]) -> Batch:
 
 
 def _with_rewards(batch: Batch, groups: Sequence[Group]) -> Batch:
-    """`raw_reward` is `reward` before `reward.normalise`, and `unshaped_reward` before any shaping too."""
+    """`raw_reward` is `reward` before `reward.normalise`, and `unshaped_reward` before any shaping too.
+
+    Both include any `token_rewards`. `reward` does not: it is what is earned at the end.
+    """
     scores = [each.score for each in batch.episodes]
     if not all(scores):
         return batch
@@ -90,6 +93,12 @@ def _with_rewards(batch: Batch, groups: Sequence[Group]) -> Batch:
         "raw_reward": [each.reward for each in scores],
         "unshaped_reward": [each.unshaped for each in scores],
     }
+    if any(each.token_rewards is not None for each in scores):
+        batch = batch.with_per_token(token_rewards=torch.zeros(len(batch.response_ids)))
+        for row, (score, own) in enumerate(zip(scores, batch.split(batch["token_rewards"]), strict=True)):
+            if score.token_rewards is not None:
+                own.numpy()[len(own) - len(score.token_rewards) :] = score.token_rewards
+                columns["reward"][row] -= float(score.token_rewards.sum())
     if greedy := [group.greedy.episodes[0].score for group in groups if group.greedy for _ in group.episodes]:
         columns["greedy_reward"] = [_reward(each) for each in greedy if each]
     return batch.with_per_response(

@@ -34,7 +34,7 @@ _OF_ROLLOUTS = ("keep_prompt", "on_batch")
 _STORED_BATCH = "rlhf.Batch"  # in a state, the only key of a dict that stands for one
 _MADE_LATER = (
     *("values", "ref_logprobs", "old_logprobs", "teacher_logprobs"),
-    *("token_rewards", "advantages", "returns", "weight"),
+    *("advantages", "returns", "weight"),
 )
 
 
@@ -78,7 +78,7 @@ class Callbacks:
         """The batch as the callbacks leave it, with the column `replayed` for the responses that they add."""
         if not len(batch) or not any(self._having("on_batch")):
             return batch
-        fresh = set(batch.episodes)
+        fresh, batch = set(batch.episodes), with_token_rewards(batch)
         for name, hook in self._having("on_batch"):
             label, could_train = f"{name}.on_batch", _trains_anything(batch)
             masks = _masks(batch)
@@ -130,6 +130,13 @@ def _naming_errors(label: str, kind: type[Exception]) -> Iterator[None]:
         raise UserError(f"{label}: {error}") from error
     except (Exception, SystemExit) as error:
         raise kind(f"{label} raised:\n{users_traceback(error)}") from error
+
+
+def with_token_rewards(batch: Batch) -> Batch:
+    """The batch with that column, so that the batches which a user gets in any two steps can be joined."""
+    if "token_rewards" in batch:
+        return batch
+    return batch.with_per_token(token_rewards=torch.zeros(len(batch.response_ids)))
 
 
 def _masks(batch: Batch) -> dict[Episode, Tensor]:

@@ -37,6 +37,8 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
             "truncated": bool(batch["truncated"][index]),
             **{name: batch[key][start:stop].tolist() for name, key in _PER_TOKEN.items() if key in batch},
         }
+        if "token_rewards" in batch and (earned := batch["token_rewards"][start:stop]).any():
+            row["token_rewards"] = earned.tolist()
         if failure := episode.score and episode.score.failure:
             row |= {"failure": "outage" if failure.outage else "code", "error": _writable(failure.text)}
         if is_agents:

@@ -33,7 +33,9 @@ from tests.tiny import read_jsonl
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.parametrize("name", ["curriculum", "high_entropy", "early_stopping", "replay_buffer"])
+@pytest.mark.parametrize(
+    "name", ["curriculum", "high_entropy", "early_stopping", "replay_buffer", "turn_rewards"]
+)
 def test_an_example_is_short(name):
     assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 40
 

@@ -2,7 +2,7 @@
 
 import gzip
 import json
-from itertools import islice
+from itertools import groupby, islice
 from statistics import fmean
 
 import pytest
@@ -96,6 +96,24 @@ def test_a_reward_model_reads_text_under_its_own_tokenizer(family, cluster, task
         assert row["reward"] == pytest.approx(
             (logits if labels == 1 else logits.softmax(0))[-1].item(), abs=1e-4
         )
+
+
+def test_the_example_of_turn_rewards_credits_each_turn_with_what_follows(cluster, task, tmp_path):
+    given = [*without(task, "critic", "algorithm", "reward", "rollout.max"), "algorithm=reinforce_pp"]
+    given += [
+        f"agent.fn={ROOT}/examples/turn_rewards.py:play",
+        "agent.max_turn_tokens=5",
+        "agent.processes=1",
+    ]
+    given += ["algorithm.whiten=false", "algorithm.kl_coef=0", "rollout.max_response_tokens=60"]
+    cluster.run("train", *given, "run.steps=1", f"run.dir={tmp_path}")
+    for row in read_jsonl(tmp_path / "samples/step_1.jsonl"):
+        words = [len(each["content"].split()) for each in row["messages"] if each["role"] == "assistant"]
+        earned = [0 < count <= limit for count, limit in zip(words, (12, 6, 3), strict=True)]
+        turns = groupby(zip(row["mask"], row["advantages"], strict=True), lambda token: token[0])
+        advantages = [{advantage for _, advantage in tokens} for is_sampled, tokens in turns if is_sampled]
+        assert advantages == [{sum(earned[turn:]) + all(earned)} for turn in range(3)]
+        assert row["reward"] == sum(row["token_rewards"]) + all(earned)
 
 
 def test_the_example_of_a_users_own_loop_learns(cluster, task, tmp_path):

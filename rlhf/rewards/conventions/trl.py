@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rlhf.grade import Grade, score_of
+from rlhf.grade import Grade, grade_of
 from rlhf.rewards.conventions.base import Arguments, Reward, one_for_each, outcome_of, with_logs
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Trl(Reward):
             logs[name] = value
 
         def read(value: Any) -> list[Grade]:
-            grades = [Grade(None if each is None else score_of(each)) for each in one_for_each(value, count)]
+            grades = [Grade() if each is None else grade_of(each) for each in one_for_each(value, count)]
             return with_logs(grades, logs)
 
         loggers = self.taken({"log_extra": log_extra, "log_metric": log_metric})
