@@ -22,6 +22,16 @@ _NEEDS = {  # for each role: the batch's column, the role, and its output that f
 }
 
 
+def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> Columns:
+    """The spread of the advantages before any whitening, and the critic's explained variance."""
+    (std, mean), (low, high) = torch.std_mean(advantages, correction=0), advantages.aminmax()
+    metrics = {"advantage/mean": mean, "advantage/std": std, "advantage/min": low, "advantage/max": high}
+    # Equal returns differ by the rounding of advantage + value.
+    if returns is not None and (variance := returns.var(correction=0)) > 1e-10:
+        metrics["critic/explained_variance"] = 1 - (returns - batch["values"]).var(correction=0) / variance
+    return metrics
+
+
 def _rewarding(batch: Batch, mask: Tensor) -> Batch:
     """The batch with a masked token's reward on the last token before it that counts, else on the first."""
     if "token_rewards" not in batch or not batch["token_rewards"][~mask].any():
@@ -168,10 +178,13 @@ class Algorithm:
             return {name: torch.zeros(0) for name in names}
         result = self.estimator(self._with_rewards(batch, kl_coef), self.settings, log=log)
         columns = (column.float() for column in (result if isinstance(result, tuple) else [result]))
-        return {
+        estimates = {
             name: ragged.spread(batch, column) if len(column) == len(batch) else column
             for name, column in zip(names, columns, strict=True)
         }
+        for name, value in _spreads(batch, **estimates).items():
+            log(name, float(value))
+        return estimates
 
     def _with_rewards(self, batch: Batch, kl_coef: float) -> Batch:
         """The batch with all that each token earns as `token_rewards`, and their sum as `reward`."""

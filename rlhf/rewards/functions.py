@@ -18,7 +18,16 @@ from rlhf.rewards.conventions.loading import BUILT_IN
 from rlhf.rewards.graders import grader_for
 from rlhf.rewards.sources import columns_for
 
-_RESERVED = ("mean", "failed", "outages", "model", "length_penalty")  # other names under reward/
+_RESERVED = (
+    "mean",
+    "std",
+    "min",
+    "max",
+    "failed",
+    "outages",
+    "model",
+    "length_penalty",
+)  # other names under reward/
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from math import comb, isnan
 from statistics import fmean
 
+import numpy as np
+
 from rlhf import console
 from rlhf.episode import Episode, Group, Score, episodes_of
 from rlhf.plugins.runner import Failure
@@ -21,7 +23,10 @@ def failures_of(episodes: Sequence[Episode]) -> list[Failure]:
 
 
 def reward_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    return _means(episodes, "reward/mean") | failure_metrics(episodes)
+    rewards = [each.reward for each in scores_of(episodes) if not isnan(each.reward)]
+    spreads = {"reward/std": np.std, "reward/min": min, "reward/max": max} if rewards else {}
+    spread = {name: float(measure(rewards)) for name, measure in spreads.items()}
+    return _means(episodes, "reward/mean") | spread | failure_metrics(episodes)
 
 
 def failure_metrics(episodes: Sequence[Episode], prefix: str = "reward/") -> dict[str, float]:

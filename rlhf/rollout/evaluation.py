@@ -11,7 +11,7 @@ from rlhf.job import Job
 from rlhf.rewards.model import logits_of
 from rlhf.rewards.summary import failures_of, validation_metrics
 from rlhf.rollout.batching import batch_of, shared_context
-from rlhf.rollout.metrics import agent_metrics
+from rlhf.rollout.metrics import agent_metrics, response_metrics
 from rlhf.rollout.scheduler import run_segment
 from workers.launch import Deployment
 
@@ -36,7 +36,8 @@ def evaluate(
             text = job.policy.tokenizer.decode(shared_context(group.episodes))
         assert first.score
         console.say(f"  {first.score.reward:6.2f}  {text[-200:]!r} -> {first.text!r}", "dim")
-    metrics = {f"val/{name}": x for name, x in agent_metrics(groups).items()}
+    of_episodes = response_metrics(episodes_of(groups)) | agent_metrics(groups)
+    metrics = {f"val/{name}": value for name, value in of_episodes.items()}
     if job.rewards.absent:
         return groups, metrics
     return groups, validation_metrics(groups) | metrics

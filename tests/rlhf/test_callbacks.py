@@ -83,6 +83,12 @@ def test_a_script_stops_early_with_its_own_reward_and_rows(cluster, task, tmp_pa
         assert [row["step"] for row in metrics(tmp_path)] == [0, 1, 2, 3]
     samples = read_jsonl(tmp_path / "samples/step_1.jsonl")
     assert [each["reward"] for each in samples] == pytest.approx([-len(x["response"]) / 100 for x in samples])
+    _, first, *_ = metrics(tmp_path)
+    rewards = np.array([each["reward"] for each in samples])
+    spread = [first[f"reward/{name}"] for name in ("std", "min", "max")]
+    assert spread == pytest.approx([rewards.std(), rewards.min(), rewards.max()], abs=1e-6)
+    assert 1 <= first["val/response/mean_tokens"] <= 16
+    assert first["val/response/mean_tokens"] >= 16 * first["val/response/truncated"]
     assert "python:brevity" in (tmp_path / "config.yaml").read_text() and (tmp_path / "model").is_dir()
     score = ["score", str(tmp_path / "samples/step_1.jsonl")]
     assert main(score) == 2 and "reward.fn" in capsys.readouterr().err
