@@ -39,7 +39,7 @@ def small_task(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("key", ["reward.fn", "agent.fn"])
+@pytest.mark.parametrize("key", ["reward.fn", pytest.param("agent.fn", marks=pytest.mark.sweep)])
 def test_the_policy_learns_to_avoid_a_word_that_makes_the_users_code_raise(
     cluster, small_task, tmp_path, key
 ):

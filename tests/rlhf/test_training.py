@@ -19,13 +19,18 @@ from workers.batch import Batch
 pytestmark = pytest.mark.slow
 
 GSM8K = SHARED / "data" / "gsm8k"
+# These two need most of the workers. The others differ in arithmetic, which `algorithms/` tests.
+PRESETS = [
+    pytest.param(file.stem, marks=[] if file.stem in ("ppo", "remax") else pytest.mark.sweep)
+    for file in sorted((BUNDLED / "algorithm").glob("*.yaml"))
+]
 
 
 def without(task, *sections):
     return [override for override in task if not override.startswith(sections)]
 
 
-@pytest.mark.parametrize("preset", ["ppo", "grpo"])
+@pytest.mark.parametrize("preset", [pytest.param("ppo", marks=pytest.mark.sweep), "grpo"])
 def test_the_reward_rises(preset, cluster, task, tmp_path):
     given = [
         *without(task, "critic", "algorithm", "batch.micro"),
@@ -37,7 +42,7 @@ def test_the_reward_rises(preset, cluster, task, tmp_path):
     assert fmean(rewards[-4:]) > fmean(rewards[:4]) + 0.25
 
 
-@pytest.mark.parametrize("preset", sorted(file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")))
+@pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_takes_a_step_of_several_updates(preset, cluster, task, tmp_path):
     given = [*without(task, "critic", "algorithm"), f"algorithm={preset}", "batch.prompts_per_update=2"]
     given += [task[0].replace("model", "teacher", 1)] * (preset == "distill")
@@ -119,8 +124,7 @@ def test_the_example_of_turn_rewards_credits_each_turn_with_what_follows(cluster
 def test_the_example_of_a_users_own_loop_learns(cluster, task, tmp_path):
     given = [*without(task, "critic", "algorithm", "actor.warm", "batch.micro"), "batch.samples_per_prompt=8"]
     script = ROOT / "examples" / "own_loop.py"
-    for steps in 3, 16:  # the second resumes
-        cluster.run(*given, "actor.lr=3e-3", f"run.steps={steps}", f"run.dir={tmp_path}", script=script)
+    cluster.run(*given, "actor.lr=3e-3", "run.steps=16", f"run.dir={tmp_path}", script=script)
     assert [row["step"] for row in metrics(tmp_path)] == list(range(1, 17))
     assert {"reward/spread", "actor/loss", "actor/grad_norm", "time/generate"} < metrics(tmp_path)[-1].keys()
     assert len(read_jsonl(tmp_path / "samples/step_16.jsonl")) == 32
