@@ -14,18 +14,18 @@ class Offload:
         self._storages = list(storages.values())
         self._copies: dict[UntypedStorage, list[Tensor]] = {}  # each storage's consecutive parts
         self._away, self._frozen = False, frozen
+        self.has_changed = True  # since the last copy to the host, which is not made again if `frozen`
 
     def to_host(self) -> None:
         if self._away:
             return
-        current = self._frozen and bool(self._copies)
         self._copies = self._copies or {storage: _host_parts(storage) for storage in self._storages}
         for storage, copies in self._copies.items():
-            if not current:
+            if self.has_changed:
                 for part, copy in _paired(storage, copies):
                     copy.copy_(part)
             storage.resize_(0)
-        self._away = True
+        self._away, self.has_changed = True, not self._frozen
 
     def host_copy(self, view: Tensor) -> Tensor:
         """A contiguous copy of any view, read from wherever its storage's content is at present."""

@@ -29,6 +29,7 @@ class Role:
     optimizer: AdamSettings | None = None  # frozen without one
     adapter: Adapter | None = None  # with one, only it is trained
     base_of: str | None = None  # this role has no weights: it is that role with its adapter off
+    reset_every: int = 0  # it is frozen, but takes the actor's weights after every so many steps
 
     def local_folder(self) -> Path:
         """Another node has its own copy of the working directory and its own hub cache.

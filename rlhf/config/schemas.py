@@ -77,6 +77,19 @@ class CriticSettings(ActorSettings):
     """A language or reward model with the policy's tokenizer; by default `model.path`."""
 
 
+class ReferenceSettings(Settings):
+    path: str | None = None
+    """The reference policy: a language model with the policy's tokenizer; by default `model.path`."""
+    reset_every: NonNegativeInt = 0
+    """After every so many steps, the reference becomes a copy of the policy. 0 is never."""
+
+    @model_validator(mode="after")
+    def _is_a_copy_or_another_model(self) -> Self:
+        if self.path and self.reset_every:
+            raise ValueError("reference.path and reference.reset_every exclude each other")
+        return self
+
+
 class TeacherSettings(Settings):
     path: str | None = None
     """The teacher of on-policy distillation: a language model with the policy's tokenizer."""
@@ -180,6 +193,7 @@ class Config(BaseConfig):
     sandbox: SandboxSettings = SandboxSettings()
     val: ValSettings = ValSettings()
     critic: CriticSettings = CriticSettings()
+    reference: ReferenceSettings = ReferenceSettings()
     teacher: TeacherSettings = TeacherSettings()
 
     @model_validator(mode="before")
@@ -232,6 +246,8 @@ class Config(BaseConfig):
         idle = super().idle_keys()
         if not self.algorithm.needs_critic:
             idle["critic"] = f"algorithm.advantage={self.algorithm.advantage} has no critic"
+        if not self.algorithm.kl_coef:
+            idle["reference"] = "algorithm.kl_coef=0 needs no reference"
         if self.teacher.path is None:
             idle["algorithm.teacher_coef"] = "there is no teacher.path"
         if self.only_distills:

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from models.settings import Settings
 from rlhf.config.data import DataSettings, Name, Sources
-from rlhf.config.schemas import ActorSettings, BaseConfig, BatchSettings
+from rlhf.config.schemas import ActorSettings, BaseConfig, BatchSettings, ReferenceSettings
 
 
 class SupervisedDataSettings(DataSettings):
@@ -90,3 +90,4 @@ class DPOConfig(SupervisedConfig):
 
     data: PairDataSettings
     dpo: DPOSettings = DPOSettings()
+    reference: ReferenceSettings = ReferenceSettings()

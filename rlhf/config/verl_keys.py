@@ -50,6 +50,7 @@ RENAMED: Table = {
     f"{ACTOR}.entropy_coeff": ("algorithm.entropy_coef", 0),
     "critic.cliprange_value": ("algorithm.value_clip", 0.5),
     "critic.model.path": ("critic.path", None),
+    "actor_rollout_ref.ref.model.path": ("reference.path", None),
     f"{ACTOR}.optim.lr": ("actor.lr", 1e-6),
     "critic.optim.lr": ("critic.lr", 1e-5),
     **_for_each_role({"weight_decay": ("weight_decay", 0.01), "clip_grad": ("max_grad_norm", 1.0)}),

@@ -7,7 +7,7 @@ from models.families import is_ported, require_supported, unreadable, unsupporte
 from models.families.weights import has_head_of_its_own, unused_weights
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
-from rlhf.config.schemas import Config
+from rlhf.config.schemas import Config, ReferenceSettings
 from rlhf.data.columns import listed
 from rlhf.roles.policy import Policy
 from workers.spec import Role, WorkerSpec
@@ -16,7 +16,7 @@ from workers.spec import Role, WorkerSpec
 def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> dict[str, Role]:
     builders = {
         "actor": lambda: policy.actor("language", config.actor),
-        "reference": policy.reference,
+        "reference": lambda: reference_role(config.reference, policy, weights),
         "critic": lambda: _critic(config, policy, weights),
     }
     roles = {"actor": policy.role("language")}
@@ -34,7 +34,7 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
 def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerSpec:
     """`context` is the most tokens of a prompt with its response."""
     sizes = config.batch
-    return WorkerSpec(
+    spec = WorkerSpec(
         roles,
         config.parallel,
         config.model.dtype,
@@ -45,6 +45,8 @@ def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerS
         update_samples=sizes.mini_batch_prompts * sizes.samples_per_prompt,
         step_updates=sizes.passes * -(-sizes.prompts // sizes.mini_batch_prompts),
     )
+    require_context(spec)
+    return spec
 
 
 def say_what_stays_whole(roles: dict[str, Role], tp: int) -> None:
@@ -67,6 +69,28 @@ def say_what_is_unused(roles: dict[str, Role]) -> None:
                 f"{key}: the model of its config.json has no place for these stored weights, so they are "
                 f"not loaded: {listed(unused)}"
             )
+
+
+def reference_role(settings: ReferenceSettings, policy: Policy, weights: bool) -> Role:
+    """By default the policy as it begins, which under an adapter needs no weights of its own."""
+    if settings.path:
+        return _reading_the_policy("reference.path", settings.path, policy, weights)
+    if settings.reset_every and policy.adapter:
+        raise UserError(
+            "reference.reset_every needs a policy whose weights are all trained. With model.lora or "
+            "model.soft_prompt, the reference is the policy with its adapter off"
+        )
+    return replace(policy.reference(), reset_every=settings.reset_every)
+
+
+def require_context(spec: WorkerSpec) -> None:
+    """Refuse a teacher or a reference of its own that cannot read a whole sample."""
+    for role in spec.roles.values():
+        if (
+            role.key in ("teacher.path", "reference.path")
+            and role.config.max_position_embeddings < spec.context
+        ):
+            raise UserError(f"{role.key}: its context is shorter than the {spec.context} tokens of a sample")
 
 
 def _critic(config: Config, policy: Policy, weights: bool) -> Role:

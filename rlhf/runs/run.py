@@ -117,6 +117,7 @@ class Run:
             trace = self._folder.home / f"trace_step_{step.number}.json"
             tracing = self._workers.profile(trace) if step.number == self._settings.profile else nullcontext()
             with console.working(f"Step {step.number} of {self.length}", lasting=False), tracing:
+                self._reset_if_due()
                 yield step
                 self._progress, self._step = step.finish(self._workers), None
             try:
@@ -131,6 +132,12 @@ class Run:
             console.say(f"{self._progress.stopped_by} has stopped the run after step {self._progress.step}")
         if not self.callbacks.keeps_any(self._job.prompts):
             console.say("keep_prompt leaves no prompt to train on, so the run ends")
+
+    def _reset_if_due(self) -> None:
+        """A step's validation and checkpoint still have the reference that it has trained against."""
+        for name, role in self._job.spec.roles.items():
+            if self._progress.step and every(role.reset_every, self._progress.step):
+                self._workers.trainers.reset(name).result()
 
     def _end(self, step: Step, validate: Validate) -> None:
         """A step's validation and its callbacks, as far as those are still to come."""

@@ -95,7 +95,7 @@ class Saver:
         elif checkpoint := self._fork:
             checkpoint.verify(workers.map)
             console.say(f"Starting from {checkpoint.path}")
-        for role in workers.trainers.trained_roles:
+        for role in workers.trainers.saved_roles:
             if checkpoint and checkpoint.has(role):
                 workers.trainers.load(role, checkpoint.path / role).result()
             elif checkpoint:

@@ -32,7 +32,7 @@ class UnfinishedCheckpoint:
         `contents` has the files that the controller adds.
         """
         self.target, self._trainers, self._given_up = target, workers.trainers, threading.Event()
-        roles = workers.trainers.trained_roles
+        roles = workers.trainers.saved_roles
         if storage.is_remote(target):  # an earlier attempt's checksums would pass for this one's
             storage.delete(target, first=checkpoints.STATE)
         with ExitStack() as stack:

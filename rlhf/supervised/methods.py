@@ -16,7 +16,7 @@ from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.objects import with_objects
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import say_what_is_unused, say_what_stays_whole
+from rlhf.roles.selection import reference_role, require_context, say_what_is_unused, say_what_stays_whole
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.checkpoints import open_policy
@@ -63,7 +63,7 @@ class SupervisedJob(BaseJob):
         policy = open_policy(config, weights)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
-        roles = _roles(config, policy)
+        roles = _roles(config, policy, weights)
         say_what_stays_whole(roles, config.parallel.tp)
         say_what_is_unused(roles)
         masked, unit = roles["actor"].head == "language", 1 if isinstance(config, SFTConfig) else 2
@@ -74,6 +74,7 @@ class SupervisedJob(BaseJob):
         longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in chain(train, val or ()))
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
         spec = replace(spec, context=longest, update_samples=config.batch.prompts)
+        require_context(spec)
         return SupervisedJob(config, policy, train, val, spec, unit)
 
 
@@ -123,10 +124,12 @@ def _loss(config: SupervisedConfig, trainers: TrainerGroup, batch: Batch) -> tup
     return reward_model_loss(batch) if isinstance(config, RMConfig) else sft_loss(batch)
 
 
-def _roles(config: SupervisedConfig, policy: Policy) -> dict[str, Role]:
+def _roles(config: SupervisedConfig, policy: Policy, weights: bool) -> dict[str, Role]:
     if not isinstance(config, RMConfig):
-        reference = {"reference": policy.reference()} if isinstance(config, DPOConfig) else {}
-        return {"actor": policy.actor("language", config.actor), **reference}
+        roles = {"actor": policy.actor("language", config.actor)}
+        if isinstance(config, DPOConfig):
+            roles["reference"] = reference_role(config.reference, policy, weights)
+        return roles
     # The policy's config is the export's, which must load as a classifier with one output.
     family = policy.config.model_type
     if not has_plain_score_head(policy.config):

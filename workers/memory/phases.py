@@ -133,8 +133,9 @@ def _recurrent_bytes(shape: Shape, tp: int) -> int:
 
 
 def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
-    """A float32 weight and two moments for each trained number, under any layout."""
-    return sum(12 * counter.whole(role).trained for role in spec.roles.values() if role.optimizer)
+    """A float32 weight and two moments for each trained number, and the weights of a model that is reset."""
+    trained = sum(counter.whole(role).trained for role in spec.roles.values() if role.optimizer)
+    return 12 * trained + 4 * sum(counter.whole(x).parameters for x in spec.roles.values() if x.reset_every)
 
 
 @functools.lru_cache(maxsize=1024)

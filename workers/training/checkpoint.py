@@ -18,6 +18,7 @@ from models.errors import UserError
 from models.files import storage
 from workers.training.checkpoint_files import ITEM_BYTES, Chunk, checksum_file, data_file
 from workers.training.checkpoint_format_1 import open_state
+from workers.training.frozen_weights import FrozenWeights
 from workers.training.optimizer import Optimizer
 
 _SPARE_MEMORY = 0.2  # the share of the host's memory that copies of unwritten blocks leave free
@@ -29,7 +30,7 @@ class Writer:
     Nothing changes that state before the next optimizer step, which calls `release` first.
     """
 
-    def __init__(self, optimizer: Optimizer, folder: Path) -> None:
+    def __init__(self, optimizer: Optimizer | FrozenWeights, folder: Path) -> None:
         rank, offset = torch.distributed.get_rank(), 0
         self.chunks: list[Chunk] = []
         self._live: deque[Tensor] = deque()  # blocks still to be written, as views of the state
@@ -103,7 +104,7 @@ def _free_share_of_memory() -> float:
     return share
 
 
-def load(optimizer: Optimizer, folder: Path) -> None:
+def load(optimizer: Optimizer | FrozenWeights, folder: Path) -> None:
     with storage.client_errors_as_os_errors():
         stored = open_state(folder)
         for key, (piece, _, _) in optimizer.state_blocks:

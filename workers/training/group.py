@@ -34,6 +34,11 @@ class TrainerGroup:
     def trained_roles(self) -> list[str]:
         return [name for name, role in self.spec.roles.items() if role.optimizer]
 
+    @property
+    def saved_roles(self) -> list[str]:
+        """Those whose weights change, and which a checkpoint therefore holds."""
+        return [name for name, role in self.spec.roles.items() if role.optimizer or role.reset_every]
+
     def forward(
         self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None
     ) -> Pending[Columns]:
@@ -91,6 +96,10 @@ class TrainerGroup:
     def load(self, role: str, folder: Path) -> Pending[Any]:
         self.with_gradients.discard(role)
         return self._on_all("load", role, folder)
+
+    def reset(self, role: str) -> Pending[Any]:
+        """Give a role that has `reset_every` the actor's weights."""
+        return self._on_all("reset", role)
 
     def export(self, role: str, description: dict[str, bytes], folder: Path) -> Pending[Any]:
         """Write a Hugging Face model: the description's files, and the weights as safetensors."""

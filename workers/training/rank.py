@@ -24,6 +24,7 @@ from workers.spec import Role, Update, WorkerSpec
 from workers.training import checkpoint
 from workers.training.checkpoint_files import Manifest
 from workers.training.classifier import Classifier
+from workers.training.frozen_weights import FrozenWeights
 from workers.training.model import MegatronModel
 from workers.training.trainer import Trainer
 
@@ -53,6 +54,7 @@ class TrainerRank:
         self.colocation = Colocation(spec.parallel.offload == "all", engine)
         self._writers: list[checkpoint.Writer] = []
         self.models: dict[str, Any] = {}
+        self._saved: dict[str, Any] = {}  # for each role that checkpoints hold, what they hold of it
         for name, role in spec.roles.items():
             if role.base_of is None:
                 self.models[name] = model = self._build(role)
@@ -60,6 +62,9 @@ class TrainerRank:
                 self.colocation.add(name, model.weights, state if spec.parallel.offloads_optimizer else None)
                 if isinstance(model, Trainer):
                     self.colocation.park_gradients[name] = model.optimizer.park_gradients
+                    self._saved[name] = model.optimizer
+                elif role.reset_every and isinstance(model, MegatronModel):
+                    self._saved[name] = FrozenWeights(model)
 
     def _build(self, role: Role) -> MegatronModel | Classifier:
         on_gpu = torch.cuda.is_available()
@@ -97,16 +102,16 @@ class TrainerRank:
 
     def begin_save(self, role: str, folder: Path) -> Manifest:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
-        model = self.models[role]
+        state = self._saved[role]
         frozen = self.frozen_names(role) if self._spec.roles[role].adapter else None
         self.colocation.offload_optimizers()  # now, and not while the writer reads them
         # A float32 parameter is its own master weight, and offloading moves it at any time.
-        moving = self._spec.parallel.offload == "all" and model.optimizer.in_weights
+        moving = self._spec.parallel.offload == "all" and state.in_weights
         with self.colocation.held_by(role) if moving else nullcontext():
-            self._writers.append(writer := checkpoint.Writer(model.optimizer, folder))
+            self._writers.append(writer := checkpoint.Writer(state, folder))
             if moving:
                 writer.release(only_weights=True)
-        return Manifest(writer.chunks, model.optimizer.updates, frozen)
+        return Manifest(writer.chunks, state.updates, frozen)
 
     def saves_are_done(self, patient: bool) -> bool | OSError:
         """The storage's fault is returned, since a rank that raises ends all workers."""
@@ -123,8 +128,13 @@ class TrainerRank:
 
     def load(self, role: str, folder: Path) -> None:
         with self._using(role) as model:
-            model.discard_gradients()
-            checkpoint.load(model.optimizer, folder)
+            if isinstance(model, Trainer):
+                model.discard_gradients()
+            checkpoint.load(self._saved[role], folder)
+
+    def reset(self, role: str) -> None:
+        with self._using(role):
+            self._saved[role].copy_from(self.models["actor"])
 
     def export(self, role: str, folder: Path) -> None:
         adapter = self._spec.roles[role].adapter

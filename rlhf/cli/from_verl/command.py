@@ -43,7 +43,15 @@ _RULES = {
     "sft": (*_SFT, rules.supervised),
     "eval": (rules.renamed, rules.reward, rules.validation, rules.memory, rules.generation),
 }
-_NAMES = ("model.path", "data.train", "data.val", "reward.fn", "reward.model", "teacher.path")
+_NAMES = (
+    "model.path",
+    "data.train",
+    "data.val",
+    "reward.fn",
+    "reward.model",
+    "reference.path",
+    "teacher.path",
+)
 _ORDER = (
     "model",
     "data",
@@ -56,6 +64,7 @@ _ORDER = (
     "val",
     "actor",
     "critic",
+    "reference",
     "teacher",
     "parallel",
 )

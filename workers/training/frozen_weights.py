@@ -1,0 +1,65 @@
+"""The weights of a model that has no optimizer and yet changes, in the form that a checkpoint takes."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from megatron.core import parallel_state
+from torch import Tensor
+
+from models.files.weights import is_expert
+from models.parallel.shards import Piece, all_pieces
+from workers.training.model import MegatronModel
+from workers.training.optimizer import Block
+
+
+class FrozenWeights:
+    """It has those members of `Optimizer` that saving and loading use."""
+
+    updates = 0
+
+    def __init__(self, model: MegatronModel) -> None:
+        self._model = model
+        self.state_blocks = [
+            (f"weights.{piece.name}", _block(piece, values))
+            for piece, values in all_pieces(model.stages)
+            if values.numel()
+        ]
+        self.in_weights = {key for key, _ in self.state_blocks}
+        self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading them
+
+    def host_copy(self, view: Tensor) -> Tensor:
+        return self._model.weights.host_copy(view).float()
+
+    def copy_from(self, source: MegatronModel) -> None:
+        """Take the weights of the same model in the same layout, which may be offloaded."""
+        with self.resident():
+            for (_, own), (_, new) in zip(
+                all_pieces(self._model.stages), all_pieces(source.stages), strict=True
+            ):
+                if own.numel():
+                    own.copy_(source.weights.host_copy(new))
+
+    @contextmanager
+    def resident(self) -> Iterator[None]:
+        """The weights, which must be on the device, may be changed."""
+        self.before_change()
+        yield
+        self._model.weights.has_changed = True
+
+    def adopt(self, updates: int) -> None:
+        """Nothing is left to do after loading, since every rank has read all that it holds."""
+
+
+def _block(piece: Piece, values: Tensor) -> Block:
+    """All replicas hold every piece, so they share the writing by the tensors' names."""
+    replicas = (
+        parallel_state.get_expert_data_parallel_group()
+        if is_expert(piece.name)
+        else parallel_state.get_data_parallel_group(with_context_parallel=True)
+    )
+    writes = piece.span.owner and zlib.crc32(piece.name.encode()) % replicas.size() == replicas.rank()
+    values = values if piece.shape else values.view(1)
+    origin = tuple(piece.span.start if dim == piece.dim else 0 for dim in range(values.ndim))
+    return Block(replace(piece, span=replace(piece.span, owner=writes)), origin, values)
