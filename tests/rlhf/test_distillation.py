@@ -45,6 +45,11 @@ def test_a_teacher_alone_gives_the_reverse_kls_gradient_and_the_kl_falls(cluster
     teacher = tiny(seed=1, hidden_size=64, vocab_size=64, std=0.02)  # nearly uniform, so it is soon learnt
     held_out = write_jsonl(tmp_path / "val.jsonl", [{"prompt": "w6 w7"}] * 128)
     keys = [*distilling(task, teacher), f"data.val={held_out}", "algorithm.teacher_coef=0.5"]
+    keys += [
+        f"reference.path={teacher}",
+        "algorithm.kl_coef=1e-9",
+        "algorithm.kl_estimator=k1",
+    ]  # only measured
     keys += ["batch.samples_per_prompt=1", "batch.prompts=16", "actor.lr=3e-3"]
     cluster.run("train", *keys, "run.steps=10", f"run.dir={tmp_path}/run")
     start, first, *_, last = metrics(tmp_path / "run")
@@ -62,6 +67,7 @@ def test_a_teacher_alone_gives_the_reverse_kls_gradient_and_the_kl_falls(cluster
     advantages = 0.5 * (teachers - own).detach()
     oracle.assert_close(torch.tensor([x for each in samples for x in each["advantages"]]), advantages)
     assert first["actor/teacher_kl"] == pytest.approx(-2 * advantages.mean().item(), abs=1e-4)
+    assert first["actor/ref_kl"] == pytest.approx((own - teachers).mean().item(), abs=1e-4)
     assert first["actor/grad_norm"] == pytest.approx(
         gradient_norm(student, -(advantages * own).mean()), rel=1e-4
     )
@@ -104,3 +110,16 @@ def test_a_teacher_that_cannot_read_the_samples_is_refused(task, tiny, tmp_path)
             Job.of(load_config(distilling(task, teacher)))
     with pytest.raises(UserError, match=r"teacher\.path is required"):
         load_config(distilling(task, other)[:-1])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["reference.reset_every=2", "model.lora.rank=2"],
+        ["reference.reset_every=2", "reference.path=other"],
+        ["reference.reset_every=2", "algorithm.kl_coef=0"],
+    ],
+)
+def test_a_reference_that_cannot_be_reset_is_refused(keys, task):
+    with pytest.raises(UserError, match=r"reference\.reset_every"):
+        Job.of(load_config([each for each in [*task, *keys] if "kl_target" not in each]))

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf.config.loading import BUNDLED
 from tests import oracle
 from tests.cluster import ROOT
-from tests.runs import metrics
+from tests.runs import assert_same_weights, metrics
 from tests.tiny import SHARED, VOCAB, needs_shared, read_jsonl, tiny_tokenizer, write_tiny_model
 from workers.batch import Batch
 
@@ -79,11 +79,16 @@ def test_dynamic_sampling_that_finds_nothing_warns_and_goes_on(cluster, task, tm
     assert metrics(tmp_path)[0]["rollout/rounds"] == 4
 
 
-def test_the_critic_warms_up_alone(cluster, task, tmp_path):
-    cluster.run("train", *task, "algorithm.critic_warmup=1", "run.steps=2", f"run.dir={tmp_path}")
-    first, second = metrics(tmp_path)
-    assert ("critic/grad_norm" in first, "actor/grad_norm" in first) == (True, False)
-    assert second["actor/ref_kl"] == pytest.approx(0, abs=1e-6)
+def test_the_critic_warms_up_alone_and_a_reset_reference_resumes(cluster, task, tmp_path):
+    keys = [*task, "algorithm.critic_warmup=1", "reference.reset_every=2", "run.steps=4"]
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    cluster.run("train", *keys, "run.save_every=1", f"run.dir={whole}")
+    rows = metrics(whole)
+    assert ("critic/grad_norm" in rows[0], "actor/grad_norm" in rows[0]) == (True, False)
+    assert [abs(row["actor/ref_kl"]) > 1e-6 for row in rows[1:]] == [False, False, True]
+    cluster.run("train", *keys, f"run.resume_from={whole}/checkpoints/step_3", f"run.dir={resumed}")
+    assert metrics(resumed)[-1]["actor/ref_kl"] == pytest.approx(rows[-1]["actor/ref_kl"], abs=1e-6)
+    assert_same_weights(resumed / "model", whole / "model")
 
 
 @torch.no_grad()

@@ -215,7 +215,8 @@ def scored(*rewards, source=None, parts=None):
 def test_means_leave_out_what_is_absent():
     scores = scored(1, math.nan, 0, parts=[{}, {"f": 4}, {"f": 2}])
     failures = {"reward/failed": 1, "reward/outages": 1}
-    assert reward_metrics(scores) == {"reward/mean": 0.5, "reward/f": 3, **failures}
+    spread = {"reward/std": 0.5, "reward/min": 0, "reward/max": 1}
+    assert reward_metrics(scores) == {"reward/mean": 0.5, "reward/f": 3, **spread, **failures}
     assert reward_metrics(scored(math.nan)) == failures
 
 
