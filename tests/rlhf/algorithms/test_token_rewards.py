@@ -18,7 +18,10 @@ from tests.rlhf.algorithms.cases import NAN, algorithm, assert_close
 def branching():
     """The second call drops the 4 and reads a tool's 5, and the third starts again: 3 4 5 6 7 8."""
     return episode_of(
-        PROMPT, [turn_of([1, 2], [3, 4]), turn_of([1, 2, 3, 5], [6]), turn_of([1, 2], [7, 8])], messages=[]
+        PROMPT,
+        [turn_of([1, 2], [3, 4]), turn_of([1, 2, 3, 5], [6]), turn_of([1, 2], [7, 8])],
+        messages=[],
+        transcript=[7, 8],
     )
 
 
