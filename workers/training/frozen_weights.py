@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -20,6 +21,7 @@ class FrozenWeights:
     updates = 0
 
     def __init__(self, model: MegatronModel) -> None:
+        """The weights must be on the device."""
         self._model = model
         self.state_blocks = [
             (f"weights.{piece.name}", _block(piece, values))
@@ -32,13 +34,12 @@ class FrozenWeights:
     def host_copy(self, view: Tensor) -> Tensor:
         return self._model.weights.host_copy(view).float()
 
+    @torch.no_grad()
     def copy_from(self, source: MegatronModel) -> None:
         """Take the weights of the same model in the same layout, which may be offloaded."""
         with self.resident():
-            for (_, own), (_, new) in zip(
-                all_pieces(self._model.stages), all_pieces(source.stages), strict=True
-            ):
-                if own.numel():
+            for stage, other in zip(self._model.stages, source.stages, strict=True):
+                for own, new in zip(stage.parameters(), other.parameters(), strict=True):
                     own.copy_(source.weights.host_copy(new))
 
     @contextmanager

@@ -59,12 +59,12 @@ class TrainerRank:
             if role.base_of is None:
                 self.models[name] = model = self._build(role)
                 state = model.optimizer.state if isinstance(model, Trainer) else None
-                self.colocation.add(name, model.weights, state if spec.parallel.offloads_optimizer else None)
                 if isinstance(model, Trainer):
                     self.colocation.park_gradients[name] = model.optimizer.park_gradients
                     self._saved[name] = model.optimizer
                 elif role.reset_every and isinstance(model, MegatronModel):
                     self._saved[name] = FrozenWeights(model)
+                self.colocation.add(name, model.weights, state if spec.parallel.offloads_optimizer else None)
 
     def _build(self, role: Role) -> MegatronModel | Classifier:
         on_gpu = torch.cuda.is_available()
