@@ -210,6 +210,7 @@ def test_a_format_reads_its_call(name):
     ]
 
 
+@pytest.mark.slow  # it lists vLLM's parsers
 def test_tools_are_refused_where_they_cannot_work():
     silent = byte_tokenizer(CHATML.replace("m.tool_calls or []", "[]"))
     with pytest.raises(UserError, match="does not write tool calls"):

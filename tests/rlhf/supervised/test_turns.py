@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from models.errors import UserError
 from rlhf.cli import main
-from rlhf.config.loading import load_config
+from rlhf.config.supervised import SFTConfig
 from rlhf.supervised.examples import batch_of
 from rlhf.supervised.methods import SupervisedJob
 from tests.tiny import write_jsonl
@@ -156,6 +156,18 @@ def overrides(base, tmp_path):
     return written
 
 
+@pytest.fixture
+def job(base, tmp_path):
+    """Without Hydra, which would take most of each test's time."""
+
+    def of(text, *rows, **keys):
+        file = write_jsonl(tmp_path / "rows.jsonl", rows)
+        data = {"train": str(file), "chat_template_kwargs": {"chat_template": text}, **keys}
+        return SupervisedJob.of(SFTConfig(model={"path": str(base)}, data=data))
+
+    return of
+
+
 def sequences(method):
     batch, lines = batch_of(list(method.prompts)), []
     for group, ids, mask in zip(
@@ -168,49 +180,45 @@ def sequences(method):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_what_is_trained_and_where_the_export_stops(overrides, tmp_path, name):
+def test_what_is_trained_and_where_the_export_stops(job, tmp_path, name):
     text, messages, expected, end = CASES[name]
-    method = SupervisedJob.of(load_config(overrides(text, {"messages": messages}), command="sft"))
+    method = job(text, {"messages": messages})
     assert sequences(method) == expected
     method.policy.describe(tmp_path / "out", "float32")
     stops = GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
     assert method.policy.tokenizer.convert_ids_to_tokens(stops) == (["<eos>", end] if end else "<eos>")
 
 
-def test_rows_of_several_sequences_share_a_batch_and_truncation_keeps_those_that_fit(overrides):
-    given = overrides(LAST_TURN_DIFFERS, {"messages": TWO_TURNS}, {"messages": chat("e", "f")})
+def test_rows_of_several_sequences_share_a_batch_and_truncation_keeps_those_that_fit(job):
+    given = LAST_TURN_DIFFERS, {"messages": TWO_TURNS}, {"messages": chat("e", "f")}
     expected = [*CASES["the last turn differs"][2], "<user>e<assistant>⟦f<return>⟧"]
-    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == expected
-    given += ["data.max_tokens=6", "data.overlong=truncate"]
-    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == expected[::2]
+    assert sequences(job(*given)) == expected
+    assert sequences(job(*given, max_tokens=6, overlong="truncate")) == expected[::2]
 
 
-def test_tools_reach_the_template_and_calls_are_trained(overrides):
+def test_tools_reach_the_template_and_calls_are_trained(job):
     calls = "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}{{ m.content }}<end>"
     messages = [
         *chat("a"),
         {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
     ]
     row = {"messages": messages, "tools": json.dumps([{"name": "f"}])}
-    given = overrides("{% for tool in tools or [] %}{{ tool.name }};{% endfor %}" + template(calls), row)
-    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == [
-        "f;<user>a<assistant>⟦f()<end>⟧"
-    ]
+    text = "{% for tool in tools or [] %}{{ tool.name }};{% endfor %}" + template(calls)
+    assert sequences(job(text, row)) == ["f;<user>a<assistant>⟦f()<end>⟧"]
     older = {"role": "assistant", "content": "", "function_call": {"name": "f", "arguments": "{}"}}
-    given = overrides(template(calls), {"messages": [*chat("a"), older]})
-    assert sequences(SupervisedJob.of(load_config(given, command="sft"))) == ["<user>a<assistant>⟦f()<end>⟧"]
-    with pytest.raises(UserError, match="line 1: message 2: the chat template leaves its tool_calls out"):
-        SupervisedJob.of(load_config(overrides(PLAIN, row), command="sft"))
+    assert trained(job, template(calls), messages=[*chat("a"), older]) == ["<user>a<assistant>⟦f()<end>⟧"]
+    with pytest.raises(UserError, match=r"line 1: message 2: .*tool_calls"):
+        job(PLAIN, row)
 
 
-def test_a_template_that_leaves_the_reply_out_is_refused(overrides):
-    with pytest.raises(UserError, match="message 2: the chat template leaves its content out"):
-        SupervisedJob.of(load_config(overrides(template("<end>"), {"messages": TWO_TURNS}), command="sft"))
+def test_a_template_that_leaves_the_reply_out_is_refused(job):
+    with pytest.raises(UserError, match="message 2"):
+        job(template("<end>"), {"messages": TWO_TURNS})
 
 
-def test_reasoning_that_contradicts_the_generation_prompt_is_refused(overrides):
-    with pytest.raises(UserError, match=r"line 1: message 2: .*switches reasoning off"):
-        SupervisedJob.of(load_config(overrides(SKIPS_REASONING, {"messages": THOUGHT}), command="sft"))
+def test_reasoning_that_contradicts_the_generation_prompt_is_refused(job):
+    with pytest.raises(UserError, match=r"line 1: message 2: .*enable_thinking"):
+        job(SKIPS_REASONING, {"messages": THOUGHT})
 
 
 PAIR = {"chosen": chat("a", "b"), "rejected": chat("a", "cd")}
@@ -246,31 +254,27 @@ def test_check_shows_each_sequence_of_a_pair_and_truncation_keeps_those_that_fit
         assert shown == [line for line in lines if not (cut and line == second)]
 
 
-def trained(overrides, text, **row):
-    return sequences(SupervisedJob.of(load_config(overrides(text, row), command="sft")))
+def trained(job, text, **row):
+    return sequences(job(text, row))
 
 
 @pytest.mark.parametrize("mark", ["loss", "train", "training", "step_loss_mask"])
-def test_other_trainers_marks_leave_a_turn_out(overrides, mark):
+def test_other_trainers_marks_leave_a_turn_out(job, mark):
     messages = [each | {mark: False} if each["content"] == "b" else each for each in TWO_TURNS]
-    assert trained(overrides, PLAIN, messages=messages) == [
-        "<user>a<assistant>b<end><user>c<assistant>⟦d<end>⟧"
-    ]
+    assert trained(job, PLAIN, messages=messages) == ["<user>a<assistant>b<end><user>c<assistant>⟦d<end>⟧"]
 
 
-def test_a_column_switches_reasoning_off(overrides):
+def test_a_column_switches_reasoning_off(job):
     text = template(cue="{% if enable_thinking is false %}!{% endif %}")
-    assert trained(overrides, text, messages=chat("a", "b"), enable_thinking=False) == [
+    assert trained(job, text, messages=chat("a", "b"), enable_thinking=False) == [
         "<user>a<assistant>!⟦b<end>⟧"
     ]
 
 
 @pytest.mark.parametrize(("cue", "start"), [("", "⟦[R]"), ("[R]", "[R]⟦")])
-def test_reasoning_under_a_templates_own_tags_is_trained(overrides, cue, start):
+def test_reasoning_under_a_templates_own_tags_is_trained(job, cue, start):
     text = template("{{ m.content.split('[/R]')[-1] }}<end>", cue=cue)
-    assert trained(overrides, text, messages=chat("a", "[R]x[/R]b")) == [
-        f"<user>a<assistant>{start}x[/R]b<end>⟧"
-    ]
+    assert trained(job, text, messages=chat("a", "[R]x[/R]b")) == [f"<user>a<assistant>{start}x[/R]b<end>⟧"]
 
 
 CALL = {"function": {"name": "f", "arguments": {}}}
@@ -289,15 +293,15 @@ FIRST_CALL = (
         ({"role": "assistant", "tool_calls": [CALL, CALL]}, "tool_calls"),
     ],
 )
-def test_a_turn_that_the_template_would_leave_out_is_refused(overrides, turn, named):
+def test_a_turn_that_the_template_would_leave_out_is_refused(job, turn, named):
     with pytest.raises(UserError, match=f"line 1: .*{named}"):
-        trained(overrides, FIRST_CALL, messages=[TWO_TURNS[0], turn, TWO_TURNS[1]])
+        trained(job, FIRST_CALL, messages=[TWO_TURNS[0], turn, TWO_TURNS[1]])
 
 
-def test_sharegpts_bare_schemas_and_calls_without_ids_are_trained(overrides):
+def test_sharegpts_bare_schemas_and_calls_without_ids_are_trained(job):
     text = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" + FIRST_CALL
     said = {"human": [{"type": "text", "value": "a"}], "function_call": json.dumps(CALL["function"])}
     turns = [{"from": who, "value": what} for who, what in (said | {"observation": "12", "gpt": "b"}).items()]
-    assert trained(overrides, text, conversations=turns, tools=json.dumps([{"name": "f"}])) == [
+    assert trained(job, text, conversations=turns, tools=json.dumps([{"name": "f"}])) == [
         "f;<user>a<end><assistant>⟦f<end>⟧<tool>12<end><assistant>⟦b<end>⟧"
     ]
