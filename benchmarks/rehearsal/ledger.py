@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from benchmarks.rehearsal import shapes
 from benchmarks.rehearsal.allocator import Allocator, Block
+from benchmarks.rehearsal.shapes import tensors_in
 
 FLOPS_PER_S, BYTES_PER_S = 798e12, 3.0e12  # what an H100 reaches in a large matmul, and in a copy
 GPU = torch.device("meta")
@@ -36,16 +37,6 @@ class Cost:
     peak: int = 0  # bytes of live tensors
     reserved: int = 0  # the most bytes of the allocator's segments
     to_host: int = 0  # bytes
-
-
-def tensors_in(*values: Any) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(*value)
-    return found
 
 
 class Ledger(TorchDispatchMode):
@@ -94,7 +85,7 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        inputs = tensors_in(*args, *kwargs.values())
+        inputs = tensors_in(args, kwargs)
         if any(each.is_meta for each in inputs):
             if (stand_in := self._read_back(name, args, kwargs)) is not None:
                 return stand_in

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 type Replay = Callable[[tuple], Any]  # from an operator's arguments to its result
+_PLAIN = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _replays: dict[tuple, Replay | None] = {}
 
 
@@ -31,6 +32,19 @@ def call(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def tensors_in(*values: Any) -> list[Tensor]:
+    """Also those within lists, tuples and dictionaries. torch's `tree_leaves` is several times slower."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+        elif isinstance(value, dict):
+            found += tensors_in(*value.values())
+    return found
+
+
 class Remembering(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         return call(op, args, kwargs or {})
@@ -48,9 +62,6 @@ def _form(value: Any) -> Any:
     if value is None or isinstance(value, _PLAIN):
         return type(value), value
     raise _HasValues
-
-
-_PLAIN = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
 def _replay_of(op: Any, args: tuple, result: Any) -> Replay | None:

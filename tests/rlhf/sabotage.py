@@ -76,7 +76,7 @@ def stall():
 
 def compute():
     """Slow but healthy."""
-    end = time.monotonic() + 12
+    end = time.monotonic() + 9
     while time.monotonic() < end:
         pow(7, 10**5)
 

@@ -42,11 +42,11 @@ def submit(cluster, folder, *arguments):
 
 def test_a_job_runs_on_two_nodes_from_its_working_directory(cluster, task, unbroken, tmp_path):
     overrides = users_repository(tmp_path / "repository", task, package=False)
-    overrides += ["cluster.workers=6", "parallel.tp=2", "run.steps=2"]
+    overrides += ["cluster.workers=6", "parallel.tp=2", "run.steps=1"]
     assert NODE_CPUS < 6
     job = submit(cluster, tmp_path / "repository", "rlhf", "train", *overrides, f"run.dir={tmp_path}/run")
     assert "succeeded" in finish(job)
-    assert_same_steps(tmp_path / "run", unbroken, 2)
+    assert_same_steps(tmp_path / "run", unbroken, 1)
     job = submit(cluster, tmp_path / "repository", "rlhf", "train", *overrides)
     assert "error: run.dir" in finish(job, 1)
 

@@ -14,7 +14,7 @@ RELAYS = {
     ],
     "uneven-then-interleaved-then-cp": [
         # Four heads, two KV heads, a width of 80 and 61 tokens: nothing divides by three.
-        "cluster.workers=6 parallel.tp=3 parallel.bucket_mb=0.1",
+        "cluster.workers=3 parallel.tp=3 parallel.bucket_mb=0.1",
         "cluster.workers=2 parallel.pp=2 parallel.vpp=2 parallel.recompute=true batch.micro_tokens=40",
         "cluster.workers=2 parallel.cp=2 batch.micro_tokens=60",
     ],

@@ -20,11 +20,11 @@ ODD = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 
 ODD |= {"mlp_bias": True}
 SMALL_BUCKETS = {"bucket_mb": 0.02}
 
-# name: workers, layout, the model's config, and the language model that is trained beside a critic
+# name: workers, layout, the model's config, and the roles that are trained
 LAYOUTS = {
-    "one": (1, {}, {}, "untied"),
-    "dp2-offload": (2, {"offload": "all", **SMALL_BUCKETS}, {}, "tied"),
-    "pp2-recompute": (2, {"pp": 2, "recompute": True}, {"num_hidden_layers": 3}, "untied"),
+    "one": (1, {}, {}, "untied critic"),
+    "dp2-offload": (2, {"offload": "all", **SMALL_BUCKETS}, {}, "tied critic"),
+    "pp2-recompute": (2, {"pp": 2, "recompute": True}, {"num_hidden_layers": 3}, "untied critic"),
     "pp2-interleaved-dp2": (4, {"pp": 2, "vpp": 2, **SMALL_BUCKETS}, {"num_hidden_layers": 5}, "tied"),
     "tp2-cp2-recompute": (4, {"tp": 2, "cp": 2, "recompute": 1}, ODD, "untied"),
     "tp4-three-kv-heads": (
@@ -33,9 +33,9 @@ LAYOUTS = {
         ODD,
         "untied",
     ),
-    "uneven-tp2-pp2-dp2": (8, {"tp": 2, "pp": 2, **SMALL_BUCKETS}, ODD, "tied"),
+    "uneven-tp2-pp2-dp2": (8, {"tp": 2, "pp": 2, **SMALL_BUCKETS}, ODD, "tied critic"),
 }
-# `make sweep` trains both language models under those, and under these, whose parts they all contain.
+# `make sweep` trains all three roles under those, and under these, whose parts they all contain.
 PARTS = {
     "tp2": (2, {"tp": 2, "sequence": False}, {}),
     "tp2-sp": (2, {"tp": 2}, {}),
@@ -46,9 +46,9 @@ PARTS = {
     "uneven-tp2-dp2": (4, {"tp": 2, **SMALL_BUCKETS}, ODD),
     "tp4-two-kv-heads": (4, {"tp": 4}, {}),
 }
-CASES = [pytest.param(*case[:3], [case[3]], id=name) for name, case in LAYOUTS.items()]
+CASES = [pytest.param(*case[:3], case[3].split(), id=name) for name, case in LAYOUTS.items()]
 CASES += [
-    pytest.param(*case[:3], ["untied", "tied"], id=f"{name}-both", marks=pytest.mark.sweep)
+    pytest.param(*case[:3], ["untied", "tied", "critic"], id=f"{name}-all", marks=pytest.mark.sweep)
     for name, case in (LAYOUTS | PARTS).items()
 ]
 # The second has no shared prompt; the third leaves data-parallel ranks without work.
@@ -63,14 +63,14 @@ def free_frames_late(stage):
     )
 
 
-def three_updates(roles, layout):
+def three_updates(roles, trained, layout):
     """For each role and step: this rank's outputs, gradient blocks, norm and loss; then the weights."""
     from megatron.core import parallel_state
 
     from workers.training.rank import TrainerRank
 
     worker = TrainerRank(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=24))
-    record = {name: [] for name in roles}
+    record = {name: [] for name in trained}
     for name, steps in record.items():
         gradients = keep_gradients(worker, name)
         free_frames_late(worker.models[name].stages[0])
@@ -127,11 +127,14 @@ def check_against_transformers(model, ranks):
         oracle.assert_close(rank[-1], dict(model.named_parameters()), 1e-5)
 
 
-@pytest.mark.parametrize(("workers", "layout", "config", "models"), CASES)
-def test_a_layout_equals_transformers(workers, layout, config, models, tiny):
-    folders = {name: tiny(**config, tie_word_embeddings=name == "tied") for name in models}
+@pytest.mark.parametrize(("workers", "layout", "config", "trained"), CASES)
+def test_a_layout_equals_transformers(workers, layout, config, trained, tiny):
+    folders = {
+        name: tiny(**config, tie_word_embeddings=name == "tied") for name in trained if name != "critic"
+    }
     roles = {name: oracle.role_of(folder, "language", ADAM) for name, folder in folders.items()}
     roles["critic"] = oracle.role_of(tiny("value", **config), "value", ADAM)
-    results = on_ranks(workers, layout, three_updates, roles, layout, check_devices=True)
-    for key, role in roles.items():
+    results = on_ranks(workers, layout, three_updates, roles, trained, layout, check_devices=True)
+    for key in trained:
+        role = roles[key]
         check_against_transformers(oracle.load(role.folder, role.head), [result[key] for result in results])

@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from benchmarks.rehearsal import shapes
+from benchmarks.rehearsal.shapes import tensors_in
 
 META, CUDA = torch.device("meta"), torch.device("cuda", 0)
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "uniform_"}
@@ -98,7 +101,7 @@ class Device(TorchDispatchMode):
     def launch(self, name: str, arguments: Any) -> None:
         """A kernel that takes addresses."""
         self.kernels.add(name)
-        tensors = _tensors(arguments)
+        tensors = tensors_in(arguments)
         self._touch(name, tensors)
         if any(each.is_cpu and each.numel() for each in tensors):
             self.flag(f"{name} is given a tensor on the host, at {caller()}")
@@ -106,7 +109,7 @@ class Device(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            is_ours = any(each.is_meta for each in _tensors(args, kwargs)) or kwargs.get("device") == META
+            is_ours = any(each.is_meta for each in tensors_in(args, kwargs)) or kwargs.get("device") == META
         if op.name() in self.python_kernels:  # which launch others
             with self, AsCuda(self):
                 return self.python_kernels[op.name()](*args, **kwargs)
@@ -146,7 +149,7 @@ class Device(TorchDispatchMode):
             return _as_read(torch.empty(args[0].shape, dtype=dtype, device="cpu"))
         if name == "copy_" and args[0].is_cpu:
             return _as_read(args[0])
-        return op(*args, **kwargs)
+        return shapes.call(op, args, kwargs)
 
     def _value(self, tensor: Tensor) -> Tensor | None:
         """On the host, if it is known."""
@@ -161,7 +164,9 @@ class Device(TorchDispatchMode):
             return None
         if op._opname == "uniform_" and args[2:]:  # a dummy scale may be positive, and so pass for a real one
             return torch.tensor(args[2], dtype=result.dtype)
-        if op._opname in _UNINITIALISED or any(self._value(each) is None for each in _tensors(args, kwargs)):
+        if op._opname in _UNINITIALISED or any(
+            self._value(each) is None for each in tensors_in(args, kwargs)
+        ):
             return None
         args, kwargs = tree_map_only(Tensor, self._value, (args, kwargs))
         on_host = {"device": torch.device("cpu")} if "device" in kwargs else {}
@@ -172,9 +177,9 @@ class Device(TorchDispatchMode):
         name, schema = op._opname, op._schema.arguments
         given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
         changed = [given.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]
-        written = _tensors(changed)
+        written = tensors_in(changed)
         reads_own = op.namespace == "aten" and name not in _OVERWRITING and "out" not in kwargs
-        read = [x for x in _tensors(args, kwargs) if reads_own or not any(x is each for each in written)]
+        read = [x for x in tensors_in(args, kwargs) if reads_own or not any(x is each for each in written)]
         if name.startswith("new_") or name.endswith("_like"):
             read = []
         self._touch(name, read + written)
@@ -185,7 +190,7 @@ class Device(TorchDispatchMode):
             memory.value = None
             memory.is_zero = name in _ZEROS and (memory.is_zero or tensor.nbytes == memory.size)
         is_abstract = self._wants_abstract or any(x.untyped_storage() in self._abstract for x in read)
-        for tensor in _tensors(result):
+        for tensor in tensors_in(result):
             if tensor.untyped_storage() not in self._memory:
                 if is_abstract:
                     self._abstract.add(tensor.untyped_storage())
@@ -243,10 +248,6 @@ def caller() -> str:
     while frame.f_back and not frame.f_globals.get("__name__", "").startswith(_REHEARSED):
         frame = frame.f_back
     return f"{frame.f_globals['__name__']}:{frame.f_lineno}"
-
-
-def _tensors(*nested: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
 
 
 @cache
