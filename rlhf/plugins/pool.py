@@ -27,6 +27,7 @@ GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this st
 _GRACE_S = 1.0  # for an async function's own timeout to come first
 _MAX_CHUNK = 64  # calls of a plain function that are sent at once
 _MAX_LOST_NODES = 3  # for one call, which may be what brings them down
+_ONE_LOSS_S = 30  # a node's processes are not all found lost at once, and a call may meet several
 
 
 class Request(NamedTuple):
@@ -41,7 +42,7 @@ class _Job:
     call: Call
     future: Future = field(default_factory=Future)
     alone: bool = False  # it was running when a process was lost, and may be to blame
-    lost_nodes: int = 0
+    nodes_lost_at: list[float] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -255,8 +256,9 @@ class Pool:
         if not slot.ready:  # a process that no longer imports the plugins would fare no better with the rest
             blamed, failure = len(jobs), replace(failure, outage=True)  # it has seen none of their inputs
         elif (ending := slot.process.end()).outage:  # its node is lost, which also explains a timeout
-            jobs = [replace(job, lost_nodes=job.lost_nodes + 1) for job in jobs]
-            blamed, failure = int(jobs[0].lost_nodes >= _MAX_LOST_NODES), ending
+            if time.monotonic() > max(losses := jobs[0].nodes_lost_at, default=-math.inf) + _ONE_LOSS_S:
+                losses.append(time.monotonic())
+            blamed, failure = int(len(losses) >= _MAX_LOST_NODES), ending
         elif slot.lane.is_async and len(jobs) > 1:  # it may be any of them
             blamed, jobs = 0, [replace(job, alone=True) for job in jobs]
         for job in jobs[:blamed]:

@@ -24,6 +24,7 @@ from workers.cluster.connection import Cluster, address_of, connect
 from workers.cluster.nodes import MESSAGE_BYTES, NodeLost, Order
 
 _START_S = 30  # even free resources take a moment to be granted, and an actor to start
+_CLEARING_S = 5
 _POLITE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -48,11 +49,13 @@ def _host_class() -> Any:
 
         def read(self) -> tuple[bool, bytes]:
             """Whether the next bytes are for the log, and those bytes. There are none once it has ended."""
-            if self._output in select.select([self._output, self._process.socket], [], [])[0]:
+            data, connection = b"", self._process.socket
+            if connection in select.select([connection, self._output], [], [])[0]:
+                with suppress(ConnectionError):
+                    data = connection.recv(MESSAGE_BYTES)
+            if not data and select.select([self._output], [], [], 0)[0]:
                 return True, os.read(self._output, MESSAGE_BYTES)
-            with suppress(ConnectionError):
-                return False, self._process.socket.recv(MESSAGE_BYTES)
-            return False, b""
+            return False, data
 
         def end(self) -> int:
             return self._process.end()
@@ -68,6 +71,8 @@ def serve() -> None:
         source = socket.socket(fileno=0)
         while (message := socket.recv_fds(source, MESSAGE_BYTES, 2))[0]:
             orders.put((pickle.loads(message[0]), message[1]))
+        # The lifelines have closed too. Ray would kill the actors' children before those had cleared up.
+        time.sleep(_CLEARING_S)
         os._exit(0)
 
     _in_thread(follow_the_controller)

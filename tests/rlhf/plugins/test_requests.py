@@ -3,6 +3,8 @@
 import asyncio
 import queue
 
+import pytest
+
 from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Plugin, Source, controller
 
@@ -15,6 +17,7 @@ def load():
     return Plugin(ask_twice, True, None)
 
 
+@pytest.mark.slow
 def test_each_question_gets_its_own_reply_in_any_order():
     inbox = queue.SimpleQueue()
     pool = Pool([Source(load, 60, "a minute")], 1, 8, None, inbox.put)

@@ -11,6 +11,11 @@ from tests.rlhf.rewards.scored import Scored, episode
 from tests.tiny import tiny_tokenizer, write_jsonl
 
 
+def pytest_itemcollected(item):
+    if "judge" in item.fixturenames:  # which starts a process
+        item.add_marker(pytest.mark.slow)
+
+
 class Judge:
     """Entered Rewards and their prompts. Call it with responses, as text in the tiny tokenizer's words."""
 

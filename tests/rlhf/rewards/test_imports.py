@@ -64,23 +64,20 @@ PROJECTS = {
 
 
 @pytest.mark.parametrize("project", PROJECTS)
-def test_two_projects_with_the_same_names_get_their_own_modules(judge, project):
+def test_a_reward_file_imports_its_projects_modules(judge, project):
     files = PROJECTS[project]
-    for folder, number in ("a", "1"), ("b", "2"):
-        write({f"{folder}/{name}": text.replace("NUMBER", number) for name, text in files.items()})
-    score = judge(fn=[f"{folder}/{list(files)[-1]}:f" for folder in "ab"])
-    for _ in range(2):
-        scores = score("w7", "w8")
-        assert scores.first_error is None
-        assert (scores.parts["f"].tolist(), scores.parts["f_2"].tolist()) == ([1, 1], [2, 2])
+    write({f"a/{name}": text.replace("NUMBER", "5") for name, text in files.items()})
+    scores = judge(fn=f"a/{list(files)[-1]}:f")("w7", "w8")
+    assert (scores.reward.tolist(), scores.first_error) == ([5, 5], None)
 
 
-def test_a_sibling_that_only_the_other_file_has_is_not_borrowed(judge):
-    source = "def f(solution_str):\n import helper\n return 1"
-    write({"a/helper.py": "", "a/reward.py": source, "b/reward.py": source})
-    scores = judge(fn=["a/reward.py:f", "b/reward.py:f"])("w7")
-    assert scores.parts["f"].item() == 1
-    assert "f_2: " in scores.first_error and "No module named 'helper'" in scores.first_error
+def test_each_folder_has_its_own_siblings_and_borrows_none(judge):
+    source = "def f(solution_str):\n import helper\n return helper.VALUE"
+    write({f"{folder}/reward.py": source for folder in "abc"})
+    write({"a/helper.py": "VALUE = 1", "b/helper.py": "VALUE = 2"})
+    scores = judge(fn=[f"{folder}/reward.py:f" for folder in "abc"])("w7")
+    assert (scores.parts["f"].item(), scores.parts["f_2"].item()) == (1, 2)
+    assert "f_3: " in scores.first_error and "ModuleNotFoundError" in scores.first_error
 
 
 def test_files_of_one_folder_share_a_sibling_and_its_state(judge):
