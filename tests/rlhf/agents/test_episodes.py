@@ -1,13 +1,12 @@
-"""Episodes in the agents' own processes, with a script where the engines would be."""
+"""Episodes with tools, environments and users' own loops. Only crashes and hangs need real processes."""
 
 import json
 import shutil
 import socket
 import sys
 from collections import Counter
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import ExitStack, redirect_stderr
+from io import StringIO
 
 import httpx
 import numpy as np
@@ -17,89 +16,11 @@ import pytest
 import rlhf
 from rlhf.agents.tools.mcp_config import servers_in
 from rlhf.cli import main
-from rlhf.episode import episodes_of
-from rlhf.job import Job
-from rlhf.rollout.evaluation import evaluate
-from tests.fake_workers import FakeWorkers
-from tests.rlhf.agents.scripts import END, byte_tokenizer, call_of
+from tests.rlhf.agents.playing import KEY, PLUGINS, error, play_in_this_process, played, settings
+from tests.rlhf.agents.scripts import END, call_of
 from tests.rlhf.agents.tool_server import ToolServer
-from tests.tiny import write_jsonl, write_tiny_model
 
 pytestmark = pytest.mark.slow
-
-PLUGINS = Path(__file__).parent / "plugins"
-TOKENIZER = byte_tokenizer()
-KEY = "marker0123456789"
-
-
-def scripted(scripts, requests):
-    """An episode's prompt names its script, and its nth call gets the nth reply."""
-
-    def reply(request, seed):
-        context = TOKENIZER.decode(request.prompt)
-        ((name, script),) = [each for each in scripts.items() if f"user\n({each[0]})" in context]
-        requests[name] += 1
-        return TOKENIZER.encode(script[context.count("<|start|>assistant") - 1] + END)
-
-    return FakeWorkers(reply)
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    end = TOKENIZER.eos_token_id
-    sizes = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 4096}
-    folder = write_tiny_model(tmp_path_factory.mktemp("bytes"), eos_token_id=end, **sizes)
-    TOKENIZER.save_pretrained(folder)
-    return folder
-
-
-def settings(model, folder, names, columns):
-    rows = [{"prompt": f"({name})", "case": name, **columns.get(name, {})} for name in names]
-    data = write_jsonl(folder / "rows.jsonl", rows)
-    return [f"model.path={model}", f"data.train={data}", "rollout.max_response_tokens=900"]
-
-
-@contextmanager
-def played(model, folder, scripts, *overrides, columns={}):  # noqa: B006
-    """One episode for each script. By name: its messages after the prompt, its reward and its row."""
-    given = [
-        *settings(model, folder, scripts, columns),
-        "reward.processes=1",
-        "agent.processes=1",
-        *overrides,
-    ]
-    job, requests = Job.of(rlhf.load_config(given)), Counter()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        patch.setenv("SEARCH_API_KEY", KEY)
-        with job.running(folder):
-            workers = scripted(scripts, requests)
-
-            def play(*names):
-                groups, metrics = evaluate(job, workers, [prompts[name] for name in names], 1)
-                episodes = dict(zip(names, map(summary, episodes_of(groups), names), strict=True))
-                return SimpleNamespace(metrics=metrics, play=play, **episodes)
-
-            def summary(episode, name):
-                score = episode.score
-                return SimpleNamespace(
-                    messages=episode.messages,
-                    said=[each["content"] for each in episode.messages if each["role"] != "assistant"][1:],
-                    reward=score.reward,
-                    error=getattr(episode.grade, "text", None),
-                    outage=bool(score.failure and score.failure.outage),
-                    requests=requests[name],
-                    trained=TOKENIZER.decode(episode.ids[episode.mask]),
-                    parts=score.parts,
-                )
-
-            prompts = dict(zip(scripts, job.prompts, strict=True))
-            yield play(*scripts)
-
-
-def error(text):
-    return str({"error": text})
-
 
 TOOL_SCRIPTS = {
     "plain": [call_of("add", a=2, b=3), "5"],
@@ -124,8 +45,9 @@ def mcp_config(folder):
 
 
 @pytest.fixture(scope="module")
-def tools(model, tmp_path_factory):
+def tools(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
+    (folder / "workers.py").touch()  # the user's own
     schema = {"type": "function", "function": {"name": "check", "description": "?", "parameters": {}}}
     own = {"type": "native", "key": "${oc.env:SEARCH_API_KEY}"}
     config = {"class_name": "for_verl.Check", "config": own, "tool_schema": schema}
@@ -135,7 +57,7 @@ def tools(model, tmp_path_factory):
     columns = {"verl": {"extra_info": {"tools_kwargs": {"check": {"create_kwargs": {"truth": "7"}}}}}}
     limits = "agent.timeout_s=2", "agent.max_tool_output_tokens=200"
     with played(
-        model, folder, TOOL_SCRIPTS, f"agent.tools={entries}", rewards, *limits, columns=columns
+        folder, TOOL_SCRIPTS, f"agent.tools={entries}", rewards, *limits, columns=columns, in_process=False
     ) as run:
         run.later = run.play("where", "mcp")
         run.is_replaced = not psutil.pid_exists(int(run.where.said[0]))
@@ -204,7 +126,7 @@ MCP_SCRIPTS = {
 
 
 @pytest.fixture(scope="module")
-def mcp(model, tmp_path_factory):
+def mcp(tmp_path_factory):
     """Each episode has sessions of its own. A call whose text ends in a status gets that once."""
     folder, seen = tmp_path_factory.mktemp("mcp"), Counter()
 
@@ -219,9 +141,10 @@ def mcp(model, tmp_path_factory):
             "off": {"command": "absent", "disabled": True},
         }
         (folder / "mcp.json").write_text(json.dumps({"inputs": [], "servers": servers}))
-        given = "agent.tools=mcp.json", "agent.mcp_session=episode", "agent.timeout_s=3", "reward.retry_s=3"
-        with played(model, folder, MCP_SCRIPTS, *given, f"reward.fn={PLUGINS}/rewards.py:as_trl") as run:
-            run.log = (folder / "agents.log").read_text()
+        given = "agent.tools=mcp.json", "agent.mcp_session=episode", "agent.timeout_s=2", "reward.retry_s=3"
+        given += (f"reward.fn={PLUGINS}/rewards.py:as_trl",)
+        with redirect_stderr(StringIO()) as log, played(folder, MCP_SCRIPTS, *given) as run:
+            run.log = log.getvalue()
             return run
 
 
@@ -236,12 +159,12 @@ def test_an_episode_has_its_own_session_and_is_played_again_if_that_is_lost(mcp)
 
 def test_the_model_never_reads_of_a_gateways_failure_but_of_its_tools_timeout(mcp):
     assert (mcp.gateway.said, mcp.sse.said) == (["A502", "A401"], ["B502"])
-    assert mcp.slow.said == [error("no result within agent.timeout_s=3")]
+    assert mcp.slow.said == [error("no result within agent.timeout_s=2")]
 
 
 def test_an_episode_is_left_out_if_its_server_stays_down(mcp):
     assert mcp.down.outage and np.isnan(mcp.down.reward) and mcp.down.trained == ""
-    assert "503" in mcp.down.error and KEY not in mcp.down.error + mcp.log
+    assert "503" in mcp.down.error and "503" in mcp.log and KEY not in mcp.down.error + mcp.log
 
 
 @pytest.mark.parametrize(
@@ -258,10 +181,10 @@ def test_a_bad_mcp_config_is_refused_by_name_and_shows_no_value(server, named):
     assert KEY not in str(raised.value)
 
 
-def test_a_call_that_crashes_a_commands_server_is_blamed_and_no_other(model, tmp_path):
+def test_a_call_that_crashes_a_commands_server_is_blamed_and_no_other(tmp_path):
     scripts = {text: [call_of("shout", text=text), "."] for text in ("exit", "beside")}
     given = f"agent.tools={mcp_config(tmp_path)}", f"reward.fn={PLUGINS}/rewards.py:as_trl"
-    with played(model, tmp_path, scripts, *given) as run:
+    with played(tmp_path, scripts, *given) as run:
         assert "MCP server" in run.exit.error and not run.exit.outage and run.beside.said == ["BESIDE"]
         assert run.exit.trained == call_of("shout", text="exit") + END
 
@@ -296,21 +219,20 @@ ENV_SCRIPTS = {
     "mistaken": [call_of("step", by=1), "."],
     "remote": ["7"],
     "full": [call_of("step", by=1), "."],
-    "late": [call_of("work", seconds=3), "."],
+    "late": [call_of("work", seconds=1.5), "."],
     "late_again": [call_of("work", seconds=0), "."],
 }
 
 
 @pytest.fixture(scope="module")
-def environments(model, tmp_path_factory):
+def environments(tmp_path_factory):
     columns = {name: {"environment": name.removesuffix("_again"), "start": 10} for name in ENV_SCRIPTS}
     folder = tmp_path_factory.mktemp("env")
-    (folder / "workers.py").touch()  # the user's own
     (folder / "own").mkdir()
     shutil.copy(PLUGINS / "rewards.py", folder / "own/sibling.py")
     (folder / "own/reward.py").write_text("from sibling import reads_state")
     given = f"agent.env={PLUGINS}/environments.py:BY_NAME", "reward.fn=own/reward.py:reads_state"
-    with played(model, folder, ENV_SCRIPTS, *given, "agent.timeout_s=2", columns=columns) as run:
+    with played(folder, ENV_SCRIPTS, *given, "agent.timeout_s=1", columns=columns) as run:
         run.later = run.play("late_again")
         return run
 
@@ -359,7 +281,7 @@ OWN_SCRIPTS |= {
 
 
 @pytest.fixture(scope="module")
-def own(model, tmp_path_factory):
+def own(tmp_path_factory):
     given = f"agent.fn={PLUGINS}/loops.py", f"reward.fn={PLUGINS}/rewards.py:as_trl", "agent.timeout_s=3"
     folder = tmp_path_factory.mktemp("own")
     with ExitStack() as stack:
@@ -368,7 +290,7 @@ def own(model, tmp_path_factory):
         proxy.bind(("127.0.0.1", 0))
         patch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         patch.setenv("no_proxy", "elsewhere.invalid")
-        run = stack.enter_context(played(model, folder, OWN_SCRIPTS, *given, "agent.max_turns=2"))
+        run = stack.enter_context(played(folder, OWN_SCRIPTS, *given, "agent.max_turns=2", in_process=False))
         run.play("refused")  # in a process that lives on
         run.after_its_end = httpx.get(f"{(folder / 'url').read_text()}/models", trust_env=False).status_code
         return run
@@ -407,49 +329,39 @@ def test_an_agent_gives_the_reward_or_leaves_it_to_the_functions(own):
         assert endless.trained == f"x{END}" * 2 and endless.reward == 1
 
 
-def test_blocking_code_costs_no_other_episode_and_a_blocking_client_cannot_pause(model, tmp_path):
-    scripts = {f"busy{number}": ["x"] for number in range(6)} | {"blocking_client": TWO_CALLS}
-    scripts["endless"] = ["x"]
-    given = f"agent.fn={PLUGINS}/loops.py", "agent.timeout_s=3", "rollout.segments=2", "batch.prompts=2"
-    with played(model, tmp_path, scripts, *given) as run:
-        assert [getattr(run, f"busy{number}").error for number in range(6)] == [None] * 6
-        assert "must not use a blocking client" in run.blocking_client.error
-        # There is no reward.fn, and it is stopped before it can give its own reward.
-        assert (run.endless.trained, run.endless.reward) == (f"x{END}" * 16, 1)
+def test_a_blocking_client_cannot_pause_and_an_endless_agent_without_a_reward_fails(tmp_path):
+    scripts = {"blocking_client": TWO_CALLS, "endless": ["x"], "scores": ["x"]}
+    with played(
+        tmp_path, scripts, f"agent.fn={PLUGINS}/loops.py", "rollout.segments=2", "batch.prompts=2"
+    ) as run:
+        assert "rollout.segments" in run.blocking_client.error
+        assert (run.endless.trained, run.endless.reward) == (f"x{END}" * 16, run.scores.reward)
 
 
-def test_check_plays_an_episode_against_a_script(model, tmp_path, capsys):
-    given = settings(model, tmp_path, ["one"] * 8, {"one": {"answer": "2"}})
-    assert (
-        main(
-            [
-                "check",
-                *given,
-                "batch.prompts=2",
-                f"agent.tools={PLUGINS}/tools.py:add",
-                "reward.fn=exact_match",
-            ]
-        )
-        == 0
-    )
+def test_check_plays_an_episode_against_a_script(tmp_path, capsys, monkeypatch):
+    play_in_this_process(monkeypatch)
+    given = [*settings(tmp_path, ["one"] * 8, {"one": {"answer": "2"}}), "batch.prompts=2"]
+    assert main(["check", *given, f"agent.tools={PLUGINS}/tools.py:add", "reward.fn=exact_match"]) == 0
     shown = capsys.readouterr().out
     assert f"\u27e6{call_of('add', a=1, b=1)}{END}\u27e7\n<|start|>tool\n2{END}" in shown
     assert f"\u27e62{END}\u27e7" in shown
 
 
-def test_check_refuses_an_episode_without_a_reward(model, tmp_path, capsys):
-    given = settings(model, tmp_path, ["leaves_it"] * 8, {})
+def test_check_refuses_an_episode_without_a_reward(tmp_path, capsys, monkeypatch):
+    play_in_this_process(monkeypatch)
+    given = settings(tmp_path, ["leaves_it"] * 8)
     assert main(["check", *given, "batch.prompts=2", f"agent.fn={PLUGINS}/loops.py"]) == 2
-    assert "the episode has no reward" in "".join(capsys.readouterr())
+    assert "reward.fn" in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("agent.fn=a.py data.overlong=truncate", "cannot cut an agent's messages"),
-        ("agent.fn=a.py agent.tools=b.py", "agent.fn is a loop of its own"),
+        ("agent.fn=a.py data.overlong=truncate", "data.overlong"),
+        ("agent.fn=a.py agent.tools=b.py", "agent.tools"),
         ("agent.max_turns=3", "agent.max_turns"),
-        ("agent.fn=a.py data.as_chat=false", "data.as_chat must be true"),
+        ("agent.tools=a.py agent.max_reply_tokens=99", "agent.max_tool_output_tokens"),
+        ("agent.fn=a.py data.as_chat=false", "data.as_chat"),
     ],
 )
 def test_settings_that_cannot_act_are_refused(overrides, message):

@@ -6,13 +6,11 @@ import zlib
 from itertools import count, groupby
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
-from tests.rlhf.agents.scripts import byte_tokenizer
+from tests.rlhf.agents.scripted_model import write_model_of
 from tests.rlhf.agents.tool_server import ToolServer
 from tests.runs import assert_same_weights, metrics
-from tests.tiny import read_jsonl, write_jsonl, write_tiny_model
+from tests.tiny import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -44,19 +42,8 @@ def pieces(draw):
 
 @pytest.fixture(scope="module")
 def scripted(tmp_path_factory):
-    """A model whose tokens are those pieces. It writes one, and then another or the end of its turn."""
-    folder, tokenizer = tmp_path_factory.mktemp("scripted"), byte_tokenizer()
-    first, end = len(tokenizer), tokenizer.eos_token_id
-    tokenizer.add_tokens(pieces(random.Random(0)))
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048, "num_hidden_layers": 1}
-    write_tiny_model(folder, eos_token_id=end, tie_word_embeddings=False, std=0.01, **sizes)
-    tokenizer.save_pretrained(folder)
-    weights = load_file(folder / "model.safetensors")
-    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
-    embedding[:first, 0], embedding[first:, 1] = 1, 1
-    head[first:, :2], head[end, 1] = 2, 2.8
-    weights["model.norm.weight"] = torch.ones_like(weights["model.norm.weight"])
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    folder = tmp_path_factory.mktemp("scripted")
+    tokenizer = write_model_of(pieces(random.Random(0)), folder)
     (folder / "reward.py").write_text(REWARD)
     data = write_jsonl(folder / "rows.jsonl", [{"prompt": f"Task {row}"} for row in range(8)])
     given = [f"model.path={folder}", f"data.train={data}", f"reward.fn={folder}/reward.py", "algorithm=grpo"]

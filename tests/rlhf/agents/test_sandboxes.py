@@ -4,8 +4,8 @@ import pytest
 
 import rlhf
 from rlhf.job import Job
+from tests.rlhf.agents.playing import played, settings
 from tests.rlhf.agents.scripts import call_of
-from tests.rlhf.agents.test_episodes import model, played, settings  # noqa: F401 (a fixture)
 from tests.rlhf.sandbox.boxes import require
 
 pytestmark = pytest.mark.slow
@@ -50,7 +50,7 @@ async def play(row, chat):
 '''
 
 
-def test_tools_share_an_episodes_files_and_every_plugin_has_the_runs_settings(model, tmp_path):  # noqa: F811
+def test_tools_share_an_episodes_files_and_every_plugin_has_the_runs_settings(tmp_path):
     (tmp_path / "bonus.py").write_text(REWARD)
     scripts = {
         "works": [
@@ -67,18 +67,20 @@ def test_tools_share_an_episodes_files_and_every_plugin_has_the_runs_settings(mo
     columns = {name: {"test_list": ["assert f() == 1"]} for name in scripts}
     overrides = ["agent.tools=[python,bash]", f"reward.fn=[code,{tmp_path}/bonus.py]"]
     overrides += ["sandbox.env.BONUS=7", "sandbox.output_kb=1", "agent.max_tool_output_tokens=200"]
-    with played(model, tmp_path, scripts, *overrides, columns=columns) as run:
+    with played(tmp_path, scripts, *overrides, columns=columns, in_process=False) as run:
         assert run.works.said == ["[no output]", "kept\n7\n[exit code 3]"]
         missing, flood, misnamed = run.fails.said
         assert (missing, flood[-7:], misnamed[:8]) == ("[exit code 1]", "output]", "{'error'")
         assert (run.works.reward, run.fails.reward) == (8, 7)
 
 
-def test_an_agent_inside_reaches_its_own_episode_and_nothing_else(model, tmp_path):  # noqa: F811
+def test_an_agent_inside_reaches_its_own_episode_and_nothing_else(tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     columns = {"a": {"backend": require("bubblewrap")}, "b": {"backend": require("landlock")}}
     scripts = {"a": ["aa"], "b": ["bb"]}
-    with played(model, tmp_path, scripts, f"agent.fn={tmp_path}/agent.py:play", columns=columns) as run:
+    with played(
+        tmp_path, scripts, f"agent.fn={tmp_path}/agent.py:play", columns=columns, in_process=False
+    ) as run:
         assert [(each.error, each.reward, each.requests) for each in (run.a, run.b)] == [(None, 1, 1)] * 2
 
 
@@ -87,7 +89,7 @@ def test_an_agent_inside_reaches_its_own_episode_and_nothing_else(model, tmp_pat
     [(["sandbox.mounts=[/absent]"], "sandbox.mounts"), ([], "rows.jsonl")],
     ids=["no sandbox", "no tests"],
 )
-def test_a_run_that_cannot_grade_is_refused_before_it_starts(model, tmp_path, overrides, named):  # noqa: F811
-    config = rlhf.load_config([*settings(model, tmp_path, ["a"], {}), "reward.fn=code", *overrides])
+def test_a_run_that_cannot_grade_is_refused_before_it_starts(tmp_path, overrides, named):
+    config = rlhf.load_config([*settings(tmp_path, ["a"], {}), "reward.fn=code", *overrides])
     with pytest.raises(rlhf.UserError, match=named), Job.of(config).running(tmp_path):
         pass

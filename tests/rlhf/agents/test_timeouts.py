@@ -1,9 +1,15 @@
-"""The last resort against code that blocks an agent's event loop."""
+"""Time limits on an event loop that users' code may block."""
 
+import asyncio
 import subprocess
 import sys
+import time
 
 import pytest
+
+from rlhf.agents.timeouts import Timeout
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import asyncio, re, time
@@ -36,3 +42,20 @@ def test_a_process_ends_when_one_task_holds_its_loop_and_names_that_code(blockin
     command = [sys.executable, "-c", PROGRAM.format(blocking, allowed)]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
     assert ended.returncode == 1 and " in stuck" in ended.stderr
+
+
+def test_time_in_which_other_episodes_block_the_loop_does_not_count():
+    async def busy():
+        time.sleep(0.1)
+        await asyncio.sleep(0.05)
+        return 1
+
+    async def together():
+        return await asyncio.gather(*(Timeout(0.3).call(busy) for _ in range(6)))
+
+    assert asyncio.run(together()) == [1] * 6
+
+
+def test_a_plain_function_that_raises_stop_iteration_fails_at_once():
+    with pytest.raises(RuntimeError):
+        asyncio.run(Timeout(5).call(next, iter(())))

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import httpx
@@ -123,13 +122,5 @@ async def endless_client(messages, chat):
         await create(model="any", messages=messages)
 
 
-async def busy(messages, chat):
-    """Several of these hold the loop for longer than the limit, though none does alone."""
-    await chat(messages)
-    await asyncio.sleep(0.5)
-    time.sleep(0.6)
-    return 1
-
-
 async def play(row, chat):
-    return await globals()[row["case"].rstrip("012345")](row["prompt"], chat)
+    return await globals()[row["case"]](row["prompt"], chat)
