@@ -12,7 +12,7 @@ from rlhf.agents.calls import Caller
 from rlhf.agents.chat import Chat, EpisodeOver
 from rlhf.agents.endpoint.server import Endpoint, keep_clients_local
 from rlhf.agents.environments.base import Environment
-from rlhf.agents.environments.loading import Environments
+from rlhf.agents.environments.loading import load_environments
 from rlhf.agents.episodes import FailedEpisode, Setup, StateLost, Task
 from rlhf.agents.function import Activity, AgentFunction
 from rlhf.agents.loop import Loop
@@ -27,7 +27,6 @@ from rlhf.chat.renderer import Renderer
 from rlhf.data.columns import Row
 from rlhf.episode import Episode
 from rlhf.grade import BadReturn, Grade
-from rlhf.plugins.loading import load
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure, Plugin
 from rlhf.rewards.context import Context
@@ -61,7 +60,7 @@ class Player:
         elif settings.fn:
             self._function = AgentFunction(settings.fn, settings.timeout_s, _activity_of)
         self._live_rewards = LiveRewards(setup.reward, setup.live_rewards)
-        self._environments = Environments(_factories(settings.env)) if settings.env else None
+        self._environments = load_environments(settings.env, setup) if settings.env else None
         self._endpoint = Endpoint(self._require_free_loop)
         exit_when_blocked(
             settings.timeout_s, self._function.waits_for_model if self._function else lambda _: False
@@ -165,13 +164,3 @@ def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) 
 
 def _activity_of(chat: Chat) -> Activity:
     return chat.waiting, len(chat.history.calls)
-
-
-def _factories(entry: str) -> Any:
-    place, _, name = entry.partition(":")
-    try:
-        if not name:
-            raise UserError("write it as file.py:Class")
-        return load(place, [name])[0]
-    except UserError as error:
-        raise UserError(f"agent.env: {entry}: {error}") from None

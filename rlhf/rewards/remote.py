@@ -17,7 +17,7 @@ from rlhf.secrets import learn, redacted
 
 MAX_REPLY_BYTES = 16 << 20
 TRIES_OF_ONE_REQUEST = 6  # that gets a 500 while the server answers others
-_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
+LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 _HEADER = re.compile(r"[!-9;-~]+:[ -~]*")
 
 
@@ -124,7 +124,7 @@ class Server:
 
     def _options(self) -> dict[str, Any]:
         certificates = ssl.create_default_context()  # the system's
-        return {"verify": certificates, "trust_env": not _LOOPBACK.fullmatch(self._url.host)}
+        return {"verify": certificates, "trust_env": not LOOPBACK.fullmatch(self._url.host)}
 
 
 def _start_of(reply: bytes) -> str:

@@ -10,10 +10,27 @@ from models.errors import UserError
 from rlhf.agents.environments import trl
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.openenv import OpenEnvEnvironment
-from rlhf.agents.episodes import StateLost
+from rlhf.agents.environments.openenv_server import OpenEnvServer
+from rlhf.agents.episodes import Setup, StateLost
 from rlhf.agents.timeouts import Timeout
+from rlhf.config.agent import is_url
 from rlhf.data.columns import Row, find
-from rlhf.plugins.loading import users_traceback
+from rlhf.plugins.loading import load, users_traceback
+from rlhf.secrets import masked
+
+
+def load_environments(entry: str, setup: Setup) -> "Environments | OpenEnvServer":
+    """What `agent.env` names. Its `open` gives an episode its environment."""
+    if is_url(entry):
+        return OpenEnvServer(entry, setup)
+    place, _, name = entry.partition(":")
+    try:
+        if not name:
+            raise UserError("write it as file.py:Class, or as the URL of an OpenEnv server")
+        factories = load(place, [name])[0]
+    except UserError as error:
+        raise UserError(f"agent.env: {masked(entry)}: {error}") from None
+    return Environments(factories)
 
 
 class Environments:

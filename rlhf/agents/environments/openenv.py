@@ -14,14 +14,14 @@ from rlhf.agents.environments.base import Environment, InvalidAction
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.agents.tools.mcp import schema_of_mcp_tool, text_of_mcp_result
 
-_BOOKKEEPING = {"done", "reward", "metadata"}  # fields of OpenEnv's observations and actions
+BOOKKEEPING = {"done", "reward", "metadata"}  # fields of OpenEnv's observations and actions
 
 
 class OpenEnvEnvironment(Environment):
     """Each reply goes to `step`, unless the instance lists tools, as OpenEnv's MCP environments do."""
 
     async def begin(self, first: Any) -> None:
-        self.opening, _, self.done = _read(first)
+        self.opening, _, self.done = read_step(first)
         if hasattr(self.instance, "list_tools"):
             listed = await self.call(self.instance.list_tools)
             self.tools = [Tool(schema_of_mcp_tool(x), partial(self._call_tool, x.name)) for x in listed]
@@ -35,7 +35,7 @@ class OpenEnvEnvironment(Environment):
             result = await self.call(self.instance.step, _action(self.instance, reply))
         except ValidationError as error:
             raise InvalidAction(error.errors()) from None
-        text, reward, self.done = _read(result)
+        text, reward, self.done = read_step(result)
         self.rewards.append(float(reward or 0))
         return text
 
@@ -43,7 +43,7 @@ class OpenEnvEnvironment(Environment):
         return text_of_mcp_result(await self.call(partial(self.instance.call_tool, name, **arguments)))
 
 
-def _read(result: Any) -> tuple[str, float | None, bool]:
+def read_step(result: Any) -> tuple[str, float | None, bool]:
     """The text, reward and end in an `Observation`, a `StepResult` or a tuple as Gymnasium's."""
     if isinstance(result, tuple):
         observation, reward, *flags = result if len(result) > 2 else (result[0], None)
@@ -59,7 +59,7 @@ def _text_of(observation: Any) -> str:
     if not (isinstance(observation, Mapping) or hasattr(observation, "__dict__")):
         return _as_json(observation)
     fields = observation if isinstance(observation, Mapping) else vars(observation)
-    shown = {name: value for name, value in fields.items() if name not in _BOOKKEEPING and value is not None}
+    shown = {name: value for name, value in fields.items() if name not in BOOKKEEPING and value is not None}
     if len(shown) == 1 and isinstance(text := next(iter(shown.values())), str):
         return text
     return _as_json(shown) if shown else ""
@@ -81,7 +81,7 @@ def _action(instance: Any, reply: str) -> Any:
     kind = next((each for each in hints if inspect.isclass(each) and issubclass(each, BaseModel)), None)
     if kind is None:
         return reply
-    own = {name: each for name, each in kind.model_fields.items() if name not in _BOOKKEEPING}
+    own = {name: each for name, each in kind.model_fields.items() if name not in BOOKKEEPING}
     needed = [name for name, each in own.items() if each.is_required()] or list(own)
     try:
         return kind.model_validate_json(reply)
