@@ -16,6 +16,7 @@ from rlhf.agents.calls import TurnRequest
 from rlhf.agents.episodes import FailedEpisode, Setup, Task
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
+from rlhf.config.agent import is_url
 from rlhf.episode import Episode, Group, Turn
 from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool, Request
@@ -82,15 +83,17 @@ class Agents:
         self, log: Path | None, live_rewards: tuple[int, ...], cluster: ClusterSettings | None
     ) -> Iterator[None]:
         """Start the agent's processes for this block. `agent.resources` places them on the `cluster`."""
-        settings, setup = self._setup.settings, replace(self._setup, live_rewards=live_rewards, mcp_tools={})
+        settings = self._setup.settings
+        setup = replace(self._setup, live_rewards=live_rewards, server_schemas={})
         source = Source(partial(load_player, setup), _EPISODE_LIMIT_S, "a day", spread=True)
-        size = settings.processes or min(max(len(os.sched_getaffinity(0)) // 2, 1), 8)
+        most = 1 if is_url(settings.env or "") else 8  # one process can queue its episodes for a full server
+        size = settings.processes or min(max(len(os.sched_getaffinity(0)) // 2, 1), most)
         entries = [*filter(None, (settings.fn, settings.env)), *settings.tool_entries]
         entries += [setup.reward.functions[at] for at in live_rewards]
         placement = Placement("agent", entries=entries).on(cluster, settings.resources)
         pool = Pool([with_sandbox(source)], size, settings.concurrency, log, self._inbox.put, placement)
         with closing(pool) as self._pool:
-            setup.mcp_tools.update(self._pool.descriptions[0])
+            setup.server_schemas.update(self._pool.descriptions[0])
             yield
 
     def rehearse(self, task: Task) -> Episode:

@@ -30,9 +30,9 @@ class Setup:
     live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
     vocab_size: int | None = None  # the tokens that the model embeds
     user: dict[str, Any] = field(default_factory=dict)
-    # Each MCP server's schemas, once the first processes have listed them. A process that replaces one then
-    # shows the model the same tools, and can start while the server is down.
-    mcp_tools: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    # What each MCP or OpenEnv server has told the first processes. A process that replaces one then shows
+    # the model the same tools, and can start while the server is down.
+    server_schemas: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def load_player(setup: Setup) -> Plugin:
     # A tool may quote a credential, which would reach the run's files as tokens.
     learn({"user": setup.user, "reward": setup.reward.model_dump(mode="json")})
     player = Player(setup)
-    return Plugin(player.play, True, setup.mcp_tools)
+    return Plugin(player.play, True, setup.server_schemas)
 
 
 class Player:

@@ -14,7 +14,8 @@ class AgentSettings(Settings):
     """Tools that the model may call: `file.py` or `file.py:name`, a JSON file of MCP servers, an MCP server's
     URL, or verl's tool config; or a list of them."""
     env: Name | None = None
-    """`file.py:Class`: an environment with state, as TRL's, or with `reset` and `step` as OpenEnv's."""
+    """`file.py:Class`: an environment with state, as TRL's, or with `reset` and `step` as OpenEnv's. Or the
+    URL of an OpenEnv server."""
     fn: Name | None = None
     """`file.py:name`: your own agent loop, `async def play(row, chat)`."""
     format: Name | None = None
@@ -35,7 +36,8 @@ class AgentSettings(Settings):
     concurrency: int = Field(256, ge=1, le=65_536)
     """The most episodes under way at once."""
     processes: int | None = Field(None, ge=1, le=1024)
-    """Processes that run the episodes, each many at once; by default one for every two cores, up to 8."""
+    """Processes that run the episodes, each many at once; by default one for every two cores, up to 8.
+    An OpenEnv server gets one."""
     resources: dict[str, NonNegativeFloat] = {}
     """What each process takes from the Ray cluster, such as `{CPU: 1}`. With any, Ray spreads the processes,
     and so their sandboxes, over its nodes. Without, they run on the controller's machine."""

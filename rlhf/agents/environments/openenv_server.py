@@ -51,9 +51,9 @@ class OpenEnvServer:
         self._certificates, self._is_remote = ssl.create_default_context(), not LOOPBACK.fullmatch(url.host)
         self._queue = asyncio.Lock()  # of the episodes that wait for a full server
         self._sessions, self._freed_at = 0, 0.0
-        if address not in setup.mcp_tools:
-            setup.mcp_tools[address] = [self._action_schema()]
-        (self._action,) = setup.mcp_tools[address]
+        if address not in setup.server_schemas:
+            setup.server_schemas[address] = [self._action_schema()]
+        (self._action,) = setup.server_schemas[address]
 
     @asynccontextmanager
     async def open(self, row: Row, seed: int, timeout: Timeout) -> AsyncIterator[Environment]:

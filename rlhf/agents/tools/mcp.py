@@ -23,9 +23,9 @@ def mcp_tools(servers: dict[str, dict[str, Any]], entry: str, setup: Setup) -> l
     tools = []
     for name, config in servers_in(servers).items():
         server = McpServer(config, for_each_episode=setup.settings.mcp_session == "episode")
-        if (key := f"{entry} {name}") not in setup.mcp_tools:
-            setup.mcp_tools[key] = asyncio.get_event_loop().run_until_complete(server.schemas())
-        for schema in setup.mcp_tools[key]:
+        if (key := f"{entry} {name}") not in setup.server_schemas:
+            setup.server_schemas[key] = asyncio.get_event_loop().run_until_complete(server.schemas())
+        for schema in setup.server_schemas[key]:
             tools.append(Tool(schema, partial(_call_tool, server, schema["function"]["name"]), config.host))
     return tools
 

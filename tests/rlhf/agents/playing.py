@@ -1,6 +1,7 @@
 """Episodes of a job, with a script where the engines would be."""
 
 import asyncio
+import os
 import pickle
 import sys
 import threading
@@ -85,7 +86,8 @@ def play_in_this_process(patch):
     patch.setattr(agents, "Pool", Pool)
     # What a player does to its process.
     patch.setattr(player, "exit_when_blocked", lambda *_, **__: None)
-    patch.setattr(player, "keep_clients_local", lambda: None)
+    for name in "no_proxy", "NO_PROXY", "OPENAI_AGENTS_DISABLE_TRACING":
+        patch.setenv(name, os.environ.get(name, ""))
     patch.setattr(secrets, "_known", set())
     patch.setattr(sys, "path", list(sys.path))
 

@@ -275,14 +275,14 @@ def test_gymnasiums_observations_are_shown_as_json(environments):
 
 TWO_CALLS = [f"<think>Hm</think>Both.{call_of('add', a=1, b=2)}{call_of('add', a=3, b=4)}", "10"]
 OWN_SCRIPTS = dict.fromkeys(("client", "blocking_client", "streaming"), TWO_CALLS)
-OWN_SCRIPTS |= {
-    name: ["x"] for name in ("refused", "raises", "hangs", "crashes", "scores", "leaves_it", "endless")
-} | {name: ["x"] for name in ("endless_client", "flaky", "cut_off", "unsendable")}
+OWN_SCRIPTS |= {name: ["x"] for name in ("refused", "raises", "hangs", "scores", "leaves_it", "endless")} | {
+    name: ["x"] for name in ("endless_client", "flaky", "cut_off", "unsendable")
+}
 
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    given = f"agent.fn={PLUGINS}/loops.py", f"reward.fn={PLUGINS}/rewards.py:as_trl", "agent.timeout_s=3"
+    given = f"agent.fn={PLUGINS}/loops.py", f"reward.fn={PLUGINS}/rewards.py:as_trl", "agent.timeout_s=2"
     folder = tmp_path_factory.mktemp("own")
     with ExitStack() as stack:
         # A proxy that refuses every connection, as one elsewhere would those to this machine's loopback.
@@ -290,8 +290,7 @@ def own(tmp_path_factory):
         proxy.bind(("127.0.0.1", 0))
         patch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         patch.setenv("no_proxy", "elsewhere.invalid")
-        run = stack.enter_context(played(folder, OWN_SCRIPTS, *given, "agent.max_turns=2", in_process=False))
-        run.play("refused")  # in a process that lives on
+        run = stack.enter_context(played(folder, OWN_SCRIPTS, *given, "agent.max_turns=2"))
         run.after_its_end = httpx.get(f"{(folder / 'url').read_text()}/models", trust_env=False).status_code
         return run
 
@@ -311,10 +310,18 @@ def test_the_endpoint_refuses_what_it_cannot_do_and_ends_with_its_episode(own):
 
 def test_an_agent_that_fails_twice_is_trained_on_with_the_lowest_reward(own):
     assert "loops.py" in own.raises.error and "ZeroDivisionError" in own.raises.error
-    assert own.hangs.error == "no result within agent.timeout_s=3"
-    assert "signal 9" in own.crashes.error and "generator" in own.unsendable.error
-    for failed in own.raises, own.hangs, own.crashes, own.unsendable:
+    assert "agent.timeout_s" in own.hangs.error
+    assert "generator" in own.unsendable.error
+    for failed in own.raises, own.hangs, own.unsendable:
         assert (failed.trained, failed.reward, failed.outage, failed.requests) == (f"x{END}", 1, False, 1)
+
+
+def test_an_agent_that_crashes_its_process_is_blamed_and_no_other(tmp_path):
+    scripts = {"crashes": ["x"], "beside": ["y"]}
+    with played(tmp_path, scripts, f"agent.fn={PLUGINS}/crashing.py", in_process=False) as run:
+        crashed = run.crashes
+        assert "signal 9" in crashed.error and (run.beside.error, run.beside.requests) == (None, 1)
+        assert (crashed.trained, crashed.reward, crashed.outage, crashed.requests) == (f"x{END}", 2, False, 1)
 
 
 def test_a_failure_that_passes_costs_nothing_and_samples_nothing_again(own):

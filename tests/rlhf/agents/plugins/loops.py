@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-import signal
 from pathlib import Path
 
 import httpx
@@ -77,11 +75,6 @@ async def raises(messages, chat):
 async def hangs(messages, chat):
     await chat(messages)
     await asyncio.Event().wait()
-
-
-async def crashes(messages, chat):
-    await chat(messages)
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 async def flaky(messages, chat):
