@@ -3,8 +3,9 @@
 import pytest
 
 import rlhf
+from tests.rlhf.agents.playing import PLUGINS, played
 from tests.rlhf.agents.scripts import END
-from tests.rlhf.agents.test_episodes import PLUGINS, TWO_CALLS, model, played  # noqa: F401 (a fixture)
+from tests.rlhf.agents.test_episodes import TWO_CALLS
 
 pytestmark = pytest.mark.slow
 
@@ -13,11 +14,11 @@ SCRIPTS |= {name: ["x"] for name in ("raises", "hangs", "crashes", "cut_off", "e
 
 
 @pytest.fixture(scope="module")
-def there(model, bare_python, tmp_path_factory):  # noqa: F811
+def there(bare_python, tmp_path_factory):
     given = [f"agent.fn={PLUGINS}/foreign.py", f"agent.python={bare_python.path}", "agent.timeout_s=1"]
     given += ["agent.max_turns=2", "user.bonus=5", "rollout.segments=2", "batch.prompts=2"]
     given += ["reward.fn=regex", "reward.kwargs.pattern=x"]
-    with played(model, tmp_path_factory.mktemp("there"), SCRIPTS, *given) as run:
+    with played(tmp_path_factory.mktemp("there"), SCRIPTS, *given, in_process=False) as run:
         return run
 
 

@@ -9,8 +9,8 @@ from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Source
 from tests.cluster import finish, wait_until
+from tests.rlhf.agents.playing import PLUGINS, played
 from tests.rlhf.agents.scripts import END
-from tests.rlhf.agents.test_episodes import PLUGINS, model, played  # noqa: F401 (a fixture)
 from tests.runs import assert_same_steps, assert_same_weights, metrics
 
 
@@ -28,7 +28,7 @@ def test_rewards_on_other_nodes_give_the_local_run_though_the_workers_restart(
     assert_same_weights(tmp_path / "model", unbroken / "exports/step_3")
 
 
-def test_episodes_on_a_lost_node_are_played_again_without_blame(cluster, model, tmp_path, monkeypatch):  # noqa: F811
+def test_episodes_on_a_lost_node_are_played_again_without_blame(cluster, tmp_path, monkeypatch):
     for name, value in cluster.environment.items():
         monkeypatch.setenv(name, value)
 
@@ -42,7 +42,8 @@ def test_episodes_on_a_lost_node_are_played_again_without_blame(cluster, model, 
     (fault := threading.Thread(target=lose_a_node)).start()
     scripts = {f"on_a_node{count}": ["x" * count] for count in range(1, 5)}
     keys = [f"agent.fn={PLUGINS}/foreign.py", f"cluster.address={cluster.address}", "cluster.workers=1"]
-    with played(model, tmp_path, scripts, *keys, "agent.resources.CPU=3", "agent.processes=2") as run:
+    keys += ["agent.resources.CPU=3", "agent.processes=2"]
+    with played(tmp_path, scripts, *keys, in_process=False) as run:
         for name, (text,) in scripts.items():
             episode = getattr(run, name)
             assert (episode.error, episode.reward) == (None, len(text))
