@@ -26,11 +26,12 @@ from rlhf.rollout.metrics import step_metrics
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs import files
 from rlhf.runs.callbacks import Callbacks, as_numbers, with_token_rewards
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.run import Run
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Progress, Step
 from rlhf.runs.trainers import Trainers
-from rlhf.session import Session, as_begun, open_run, require_runnable
+from rlhf.session import as_begun, new_workers, open_run, require_runnable, session
 from workers.batch import Batch, Loss
 from workers.spec import Update
 
@@ -50,9 +51,9 @@ class Workers:
         """The keywords are those of `rlhf.train`."""
         self._config = config = as_begun(with_objects(config, reward, data, val, callbacks))
         self._job, self._callbacks = Job.of(config), Callbacks(config)
-        self._session = Session(self._job, config.run.steps or 0, command=False)
+        self._folder = RunFolder(config.run)
         self.tokenizer = self._job.policy.tokenizer
-        self.folder = self._session.folder.home
+        self.folder = self._folder.home
         self._present: Step | None = None  # within `steps`
         self._start = Progress()  # where `steps` has resumed
         self._is_used = False
@@ -62,8 +63,8 @@ class Workers:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(self._session)
-            self._workers = workers = stack.enter_context(self._session.workers())
+            stack.enter_context(session(self._job, self._folder, self._config.run.steps or 0, command=False))
+            self._workers = workers = stack.enter_context(new_workers(self._job, self._folder, command=False))
             self._stack = stack.pop_all()
         self._trainers, self._weights = workers.trainers, workers.weights
         self._rollouts = RolloutStream(self._job, workers, self._callbacks.keeps)
@@ -81,8 +82,8 @@ class Workers:
             raise UserError("call workers.steps() once, before anything generates or trains")
         require_runnable(self._job)
         self._is_used = True
-        run = Run(self._job, self._callbacks, open_run(self._job, self._session.folder), self._workers)
-        self._start, self._job.rewards.steps = run.start, run.length
+        run = Run(self._job, self._callbacks, open_run(self._job, self._folder), self._workers)
+        self._start = run.start
         self._stack.enter_context(run.running())
         self._stack.enter_context(self._sampling_ahead)
         numbers = self._numbers(run.steps(partial(validate, self._job, self._workers)))

@@ -68,10 +68,6 @@ class Job(BaseJob):
         if config.agent.is_set:
             longest = min(max(longest, config.data.max_prompt_tokens or longest + AGENT_ALLOWANCE), room)
         spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
-        if (teacher := spec.roles.get("teacher")) and teacher.config.max_position_embeddings < spec.context:
-            raise UserError(
-                f"teacher.path: its context is shorter than the {spec.context} tokens of a sample"
-            )
         rewards = Rewards(
             config.reward,
             data_sets,
@@ -86,6 +82,9 @@ class Job(BaseJob):
         return Job(
             config, policy, prompts, val_prompts, spec, longest, *_samplings(config, policy), rewards, agents
         )
+
+    def announce_length(self, steps: int) -> None:
+        self.rewards.steps = steps
 
     @contextmanager
     def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:

@@ -49,7 +49,6 @@ def train(
 
 def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
     """Sample, train, and publish the new weights, for each step that the run has left."""
-    job.rewards.steps = run.length
     rollouts = RolloutStream(job, workers, run.callbacks.keeps)
     for step in run.steps(validate=partial(validate, job, workers)):
         groups: list[Group] = rollouts.take(step)  # sampled and scored
@@ -64,9 +63,8 @@ def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
 
 def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch: Batch) -> Batch:
     """Train on a step's scored batch. Returns it with the models' outputs and the advantages."""
-    kl_coef = (
-        algorithm.settings.kl_coef * step.kl_scale
-    )  # the scale is 1 unless algorithm.kl_target adapts it
+    # The scale stays 1 unless algorithm.kl_target adapts it.
+    kl_coef = algorithm.settings.kl_coef * step.kl_scale
     for column, role, output in algorithm.needs(batch, step.number):  # such as the reference's log-probs
         batch = batch.with_per_token(**{column: trainers.forward(role, batch, output)})
     with step.timed("advantages"):

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from models.errors import UserError
 from models.files import storage
@@ -30,78 +30,67 @@ from workers.layout import count_workers
 from workers.memory.resolve import MemorySettings
 
 
-class Session:
-    """Entering locks the run folder and starts the plugins. `workers` then starts Ray and the models."""
+@contextmanager
+def session(
+    job: BaseJob,
+    folder: RunFolder,
+    steps: int = 0,
+    command: bool = True,
+    trial: Callable[[], Any] = lambda: None,
+) -> Iterator[None]:
+    """Lock the run folder and start the plugins, which a `trial` tries. `steps` is the run's length.
 
-    def __init__(
-        self, job: BaseJob, steps: int = 0, command: bool = True, trial: Callable[[], Any] | None = None
-    ) -> None:
-        """A `command` shows its progress, and takes over signals and standard error. A script's does not.
+    A `command` shows its progress, and takes over signals and standard error. A script does not.
+    """
+    count_workers(job.spec, job.config.cluster)  # refuses a layout before anything is made
+    is_new = folder.path == folder.home and not folder.path.exists()
+    with redacting_errors(), storage.client_errors_as_os_errors(), ExitStack() as stack:
+        if command:
+            stack.enter_context(on_signals(patient=False))
+        stack.enter_context(folder.locked())
+        if command:
+            stack.enter_context(console.noise_to(folder.logs / "controller.log"))
+        try:
+            stack.enter_context(job.running(folder.logs, steps))
+            trial()
+        except UserError:
+            if is_new:
+                shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        yield
 
-        `steps` is the run's length, for the plugins. A `trial` tries those before any worker starts.
-        """
-        self._job, self._steps, self._command, self._trial = job, steps, command, trial
-        self._size = count_workers(job.spec, job.config.cluster)
-        self.folder = RunFolder(job.config.run)
 
-    def __enter__(self) -> Self:
-        folder = self.folder
-        is_new = folder.path == folder.home and not folder.path.exists()
-        with ExitStack() as stack:
-            stack.enter_context(redacting_errors())
-            stack.enter_context(storage.client_errors_as_os_errors())
-            if self._command:
-                stack.enter_context(on_signals(patient=False))
-            stack.enter_context(folder.locked())
-            if self._command:
-                stack.enter_context(console.noise_to(folder.logs / "controller.log"))
-            try:
-                stack.enter_context(self._job.running(folder.logs, self._steps))
-                if self._trial:
-                    self._trial()
-            except UserError:
-                if is_new:
-                    shutil.rmtree(folder.path, ignore_errors=True)
-                raise
-            self._stack = stack.pop_all()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._stack.__exit__(*error)
-
-    @contextmanager
-    def workers(self) -> Iterator[Deployment]:
-        """New workers, on a new connection to Ray."""
-        with ExitStack() as stack:
-            with self._working("Starting Ray"):
-                actors = stack.enter_context(worker_processes(self._job.config))
-            if self._command:
-                stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
-            device = "GPU" if actors.cluster.on_gpus else "CPU"
-            with self._working(f"Loading the models on {self._size} {device} worker(s)"):
-                shared = not storage.is_remote(self.folder.home)
-                workers = Deployment(self._job.spec, actors, self.folder.logs, shared)
-            yield workers
-
-    def _working(self, text: str) -> AbstractContextManager:
-        return console.working(text) if self._command else nullcontext()
+@contextmanager
+def new_workers(job: BaseJob, folder: RunFolder, command: bool = True) -> Iterator[Deployment]:
+    """Start the workers within a `session`, on a new connection to Ray."""
+    working: Callable[[str], AbstractContextManager] = console.working if command else nullcontext
+    with ExitStack() as stack:
+        with working("Starting Ray"):
+            actors = stack.enter_context(worker_processes(job.config))
+        if command:
+            stack.enter_context(on_signals(patient=False))  # Ray has put in a handler of its own
+        with working(
+            f"Loading the models on {actors.size} {'GPU' if actors.cluster.on_gpus else 'CPU'} worker(s)"
+        ):
+            workers = Deployment(job.spec, actors, folder.logs, shared=not storage.is_remote(folder.home))
+        yield workers
 
 
 def run_to_end(
     job: BaseJob,
     callbacks: Callbacks,
     loop: Callable[[Run, Deployment], None],
-    trial: Callable[[], Any] | None = None,
+    trial: Callable[[], Any] = lambda: None,
 ) -> Path:
     """Run a loop, again from the last checkpoint whenever a worker is lost. Returns the run folder."""
-    config, settings = job.config, job.config.run
+    config, folder = job.config, RunFolder(job.config.run)
     require_runnable(job)
     restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
-    with Session(job, job.steps, trial=trial) as session:
-        folder, saver = session.folder, open_run(job, session.folder)
+    with session(job, folder, job.steps, trial=trial):
+        saver = open_run(job, folder)
         while True:
             try:
-                with session.workers() as workers:
+                with new_workers(job, folder) as workers:
                     _show_memory(workers.memory)
                     with (run := Run(job, callbacks, saver, workers)).running():
                         loop(run, workers)
@@ -113,7 +102,7 @@ def run_to_end(
                         f"run.dir={folder.home}. It resumes after step {saver.saved_step}."
                     ) from None
                 restarts[saver.saved_step] += 1
-                count, limit = restarts[saver.saved_step], settings.max_restarts
+                count, limit = restarts[saver.saved_step], config.run.max_restarts
                 if count > limit:
                     raise WorkerLost(f"{error}\nGiving up after run.max_restarts={limit} restarts.") from None
                 console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")

@@ -9,19 +9,19 @@ from rlhf.job import Job
 from rlhf.rollout import evaluation
 from rlhf.rollout.batching import batch_of
 from rlhf.runs.files import read_metrics
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.samples import sample_rows
-from rlhf.session import Session
+from rlhf.session import new_workers, session
 
 
 def evaluate(config: EvalConfig) -> Path:
     """Returns a run folder whose step 0 has the metrics and every sample."""
     job = Job.of(config, training=False)
-    prompts = list(job.prompts)
-    with Session(job) as session:
-        folder = session.folder
+    prompts, folder = list(job.prompts), RunFolder(config.run)
+    with session(job, folder):
         if read_metrics(folder.path) or folder.checkpoints.exists():
             raise UserError(f"run.dir: {folder.home} holds results already; choose another folder")
-        with session.workers() as workers, console.working(f"Answering {len(prompts):,} prompts"):
+        with new_workers(job, folder) as workers, console.working(f"Answering {len(prompts):,} prompts"):
             groups, metrics = evaluation.evaluate(job, workers, prompts, 0)
         batch = batch_of(groups)
         folder.write_config(config)

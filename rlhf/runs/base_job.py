@@ -33,6 +33,9 @@ class BaseJob:
     def learning_rate(self, role: str, step: int) -> float:
         return getattr(self.config, role).rate(step)
 
+    def announce_length(self, steps: int) -> None:
+        """Tell the user's code how many steps the run has, which a resume on new data can change."""
+
     @contextmanager
     def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
         """Start whatever the job needs besides the workers, for this block."""

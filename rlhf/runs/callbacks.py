@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,9 +71,6 @@ class Callbacks:
     def keeps(self, prompt: Prompt) -> bool:
         return all((kept := keep(prompt)) is None or kept for _, keep in self._having("keep_prompt"))
 
-    def keeps_any(self, prompts: Iterable[Prompt]) -> bool:
-        return any(map(self.keeps, prompts))
-
     def on_batch(self, step: Step, batch: Batch) -> Batch:
         """The batch as the callbacks leave it, with the column `replayed` for the responses that they add."""
         if not len(batch) or not any(self._having("on_batch")):
@@ -116,10 +113,8 @@ def _viewing(step: Step, name: str, label: str) -> Iterator[StepView]:
     """The step's metrics stay numbers, whatever the callback does."""
     view = StepView(step.number, dict(step.metrics), lambda: setattr(step, "stopped_by", name))
     yield view
-    try:
+    with _naming_errors(label, UserError):
         step.metrics = as_numbers(view.metrics)
-    except UserError as error:
-        raise UserError(f"{label}: {error}") from None
 
 
 @contextmanager

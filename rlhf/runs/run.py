@@ -38,6 +38,7 @@ class Run:
         workers.weights.publish(self.start.step)
         callbacks.restore(self.start.states)
         self.length = self._length()  # in steps
+        job.announce_length(self.length)
         self.is_cut_short = False  # makes the step under way the last
         self._step: Step | None = None  # the one under way
         self._skipped: Counter[str] = Counter()
@@ -57,7 +58,7 @@ class Run:
     def _is_finished(self) -> bool:
         is_stopped = self.is_cut_short or self._progress.stopped_by in self.callbacks
         is_done = self._progress.step >= self.length if self._settings.steps else not self._rows_left()
-        return is_stopped or is_done or not self.callbacks.keeps_any(self._job.prompts)
+        return is_stopped or is_done or not any(map(self.callbacks.keeps, self._job.prompts))
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -130,7 +131,7 @@ class Run:
             self._saver.after_step(self._workers, self._progress)
         if self._progress.stopped_by in self.callbacks:
             console.say(f"{self._progress.stopped_by} has stopped the run after step {self._progress.step}")
-        if not self.callbacks.keeps_any(self._job.prompts):
+        if not any(map(self.callbacks.keeps, self._job.prompts)):
             console.say("keep_prompt leaves no prompt to train on, so the run ends")
 
     def _reset_if_due(self) -> None:
