@@ -1,4 +1,4 @@
-"""Scripts on `rlhf.Workers`: `python own_loops.py FUNCTION OVERRIDES`. Each runs in a folder of its own."""
+"""Users' scripts: `python own_loops.py FUNCTION OVERRIDES`. Each runs in a folder of its own."""
 
 import json
 import sys
@@ -62,6 +62,16 @@ def dr_grpo(overrides):
             )
             with pytest.raises(rlhf.UserError, match=r"rollout\.lag"):
                 workers.generate(workers.prompts(step), step)
+
+
+class Counting:
+    def on_step_end(self, step):
+        step.metrics["counted"] = step.number
+
+
+def dpo(overrides):
+    rows = [{"prompt": f"w{6 + row}", "chosen": " w20 w22", "rejected": f" w{23 + row}"} for row in range(4)]
+    rlhf.dpo(rlhf.load_config(overrides, command="dpo"), data=rows, val=rows[:2], callbacks=[Counting()])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlhf import UserError, load_config
+from rlhf.cli import main
 from rlhf.job import Job
 from tests import oracle
 from tests.runs import metrics
@@ -123,3 +124,17 @@ def test_a_teacher_that_cannot_read_the_samples_is_refused(task, tiny, tmp_path)
 def test_a_reference_that_cannot_be_reset_is_refused(keys, task):
     with pytest.raises(UserError, match=r"reference\.reset_every"):
         Job.of(load_config([each for each in [*task, *keys] if "kl_target" not in each]))
+
+
+def test_plan_and_from_verl_know_the_reference(task, tiny, capsys):
+    other = tiny(seed=1, hidden_size=64, vocab_size=64, std=0.02)
+    assert (
+        main(
+            ["plan", task[0], "cluster.gpu=h100", "rollout.max_response_tokens=6", f"reference.path={other}"]
+        )
+        == 0
+    )
+    assert f"reference {oracle.load(other).num_parameters():,}" in capsys.readouterr().out
+    verl = ["actor_rollout_ref.actor.use_kl_loss=True", "trainer.n_gpus_per_node=1"]
+    assert main(["from-verl", *verl, "actor_rollout_ref.ref.model.path=owner/base"]) == 0
+    assert "reference.path=owner/base" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """`rlhf.Workers`: accumulated gradients, and the stream of `rlhf.train`."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -51,3 +52,12 @@ def test_an_own_loop_gets_the_built_in_loops_stale_samples_and_resumes_with_them
         )
         assert [each["response_ids"] for each in first] == [each["response_ids"] for each in second]
     assert_same_weights(tmp_path / "ours/model", tmp_path / "theirs/model")
+
+
+def test_dpo_takes_a_scripts_objects_and_a_reference_that_is_reset(cluster, task, tmp_path):
+    """A policy that equals its reference has the loss log 2."""
+    keys = [task[0], "batch.prompts=4", "actor.lr=1e-3", "reference.reset_every=2", "cluster.workers=1"]
+    cluster.run("dpo", *keys, "run.steps=3", f"run.dir={tmp_path}", script=own_loops.__file__)
+    _, *rows = metrics(tmp_path)
+    assert [row["dpo/loss"] == pytest.approx(math.log(2), abs=1e-5) for row in rows] == [True, False, True]
+    assert [row["counted"] for row in rows] == [1, 2, 3] and rows[-1]["val/loss"] < math.log(2)
