@@ -21,9 +21,16 @@ STEPS = 8
 S3 = {"AWS_ENDPOINT_URL": f"http://{OUTSIDE}:9000", "AWS_EC2_METADATA_DISABLED": "true"}
 S3 |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "made-up"}
 AGENT = """
+from pathlib import Path
+
+import rlhf
+
 async def play(row, chat):
+    Path("/tmp/has_played").touch()
+    async with rlhf.Sandbox() as box:
+        observation = (await box.run(["printf", "w7 w8"])).stdout
     messages = [{"role": "user", "content": row["prompt"]}]
-    messages += [await chat(messages), {"role": "user", "content": "w7 w8"}]
+    messages += [await chat(messages), {"role": "user", "content": observation}]
     await chat(messages)
 """
 
@@ -82,12 +89,16 @@ def test_an_engine_on_a_host_of_its_own(network, job, alone):
     assert_same_run(network.shared / "apart", alone)
 
 
-def test_an_agent(network, job):
+def test_an_agent_with_its_sandboxes_and_rewards_on_other_hosts(network, job):
     agent = ["agent.fn=agent.py", "rollout.max_response_tokens=40", "agent.max_turn_tokens=5", "run.steps=3"]
     agent += ["data.max_prompt_tokens=20"]
     finish(job("agent-alone", *agent))
-    finish_on(2, network, job("agent", *agent, "cluster.workers=2"))
-    assert len(read_jsonl(network.shared / "agent/samples/step_1.jsonl")[0]["messages"]) == 4
+    assert [host for host in network.hosts if (host.tmp / "has_played").exists()] == [network.head]
+    spread = ["agent.resources.CPU=0", "agent.processes=3", "reward.resources.CPU=0", "reward.processes=2"]
+    finish_on(2, network, job("agent", *agent, *spread, "cluster.workers=2"))
+    assert any((host.tmp / "has_played").exists() for host in network.hosts[1:])
+    messages = read_jsonl(network.shared / "agent/samples/step_1.jsonl")[0]["messages"]
+    assert len(messages) == 4 and messages[2]["content"] == "w7 w8"
     assert_same_run(network.shared / "agent", network.shared / "agent-alone", 3)
 
 
