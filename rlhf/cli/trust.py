@@ -1,5 +1,6 @@
 """A run folder may be someone else's, so its settings do nothing to this machine without the user's word."""
 
+import os
 import re
 import sys
 from collections.abc import Container, Mapping
@@ -13,7 +14,7 @@ from rlhf import console
 from rlhf.config import algorithm
 from rlhf.config.loading import ALL_KEYS, format_override, within
 from rlhf.rewards.conventions.loading import BUILT_IN
-from rlhf.runs import user_code
+from rlhf.runs import files, user_code
 
 _SECTIONS = "|".join({key.partition(".")[0] for key in ALL_KEYS})
 # To a resolver, such as the environment's, or to another key. A prompt's `${price}` is none.
@@ -29,9 +30,18 @@ _BUILT_IN["reward.fn"] = BUILT_IN
 
 
 def require_trust(settings: Mapping[str, Any], run: Path) -> None:
-    """Refuse settings that would run code, contact a host or read the environment. On a terminal, ask."""
-    if risky := tuple(format_override(*each) for each in settings.items() if _is_risky(*each)):
+    """Refuse a stranger's settings that run code, contact a host or read the environment, or ask first."""
+    risky = tuple(format_override(*each) for each in settings.items() if _is_risky(*each))
+    if risky and not _is_own(run):
         _ask(risky, run)
+
+
+def _is_own(run: Path) -> bool:
+    """Whether the settings are in the very file that a launch by this user has written."""
+    if storage.is_remote(run) or not (run / files.INODE).is_file():
+        return False
+    status = (run / "config.yaml").lstat()
+    return status.st_uid == os.getuid() and (run / files.INODE).read_bytes() == b"%d" % status.st_ino
 
 
 @cache  # once for all runs of a sweep

@@ -20,6 +20,7 @@ from rlhf.config.loading import ALL_KEYS, flatten
 from rlhf.config.migrations import migrated
 
 CHANGES = "changes.jsonl"  # what each resume has changed
+INODE = "config.inode"  # that of `config.yaml`, which tells the original from a copy
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 
 

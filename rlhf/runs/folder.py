@@ -103,7 +103,9 @@ class RunFolder:
             sort_keys=False,
             allow_unicode=True,
         )
-        files.write_atomically(self.path / "config.yaml", text)
+        files.write_atomically(file := self.path / "config.yaml", text)
+        if not self._mirror:  # a copy of the file has another, which its sender cannot foresee
+            files.write_atomically(self.path / files.INODE, str(file.stat().st_ino))
 
     def earlier_settings(self) -> dict[str, Any]:
         """Those of the folder's last launch, or of the run that it goes on from, by dotted key."""

@@ -77,7 +77,7 @@ def test_score_runs_a_reward_model_on_the_text(rlhf, tiny, tmp_path):
 @pytest.mark.slow
 def test_score_regrades_a_runs_samples_with_that_runs_settings(rlhf, unbroken):
     file = unbroken / "samples/step_2.jsonl"
-    again = re.findall(r"line \d+: reward (\S+)", rlhf("score", file, "--trust"))
+    again = re.findall(r"line \d+: reward (\S+)", rlhf("score", file))
     assert list(map(float, again)) == pytest.approx([row["reward"] for row in read_jsonl(file)], abs=1e-5)
     other = re.findall(
         r"line \d+: reward (\S+)", rlhf("score", file, "reward.fn=regex", "reward.kwargs.pattern=w1")

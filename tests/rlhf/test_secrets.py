@@ -13,7 +13,9 @@ import yaml
 import rlhf
 from rlhf import secrets
 from rlhf.cli import main
+from rlhf.cli.trust import require_trust
 from rlhf.config.loading import SCHEMAS, as_written, keys_of
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import Identity
 from tests.tiny import write_jsonl
 
@@ -172,6 +174,16 @@ def foreign(tmp_path, monkeypatch, capfd):
         return main(["score", "run/samples/step_1.jsonl", *overrides]), "".join(capfd.readouterr())
 
     return score
+
+
+def test_ones_own_run_is_trusted_even_when_moved_but_a_copy_of_it_is_not(tmp_path):
+    config = rlhf.load_config(["model.path=m", "data.train=d", "reward.fn=mine.py", f"run.dir={tmp_path}/a"])
+    with (folder := RunFolder(config.run)).locked():
+        folder.write_config(config)
+    settings, moved = {"reward.fn": "mine.py"}, (tmp_path / "a").rename(tmp_path / "moved")
+    require_trust(settings, moved)
+    with pytest.raises(rlhf.UserError, match=r"reward\.fn=mine\.py"):
+        require_trust(settings, shutil.copytree(moved, tmp_path / "copy"))
 
 
 def test_score_runs_a_foreign_reward_only_when_it_is_named(foreign):
