@@ -48,6 +48,12 @@ def launched(*overrides, command="train", **objects):
     return config
 
 
+def received(*overrides):
+    """A copy of someone's run."""
+    launched(*overrides)
+    shutil.copytree(Path("run").rename("original"), "run")
+
+
 def released(*overrides):
     """A run of the first release, whose checkpoints are of steps 1 and 2."""
     shutil.copytree(TESTS / "format_2/run", "run")
@@ -61,7 +67,7 @@ def test_a_resume_has_the_settings_of_the_last_launch_again_and_again(command, s
     odd = ["data.prompt_template=template.txt", "data.weights={aime-2024.1:3}", "user.scale=${oc.env:SCALE}"]
     first = launched(*odd, "actor.lr=0.25", command=command).replaced({"run.dir": str(Path("run").resolve())})
     for _ in range(2):
-        config = settings_of(command, "--resume", "run", "--trust")
+        config = settings_of(command, "--resume", "run")
         assert config.model_dump() == first.model_dump()
         assert Identity(config, {}).changes(Identity(first, {}).stored) == []
         RunFolder(config.run).write_config(config)
@@ -111,7 +117,7 @@ def test_what_the_folder_could_not_keep_is_asked_for(settings_of):
     ],
 )
 def test_a_setting_that_could_do_harm_needs_trust(key, value, settings_of):
-    launched("data.val=v", "reward.fn=gsm8k")
+    received("data.val=v", "reward.fn=gsm8k")
     tree = yaml.safe_load(Path("run/config.yaml").read_text())
     section, _, name = key.partition(".")
     tree[section] |= {name: value} if name else value
@@ -125,7 +131,7 @@ def test_a_setting_that_could_do_harm_needs_trust(key, value, settings_of):
 
 
 def test_on_a_terminal_the_user_is_asked(settings_of, monkeypatch):
-    launched("reward.fn=mine.py")
+    received("reward.fn=mine.py")
     answers = io.StringIO("\nyes\n")
     answers.isatty = lambda: True
     monkeypatch.setattr("sys.stdin", answers)
