@@ -21,7 +21,7 @@ from rlhf.agents.budget import Budget
 from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.history import Call, Context, History
 from rlhf.chat.formats import Schemas
-from rlhf.chat.messages import Message, normalised
+from rlhf.chat.messages import Message
 from rlhf.chat.plain import MAX_CHARACTERS, plain_json
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import json_schema
@@ -161,7 +161,7 @@ class Chat:
         variables = {**(self._task.prompt.variables or {}), **_variables(tools, template_kwargs)}
         if variables.get("tools"):
             self.renderer.format.require_tools()
-        return self.history.render(normalised(messages), variables)
+        return self.history.render(self.history.normalised(messages), variables)
 
     def _encode(self, context: Context) -> np.ndarray:
         if self._is_closed:

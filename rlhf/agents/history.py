@@ -5,22 +5,23 @@ from the ids that it sampled wherever only the spelling differs, and rewards rea
 """
 
 import hashlib
+import json
 from bisect import insort_left
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from models.errors import UserError
 from rlhf.agents.tree import shared_length
 from rlhf.chat.formats import MalformedCall, Schemas
-from rlhf.chat.messages import REASONING_TAGS, Message, Messages, normalised
+from rlhf.chat.messages import REASONING_TAGS, Message, Messages, normalised, with_tool_names
+from rlhf.chat.plain import json_text
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Variables
 from rlhf.episode import Turn
 from workers.completion import NO_IDS
-from workers.prefixes import common_length
 
 _MARK = "m7c1e09a4"  # stands for a reply's end, and survives any escaping
 
@@ -76,6 +77,17 @@ class History:
         self.calls: list[Call] = []
         # Texts that the model knows as the first so many tokens of a turn, the shortest first.
         self._spellings: list[tuple[Fingerprint, Turn, int]] = []
+        self._last_given: tuple[str, Messages] = "", []  # a call's messages as JSON, and normalised
+
+    def normalised(self, given: Any) -> Messages:
+        """An agent's messages in the one form. Where they extend the last call's, only the new are read."""
+        text, (last, messages) = json_text(given, "messages"), self._last_given
+        if last and text.startswith(start := f"{last[:-1]}, "):
+            messages = with_tool_names(messages + normalised(json.loads(f"[{text[len(start) :]}")))
+        else:
+            messages = normalised(given)
+        self._last_given = text, messages
+        return messages
 
     def render(self, messages: Messages, variables: Variables) -> Context:
         guard, prompt = self._renderer.guard, self._renderer.prompt
@@ -83,9 +95,8 @@ class History:
         try:
             return Context(messages, variables, prompt(guarded, variables).text)
         except UserError:
-            if not (
-                malformed := {call.reply["content"] for call in self.calls if call.malformed is not None}
-            ):
+            malformed = {call.reply["content"] for call in self.calls if call.malformed is not None}
+            if not malformed:
                 raise
         # gpt-oss's template refuses a reply that still holds its channels' tags.
         guarded = [
@@ -121,7 +132,8 @@ class History:
         for index, call in enumerate(reply.get("tool_calls", ())):
             # Templates may print the id, so it follows from the seed. Mistral's wants nine characters.
             call.setdefault("id", hashlib.sha256(f"{turn.seed} {index}".encode()).hexdigest()[:9])
-        messages, written = self._share_memory(context.messages, turn), Fingerprint.of(context.text)
+        self._share_context(turn)
+        messages, written = context.messages, Fingerprint.of(context.text)
         (reply,) = normalised([reply])
         self.calls.append(Call(turn, messages, context.variables, written, reply, stop, malformed))
         return self.calls[-1]
@@ -156,17 +168,13 @@ class History:
             self._learn(context.text + decode(turn.sampled[:length]), turn, len(turn.context) + length)
         return text, stop
 
-    def _share_memory(self, messages: Messages, turn: Turn) -> Messages:
-        """Keep one copy of the ids and messages that a call repeats from the last. Returns its messages."""
-        if not self.calls:
-            return messages
-        last = self.calls[-1]
-        if shared_length(older := last.turn.context, turn.context) == len(older):
+    def _share_context(self, turn: Turn) -> None:
+        """Let the earlier contexts that this turn's extends be views of it, so that one copy is kept."""
+        older = self.calls[-1].turn.context if self.calls else NO_IDS
+        if shared_length(older, turn.context) == len(older):
             for earlier in (call.turn for call in self.calls):
                 if earlier.context is older or earlier.context.base is older:
                     earlier.context = turn.context[: len(earlier.context)]
-        same = common_length([last.messages, messages])
-        return last.messages[:same] + messages[same:]
 
     def _learn(self, text: str, turn: Turn, tokens: int) -> None:
         insort_left(self._spellings, (Fingerprint.of(text), turn, tokens), key=lambda each: each[0].length)

@@ -10,6 +10,7 @@ from typing import Any
 
 MAX_CHARACTERS = 4_000_000  # of a value as JSON, and of a text for the tokenizer
 MAX_DEPTH = 100
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 def from_json(value: Any) -> Any:
@@ -35,17 +36,22 @@ def plain_json(value: Any, name: str) -> Any:
 
     Half characters are replaced. The error for anything else begins with `name`.
     """
+    if nested_deeper(copy := json.loads(json_text(value, name).encode(errors="replace")), MAX_DEPTH):
+        raise ValueError(f"{name}: {_TOO_DEEP}")
+    return copy
+
+
+def json_text(value: Any, name: str) -> str:
+    """The value as JSON. The error for one that is too long, or that JSON cannot hold, begins with `name`."""
     try:
         text = json.dumps(value, ensure_ascii=False, default=_in_json_types)
-        if len(text) > MAX_CHARACTERS:
-            raise ValueError(f"it has more than {MAX_CHARACTERS:,} characters")
-        if nested_deeper(copy := json.loads(text.encode(errors="replace")), MAX_DEPTH):
-            raise RecursionError
     except RecursionError:
-        raise ValueError(f"{name}: it is nested more than {MAX_DEPTH} levels deep") from None
+        raise ValueError(f"{name}: {_TOO_DEEP}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from None
-    return copy
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{name}: it has more than {MAX_CHARACTERS:,} characters")
+    return text
 
 
 def _in_json_types(value: Any) -> Any:

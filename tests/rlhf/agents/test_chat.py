@@ -263,6 +263,17 @@ def test_an_agent_that_appends_keeps_one_copy_of_its_context():
     assert all(call.messages[0] is last.messages[0] for call in earlier)
 
 
+def test_an_edit_of_an_earlier_message_reaches_the_model_however_small():
+    chat = scripted_chat(TOKENIZER, [END] * 3)
+    call = {"function": {"name": "find", "arguments": {"who": 1}}}
+    messages = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    for value in 1, True, True:
+        call["function"]["arguments"]["who"] = value
+        messages.append(user("?"))
+        ask(chat, messages)
+        assert_the_templates_text(chat, messages)
+
+
 def test_limits_bound_the_turn_the_episode_and_an_agent_that_never_stops():
     chat, messages = scripted_chat(TOKENIZER, ["x" * 99] * 9, tokens=40, max_turn_tokens=12), list(ASKED)
     for _ in range(3):
