@@ -235,7 +235,7 @@ def _knows_reasoning(template: ChatTemplate, opening: str) -> bool:
 
 def _built_in(name: str, template: ChatTemplate) -> Parser:
     call, reasoning = _FORMATS[name], _OTHER_REASONING.get(name, _THINK)
-    fields = {"tool_calls": {"content": "json", "repeats": True} | call}
+    fields: dict[str, Any] = {"tool_calls": {"content": "json", "repeats": True} | call}
     if _knows_reasoning(template, reasoning["open"]):
         fields["reasoning_content"] = reasoning
     fields["content"] = {"repeats": True, "join": "\n"}
