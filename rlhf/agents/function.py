@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.agents.timeouts import Timeout, awaited
 from rlhf.grade import Grade, grade_of
 from rlhf.plugins.loading import load
@@ -22,11 +22,10 @@ class AgentFunction:
 
     def __init__(self, entry: str, timeout_s: float, activity_of: Callable[[Any], Activity]) -> None:
         place, _, name = entry.partition(":")
-        try:
+        with naming(f"agent.fn: {entry}"):
             self._function = load(place, [name or "play"])[0]
+        try:
             inspect.signature(self._function).bind("row", "chat")
-        except UserError as error:
-            raise UserError(f"agent.fn: {entry}: {error}") from None
         except (TypeError, ValueError):
             raise UserError(f"agent.fn: {entry} must be `async def play(row, chat)`") from None
         self._timeout_s, self._activity_of, self._loop = timeout_s, activity_of, asyncio.get_event_loop()

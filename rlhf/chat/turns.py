@@ -5,7 +5,7 @@ continues the text of the turn before, the two turns share one text. Where the t
 turns, as those that drop old reasoning do, the turn begins a text of its own.
 """
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.chat.messages import Content, Message, Messages, joined, name_of
 from rlhf.chat.replies import reply_text
 from rlhf.chat.template import ChatTemplate, Text, Variables
@@ -45,10 +45,8 @@ def trained_texts(
     for index in range(min(len(prompt), len(messages) - 1), len(messages)):
         if messages[index]["role"] != "assistant" or _is_left_out(messages[index]):
             continue
-        try:
+        with naming(f"message {index + 1}"):
             context, reply = turn(index)
-        except UserError as error:
-            raise UserError(f"message {index + 1}: {error}") from None
         next_role = messages[index + 1]["role"] if index + 1 < len(messages) else None
         text = context + ends.ended(
             reply, next_role or ("tool" if "tool_calls" in messages[index] else "user")

@@ -13,7 +13,7 @@ from pathlib import Path
 from hydra.core.override_parser.types import Glob
 from hydra.errors import HydraException
 
-from models.errors import RunError, UserError
+from models.errors import RunError, UserError, naming
 from models.files import storage
 from rlhf import console
 from rlhf.config.loading import ALL_KEYS, BUNDLED, as_written, flatten, parse_sweep
@@ -67,10 +67,8 @@ def planned_runs(
         raise UserError(f"--multirun: several runs would share the folder {name}. Is a value given twice?")
     configs = {}
     for name, combination in zip(names, combinations, strict=True):
-        try:
+        with naming(f"in the run {name}"):
             configs[name] = load(list(combination.values()))
-        except UserError as error:
-            raise UserError(f"in the run {name}: {error}") from None
     folder, *others = {config.run.dir for config in configs.values()}
     home = storage.path_of(folder or new_run_dir(), "run.dir")
     if others or is_run_folder(home):

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from models.errors import RunError, UserError
+from models.errors import RunError, UserError, naming
 from models.families import is_quantised
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
@@ -80,10 +80,8 @@ def _tokenizer(config: ScoreConfig) -> Any:
 
 
 def _response(where: str, row: Row) -> str:
-    try:
+    with naming(f"FILE: {where}"):
         response = require(row, "response", "the text to grade")
-    except UserError as error:
-        raise UserError(f"FILE: {where}: {error}") from None
     if not isinstance(response, str):
         raise UserError(f"FILE: {where}: the response must be text, not {response!r:.60}")
     return response

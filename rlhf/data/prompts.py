@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from models.files.vocabulary import beyond_embedding
 from rlhf.chat.messages import Messages
 from rlhf.chat.renderer import Renderer
@@ -221,7 +221,7 @@ def _read(
 ) -> Iterator[Prompt]:
     prompt_key = folded(settings.prompt_key)
     for where, row in read_rows(entries, key, settings.template_columns()[0], quiet=quiet):
-        try:
+        with naming(f"{key}: {where}"):
             is_absent = (
                 optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None))
             )
@@ -229,8 +229,6 @@ def _read(
             variables = template_variables(row, content, settings, renderer.template)
             text = "" if is_absent else renderer.prompt(content, variables).text
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
-        except UserError as error:
-            raise UserError(f"{key}: {where}: {error}") from None
         # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
         columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
         source = "" if source is None else str(source).strip()

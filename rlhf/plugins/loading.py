@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.packages import ROOT
 
 _MAX_TRACEBACK = 8000  # characters
@@ -44,11 +44,10 @@ def load_here(label: str, entry: str) -> Any:
     path, modules = list(sys.path), set(sys.modules)
     sys.path.insert(0, home := str(folder_of(place)))
     try:
-        if not place:
-            raise UserError("write it as file.py:name or package.module:name")
-        return load(place, [name])[0]
-    except UserError as error:
-        raise UserError(f"{label}: {error}") from None
+        with naming(label):
+            if not place:
+                raise UserError("write it as file.py:name or package.module:name")
+            return load(place, [name])[0]
     finally:
         added = [folder for folder in sys.path if folder not in path]
         _forget(sys.modules.keys() - modules, [home, *added])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
 from rlhf.config.reward import RewardSettings, is_url
@@ -55,10 +55,8 @@ def start_pools(
     for rows in members.values():
         own = replace(placements[rows[0]], entries=[str(entries[at]) for at in rows])
         sources = [_source(entries[at], settings, settings.headers_for(at), own) for at in rows]
-        try:
+        with naming("reward.fn"):
             pool = stack.enter_context(closing(Pool(sources, size, concurrency, log, placement=own)))
-        except UserError as error:
-            raise UserError(f"reward.fn: {error}") from None
         places |= {at: (pool, index) for index, at in enumerate(rows)}
     return [places[at] for at in range(len(entries))]
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from models.files.vocabulary import beyond_embedding
 from rlhf.chat.renderer import Renderer, Tokens
 from rlhf.config.supervised import SupervisedDataSettings
@@ -62,10 +62,8 @@ def load_examples(
 
     def each_example() -> Iterator[Prompt | None]:
         for where, row in read_rows(getattr(settings, split), key, *expected_columns(settings)):
-            try:
+            with naming(f"{key}: {where}"):
                 yield reader.example(row, where)
-            except UserError as error:
-                raise UserError(f"{key}: {where}: {error}") from None
 
     try:
         examples = Examples(each_example(), settings.shuffle)

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification
 
 from models.automatic.meta_model import meta_model, unsliceable
 from models.automatic.model import load_sharded
-from models.errors import UserError
+from models.errors import UserError, naming
 from models.families import is_quantised
 from workers.batch import Batch
 from workers.offload import Offload
@@ -62,10 +62,8 @@ def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     """Whole, by transformers itself, unless there is something to divide or to dequantise."""
     kind, config = AutoModelForSequenceClassification, role.config
     if is_quantised(config) or (_divided() and not unsliceable(meta_model(kind, config))):
-        try:
+        with naming(role.key):
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
-        except UserError as error:
-            raise UserError(f"{role.key}: {error}") from None
     model, report = kind.from_pretrained(
         role.local_folder(), config=config, dtype=dtype, output_loading_info=True
     )

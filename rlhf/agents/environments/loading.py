@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.agents.environments import trl
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.openenv import OpenEnvEnvironment
@@ -24,12 +24,10 @@ def load_environments(entry: str, setup: Setup) -> "Environments | OpenEnvServer
     if is_url(entry):
         return OpenEnvServer(entry, setup)
     place, _, name = entry.partition(":")
-    try:
+    with naming(f"agent.env: {masked(entry)}"):
         if not name:
             raise UserError("write it as file.py:Class, or as the URL of an OpenEnv server")
         factories = load(place, [name])[0]
-    except UserError as error:
-        raise UserError(f"agent.env: {masked(entry)}: {error}") from None
     return Environments(factories)
 
 

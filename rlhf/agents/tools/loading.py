@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 from omegaconf.errors import OmegaConfBaseException
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.agents.episodes import Setup
 from rlhf.agents.tools import verl
 from rlhf.agents.tools.base import Tool, by_name
@@ -24,11 +24,9 @@ class Toolbox:
     def __init__(self, setup: Setup) -> None:
         tools: list[Tool] = []
         for entry in setup.settings.tool_entries:
-            try:
+            with naming(f"agent.tools: {masked(entry)}"):
                 if not (found := _tools_of(entry, setup)):
                     raise UserError("it has no tools")
-            except UserError as error:
-                raise UserError(f"agent.tools: {masked(entry)}: {error}") from None
             tools += found
         self.tools = by_name(tools)
 

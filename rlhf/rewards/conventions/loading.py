@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from typing import Any
 
-from models.errors import UserError
+from models.errors import UserError, naming
 from rlhf.plugins.loading import file_of, load
 from rlhf.plugins.runner import Plugin
 from rlhf.rewards.conventions.base import Reward
@@ -29,15 +29,13 @@ _USUAL_NAMES = ("compute_score", "reward_func")  # verl's and OpenRLHF's
 def load_function(entry: str) -> Plugin:
     """The plugin for a built-in grader, a file, a module or an installed entry point."""
     place, _, name = BUILT_IN.get(entry, entry).partition(":")
-    try:
+    with naming(entry):
         if name or file_of(place):
             function, name = load(place, [name] if name else _USUAL_NAMES)
         else:
             module, attribute = _entry_point(entry)
             function, name = load(module, [attribute])[0], entry
         return plugin_of(function, name, [BuiltIn] if entry in BUILT_IN else CONVENTIONS)
-    except UserError as error:
-        raise UserError(f"{entry}: {error}") from None
 
 
 def plugin_of(function: Callable, name: str, conventions: Sequence[type[Reward]] = CONVENTIONS) -> Plugin:
