@@ -77,10 +77,6 @@ class RunSettings(Settings):
         """Of a data set of so many rows, for a run whose length is in epochs."""
         return math.ceil((self.epochs or 1) * rows)
 
-    def length_in_steps(self, rows: int, per_step: int) -> int:
-        """At most: dynamic sampling uses an epoch up sooner."""
-        return self.steps or math.ceil(self.rows_to_draw(rows) / per_step)
-
     def idle_keys(self) -> dict[str, str]:
         used = {"wandb", "mlflow"} & set(self.trackers)
         return {} if used else {"project": "run.trackers has neither wandb nor mlflow"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,9 @@ class BaseJob:
 
     @property
     def steps(self) -> int:
-        """The length of a run that starts from the beginning."""
-        return self.config.run.length_in_steps(len(self.prompts), self.config.batch.prompts)
+        """The length of a run that starts from the beginning. Dynamic sampling uses an epoch up sooner."""
+        run = self.config.run
+        return run.steps or ceil(run.rows_to_draw(len(self.prompts)) / self.config.batch.prompts)
 
     def learning_rate(self, role: str, step: int) -> float:
         return getattr(self.config, role).rate(step)

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -33,10 +33,8 @@ class Lock:
         self._me = f"{socket.gethostname()} {os.getpid()} {secrets.token_hex(8)}"
         self._successor = ""
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._at_a_url() if storage.is_remote(self._folder) else self._on_a_disk():
-            yield
+    def held(self) -> AbstractContextManager[None]:
+        return self._at_a_url() if storage.is_remote(self._folder) else self._on_a_disk()
 
     def confirm(self) -> None:
         """Raise `LockLost` if another run has the folder, or `OSError` if the storage does not answer."""

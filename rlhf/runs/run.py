@@ -172,23 +172,17 @@ class Run:
             self._export_if_due()
 
     def _validate_if_due(self, step: Step, validate: Validate) -> None:
-        if self._validation_is_due() and not _OF_VALIDATIONS & step.metrics.keys():
-            with step.timed("validate"):
-                step.metrics |= self._validate(validate)
-
-    def _validation_is_due(self) -> bool:
-        step = self._progress.step
-        due = step == 0 or every(self._settings.eval_every, step) or self._is_finished()
-        return due and self._job.val_prompts is not None
-
-    def _validate(self, validate: Validate) -> dict[str, float]:
+        is_due = step.number == 0 or every(self._settings.eval_every, step.number) or self._is_finished()
+        if not is_due or self._job.val_prompts is None or _OF_VALIDATIONS & step.metrics.keys():
+            return
         stop_if_asked()
-        with console.working("Validating", lasting=False):
-            metrics = validate(self._progress.step)
-        if self._settings.keep_best:
-            stop_if_asked()
-            self._saver.export_if_best(self._workers, self._progress.step, metrics)
-        return metrics
+        with step.timed("validate"):
+            with console.working("Validating", lasting=False):
+                metrics = validate(step.number)
+            if self._settings.keep_best:
+                stop_if_asked()
+                self._saver.export_if_best(self._workers, step.number, metrics)
+            step.metrics |= metrics
 
     def _export_if_due(self) -> None:
         if every(self._settings.export_every, self._progress.step):

@@ -1,7 +1,5 @@
 """The workers' spec for a run that may have no weights, tokenizer or data yet."""
 
-from typing import Any
-
 from models.errors import UserError
 from models.families import require_supported
 from models.files.adapters import Adapter, Lora, SoftPrompt
@@ -18,7 +16,8 @@ _USUAL_PROMPT = 1024
 def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
     """The spec, and in words where its prompt length comes from."""
     folder = locate(config.model.path, "model.path", weights=False)
-    architecture = _read(config.model.path, config.model.config, "model.path")
+    architecture = read_config(folder, config.model.config, "model.path")
+    require_supported(architecture, "model.path", folder)
     policy = Policy(config.model.path, folder, architecture, tokenizer=None, adapter=_adapter(config))
     roles = roles_for(config, policy, weights=False, training=True)
 
@@ -30,12 +29,6 @@ def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
             "and a prompt. Lower that, or data.max_prompt_tokens"
         )
     return worker_spec(config, roles, prompt + limit), source
-
-
-def _read(path: str, overrides: dict[str, Any], key: str) -> Any:
-    architecture = read_config(folder := locate(path, key, weights=False), overrides, key)
-    require_supported(architecture, key, folder)
-    return architecture
 
 
 def _adapter(config: PlanConfig) -> Adapter | None:
