@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env gpu-env demo demo-agent test test-quick test-gpu test-hosts sweep gpu-report lint docs pins
+.PHONY: env gpu-env demo demo-agent demo-code test test-quick test-gpu test-hosts sweep gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -24,6 +24,9 @@ demo: env
 
 demo-agent: env
 	$(BIN)/rlhf train --config-name demo_agent $(ARGS)
+
+demo-code: env
+	$(BIN)/rlhf train --config-name demo_code $(ARGS)
 
 # Threads that spin while they wait would starve the tests' many processes.
 test: env

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
@@ -136,6 +137,8 @@ async def _first_that_works(settings: SandboxSettings) -> str:
         place = _new_place(backend, None)
         try:
             if not (result := await place.run(probe)).exit_code:
+                if faults:
+                    print(f"sandbox.backend=auto takes {backend}.", *faults, sep="\n", file=sys.stderr)
                 return backend
             fault = f"{place}: a trial command ended with status {result.exit_code}: {result.stderr.strip()}"
         except Outage as outage:

@@ -35,8 +35,8 @@ class Started(NamedTuple):
 
 def readable(command: Command) -> list[Path]:
     """What the command sees of this machine, without paths that lie inside others."""
-    prefixes = sys.prefix, sys.base_prefix, Path(sys.base_prefix).resolve()
-    python = [Path(prefix, name) for prefix in prefixes for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
+    prefixes = sys.prefix, sys.base_prefix, os.path.realpath(sys.base_prefix)
+    python = [f"{prefix}/{name}" for prefix in prefixes for name in ("bin", "lib", "lib64", "pyvenv.cfg")]
     usual = [] if command.root else [*_SYSTEM, *python]
     paths = {Path(each) for each in usual + (_FOR_NETWORK if command.network else []) if Path(each).exists()}
     paths |= set(command.mounts)

@@ -92,7 +92,7 @@ def _supervisor(backend: str) -> socket.socket:
             env = {"HOME": "/"} | dict(os.environ)  # sandlock 0.9 does not import for a user without a home
             with its_input:  # in a session of its own, it outlives a signal to our group and cleans up
                 server = subprocess.Popen(
-                    argv, stdin=its_input, stdout=subprocess.DEVNULL, env=env, start_new_session=True
+                    argv, stdin=its_input.fileno(), stdout=subprocess.DEVNULL, env=env, start_new_session=True
                 )
             _servers[backend] = server, requests
         with suppress(ConnectionError):  # then `ours` is found closed

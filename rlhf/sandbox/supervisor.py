@@ -145,7 +145,8 @@ def _watch(
     """Release the command, and serve its pipes until it ends, passes a limit or loses its caller."""
     process, unsent = started.process, memoryview(b"\n" + command.stdin)
     outputs = {process.stdout: bytearray(), process.stderr: bytearray()}
-    selector, limit = selectors.PollSelector(), None
+    selector = selectors.PollSelector()
+    limit: Limit | None = None
     os.set_blocking(process.stdin.fileno(), False)
     selector.register(process.stdin, selectors.EVENT_WRITE)
     for source in caller, *outputs:
@@ -155,7 +156,7 @@ def _watch(
         for key, _ in selector.select(0.001 if is_ending else meter.next_poll - time.monotonic()):
             if key.fileobj is caller:
                 raise CannotStart("it was cancelled")
-            if key.fileobj is process.stdin:
+            if key.events == selectors.EVENT_WRITE:
                 try:
                     unsent = unsent[os.write(key.fd, unsent) :]
                 except BlockingIOError:

@@ -77,6 +77,7 @@ def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny,
         stand_ins += [f"reward.model={tiny('value')}"]
     else:
         row = dict.fromkeys(("prompt", "question", "name"), "w6") | {"answer": "#### 7"}
+        row |= {"answer": "assert f()", "data_source": "taco"} if "sandbox.timeout_s" in written else {}
         rows = write_jsonl(tmp_path / "rows.jsonl", [row])
         stand_ins += [f"data.train={rows}", f"data.val={rows}"] + ["reward.fn=gsm8k"] * (not written)
     if "agent.tools" in written:
