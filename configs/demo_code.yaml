@@ -35,5 +35,4 @@ actor:
 val:
   shown: 4
 run:
-  steps: 10
-  eval_every: 5
+  steps: 5

@@ -48,7 +48,7 @@ def start(command: Command, folder: Path) -> Started:
     options = [*_ISOLATION, *_USER, "--die-with-parent", "--info-fd", info]
     options += [
         "--seccomp",
-        passed(seccomp.program(seccomp.DENIED)),
+        passed(seccomp.program(seccomp.ALWAYS)),
         *([] if command.network else ["--unshare-net"]),
     ]
     if is_root():

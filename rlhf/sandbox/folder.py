@@ -37,7 +37,6 @@ def make() -> Path:
 
 def unlock(folder: Path) -> None:
     """Undo an earlier command's `chmod`, which would keep the next from starting."""
-    folder.chmod(0o700)
     for name in WRITABLE:
         (folder / name).chmod(0o755)
 

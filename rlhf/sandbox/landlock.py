@@ -14,15 +14,22 @@ from rlhf.sandbox.command import Command
 from rlhf.sandbox.folder import NOBODY, WRITABLE, is_root
 from rlhf.sandbox.launch import HELD, CannotStart, Started, readable, variables, wait_until_held
 
+_FOR_GIT = {"GIT_CONFIG_NOSYSTEM": "1"}  # it would stop at an /etc/gitconfig that it sees and cannot read
 _DEVICES = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"]
 # sandlock itself makes these calls in this process, so it must deny them to the command alone.
-_USED_BY_SANDLOCK = ["memfd_create", "pidfd_getfd", "process_vm_readv", "process_vm_writev", "ptrace"]
-_USED_BY_SANDLOCK += ["shmget", "semget"]
+_USED_BY_SANDLOCK = [
+    "memfd_create",
+    "pidfd_getfd",
+    "process_vm_readv",
+    "process_vm_writev",
+    "ptrace",
+    "semget",
+    "shmget",
+]
 _PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_CAP_AMBIENT, _RAISE = 4, 8, 47, 2
 _CAP_DAC_READ_SEARCH, _CAP_DAC_OVERRIDE, _CAPABILITY_VERSION = 2, 1, 0x20080522
-_starter = ThreadPoolExecutor(
-    1
-)  # the command inherits this thread's filter, which the supervisor must not have
+# The command inherits this thread's filter, which the supervisor must not have.
+_starter = ThreadPoolExecutor(1)
 
 
 def start(command: Command, folder: Path) -> Started:
@@ -44,12 +51,13 @@ def start(command: Command, folder: Path) -> Started:
         max_processes=command.max_processes,
         cwd=str(folder / "work"),
         clean_env=True,
-        env=variables(command, folder / "work", folder / "tmp", port),
+        env=_FOR_GIT | variables(command, folder / "work", folder / "tmp", port),
     )
     os.environ.clear()  # `clean_env` is documented to keep five variables
     if is_root():
         _become_nobody()
-    _starter.submit(seccomp.install, seccomp.program(seccomp.DENIED.keys() - _USED_BY_SANDLOCK)).result()
+    rules = {name: rule for name, rule in seccomp.ALWAYS.items() if name not in _USED_BY_SANDLOCK}
+    _starter.submit(seccomp.install, rules | seccomp.WITHOUT_NAMESPACES).result()
     try:
         process = _starter.submit(
             policy.popen, [*HELD, *command.argv], *[sandlock.StdioMode.PIPED] * 3

@@ -13,10 +13,11 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import pytest
 
 import rlhf
-from rlhf.sandbox.folder import is_root
+from rlhf.sandbox.folder import NOBODY, is_root
 from tests.rlhf.sandbox.boxes import processes_with, python, run
 
 LIMITS = {"timeout_s": 5, "memory_mb": 64, "max_processes": 12, "disk_mb": 4, "output_kb": 16}
@@ -175,11 +176,47 @@ from _socket import *
 for attempt in {attempts}:
     try: eval(attempt); print(attempt)
     except OSError: pass
-print(*sorted(os.environ))"""
+print(*sorted(os.environ.keys() - {{"GIT_CONFIG_NOSYSTEM"}}))"""
         result = run(python(program), backend=backend)
         assert not select.select([tcp, udp, named, unnamed], [], [], 0)[0]
     assert result.stdout == "HOME LANG OMP_NUM_THREADS PATH PWD PYTHONHASHSEED TMPDIR TZ\n"
     assert secret.read_text() == "hidden"
+
+
+def test_no_attribute_of_a_file_or_a_process_outside_can_be_changed(backend, tmp_path):
+    """Both belong to the user that the command runs as. It may read the file, through a mount."""
+    user = NOBODY if is_root() else os.getuid()
+    (file := tmp_path / "key").write_text("")
+    os.chown(file, user, -1)
+
+    def attributes():
+        process, status = psutil.Process(other.pid), file.stat()
+        scheduling = (
+            process.nice(),
+            process.ionice(),
+            process.cpu_affinity(),
+            os.sched_getscheduler(other.pid),
+        )
+        return status.st_ctime_ns, status.st_mode, *scheduling, process.rlimit(psutil.RLIMIT_NOFILE)
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=user) as other:
+        before = attributes()
+        program = f"""
+import fcntl, os, resource, subprocess
+file, pid = {str(file)!r}, {other.pid}
+calls = [(fcntl.ioctl, os.open(file, os.O_RDONLY), 0x40086602, (0x80040).to_bytes(8, 'little'))]  # chattr +d
+for each in file, os.open(file, os.O_RDONLY):
+    calls += [(os.chmod, each, 0o777), (os.chown, each, -1, os.getgid()), (os.utime, each)]
+    calls += [(os.setxattr, each, 'user.a', b'')]
+calls += [(os.setpriority, os.PRIO_PROCESS, pid, 19), (resource.prlimit, pid, resource.RLIMIT_NOFILE, (9, 9))]
+calls += [(os.sched_setaffinity, pid, [min(os.sched_getaffinity(0))])]
+calls += [(os.sched_setscheduler, pid, os.SCHED_IDLE, os.sched_param(0))]
+calls += [(subprocess.call, ['ionice', '-c3', '-p', str(pid)])]
+for function, *arguments in calls:
+    try: function(*arguments)
+    except OSError: pass"""
+        assert run(python(program), backend=backend, mounts=[str(file)]).exit_code == 0
+        assert attributes() == before
 
 
 def test_one_sandbox_cannot_read_another(backend):
@@ -262,4 +299,4 @@ def test_the_same_holds_for_an_ordinary_user(backend):
         text=True,
     )
     assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert "4 passed" in ended.stdout, ended.stdout
+    assert "5 passed" in ended.stdout, ended.stdout
