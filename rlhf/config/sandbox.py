@@ -10,6 +10,8 @@ from models.settings import Settings
 from rlhf.config.data import Name
 
 LOCAL_BACKENDS = ("bubblewrap", "landlock")
+_Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
+_Value = Annotated[str, Field(pattern=r"^[^\x00]*$")]  # a null would begin another of bubblewrap's options
 
 
 class SandboxSettings(Settings):
@@ -20,7 +22,7 @@ class SandboxSettings(Settings):
     """The folder of an unpacked image, which commands see in place of this machine's programs and Python."""
     mounts: list[Name] = []
     """Files and folders that commands may read, each at its own path."""
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = {}
+    env: dict[_Variable, _Value] = {}
     """Environment variables for commands. They get none of the run's."""
     network: bool = False
     """Give commands this machine's whole network, loopback included."""

@@ -61,9 +61,7 @@ class Sandbox:
 
     async def __aenter__(self) -> Self:
         backend = self.settings.backend
-        if (
-            not self.settings.is_remote
-        ):  # a server that is down by now is an outage, and not the user's mistake
+        if not self.settings.is_remote:
             backend = await asyncio.to_thread(working_backend, self.settings)
         self._open = _new_place(backend, self._chat and self._chat.serve_on)
         try:
@@ -197,9 +195,8 @@ def _overridden(settings: SandboxSettings, options: dict[str, Any]) -> SandboxSe
         return SandboxSettings(**dict(settings) | options) if options else settings
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        raise UserError(
-            f"rlhf.Sandbox: {'.'.join(map(str, ['sandbox', *first['loc']]))}: {first['msg']}"
-        ) from None
+        key = ".".join(map(str, ["sandbox", *first["loc"]]))
+        raise UserError(f"rlhf.Sandbox: {key}: {first['msg']}") from None
 
 
 def _encoded(content: str | bytes) -> bytes:

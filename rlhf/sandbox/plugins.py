@@ -24,8 +24,11 @@ def sandbox_defaults(settings: SandboxSettings) -> Iterator[None]:
 
 def with_sandbox(source: Source, is_needed: bool = False) -> Source:
     """The source, with our defaults. Its process tries them if it needs a sandbox, or if a key is set."""
-    is_tried = is_needed or Sandbox.defaults != SandboxSettings()
-    return replace(source, load=partial(_load, source.load, Sandbox.defaults, is_tried))
+    settings = Sandbox.defaults
+    if settings.is_remote:  # here, since a process that replaces another must start during an outage too
+        working_backend(settings)
+    is_tried = not settings.is_remote and (is_needed or settings != SandboxSettings())
+    return replace(source, load=partial(_load, source.load, settings, is_tried))
 
 
 def _load(load: Callable[[], Plugin], settings: SandboxSettings, is_tried: bool) -> Plugin:

@@ -25,7 +25,8 @@ SANDBOX_TOOLS = {
 
 def sandbox_tool(name: str) -> Tool:
     """Raises `UserError` if no sandbox works on this machine."""
-    working_backend(Sandbox.defaults)
+    if not Sandbox.defaults.is_remote:  # the controller has tried a server
+        working_backend(Sandbox.defaults)
     program, parameter, description, meaning = SANDBOX_TOOLS[name]
     properties = {parameter: {"type": "string", "description": meaning}}
     parameters = {"type": "object", "properties": properties, "required": [parameter]}

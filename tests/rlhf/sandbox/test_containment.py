@@ -197,7 +197,7 @@ def test_no_attribute_of_a_file_or_a_process_outside_can_be_changed(backend, tmp
             process.cpu_affinity(),
             os.sched_getscheduler(other.pid),
         )
-        return status.st_ctime_ns, status.st_mode, *scheduling, process.rlimit(psutil.RLIMIT_NOFILE)
+        return status.st_ctime_ns, status.st_mode, *scheduling, Path(f"/proc/{other.pid}/limits").read_text()
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=user) as other:
         before = attributes()

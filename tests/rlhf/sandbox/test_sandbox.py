@@ -179,6 +179,7 @@ def test_auto_takes_the_next_back_end_and_without_any_says_what_to_install(tmp_p
         ({"memory": 5}, "memory"),
         ({"timeout_s": 0}, "timeout_s"),
         ({"env": {"A=B": "c"}}, "env"),
+        ({"env": {"A": "b\0--share-net"}}, "env"),
         ({"mounts": ["/absent"]}, "mounts"),
         ({"mounts": [tempfile.gettempdir()]}, "mounts"),
         ({"root": "/absent"}, "root"),
