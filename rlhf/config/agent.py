@@ -11,8 +11,8 @@ from rlhf.config.reward import is_url
 
 class AgentSettings(Settings):
     tools: Name | Annotated[list[Name], Field(min_length=1)] | None = None
-    """Tools that the model may call: `file.py` or `file.py:name`, a JSON file of MCP servers, an MCP server's
-    URL, or verl's tool config; or a list of them."""
+    """Tools that the model may call: `python` and `bash` in the sandbox, `file.py` or `file.py:name`, a JSON
+    file of MCP servers, an MCP server's URL, or verl's tool config; or a list of them."""
     env: Name | None = None
     """`file.py:Class`: an environment with state, as TRL's, or with `reset` and `step` as OpenEnv's. Or the
     URL of an OpenEnv server."""
