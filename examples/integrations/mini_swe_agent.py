@@ -1,6 +1,6 @@
 """A command-line agent, unchanged: mini-swe-agent, in a virtual environment of its own, here mini/.
 
-rlhf train model.path=MODEL data.train=examples/integrations/bugs.jsonl user.venv=mini \
+rlhf train model.path=MODEL data.train=examples/integrations/bugs.jsonl batch.prompts=4 user.venv=mini \
     agent.fn=examples/integrations/mini_swe_agent.py
 
 It runs in a sandbox, from which it reaches its episode's endpoint and nothing else. The model needs a chat

@@ -1,7 +1,7 @@
 """A verifiers taskset, with `verifiers` and `uv` in a virtual environment of their own, here vf/.
 
 vf/bin/python examples/integrations/verifiers_agent.py reverse-words > tasks.jsonl
-rlhf train model.path=MODEL data.train=tasks.jsonl agent.python=vf/bin/python \
+rlhf train model.path=MODEL data.train=tasks.jsonl batch.prompts=8 agent.python=vf/bin/python \
     agent.fn=examples/integrations/verifiers_agent.py
 
 Any installed taskset can take the place of reverse_words.py. On its first episode verifiers installs the few

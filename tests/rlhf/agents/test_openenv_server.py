@@ -1,12 +1,17 @@
 """`agent.env` as the URL of an OpenEnv server."""
 
 import base64
+import re
+import select
 import socket
+import socketserver
+import threading
 
 import numpy as np
 import pytest
 
 import rlhf
+from rlhf.agents.environments import openenv_server
 from tests.rlhf.agents.openenv_server import CallTool, Move, OpenEnvServer
 from tests.rlhf.agents.playing import KEY, error, played
 from tests.rlhf.agents.scripts import END, call_of
@@ -91,6 +96,34 @@ def test_an_action_of_several_fields_is_json_and_an_outage_leaves_the_episode_ou
         redirected = run.play("move").move
     assert "max_concurrent_envs" in full.error and "307" in redirected.error and not other.counts
     assert all(each.outage and np.isnan(each.reward) for each in (full, redirected))
+
+
+def test_any_other_host_is_reached_through_the_proxy(tmp_path, monkeypatch):
+    methods = []
+
+    class Proxy(socketserver.BaseRequestHandler):
+        def handle(self):
+            head = self.request.recv(1 << 16)
+            methods.append(method := head.split()[0])
+            with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as onward:
+                if method == b"CONNECT":
+                    self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                else:
+                    onward.sendall(head.replace(named.encode(), b"", 1))
+                other = {self.request: onward, onward: self.request}
+                while data := (speaking := select.select(other, [], [])[0][0]).recv(1 << 16):
+                    other[speaking].sendall(data)
+
+    monkeypatch.setattr(openenv_server, "LOOPBACK", re.compile("no host"))
+    with OpenEnvServer() as server, socketserver.ThreadingTCPServer(("127.0.0.1", 0), Proxy) as proxy:
+        named = server.url.replace("127.0.0.1", "127.0.0.2")  # where nothing listens
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        for name in "http_proxy", "https_proxy":
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.server_address[1]}")
+        monkeypatch.setenv("no_proxy", "elsewhere.invalid")
+        with played(tmp_path, {"far": ["7"]}, f"agent.env={named}") as run:
+            proxy.shutdown()
+    assert (run.far.reward, methods) == (1, [b"GET", b"CONNECT"])
 
 
 @pytest.mark.parametrize("url", ["http://me:{key}@127.0.0.1:{closed}", "{server}/{key}", "http://:{key}"])
