@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env gpu-env demo demo-agent demo-code test test-quick test-gpu test-hosts sweep gpu-report lint docs pins
+.PHONY: env gpu-env demo demo-agent demo-code test test-quick test-gpu test-hosts test-integrations sweep gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -44,6 +44,16 @@ test-gpu: gpu-env
 
 test-hosts: env
 	$(BIN)/python -m tests.hosts $(ARGS)
+
+# Each package gets a virtual environment of its own. verifiers needs a uv in its one.
+INTEGRATIONS := openenv==0.10.0 verifiers==0.4.0 reasoning-gym==0.1.25 mini-swe-agent==2.4.6
+
+test-integrations: env
+	for pin in $(INTEGRATIONS); do venv=.integrations/$${pin%==*}; \
+		$(UV) venv --quiet --allow-existing --python $(BIN)/python $$venv && \
+		$(UV) pip install --quiet --compile-bytecode --python $$venv/bin/python $$pin || exit; done
+	$(UV) pip install --quiet --python .integrations/verifiers/bin/python uv==0.13.15
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest tests/integrations $(ARGS)
 
 sweep: env
 	$(BIN)/python -m tests.sweep $(ARGS)
