@@ -64,32 +64,19 @@ def test_a_stop_string_is_found_across_segments(run):
     assert any(len(words := text.split()) in (4, 7) and words[-2].endswith("0") for text in texts)
 
 
-def test_separate_engines_delays_and_a_dead_engine_change_nothing(run, cluster, command, tmp_path):
+def test_a_resume_on_separate_engines_with_delays_and_a_dead_engine_changes_nothing(
+    run, cluster, command, tmp_path
+):
+    moved = shutil.copytree(run, tmp_path / "run")
+    for later in "model", *(f"checkpoints/step_{step}" for step in range(2, STEPS + 1)):
+        shutil.rmtree(moved / later)
+    carried = json.loads((moved / "checkpoints/step_1/carried.json").read_text())["prompts"]
+    episodes = [each for prompt in carried for each in prompt["groups"][0]["episodes"]]
+    assert {each["has_ended"] for each in episodes} == {True, False}
     (tmp_path / "slow").touch()
     (tmp_path / "kill").touch()
-    layout = [
-        "cluster.workers=4",
-        "rollout.workers=2",
-        "rollout.tp=2",
-        "parallel.pp=2",
-        "parallel.bucket_mb=0.03",
-    ]
-    output = cluster.run(*command, *layout, "run.dir=run", cwd=tmp_path)
-    assert re.search(r"rank 3 on .+ died", output) and "Resuming after step" in output
-    assert_same_steps(tmp_path / "run", run, STEPS, fresh=False)
-    assert_same_weights(tmp_path / "run/model", run / "model")
-
-
-def test_samples_in_flight_resume_under_another_layout(run, cluster, command, tmp_path):
-    moved = shutil.copytree(run, tmp_path / "run")
-    for later in "model", *(f"checkpoints/step_{step}" for step in range(3, STEPS + 1)):
-        shutil.rmtree(moved / later)
-    carried = json.loads((moved / "checkpoints/step_2/carried.json").read_text())["prompts"]
-    assert {each["has_ended"] for prompt in carried for each in prompt["groups"][0]["episodes"]} == {
-        True,
-        False,
-    }
-    output = cluster.run(*command, f"run.dir={moved}", "cluster.workers=2", "parallel.tp=2")
-    assert "Resuming after step 2" in output
+    layout = ["cluster.workers=4", "parallel.pp=2", "parallel.bucket_mb=0.03"]
+    output = cluster.run(*command, *layout, "rollout.workers=2", "rollout.tp=2", "run.dir=run", cwd=tmp_path)
+    assert re.search(r"rank 3 on .+ died", output) and output.count("Resuming after step") == 2
     assert_same_steps(moved, run, STEPS, fresh=False)
     assert_same_weights(moved / "model", run / "model")
