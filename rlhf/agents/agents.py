@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf.agents.calls import TurnRequest
-from rlhf.agents.episodes import FailedEpisode, Setup, Task
+from rlhf.agents.episodes import FailedEpisode, Setup, Task, TurnRequest
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
 from rlhf.config.agent import is_url

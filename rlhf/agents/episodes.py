@@ -1,16 +1,21 @@
 """What the controller tells an agent's process, and what it gets back."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from rlhf.agents.tree import shared_length
 from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Turn
 from rlhf.plugins.outages import Outage
-from rlhf.plugins.runner import Failure
+from rlhf.plugins.runner import Failure, controller
+from workers.completion import NO_IDS
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,30 @@ class Task:
     step: int = 0  # that it is played for, of the run's `steps`. Some reward functions read both
     steps: int = 0
     scripted: bool = False  # a script stands in for the model
+
+
+class TurnRequest(NamedTuple):
+    """A model call on its way to the controller. It carries only the new part of its context."""
+
+    task: int  # its episode's number
+    is_first: bool  # of an attempt at the episode
+    shared: int  # its context begins with so many tokens of the context of the call before it
+    rest: np.ndarray  # and goes on with these
+    options: tuple[int, int, tuple[str, ...], int, int]  # its `Turn`'s fields from `seed` on
+
+
+class Caller:
+    """Sends the model calls of one attempt at an episode, one at a time."""
+
+    def __init__(self, task: int) -> None:
+        self._task, self._previous = task, NO_IDS
+
+    def send(self, turn: Turn, _tools: object = None) -> Future:
+        """The future of its completion's fields, or of None if the episode has been given up."""
+        is_first, shared = not len(self._previous), shared_length(self._previous, turn.context)
+        options = turn.seed, turn.max_tokens, turn.stop, turn.spent, turn.known_tokens
+        self._previous = turn.context
+        return controller.ask(TurnRequest(self._task, is_first, shared, turn.context[shared:], options))
 
 
 @dataclass(frozen=True, kw_only=True)

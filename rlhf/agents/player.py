@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any
 
 from models.errors import UserError
-from rlhf.agents.calls import Caller
 from rlhf.agents.chat import Chat, EpisodeOver
 from rlhf.agents.endpoint.server import Endpoint, keep_clients_local
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.loading import load_environments
-from rlhf.agents.episodes import FailedEpisode, Setup, StateLost, Task
+from rlhf.agents.episodes import Caller, FailedEpisode, Setup, StateLost, Task
 from rlhf.agents.function import Activity, AgentFunction
 from rlhf.agents.loop import Loop
 from rlhf.agents.other_python import OtherPython

@@ -16,11 +16,10 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
-from rlhf.episode import Group
 from rlhf.job import Job
 from rlhf.plugins.runner import Failure
+from rlhf.rewards.scoring import groups_of
 from rlhf.rewards.summary import show_scores
-from rlhf.rollout.batching import batch_of
 from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
@@ -91,11 +90,9 @@ def _show_an_episode(job: Job) -> None:
         "bold",
     )
     console.say("Its tokens, with those that would be trained on in \u27e6brackets\u27e7:", "bold")
-    group = Group(prompt, job.sampling, 0, 0)
-    group.episodes = [episode]
-    batch, start = batch_of([group]), len(episode.context)
-    ids, mask = [*episode.context, *episode.ids], [False] * start + batch["mask"].tolist()
-    after = np.append(np.arange(-1, start - 1), batch["after"])
+    assert episode.mask is not None and episode.after is not None
+    ids, mask = [*episode.context, *episode.ids], [False] * len(episode.context) + episode.mask.tolist()
+    after = np.append(np.arange(-1, len(episode.context) - 1), episode.after)
     for number, (ancestors, run) in enumerate(runs_of(0, len(ids), after)):
         if number:
             console.say(f"[a branch after token {len(ancestors)}]")
@@ -106,7 +103,7 @@ def _show_an_episode(job: Job) -> None:
         if job.config.reward.model:
             return
         raise UserError("the episode has no reward. Let the agent give one, or set reward.fn")
-    job.rewards.score([group], None)
+    job.rewards.score(groups_of([episode], [0]), None)
     require_a_score([episode], job.config.reward)
     show_scores([prompt.where], [episode])
 
