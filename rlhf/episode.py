@@ -15,13 +15,15 @@ if TYPE_CHECKING:  # plugins' processes import this module, and need neither
     from rlhf.data.prompts import Prompt
     from workers.spec import Sampling
 
+_NOTHING_YET = Completion()
+
 
 @dataclass(eq=False)
 class Turn:
     """One model call: its context, and its completion as far as that has been sampled."""
 
     context: np.ndarray
-    completion: Completion = field(default_factory=Completion)
+    completion: Completion = _NOTHING_YET
     seed: int = 0
     max_tokens: int = 0
     stop: tuple[str, ...] = ()
@@ -74,8 +76,8 @@ class Episode:
     has_ended: bool = False
 
     # Its tokens, once it has ended.
-    context: np.ndarray = field(default_factory=NO_IDS.copy)  # of its first turn
-    ids: np.ndarray = field(default_factory=NO_IDS.copy)
+    context: np.ndarray = field(default_factory=lambda: NO_IDS)  # of its first turn
+    ids: np.ndarray = field(default_factory=lambda: NO_IDS)
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in a `Completion`
     mask: np.ndarray | None = None  # a single response needs neither of these two
     after: np.ndarray | None = None

@@ -1,5 +1,6 @@
 """What an RL run is made of: the policy, the data, the rewards, and an agent if it has one."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -95,6 +96,9 @@ class Job(BaseJob):
         cluster = self.rewards.cluster = self.config.cluster if logs else None
         self.rewards.log, self.rewards.steps = logs and logs / "rewards.log", steps
         with sandbox_defaults(self.config.sandbox), self.rewards, ExitStack() as stack:
+            # A step's episodes would set off a full collection, which visits every object of the libraries.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(*gc.get_threshold()[:2], 1000)
             if self.agents:
                 places = tuple(at for at, each in enumerate(self.rewards.functions) if each.is_live)
                 stack.enter_context(self.agents.running(logs and logs / "agents.log", places, cluster))

@@ -98,9 +98,8 @@ def divided(requests: Sequence[Request], engines: int) -> list[Request]:
         samples, limit = request.sampling.samples, request.sampling.max_tokens
         cheap = 1 + samples * limit // (_DECODED_FOR_EACH_PREFILLED * len(request.prompt))
         wanted = min(samples, engines, max(cheap, -(-engines // len(requests))))
+        sized = {n: replace(request.sampling, samples=n) for n in {samples // wanted, -(-samples // wanted)}}
         for start, stop in pairwise(samples * part // wanted for part in range(wanted + 1)):
-            sampling = replace(request.sampling, samples=stop - start)
-            parts.append(
-                replace(request, number=request.number + start, seed=request.seed + start, sampling=sampling)
-            )
+            own = request.number + start, request.prompt, request.seed + start, sized[stop - start]
+            parts.append(Request(*own, request.sampled, request.known_tokens))
     return parts
