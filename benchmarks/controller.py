@@ -110,7 +110,7 @@ def seconds(job: Job, workers: launch.Deployment) -> float:
         folder.rewind(0)
         with patch.multiple(job.rewards, begin=lambda ended: None, finish=score_at_random):
             run: Any = SimpleNamespace(steps=steps, callbacks=Callbacks(job.config))
-            ppo.loop(job, Algorithm.of(job.config), run, workers)
+            ppo.loop(job, Algorithm(job.config), run, workers)
     step = done[-1]
     print(
         "   ",

@@ -43,7 +43,7 @@ def train(
     `reward` is a function or a list of them. `data` and `val` are lists of rows, or `datasets.Dataset`s.
     """
     config = as_begun(with_objects(config, reward, data, val, callbacks))
-    algorithm, job = Algorithm.of(config), Job.of(config)
+    algorithm, job = Algorithm(config), Job.of(config)
     return run_to_end(job, Callbacks(config), partial(loop, job, algorithm), trial=partial(try_rewards, job))
 
 

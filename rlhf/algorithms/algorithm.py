@@ -1,17 +1,15 @@
 """What the training loop asks of an algorithm, put together from the parts that the settings name."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rlhf.algorithms import plugins, ragged
-from rlhf.algorithms.advantages import ESTIMATORS, Estimator, Log
+from rlhf.algorithms.advantages import ESTIMATORS, Log
 from rlhf.algorithms.kl import KL_ESTIMATORS, adapted
 from rlhf.algorithms.losses import SURROGATES, PolicyLoss, Surrogate, ValueLoss, with_teacher
-from rlhf.config.algorithm import AlgorithmSettings
-from rlhf.config.schemas import Config, SampledBatchSettings
+from rlhf.config.schemas import Config
 from workers.batch import Batch, Columns, Loss
 
 _NEEDS = {  # for each role: the batch's column, the role, and its output that fills the column
@@ -47,30 +45,16 @@ def _has_replays(batch: Batch) -> bool:
     return "replayed" in batch and bool(batch["replayed"].any())
 
 
-@dataclass(frozen=True)
 class Algorithm:
     """The arithmetic of a step: which model outputs it needs, its advantages, and its updates' losses."""
 
-    settings: AlgorithmSettings
-    sizes: SampledBatchSettings
-    max_response_tokens: int
-    estimator: Estimator
-    own_loss: plugins.Plugin | None = None  # the user's, if `algorithm.loss` names a file
-    has_teacher: bool = False
-    cuts_the_tail: bool = False  # by top-p or top-k, so that the sampler's log-probs are not the policy's
-
-    @staticmethod
-    def of(config: Config) -> "Algorithm":
-        settings, rollout = config.algorithm, config.rollout
-        return Algorithm(
-            settings,
-            config.batch,
-            rollout.max_response_tokens,
-            ESTIMATORS.get(settings.advantage) or plugins.load_estimator(settings.advantage, config.user),
-            None if settings.loss in SURROGATES else plugins.load_loss(settings.loss, config.user),
-            bool(config.teacher.path),
-            rollout.cuts_the_tail,
-        )
+    def __init__(self, config: Config) -> None:
+        """Loads the user's advantage function and loss, if the settings name them."""
+        self.settings, self.sizes, self.rollout = config.algorithm, config.batch, config.rollout
+        self.has_teacher = bool(config.teacher.path)
+        advantage, loss = self.settings.advantage, self.settings.loss
+        self.estimator = ESTIMATORS.get(advantage) or plugins.load_estimator(advantage, config.user)
+        self.own_loss = None if loss in SURROGATES else plugins.load_loss(loss, config.user)
 
     def needs(self, batch: Batch, step: int) -> list[tuple[str, str, str]]:
         """The forward passes that must come before the advantages."""
@@ -106,13 +90,13 @@ class Algorithm:
         return metrics
 
     def _sampled_the_policy(self, batch: Batch) -> bool:
-        """Whether the sampler's log-probs can stand for the policy's in a KL."""
-        return not self.cuts_the_tail and not _has_replays(batch)
+        """Whether the sampler's log-probs can stand for the policy's in a KL. Top-p and top-k change them."""
+        return not self.rollout.cuts_the_tail and not _has_replays(batch)
 
     def _gap_name(self, batch: Batch) -> str:
         if _has_replays(batch):
             return "rollout/replay_gap"
-        return "rollout/truncation_gap" if self.cuts_the_tail else "rollout/logprob_gap"
+        return "rollout/truncation_gap" if self.rollout.cuts_the_tail else "rollout/logprob_gap"
 
     def _trains_actor(self, step: int) -> bool:
         return step > self.settings.critic_warmup
@@ -218,7 +202,7 @@ class Algorithm:
         divisor = {
             "token": torch.full_like(lengths, tokens),
             "sequence": responses * lengths.clamp(min=1),
-            "constant": torch.full_like(lengths, responses * self.max_response_tokens),
+            "constant": torch.full_like(lengths, responses * self.rollout.max_response_tokens),
         }[self.settings.average]
         batch = update.bare().with_per_token(**{name: update[name] for name in ["mask", *names]})
         return batch.with_per_response(weight=1 / divisor), tokens

@@ -34,7 +34,7 @@ from workers.layout import check_layout, count_workers
 def check(config: Config | SupervisedConfig) -> None:
     """`rlhf check`: what training checks first, shown in words, with no Ray, weights or GPU."""
     if isinstance(config, Config):
-        Algorithm.of(config)
+        Algorithm(config)
         Callbacks(config)
         job: Job | SupervisedJob = Job.of(config, weights=False)
     else:

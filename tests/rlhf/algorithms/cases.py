@@ -24,7 +24,7 @@ def algorithm(preset="ppo", max_response_tokens=10, user=None, **keys):
         rollout={"max_response_tokens": max_response_tokens},
         user=user or {},
     )
-    return Algorithm.of(config)
+    return Algorithm(config)
 
 
 def batch_of(lengths, group=None, unit=1, **columns):

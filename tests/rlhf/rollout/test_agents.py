@@ -166,7 +166,7 @@ def test_an_engines_new_column_reaches_a_users_loss_through_trees_segments_and_a
 
     (first,) = steps(job, workers(), 1)
     assert recorded_turns(first.progress)
-    algorithm = Algorithm.of(job.config)
+    algorithm = Algorithm(job.config)
     for step in steps(job, workers(), 2, first.progress):
         batch, loss = algorithm.policy_loss(algorithm.with_advantages(step.batch, 0), 0)
         logprobs = batch["sampler_logprobs"].clone().requires_grad_()
