@@ -25,7 +25,7 @@ from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
 from rlhf.supervised.examples import sequences_by_response
-from rlhf.supervised.methods import SupervisedJob, callbacks_of
+from rlhf.supervised.methods import SupervisedJob
 from workers.balance import micro_batches, rank_shares
 from workers.batch import Batch
 from workers.layout import check_layout, count_workers
@@ -33,12 +33,11 @@ from workers.layout import check_layout, count_workers
 
 def check(config: Config | SupervisedConfig) -> None:
     """`rlhf check`: what training checks first, shown in words, with no Ray, weights or GPU."""
+    Callbacks(config)
     if isinstance(config, Config):
         Algorithm(config)
-        Callbacks(config)
         job: Job | SupervisedJob = Job.of(config, weights=False)
     else:
-        callbacks_of(config)
         job = SupervisedJob.of(config, weights=False)
     workers = config.cluster.workers or count_workers(job.spec, config.cluster)
     check_layout(job.spec, workers)

@@ -15,7 +15,7 @@ from models.errors import RunStopped, UserError
 from rlhf import console
 from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
-from rlhf.config.schemas import BaseConfig
+from rlhf.config.schemas import BaseConfig, Config
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
 from rlhf.plugins.loading import load_here, users_traceback
@@ -59,6 +59,8 @@ class Callbacks:
                 for method, hook in _hooks_of(entry, config).items()
             }
         self._first_states = dict(self.states())
+        if not isinstance(config, Config):
+            self.refuse_rollout_hooks("only rlhf train samples")
 
     def __contains__(self, name: str | None) -> bool:
         return name in self._hooks

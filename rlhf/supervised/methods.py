@@ -85,12 +85,7 @@ def _train(config: SupervisedConfig) -> Path:
         for step in run.steps(lambda _: validate(job, workers.trainers)):
             train_step(job, Trainers(workers.trainers, step), step)
 
-    return run_to_end(job, callbacks_of(config), loop)
-
-
-def callbacks_of(config: SupervisedConfig) -> Callbacks:
-    (callbacks := Callbacks(config)).refuse_rollout_hooks("only rlhf train samples")
-    return callbacks
+    return run_to_end(job, Callbacks(config), loop)
 
 
 def train_step(job: SupervisedJob, trainers: Trainers, step: Step) -> None:
