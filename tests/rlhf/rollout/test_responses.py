@@ -23,6 +23,8 @@ from tests.tiny import EOS, write_jsonl
 from workers.rollout.group import divided
 from workers.spec import Request, Sampling
 
+pytestmark = pytest.mark.slow
+
 ROWS, PROMPTS, LIMIT = 24, 3, 12
 REWARD = """
 import os

@@ -32,9 +32,9 @@ def test_an_agents_episode_comes_back_as_it_was():
         messages=[{"role": "user", "content": "\u00e9"}],
         prompt_messages=1,
         transcript=[4, 5, 6],
-        grade=(math.inf, {"style": 0.5}),
+        grade=Grade(math.inf, {"style": 0.5}),
         tool_rewards=[1.0],
-        live_grades={1: Failure("late", timed_out=True), 2: (None, {})},
+        live_grades={1: Failure("late", timed_out=True), 2: Grade(None)},
     )
     group = group_of(before)
     restore_group(group, from_json(as_json(stored_group(group))), segment_tokens=4)
