@@ -40,6 +40,7 @@ def test_it_goes_on_past_a_failure_and_resumes_with_what_has_not_passed(tmp_path
     assert turns.read_text().split() == ["first", "second", "first", "second"]
 
 
+@pytest.mark.slow
 def test_a_stage_that_overruns_is_ended_with_its_children(tmp_path):
     code = "import os; os.system('sleep 600 & echo $!; wait')"
     result = gpu_report.run(Stage("slow", ["-S", "-c", code]), tmp_path, limit_s=2)

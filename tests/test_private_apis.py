@@ -14,6 +14,7 @@ ALLOWED = {
     "models/kernels/sdpa.py": "the same for SDPA's kernel on a CPU",
     "models/parallel/accumulation.py": "stands in for Apex's fused gradients in Megatron",
     "models/parallel/compiled.py": "Dynamo's settings",
+    "rlhf/chat/without_torch.py": "keeps transformers from importing torch in an agent's process",
     "workers/cluster/connection.py": "keeps a private Ray on loopback",
     "workers/cluster/heartbeat.py": "Ray's key-value store",
     "workers/cluster/placement.py": "Ray's resources for each node",

@@ -237,6 +237,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", CASES)
 def test_worked_cases(overrides, translate):
     arguments, output = translate(overrides)

@@ -70,6 +70,7 @@ def test_ppo_on_3b_offloads_since_two_optimizers_exceed_an_h100(plan):
     assert float(re.search(r"Host memory: ([\d.]+)", output)[1]) > gib(2 * 12 * count)
 
 
+@pytest.mark.slow
 def test_layouts_are_ranked_and_the_first_plans_alike_when_pasted(plan):
     output = plan("8B", "cluster.gpu=h100 cluster.workers=8")
     rows = [line.split() for line in output.splitlines() if line.startswith("  parallel.tp")]
@@ -82,6 +83,7 @@ def test_layouts_are_ranked_and_the_first_plans_alike_when_pasted(plan):
     assert phase(again, "generate") == pytest.approx(phase(output, "generate"), abs=0.2)
 
 
+@pytest.mark.slow
 def test_the_proposed_split_fits_and_gives_engines_more_as_responses_grow(plan):
     given = "cluster.gpu=h100 cluster.workers=8 algorithm=grpo rollout.max_response_tokens"
     short, long = (plan("1B", f"{given}={tokens}").splitlines()[-1] for tokens in (512, 32768))
@@ -94,6 +96,7 @@ def test_the_proposed_split_fits_and_gives_engines_more_as_responses_grow(plan):
     assert "leaves none of the 8 workers to train" in plan("1B", f"{given}=512 rollout.workers=8", status=2)
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_each_remedy_does(plan):
     remedies = plan("8B", "cluster.gpu=h100", status=2).partition("would do:\n")[2].splitlines()
     # An update needs 18 bytes for each of 8.03e9 parameters: 135 GiB. Half of it leaves no room for CUDA.

@@ -186,6 +186,7 @@ def test_ones_own_run_is_trusted_even_when_moved_but_a_copy_of_it_is_not(tmp_pat
         require_trust(settings, shutil.copytree(moved, tmp_path / "copy"))
 
 
+@pytest.mark.slow
 def test_score_runs_a_foreign_reward_only_when_it_is_named(foreign):
     theirs = {
         "reward": {"fn": "run/theirs.py", "kwargs": {"worth": 7}},

@@ -109,6 +109,7 @@ def test_a_wrong_url_is_named_and_makes_no_local_folder(bucket, task, tmp_path, 
     assert [path.name for path in tmp_path.iterdir()] == ["local"]
 
 
+@pytest.mark.slow
 def test_a_second_controller_is_refused_and_a_dead_one_is_replaced(s3, bucket, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
     path = storage.path_of(bucket, "run.dir")
@@ -119,6 +120,7 @@ def test_a_second_controller_is_refused_and_a_dead_one_is_replaced(s3, bucket, m
         assert not s3.cat(f"{bucket}/run.lock").startswith(b"a-dead-node")
 
 
+@pytest.mark.slow
 def test_a_controller_that_was_cut_off_and_replaced_writes_nothing_more(s3, bucket, monkeypatch):
     first, second = (RunFolder(RunSettings(dir=f"{bucket}/run")) for _ in range(2))
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
@@ -178,6 +180,7 @@ def test_a_run_of_the_release_resumes_from_its_last_whole_checkpoint_under_the_n
         )
 
 
+@pytest.mark.slow
 def test_format_1_exports_from_one_url_to_another(s3, bucket, tmp_path):
     s3.put(str(FORMAT_1 / "run"), f"{bucket}/run", recursive=True)
     rlhf.export(f"{bucket}/run", f"{bucket}/out")

@@ -93,6 +93,7 @@ def test_the_releases_settings_resume_with_their_defaults_and_renamed_keys(setti
     assert "agent.of_a_later_release" in settings_of("train", "--resume", "run", "--trust")
 
 
+@pytest.mark.slow
 def test_what_the_folder_could_not_keep_is_asked_for(settings_of):
     launched("reward.kwargs.api_key=sesame-123", "user.host='http://me:sesame-4@h'", reward=len, val=["a"])
     for command in ["train", "--resume", "run", "--trust"], ["eval", "run", "--trust"]:
@@ -103,6 +104,7 @@ def test_what_the_folder_could_not_keep_is_asked_for(settings_of):
         assert config.reward.kwargs == {"api_key": "again"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -151,6 +153,7 @@ def test_an_earlier_checkpoint_is_resumed_in_another_folder(settings_of):
         assert named in settings_of("train", "--resume", place, "--trust")
 
 
+@pytest.mark.slow
 def test_eval_finds_the_weights_by_step_name_or_path(settings_of):
     released()
     places = {"": "exports/step_2", "1": "exports/step_1", "step_1": "exports/step_1", "best": "best"}

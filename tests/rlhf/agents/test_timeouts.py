@@ -34,6 +34,7 @@ for work in {}, stuck:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blocking", "allowed"),
     [("time.sleep(60)", "busy"), ("re.match('(a+)+b', 'a' * 60)", "waits_for_the_model")],

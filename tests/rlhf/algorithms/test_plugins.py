@@ -99,6 +99,7 @@ def test_the_high_entropy_example_trains_each_responses_least_sure_tokens():
     assert_close(result["logprobs"], [0, -0.2, 0, 0, -0.2, 0])
 
 
+@pytest.mark.slow
 def test_a_loss_reaches_a_process_that_has_none_of_its_files(tmp_path):
     folder = tmp_path / "plugin"
     (folder / "parts").mkdir(parents=True)

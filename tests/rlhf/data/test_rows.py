@@ -249,6 +249,7 @@ def test_a_mistyped_name_never_reaches_the_hub(tmp_path, monkeypatch, name, mess
         rows_of(name)
 
 
+@pytest.mark.slow
 def test_hub_names_choose_config_and_split(tmp_path):
     """datasets takes a local folder of the same name for the hub's repository."""
     card = "---\nconfigs:\n"
@@ -276,6 +277,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @quick
 @given(
     rows=st.lists(st.dictionaries(st.text(max_size=3), values, max_size=3), min_size=1, max_size=4),

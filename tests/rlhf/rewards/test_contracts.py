@@ -193,6 +193,7 @@ def test_what_fits_no_contract_is_shown_the_forms(function):
         recognise(function, "f")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "keys", "message"),
     [

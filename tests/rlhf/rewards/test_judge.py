@@ -111,6 +111,7 @@ def test_openais_key_goes_only_to_openai(monkeypatch, url, is_sent):
     assert sent == ["Bearer a-key-of-openai" if is_sent else None]
 
 
+@pytest.mark.slow
 def test_the_environments_proxies_are_used_except_for_loopback(monkeypatch):
     def forward(request):
         return completion("Score: 10") if request.body else (403, {})

@@ -13,6 +13,8 @@ from models.errors import UserError
 from rlhf.packages import ROOT
 from rlhf.plugins import pool, process
 
+pytestmark = pytest.mark.slow
+
 either_kind = pytest.mark.parametrize("define", ["def", "async def"])
 
 

@@ -91,6 +91,7 @@ def test_right_programs_pass_in_every_form_of_row():
     assert scores(cases) == dict.fromkeys(cases, 1)
 
 
+@pytest.mark.slow
 def test_no_trick_passes(any_backend, monkeypatch):
     monkeypatch.setattr(Sandbox, "defaults", SandboxSettings(backend=any_backend))
     search = """

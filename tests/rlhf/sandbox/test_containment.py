@@ -70,6 +70,7 @@ time.sleep(30)""",
 }
 
 
+@pytest.mark.slow
 def test_each_bomb_is_stopped_at_its_limit_and_leaves_no_process(backend):
     marker = uuid.uuid4().hex
 
