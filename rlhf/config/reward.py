@@ -145,6 +145,8 @@ class RewardSettings(Settings):
                 ("kwargs", "include_prompt", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
             )
             idle |= dict.fromkeys(("python", "resources"), "there is no reward.fn")
+        if self.functions == ["code"]:
+            idle["timeout_s"] = "the grader code keeps sandbox.timeout_s"
         if "judge" not in self.functions:
             idle["judge"] = "reward.fn has no judge"
         if not any(entry == "judge" or is_url(entry) for entry in self.functions):
