@@ -18,6 +18,7 @@ from rlhf.packages import ROOT
 from workers.settings import ClusterSettings
 
 _ENDING_S = 10
+_REAPER = str(Path(__file__).with_name("reaper.py"))
 # `-c` puts the working directory on the path, where a file of the user's could hide a module that we need.
 _SERVE = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
@@ -53,12 +54,7 @@ class LocalProcess:
         interpreter = _interpreter(section, python) if python else sys.executable
         (self.socket, theirs), (self._lifeline, their_lifeline) = socket.socketpair(), socket.socketpair()
         with theirs, their_lifeline:
-            reaper = [
-                sys.executable,
-                "-P",
-                Path(__file__).with_name("reaper.py"),
-                str(their_lifeline.fileno()),
-            ]
+            reaper = [sys.executable, "-P", _REAPER, str(their_lifeline.fileno())]
             self._reaper = subprocess.Popen(
                 [*reaper, interpreter, "-u", "-c", _SERVE, ROOT, str(theirs.fileno())],
                 stdin=None if output is None else subprocess.DEVNULL,

@@ -24,8 +24,13 @@ def failures_of(episodes: Sequence[Episode]) -> list[Failure]:
 
 def reward_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     rewards = [each.reward for each in scores_of(episodes) if not isnan(each.reward)]
-    spreads = {"reward/std": np.std, "reward/min": min, "reward/max": max} if rewards else {}
-    spread = {name: float(measure(rewards)) for name, measure in spreads.items()}
+    spread = {}
+    if rewards:
+        spread = {
+            "reward/std": float(np.std(rewards)),
+            "reward/min": min(rewards),
+            "reward/max": max(rewards),
+        }
     return _means(episodes, "reward/mean") | spread | failure_metrics(episodes)
 
 

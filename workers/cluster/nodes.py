@@ -85,7 +85,7 @@ class Nodes:
         with theirs:
             self._relay = subprocess.Popen(
                 [sys.executable, "-P", "-c", _RELAY, str(Path(__file__).resolve().parents[2])],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=self._output,
                 stderr=self._output,
                 process_group=0,
