@@ -130,7 +130,8 @@ def working_backend(settings: SandboxSettings) -> str:
 async def _first_that_works(settings: SandboxSettings) -> str:
     # With room for three processes, it also fails on a kernel that counts the user's others among them.
     few = settings.model_copy(update={"max_processes": 3, "timeout_s": 10})
-    probe, faults = _command(few, ["/bin/sh", "-c", "true | true"], b"", has_endpoint=False), []
+    probe = _command(few, ["/bin/sh", "-c", "true | true"], b"", has_endpoint=False)
+    faults: list[str] = []
     for backend in LOCAL_BACKENDS if settings.backend == "auto" else [settings.backend]:
         place = _new_place(backend, None)
         try:
