@@ -38,8 +38,8 @@ TOOL_SCRIPTS = {
 }
 
 
-def mcp_config(folder):
-    server = {"command": sys.executable, "args": [str(PLUGINS / "mcp_server.py")]}
+def mcp_config(folder, script="mcp_server.py"):
+    server = {"command": sys.executable, "args": [str(PLUGINS / script)]}
     (folder / "mcp.json").write_text(json.dumps({"mcpServers": {"own": server}}))
     return folder / "mcp.json"
 
@@ -183,7 +183,8 @@ def test_a_bad_mcp_config_is_refused_by_name_and_shows_no_value(server, named):
 
 def test_a_call_that_crashes_a_commands_server_is_blamed_and_no_other(tmp_path):
     scripts = {text: [call_of("shout", text=text), "."] for text in ("exit", "beside")}
-    given = f"agent.tools={mcp_config(tmp_path)}", f"reward.fn={PLUGINS}/rewards.py:as_trl"
+    servers = mcp_config(tmp_path, "crashing_mcp_server.py")
+    given = f"agent.tools={servers}", f"reward.fn={PLUGINS}/rewards.py:as_trl"
     with played(tmp_path, scripts, *given) as run:
         assert "MCP server" in run.exit.error and not run.exit.outage and run.beside.said == ["BESIDE"]
         assert run.exit.trained == call_of("shout", text="exit") + END

@@ -1,5 +1,3 @@
-import os
-
 from mcp.server import MCPServer
 
 server = MCPServer("own")
@@ -10,8 +8,6 @@ def shout(text: str) -> str:
     """The text in capitals."""
     if not text:
         raise ValueError("nothing to shout")
-    if text == "exit":
-        os._exit(1)
     return text.upper()
 
 
