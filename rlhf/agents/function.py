@@ -30,7 +30,7 @@ class AgentFunction:
             raise UserError(f"agent.fn: {entry} must be `async def play(row, chat)`") from None
         self._timeout_s, self._activity_of, self._loop = timeout_s, activity_of, asyncio.get_event_loop()
         self._chats: WeakKeyDictionary[asyncio.Task, Any] = WeakKeyDictionary()
-        self._loop.set_task_factory(self._new_task)  # type: ignore[arg-type]
+        self._loop.set_task_factory(self._new_task)
 
     async def play(self, row: dict[str, Any], chat: Any) -> Grade | None:
         """The agent's own grade, if it gives one."""
