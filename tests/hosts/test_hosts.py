@@ -29,7 +29,7 @@ async def play(row, chat):
     Path("/tmp/has_played").touch()
     async with rlhf.Sandbox() as box:
         observation = (await box.run(["printf", "w7 w8"])).stdout
-    messages = [{"role": "user", "content": row["prompt"]}]
+    messages = list(row["prompt"])
     messages += [await chat(messages), {"role": "user", "content": observation}]
     await chat(messages)
 """

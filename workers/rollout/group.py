@@ -100,6 +100,6 @@ def divided(requests: Sequence[Request], engines: int) -> list[Request]:
         wanted = min(samples, engines, max(cheap, -(-engines // len(requests))))
         sized = {n: replace(request.sampling, samples=n) for n in {samples // wanted, -(-samples // wanted)}}
         for start, stop in pairwise(samples * part // wanted for part in range(wanted + 1)):
-            own = {"number": request.number + start, "seed": request.seed + start}
-            parts.append(Request(**vars(request) | own | {"sampling": sized[stop - start]}))
+            number, seed = request.number + start, request.seed + start
+            parts.append(replace(request, number=number, seed=seed, sampling=sized[stop - start]))
     return parts
