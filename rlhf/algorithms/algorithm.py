@@ -20,13 +20,20 @@ _NEEDS = {  # for each role: the batch's column, the role, and its output that f
 }
 
 
-def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> Columns:
+def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> dict[str, float]:
     """The spread of the advantages before any whitening, and the critic's explained variance."""
-    (std, mean), (low, high) = torch.std_mean(advantages, correction=0), advantages.aminmax()
-    metrics = {"advantage/mean": mean, "advantage/std": std, "advantage/min": low, "advantage/max": high}
+    values = advantages.numpy()
+    measures = {
+        "mean": values.mean(),
+        "std": ragged.variance(advantages) ** 0.5,
+        "min": values.min(),
+        "max": values.max(),
+    }
+    metrics = {f"advantage/{name}": float(value) for name, value in measures.items()}
     # Equal returns differ by the rounding of advantage + value.
-    if returns is not None and (variance := returns.var(correction=0)) > 1e-10:
-        metrics["critic/explained_variance"] = 1 - (returns - batch["values"]).var(correction=0) / variance
+    if returns is not None and (variance := ragged.variance(returns)) > 1e-10:
+        errors = torch.sub(returns, batch["values"], out=ragged.zeros(len(returns)))
+        metrics["critic/explained_variance"] = 1 - ragged.variance(errors) / variance
     return metrics
 
 
@@ -167,7 +174,7 @@ class Algorithm:
             for name, column in zip(names, columns, strict=True)
         }
         for name, value in _spreads(batch, **estimates).items():
-            log(name, float(value))
+            log(name, value)
         return estimates
 
     def _with_rewards(self, batch: Batch, kl_coef: float) -> Batch:

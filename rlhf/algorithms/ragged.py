@@ -91,6 +91,12 @@ def _scan(values: np.ndarray, factors: np.ndarray) -> None:
     odd[: len(even) - 1] += odd_factors[: len(even) - 1] * even[1:]
 
 
+def variance(values: Tensor) -> float:
+    mean = values.numpy().mean()
+    centred = (piece.numpy() - mean for piece in values.split(PIECE))
+    return sum(float(piece @ piece) for piece in centred) / len(values)
+
+
 def whiten_(values: Tensor, mask: Tensor) -> Tensor:
     """In place, to mean 0 and variance 1 over the mask. Values outside it must be 0, and stay so."""
     tokens = int(np.count_nonzero(mask.numpy()))
