@@ -22,13 +22,9 @@ def folded(name: str) -> str:
     return name.strip().casefold().replace(" ", "_")
 
 
-def spelling(name: str, names: Iterable[str]) -> str | None:
-    """The one of `names` that is `name` but for letter case and spaces."""
-    return _spelling(name, tuple(names))
-
-
 @lru_cache(maxsize=1024)  # every row is asked for the same few columns, most of which it lacks
-def _spelling(name: str, names: tuple[str, ...]) -> str | None:
+def spelling(name: str, names: tuple[str, ...]) -> str | None:
+    """The one of `names` that is `name` but for letter case and spaces."""
     wanted = folded(name)
     matches = [each for each in names if folded(each) == wanted]
     if name in matches:
@@ -42,7 +38,7 @@ def find(row: Any, name: str, default: Any = ABSENT) -> Any:
     """A column's value. Dots reach into nested columns, as in `reward_model.ground_truth`."""
     if not isinstance(row, dict):
         return default
-    key = name if name in row else spelling(name, row)
+    key = name if name in row else spelling(name, tuple(row))
     if key is not None:
         return row[key]
     head, dot, rest = name.partition(".")

@@ -52,8 +52,7 @@ class Prompts:
         """A `None` stands for a row that was dropped."""
         self.dropped = 0
         self.columns: dict[str, None] = {}  # of any row, in order
-        self.sources: dict[str | None, str] = {}  # where each data_source first appears
-        self.first_rows: dict[str | None, int] = {}  # and its index
+        self.sources: dict[str | None, int] = {}  # the index of each data_source's first row
         self.unanswered: dict[str | None, str] = {}  # where each source first lacks an answer
         self.has_messages = False
         self._shuffle = shuffle
@@ -69,8 +68,7 @@ class Prompts:
             digest.update(array("i", prompt.ids))
             digest.update(_canonical([prompt.answer, prompt.columns]).encode())
             self.columns |= dict.fromkeys(prompt.columns or ())
-            self.sources.setdefault(prompt.source, prompt.where)
-            self.first_rows.setdefault(prompt.source, len(lengths) - 1)
+            self.sources.setdefault(prompt.source, len(lengths) - 1)
             self.has_messages |= prompt.messages is not None
             if prompt.answer in (None, ""):
                 self.unanswered.setdefault(prompt.source, prompt.where)

@@ -1,9 +1,7 @@
 """From the value of a key such as `data.train` to rows: files, folders, globs, URLs and hub data sets."""
 
 import glob
-import lzma
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -37,21 +35,17 @@ def read_rows(sources: Sources | None, key: str, *columns: str, quiet: bool = Fa
     shown = partial(_by_its_url, copies)
     try:
         # Every name is resolved before any file is read, so that a mistake in the last shows at once.
-        selections = {
-            name: select_files(str(copies.get(name, name.removeprefix("file://"))), split)
-            for name in names
-            if name in copies or not name.startswith("hf:")
-        }
         parts: list[tuple[object, Rows]] = []
         for entry in entries:
             if isinstance(entry, PythonObject):
                 parts.append((entry, _given_rows(entry, columns)))
-            elif entry in selections:
-                parts += [(shown(path), _file_rows(path, columns)) for path in selections[entry].files]
-            else:
+            elif entry.startswith("hf:") and entry not in copies:
                 parts.append((entry, _hub_rows(entry)))
-        for selection in () if quiet else selections.values():
-            _show_left_out(key, selection.left_out, shown)
+            else:
+                selection = select_files(str(copies.get(entry, entry.removeprefix("file://"))), split)
+                parts += [(shown(path), _file_rows(path, columns)) for path in selection.files]
+                if not quiet:
+                    _show_left_out(key, selection.left_out, shown)
         for source, rows in parts:
             count, prefix = 0, f"{source}, "
             for place, row in rows:
@@ -89,16 +83,7 @@ def _file_rows(path: Path, columns: tuple[str, ...]) -> Rows:
         yield from READERS[format_of(path)](path, columns)
     except UserError as error:
         raise UserError(f"{path}, {error}") from None
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        NotImplementedError,
-        zlib.error,
-        lzma.LZMAError,
-    ) as error:
-        # Arrow's and the codecs' errors derive from these.
+    except Exception as error:  # Arrow's and the codecs' errors share no base
         raise UserError(f"cannot read {path} as {format_of(path)[1:]}: {error}") from None
 
 

@@ -58,7 +58,7 @@ def start_functions(
     user: Arguments,
 ) -> list[Function]:
     """Those of `reward.fn`, or else the graders that the data's sources choose. `start` gives their pools."""
-    found = {source: where for prompts in data for source, where in prompts.sources.items()}
+    found = {source: prompts[at].where for prompts in data for source, at in prompts.sources.items()}
     graders = {} if settings.fn else _graders(found)
     entries = settings.functions or list(graders)
     sources = _sources_of_each(settings, found) if settings.fn else list(graders.values())
@@ -168,10 +168,7 @@ def _check_arguments(function: Function, data: Sequence[Prompts]) -> None:
             )
     if entry == "code":  # each source's first row stands for the others, which may hold gigabytes of tests
         rows = (
-            each[at]
-            for each in data
-            for name, at in each.first_rows.items()
-            if not sources or name in sources
+            each[at] for each in data for name, at in each.sources.items() if not sources or name in sources
         )
         require_gradable(rows, function.kwargs)
     if entry == "regex":

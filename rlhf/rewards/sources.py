@@ -69,7 +69,7 @@ def columns_for(reward: Reward, columns: Sequence[str]) -> list[str]:
     """The data's columns that a function is given, spelled as its parameters are."""
     if not reward.takes_columns:
         return []
-    named = [name for name in reward.parameters if spelling(name, columns)]
+    named = [name for name in reward.parameters if spelling(name, tuple(columns))]
     return list(dict.fromkeys([*named, *(columns if reward.takes_any else ())]))
 
 

@@ -19,7 +19,7 @@ def try_rewards(job: Job) -> list[Episode]:
     rewards, data = job.rewards, job.prompts
     if job.agents or not rewards.functions:  # an agent's rewards expect a conversation
         return []
-    firsts = list(data.first_rows.values()) if rewards.settings.sources else []
+    firsts = list(data.sources.values()) if rewards.settings.sources else []
     episodes, limit = [], job.sampling.max_tokens
     for prompt in (data[index] for index in sorted({*range(min(_TRIAL_ROWS, len(data))), *firsts})):
         answer = "" if prompt.answer is None else str(prompt.answer)
@@ -27,7 +27,7 @@ def try_rewards(job: Job) -> list[Episode]:
             episodes.append(Episode(prompt, has_ended=True, ids=np.array(ids[-limit:], np.int32)))
     rewards.score(groups_of(episodes, [id(each.prompt) for each in episodes]), None)
     require_a_score(episodes, rewards.settings)
-    for source in data.first_rows if firsts else ():
+    for source in data.sources if firsts else ():
         own = [each for each in episodes if each.prompt.source == source]
         require_a_score(own, rewards.settings, f" of {source!r}")
     return episodes
