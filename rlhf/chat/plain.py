@@ -1,7 +1,7 @@
 """Values in JSON's types, of bounded size and depth."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
@@ -52,6 +52,22 @@ def json_text(value: Any, name: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{name}: it has more than {MAX_CHARACTERS:,} characters")
     return text
+
+
+def each_text(value: Any, change: Callable[[str], str], depth: int = MAX_DEPTH) -> Any:
+    """A copy as plain JSON, with `change` applied to every text and key.
+
+    What JSON lacks becomes its `str`, and a list or a mapping below `MAX_DEPTH` levels becomes `[...]`.
+    """
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if not isinstance(value, Mapping | list | tuple):
+        return change(str(value))
+    if not depth:
+        return "[...]"
+    if isinstance(value, Mapping):
+        return {change(str(name)): each_text(each, change, depth - 1) for name, each in value.items()}
+    return [each_text(each, change, depth - 1) for each in value]
 
 
 def _in_json_types(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """What an agent's process needs of transformers, in a form that spares it the seconds of importing torch."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -9,11 +8,7 @@ from transformers.utils import chat_template_utils
 
 # transformers 5.17 imports torch to see whether a type hint is a tensor. Without that import, none is.
 chat_template_utils.is_torch_available = lambda: "torch" in sys.modules
-
-
-def json_schema(function: Callable[..., Any]) -> dict[str, Any]:
-    """A tool's schema, from its type hints and its docstring."""
-    return chat_template_utils.get_json_schema(function)
+json_schema = chat_template_utils.get_json_schema  # a tool's schema, from its type hints and its docstring
 
 
 class BareTokenizer:

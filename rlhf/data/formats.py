@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from models.errors import UserError
-from rlhf.chat.plain import nested_deeper
+from rlhf.chat.plain import MAX_DEPTH, nested_deeper
 from rlhf.data.columns import ArrowRow, Rows, without_repeats
 from rlhf.data.compression import opened, without_compression
 from rlhf.data.tables import read_table
 from rlhf.data.text import MAX_ROW_CHARACTERS, TOO_LONG, decoded, lines_of, valid
 
-MAX_DEPTH = 100
 _CHUNK = 1 << 20
 _ROWS_AT_ONCE = 1024
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"

@@ -10,9 +10,9 @@ from models.families import unsupported
 from models.files.source import load_tokenizer, locate, read_config
 from models.files.vocabulary import beyond_embedding
 from rlhf.chat.messages import Message, joined, text_of
+from rlhf.chat.plain import each_text
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text
-from rlhf.data.nested import each_text
 from rlhf.episode import Episode, Group, episodes_of
 from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure

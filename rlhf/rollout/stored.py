@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
+from rlhf.chat.plain import each_text
 from rlhf.console import printable
-from rlhf.data.nested import each_text
 from rlhf.episode import Episode, Group, Turn
 from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlhf.chat.plain import each_text
 from rlhf.console import printable
-from rlhf.data.nested import each_text
 from rlhf.runs.files import by_step, json_line
 from rlhf.secrets import redacted
 from workers.batch import Batch

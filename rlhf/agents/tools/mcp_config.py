@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 from urllib.parse import urlsplit
@@ -9,6 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from models.errors import UserError
+from rlhf.chat.plain import each_text
 from rlhf.secrets import learn
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>[^}]*?)(?::-(?P<default>[^}]*))?\}")
@@ -54,8 +56,9 @@ def servers_in(entries: dict[str, dict[str, Any]]) -> dict[str, ServerConfig]:
         if entry.get("disabled"):
             continue
         own = {key: value for key, value in entry.items() if key not in ("disabled", *_FOR_EDITORS)}
+        filled = each_text(own, partial(_VARIABLE.sub, _variable))
         try:
-            servers[name] = ServerConfig.model_validate(filled := _filled(own))
+            servers[name] = ServerConfig.model_validate(filled)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]  # a value may be a secret
             raise UserError(": ".join(map(str, [name, *first["loc"], first["msg"]]))) from None
@@ -64,14 +67,6 @@ def servers_in(entries: dict[str, dict[str, Any]]) -> dict[str, ServerConfig]:
             filled | {"headers": {key: value for key, value in headers if key.lower() not in _PUBLIC_HEADERS}}
         )
     return servers
-
-
-def _filled(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_filled, value))
-    return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
 
 
 def _variable(match: re.Match[str]) -> str:
