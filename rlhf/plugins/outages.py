@@ -21,9 +21,10 @@ class Outage(Exception):
 class Unavailable(Outage):
     """An outage that may pass, so that the same request is worth sending again."""
 
-    def __init__(self, text: str, retry_after_s: float = 0.0) -> None:
+    def __init__(self, text: str, retry_after: str = "") -> None:
+        """`retry_after` is the HTTP header of that name."""
         super().__init__(text)
-        self.retry_after_s = retry_after_s
+        self.retry_after_s = _seconds(retry_after)
 
 
 def outage_in(error: BaseException) -> Outage | None:
@@ -31,13 +32,6 @@ def outage_in(error: BaseException) -> Outage | None:
     if isinstance(members := getattr(error, "exceptions", None), tuple):  # Python 3.10 has no class for it
         return next(filter(None, map(outage_in, members)), None)
     return error if isinstance(error, Outage) else None
-
-
-def outage_for(text: str, status: int, retry_after: str | None = None) -> Outage:
-    """The outage that an HTTP status of failure stands for. `retry_after` is the header of that name."""
-    if status >= 500 or status in (408, 429):
-        return Unavailable(text, _seconds(retry_after or ""))
-    return Outage(text)
 
 
 def _seconds(retry_after: str) -> float:

@@ -12,7 +12,7 @@ import httpx
 
 from models.errors import UserError
 from rlhf.config.reward import RewardSettings
-from rlhf.plugins.outages import Outage, Unavailable, host, outage_for
+from rlhf.plugins.outages import Outage, Unavailable, host
 from rlhf.secrets import learn, redacted
 
 MAX_REPLY_BYTES = 16 << 20
@@ -92,13 +92,11 @@ class Server:
             raise Unavailable(f"{self}: {error!r}") from None
         if response.is_success:
             return reply
-        status, retry_after = response.status_code, response.headers.get("Retry-After")
+        status, retry_after = response.status_code, response.headers.get("Retry-After", "")
         text = f"{self}: status {status}: {_start_of(reply)}"
-        raise (
-            _InternalError(text)
-            if status == 500 and not retry_after
-            else outage_for(text, status, retry_after)
-        )
+        if status == 500 and not retry_after:
+            raise _InternalError(text)
+        raise Unavailable(text, retry_after) if status >= 500 or status in (408, 429) else Outage(text)
 
     async def _post(self, body: bytes) -> tuple[httpx.Response, bytes]:
         reply = bytearray()

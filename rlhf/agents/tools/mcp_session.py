@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from rlhf.agents.tools.mcp_config import ServerConfig
-from rlhf.plugins.outages import Unavailable, outage_for
+from rlhf.plugins.outages import Unavailable
 
 if TYPE_CHECKING:
     import httpx2
@@ -26,8 +26,8 @@ _MAX_EVENT_BYTES = 64 << 20  # a tool's result, where it is streamed
 
 
 class TransportFailure(Unavailable):
-    def __init__(self, text: str, status: int | None = None, retry_after_s: float = 0.0) -> None:
-        super().__init__(text, retry_after_s)
+    def __init__(self, text: str, status: int | None = None, retry_after: str = "") -> None:
+        super().__init__(text, retry_after)
         self.status = status  # HTTP's, if the server has answered
 
 
@@ -91,8 +91,8 @@ class Session:
         self.has_answered = True
         return result
 
-    def failure(self, text: str, status: int | None = None, retry_after_s: float = 0.0) -> TransportFailure:
-        return TransportFailure(f"the MCP server {self._server.host} {text}", status, retry_after_s)
+    def failure(self, text: str, status: int | None = None, retry_after: str = "") -> TransportFailure:
+        return TransportFailure(f"the MCP server {self._server.host} {text}", status, retry_after)
 
     def _failure_behind(self, error: BaseException, text: str) -> TransportFailure:
         """Of other errors only the type is named, since their texts may hold the URL or a header."""
@@ -144,9 +144,8 @@ class Session:
         if await _is_for_the_sdk(response, self._server.is_sse):
             return
         status, kind = response.status_code, response.headers.get("content-type", "no content type")
-        outage = outage_for("", status, response.headers.get("retry-after"))
-        pause_s = outage.retry_after_s if isinstance(outage, Unavailable) else 0
-        failure = self.failure(f"answered {status} with {kind}", status, pause_s)
+        retry_after = response.headers.get("retry-after", "")
+        failure = self.failure(f"answered {status} with {kind}", status, retry_after)
         if self._server.is_sse:  # where the SDK stops sending, and leaves the calls waiting
             self._failure = failure
             self._holder.cancel()

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from models.errors import UserError
 from rlhf.packages import ROOT
 from rlhf.plugins import pool
-from rlhf.plugins.outages import outage_for
+from rlhf.plugins.outages import Unavailable
 from tests.rlhf.rewards.servers import answering, serving
 
 
@@ -87,10 +87,8 @@ def test_all_requests_wait_as_long_as_one_was_asked_to(judge):
 
 
 def test_retry_after_may_be_a_date():
-    headers = [formatdate(time.time() + 60, usegmt=True), "7", "soon", None]
-    assert [outage_for("", 429, each).retry_after_s for each in headers] == pytest.approx(
-        [60, 7, 0, 0], abs=2
-    )
+    headers = [formatdate(time.time() + 60, usegmt=True), "7", "soon", ""]
+    assert [Unavailable("", each).retry_after_s for each in headers] == pytest.approx([60, 7, 0, 0], abs=2)
 
 
 def test_each_server_gets_its_own_headers(judge):
