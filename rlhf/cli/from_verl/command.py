@@ -13,6 +13,7 @@ from rlhf.cli.from_verl.length import length
 from rlhf.cli.from_verl.translation import Translation, Verdict
 from rlhf.config import verl_keys
 from rlhf.config.loading import SCHEMAS, flatten, format_override, load, within
+from rlhf.config.schemas import BaseConfig, Config
 
 _TRAIN = (
     rules.renamed,
@@ -52,22 +53,9 @@ _NAMES = (
     "reference.path",
     "teacher.path",
 )
-_ORDER = (
-    "model",
-    "data",
-    "reward",
-    "algorithm",
-    "batch",
-    "rollout",
-    "agent",
-    "sandbox",
-    "val",
-    "actor",
-    "critic",
-    "reference",
-    "teacher",
-    "parallel",
-)
+# The command begins with what is trained on, goes on with RL's own sections, and ends with the shared ones.
+_RL_SECTIONS = [name for name in Config.model_fields if name not in BaseConfig.model_fields]
+_ORDER = ["model", "data", *_RL_SECTIONS, *BaseConfig.model_fields]
 
 
 def from_verl(arguments: Sequence[str]) -> None:
@@ -122,8 +110,7 @@ def _needed(verl: Translation) -> dict[str, str]:
     least = names + [overrides[key] for key in overrides.keys() & {"algorithm"}]
     defaults = flatten(load(schema, least, complete=False).model_dump())
     kept = [key for key in overrides if key not in defaults or verl.ours[key] != defaults[key]]
-    ranks = {section: rank for rank, section in enumerate((*_ORDER, "cluster", "run"))}
-    kept.sort(key=lambda key: (ranks[key.partition(".")[0]], "." in key))
+    kept.sort(key=lambda key: (_ORDER.index(key.partition(".")[0]), "." in key))
     return {key: overrides[key] for key in kept}
 
 
