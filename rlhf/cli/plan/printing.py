@@ -24,7 +24,7 @@ _RULE = (
 )
 
 
-def show_plan(config: PlanConfig) -> None:
+def plan(config: PlanConfig) -> None:
     workers = config.cluster.workers or local_gpus(config.cluster) or 1
     capacity = config.cluster.gpu_bytes or gpu_bytes()
     if not capacity:
