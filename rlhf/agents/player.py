@@ -19,7 +19,8 @@ from rlhf.agents.other_python import OtherPython
 from rlhf.agents.script import Script
 from rlhf.agents.timeouts import Timeout, exit_when_blocked
 from rlhf.agents.tools.base import ToolContext
-from rlhf.agents.tools.loading import Toolbox
+from rlhf.agents.tools.loading import load_tools
+from rlhf.agents.tools.verl import selected_by
 from rlhf.agents.tree import episode_of
 from rlhf.chat.messages import Messages, normalised, text_of
 from rlhf.chat.renderer import Renderer
@@ -50,8 +51,8 @@ class Player:
         self._renderer = Renderer(
             setup.tokenizer, setup.template_variables, setup.started, settings.format, setup.stop_ids
         )
-        self._toolbox = Toolbox(setup)
-        if self._toolbox.tools:
+        self._tools = load_tools(setup)
+        if self._tools:
             self._renderer.format.require_shown_tools()
         self._function: AgentFunction | OtherPython | None = None
         if settings.python:
@@ -134,7 +135,7 @@ class Player:
                 opened = self._environments.open(row, task.group_seed % 2**31, timeout)
                 environment = await cleanup.enter_async_context(opened)
             context = ToolContext(row, list(map(dict, row["prompt"])), timeout, cleanup)
-            await Loop(chat, context, self._toolbox.for_row(row), environment).play()
+            await Loop(chat, context, selected_by(row, self._tools), environment).play()
             reward = await environment.reward()
             grade = None if reward is None else Grade(reward)
             episode = _episode(task, chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)

@@ -15,23 +15,18 @@ from rlhf.agents.tools.functions import function_tool
 from rlhf.agents.tools.mcp import mcp_tools
 from rlhf.agents.tools.sandbox import SANDBOX_TOOLS, sandbox_tool
 from rlhf.config.agent import is_config, is_url
-from rlhf.data.columns import Row
 from rlhf.plugins.loading import load
 from rlhf.secrets import masked
 
 
-class Toolbox:
-    def __init__(self, setup: Setup) -> None:
-        tools: list[Tool] = []
-        for entry in setup.settings.tool_entries:
-            with naming(f"agent.tools: {masked(entry)}"):
-                if not (found := _tools_of(entry, setup)):
-                    raise UserError("it has no tools")
-            tools += found
-        self.tools = by_name(tools)
-
-    def for_row(self, row: Row) -> list[Tool]:
-        return verl.selected_by(row, self.tools)
+def load_tools(setup: Setup) -> dict[str, Tool]:
+    tools: list[Tool] = []
+    for entry in setup.settings.tool_entries:
+        with naming(f"agent.tools: {masked(entry)}"):
+            if not (found := _tools_of(entry, setup)):
+                raise UserError("it has no tools")
+        tools += found
+    return by_name(tools)
 
 
 def _tools_of(entry: str, setup: Setup) -> list[Tool]:
