@@ -101,6 +101,8 @@ def _needed(verl: Translation) -> dict[str, str]:
     checked = names + [each for each in overrides.values() if "${" not in each]
     try:
         config = load(schema, checked, complete=False)
+        if not (isinstance(config, Config) and config.only_distills):  # whose rule names a missing reward
+            config.require_inputs()
     except UserError as error:
         raise UserError("\n".join(_in_verls_words(verl, str(error)))) from None
     for section, reason in config.idle_keys().items():
