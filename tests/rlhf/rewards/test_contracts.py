@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from models.errors import UserError
+from rlhf.grade import Grade
 from rlhf.packages import ROOT
 from rlhf.rewards.conventions.loading import recognise
 
@@ -120,7 +121,7 @@ def test_tensors_are_read_as_numbers():
         return {"rewards": [torch.tensor(4.0, dtype=torch.bfloat16) for _ in queries]}
 
     arguments = {"queries": ["a", "b"], "prompts": [], "labels": []}
-    assert recognise(f, "f").call(f, arguments, 2) == [(4, {}), (4, {})]
+    assert recognise(f, "f").call(f, arguments, 2) == [Grade(4), Grade(4)]
 
 
 @pytest.mark.parametrize("marked", [False, True])

@@ -9,7 +9,6 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-from pydantic import ValidationError
 
 from models.errors import UserError
 from rlhf.packages import ROOT
@@ -95,7 +94,7 @@ def test_each_server_gets_its_own_headers(judge):
     with answering(lambda _: {"rewards": [1]}) as first, answering(lambda _: {"rewards": [1]}) as second:
         urls = [f"http://{first.host}", f"http://{second.host}"]
         judge(fn=urls, headers=[{"X-Key": "one"}, {}])("w7")
-        with pytest.raises(ValidationError, match=r"reward\.headers"):
+        with pytest.raises(UserError, match=r"reward\.headers"):
             judge(fn=urls, headers={"X-Key": "whose"})
         with pytest.raises(UserError, match=r"reward\.headers: X-Key"):
             judge(fn=urls[0], headers={"X-Key": "two\nlines"})

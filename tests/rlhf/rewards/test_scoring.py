@@ -17,6 +17,7 @@ from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Score
+from rlhf.grade import Grade
 from rlhf.packages import ROOT
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.context import Context
@@ -97,8 +98,6 @@ def test_normalisation_leaves_out_the_unscored(reward, expected):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"fn": "a", "model": "b", "weights": [1]},
-        {"fn": ["a", "b"], "kwargs": [{}]},
         {"clip": [1, -1]},
         {"fn": []},
         {"timeout_s": 0},
@@ -108,6 +107,12 @@ def test_normalisation_leaves_out_the_unscored(reward, expected):
 def test_inconsistent_settings(keys):
     with pytest.raises(ValidationError):
         RewardSettings(**keys)
+
+
+@pytest.mark.parametrize(("key", "value"), [("weights", [1, 1]), ("kwargs", [{}])])
+def test_a_list_needs_an_entry_for_each_part(key, value):
+    with pytest.raises(UserError, match=f"reward.{key}"):
+        RewardSettings(fn=["a", "b"], model="c", **{key: value})
 
 
 def test_idle_keys():
@@ -288,7 +293,7 @@ def test_a_function_that_takes_environments_is_waited_for():
 
     played = episode(Prompt([6], "w6"), [7])
     asyncio.run(live.grade(played, [False, True], Context(None, 1, 1), call))
-    assert played.live_grades == {0: (3, {})}
+    assert played.live_grades == {0: Grade(3)}
 
 
 def test_environments_among_the_kwargs_are_a_failure_and_never_none(tmp_path):
