@@ -29,6 +29,7 @@ class Turn:
     stop: tuple[str, ...] = ()
     spent: int = 0  # how much of `rollout.max_response_tokens` its episode has used before it samples
     known_tokens: int = 0  # for so many tokens of the context, an earlier turn has the engine's columns
+    number: int = 0  # in the agent's process: how many calls the agent had begun before this one
 
     @property
     def sampled(self) -> np.ndarray:
@@ -81,7 +82,7 @@ class Episode:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # as in a `Completion`
     mask: np.ndarray | None = None  # a single response needs neither of these two
     after: np.ndarray | None = None
-    turn_ends: Sequence[int] = ()  # of an agent: where in `ids` each turn's last token is
+    turn_ends: Sequence[int] = ()  # of an agent: where in `ids` each turn ends, in the order of its calls
     truncated: bool = False
 
     # What an agent's episode has besides.

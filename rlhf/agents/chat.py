@@ -67,6 +67,7 @@ class Chat:
         self._lock = threading.Lock()
         self._seeds: set[int] = set()  # of the calls that are under way or answered
         self._callers: set[object] = set()
+        self._numbers = count()
         self._has_overlapped = self._is_closed = False
         self._empty_replies = 0
         self.truncated = False
@@ -111,6 +112,7 @@ class Chat:
         self, messages: Any, tools: Any, max_tokens: Any = None, stop: Any = None, template_kwargs: Any = None
     ) -> Call | None:
         """Sample a reply and record it. An episode at a limit gets `None`."""
+        number = next(self._numbers)  # before any wait, which could change the calls' order
         stops, max_tokens = _limits(stop, max_tokens)
         context = self._render(messages, tools, template_kwargs)
         while True:
@@ -134,7 +136,7 @@ class Chat:
                 self.budget.end(turn)
             raise
         with self._lock:
-            turn.completion = Completion(*answer)
+            turn.completion, turn.number = Completion(*answer), number
             self.budget.end(turn)
             self.truncated |= turn.completion.truncated and turn.max_tokens == room
             call = self.history.record(context, turn, stops)

@@ -59,6 +59,7 @@ def episode_of(
     mask, start = np.zeros(size, bool), len(turns[0].context)
     for turn, path in zip(turns, paths, strict=True):
         mask[path[len(turn.context) :]] = True
+    ends = sorted((turn.number, int(path[-1]) - start) for turn, path in zip(turns, paths, strict=True))
     names = dict.fromkeys(name for turn in turns for name in turn.completion.columns)
     return Episode(
         prompt,
@@ -68,7 +69,7 @@ def episode_of(
         columns={name: _column(name, turns, paths, size) for name in names},
         mask=mask[start:],
         after=np.concatenate(after)[start:].astype(np.int32),
-        turn_ends=[int(path[-1]) - start for path in paths],
+        turn_ends=[end for _, end in ends],
         counts={**counts, "turns": len(turns), "tokens_apart": sum(map(len, paths))},
         **fields,
     )

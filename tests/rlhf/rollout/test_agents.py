@@ -28,6 +28,10 @@ from tests.rlhf.agents.loops import AGENTS
 HERE = Path(__file__).parent
 
 async def play(row, chat):
+    if (HERE / "turn_rewards").exists():
+        longer = [*row["prompt"], {"role": "user", "content": "w10"}]
+        await asyncio.gather(chat(longer, max_tokens=2), chat(row["prompt"], max_tokens=1))
+        return {"turn_rewards": [2, 1]}
     calls = []
 
     async def with_a_tool(messages):
@@ -156,6 +160,13 @@ def test_calls_at_once_give_the_same_episodes_however_slow_the_tools_are(job, sw
     switch_on("slow")
     (slow,) = steps(job, FakeWorkers(script, engines=1), 1)
     assert slow.rows == quick.rows and quick.metrics["agent/branches"] > 0
+
+
+def test_calls_at_once_each_get_their_own_reward(job, switch_on):
+    """Each earns its number of tokens. In the tree the call with the shorter context comes first."""
+    switch_on("turn_rewards")
+    (step,) = steps(with_rollout(job, segments=1), FakeWorkers(script), 1)
+    assert [[*compress(row["token_rewards"], row["mask"])] for row in step.rows] == [[1, 0, 2]] * 4
 
 
 def test_an_engines_new_column_reaches_a_users_loss_through_trees_segments_and_a_checkpoint(job):
