@@ -107,19 +107,13 @@ class SampledBatchSettings(BatchSettings):
     samples_per_prompt: PositiveInt = 8
     """Responses to each prompt."""
     prompts_per_update: PositiveInt | None = None
-    """Prompts in one optimizer step; by default all of the step's."""
+    """Prompts in one optimizer step; by default `batch.prompts`. More needs a callback that adds some."""
     passes: PositiveInt = 1
     """Passes over the step's samples."""
 
     @property
     def mini_batch_prompts(self) -> int:
         return self.prompts_per_update or self.prompts
-
-    @model_validator(mode="after")
-    def _update_within_step(self) -> Self:
-        if (self.prompts_per_update or 0) > self.prompts:
-            raise ValueError(f"batch.prompts_per_update is larger than batch.prompts ({self.prompts})")
-        return self
 
 
 class ValSettings(Settings):

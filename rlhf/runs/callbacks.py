@@ -61,6 +61,11 @@ class Callbacks:
         self._first_states = dict(self.states())
         if not isinstance(config, Config):
             self.refuse_rollout_hooks("only rlhf train samples")
+        elif config.batch.mini_batch_prompts > config.batch.prompts and not any(self._having("on_batch")):
+            raise UserError(
+                f"batch.prompts_per_update is larger than batch.prompts ({config.batch.prompts}), and no "
+                "callback has on_batch to add prompts"
+            )
 
     def __contains__(self, name: str | None) -> bool:
         return name in self._hooks

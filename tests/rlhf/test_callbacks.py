@@ -321,6 +321,13 @@ def test_a_replayed_episode_keeps_its_row_and_its_mask_and_is_weighted_as_stale(
     cases.assert_close(gradient, [-0.25 * math.exp(0.5), 0, -0.25 * math.exp(-0.5)])
 
 
+def test_an_update_may_have_room_for_the_prompts_that_a_callback_adds():
+    sizes = {"batch.prompts": 2, "batch.prompts_per_update": 3}
+    assert "Replay" in callbacks_of(Replay, **sizes)
+    with pytest.raises(rlhf.UserError, match=r"batch\.prompts_per_update"):
+        callbacks_of(**sizes)
+
+
 def test_batches_with_other_columns_are_not_joined():
     batch = rlhf.Batch.of([[0]], [[5]], [0])
     with pytest.raises(rlhf.UserError, match="level"):
