@@ -124,14 +124,12 @@ class Workers:
         """The present step's samples with their rewards, as `rlhf.train` would train on them."""
         step = self._present
         if not step or step.number == self._rolled_out:
-            raise UserError("call workers.rollout() once in each turn of `for step in workers.steps()`")
-        self._rolled_out, step.cursor = (
-            step.number,
-            self._first_row,
-        )  # the stream counts the rows that it uses
+            raise UserError("call workers.rollout() once for each step, inside `for step in workers.steps()`")
+        self._rolled_out = step.number
+        step.cursor = self._first_row  # the stream counts the rows that it uses
         batch = self._callbacks.on_batch(step, with_token_rewards(batch_of(self._rollouts.take(step))))
         step.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
-        self._sampling_ahead.enter_context(self._rollouts.sampling_ahead(step, batch))
+        self._sampling_ahead.enter_context(self._rollouts.sampling_ahead(step))
         return batch
 
     def prompts(self, step: int) -> list[Prompt]:

@@ -1,13 +1,20 @@
-"""The RL loop of PPO and its relatives. Its types:
+"""The RL loop of PPO and its relatives.
 
-Job         what the run is made of, and never changes: the settings, the policy, the data, the rewards
-Run         resumes, hands out the steps, and validates, logs and saves after each
-Step        the step under way: its number, its place in the data, and its metrics
-Deployment  the running workers: Megatron `trainers`, vLLM `engines`, and the sync of `weights` between them
-Group       one prompt's episodes. An episode is one sample: a response, or all the turns of an agent
-Batch       episodes as flat tensors, with named columns for each token and for each response
-Algorithm   the arithmetic: advantages and losses. It holds no state and calls no worker
-Trainers    runs a model on a batch. A role names the model: actor, critic, reference or teacher
+Every object here lives in the controller, which holds no model. The models are on the workers, which are
+reached through the `Deployment`.
+
+Job            what the run is made of: the settings, the policy's config and tokenizer, the data, the rewards
+Run            hands out the steps. It resumes before the first, resets the reference before one if that is
+               due, and validates, logs and saves after each
+Step           all that a step changes on the controller, which the `Run` then logs or saves: its metrics, its
+               place in the data, the KL scale, and the samples that it leaves to later steps
+Deployment     the running workers: Megatron `trainers`, vLLM `engines`, and the `weights` sync between them
+RolloutStream  draws prompts, has them sampled and scored, and keeps the groups that a step does not take
+Group          one prompt's episodes. An episode is one sample: a response, or all the turns of an agent
+Batch          episodes as flat tensors on the CPU, with named columns for each token and for each response
+Algorithm      the arithmetic: advantages, and the losses that the workers run. It holds no state
+Trainers       `Deployment.trainers` for one step: each call waits, and counts in the step's metrics.
+               A role names the model: actor, critic, reference or teacher
 """
 
 from collections.abc import Sequence
@@ -42,22 +49,26 @@ def train(
 
     `reward` is a function or a list of them. `data` and `val` are lists of rows, or `datasets.Dataset`s.
     """
-    config = as_begun(with_objects(config, reward, data, val, callbacks))
+    config = with_objects(config, reward, data, val, callbacks)
+    config = as_begun(config)  # a resumed run keeps the defaults that it began with
     algorithm, job = Algorithm(config), Job.of(config)
     return run_to_end(job, Callbacks(config), partial(loop, job, algorithm), trial=partial(try_rewards, job))
 
 
 def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
-    """Sample, train, and publish the new weights, for each step that the run has left."""
-    rollouts = RolloutStream(job, workers, run.callbacks.keeps)
+    """Sample, train, and publish the new weights, for each step that the run has left.
+
+    If a worker is lost, this is called again with new workers and a `Run` from the last checkpoint.
+    """
+    rollouts = RolloutStream(job, workers, run.callbacks.keeps)  # which asks each `keep_prompt`
     for step in run.steps(validate=partial(validate, job, workers)):
         groups: list[Group] = rollouts.take(step)  # sampled and scored
         batch: Batch = run.callbacks.on_batch(step, batch_of(groups))
-        with rollouts.sampling_ahead(step, batch):  # under rollout.lag, the engines begin the next step's
+        with rollouts.sampling_ahead(step):  # under rollout.lag, this samples the next step's groups
             if len(batch):  # dynamic sampling may have found nothing to learn from
                 trainers = Trainers(workers.trainers, step, job.sampling.temperature)
                 batch = learn(job, algorithm, trainers, step, batch)
-        workers.weights.publish(version=step.number)  # the engines load them before they sample again
+        workers.weights.publish(version=step.number)  # the engines get the weights when they next sample
         step.samples = sample_rows(batch, job.policy.tokenizer, job.config.run.logged_samples)
 
 
@@ -65,7 +76,8 @@ def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch:
     """Train on a step's scored batch. Returns it with the models' outputs and the advantages."""
     # The scale stays 1 unless algorithm.kl_target adapts it.
     kl_coef = algorithm.settings.kl_coef * step.kl_scale
-    for column, role, output in algorithm.needs(batch, step.number):  # such as the reference's log-probs
+    # Each is a forward pass, such as ("ref_logprobs", "reference", "logprobs").
+    for column, role, output in algorithm.needs(batch, step.number):
         batch = batch.with_per_token(**{column: trainers.forward(role, batch, output)})
     with step.timed("advantages"):
         batch = algorithm.with_advantages(batch, kl_coef, step.log)
@@ -78,4 +90,4 @@ def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch:
     step.metrics |= algorithm.metrics(batch, kl_coef, step.number)
     if kl_coef:
         step.kl_scale *= algorithm.next_kl_coef(kl_coef, batch) / kl_coef
-    return algorithm.as_trained(batch)
+    return algorithm.as_trained(batch)  # with a teacher's term, which the loss adds to the advantages

@@ -60,7 +60,7 @@ def steps(job, workers, count, progress=Progress(), during=lambda: None):  # noq
     for _ in range(count):
         workers.version, step, before = progress.step, Step(progress), len(workers.requests)
         batch = batch_of(groups := stream.take(step))
-        with stream.sampling_ahead(step, batch):
+        with stream.sampling_ahead(step):
             during()
         progress = Progress(step.number, step.cursor, carried=step.carried)
         rows, requests = sample_rows(batch, job.policy.tokenizer, 1000), workers.requests[before:]

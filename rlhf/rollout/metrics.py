@@ -10,7 +10,6 @@ from rlhf.episode import Episode, Group, episodes_of
 from rlhf.job import Job
 from rlhf.rewards.summary import reward_metrics, source_metrics
 from rlhf.rollout.batching import shared_context
-from workers.batch import Batch
 
 _ALWAYS_SHOWN = ("turns", "tool_calls", "tool_errors", "tool_timeouts", "malformed_calls", "unknown_tools")
 
@@ -41,11 +40,10 @@ def response_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def staleness_metrics(batch: Batch, step: int) -> dict[str, float]:
+def staleness_metrics(episodes: Sequence[Episode], step: int) -> dict[str, float]:
     """By how many steps the weights that sampled a token are behind those that this step begins with."""
-    versions = batch["versions"].numpy() if len(batch) else np.empty(0)
-    versions = versions[batch["sampled"].numpy()] if "sampled" in batch else versions
-    if not len(versions):
+    columns = (x.columns["versions"] if x.mask is None else x.columns["versions"][x.mask] for x in episodes)
+    if not len(versions := np.concatenate([np.empty(0, np.int32), *columns])):
         return {}
     newest = step - 1
     return {

@@ -20,7 +20,6 @@ from rlhf.rollout.scheduler import run_segment
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
 from rlhf.signals import in_background
-from workers.batch import Batch
 from workers.launch import Deployment
 
 
@@ -63,10 +62,12 @@ class RolloutStream:
             )
         if self._config.reward.normalise:
             self._normalise(kept)
+        if self._config.rollout.lag or self._config.rollout.segments > 1:
+            step.metrics |= staleness_metrics(episodes_of(kept), step.number)
         return kept
 
     @contextmanager
-    def sampling_ahead(self, step: Step, batch: Batch) -> Iterator[None]:
+    def sampling_ahead(self, step: Step) -> Iterator[None]:
         """Under `rollout.lag`, the next step's groups are sampled by the time that this block is left.
 
         That happens beside the block, or before it if the engines share the trainers' devices.
@@ -86,7 +87,7 @@ class RolloutStream:
                 fill()
             yield
         step.carried = self._backlog.snapshot()
-        step.metrics |= self._flow_metrics(step, batch)
+        step.metrics |= self._flow_metrics(step)
 
     def _next_groups(self, step: Step) -> list[Group]:
         """The `batch.prompts` oldest groups that have ended, with their rewards."""
@@ -133,8 +134,8 @@ class RolloutStream:
         for (episode, score), reward in zip(scored, rewards.tolist(), strict=True):
             episode.score = score._replace(normalised=reward)
 
-    def _flow_metrics(self, step: Step, batch: Batch) -> dict[str, float]:
-        """How busy each side was, and how old the samples are."""
+    def _flow_metrics(self, step: Step) -> dict[str, float]:
+        """How busy each side was, and how many samples wait."""
         rollout, (decode_steps, decoding_s) = self._config.rollout, self._workers.engines.usage()
         metrics = {"rollout/decode_steps": decode_steps, "perf/engines_idle_s": step.seconds - decoding_s}
         metrics["perf/trainers_idle_s"] = step.seconds - step.seconds_in("forward_", "train_")
@@ -144,5 +145,4 @@ class RolloutStream:
             carried = episodes_of(self._backlog.groups)
             metrics["rollout/carried"] = len(carried)
             metrics["rollout/unfinished"] = sum(not each.has_ended for each in carried)
-            metrics |= staleness_metrics(batch, step.number)
         return metrics
