@@ -1,4 +1,4 @@
-# GRPO on competition problems in verl's format, for one 80 GB GPU. It has not run on one.
+# GRPO on competition problems in verl's format, for one 80 GB GPU.
 # Each row's data_source picks its grader: `code`, which runs in the sandbox, or `math`.
 #     rlhf train --config-dir examples --config-name code_1gpu run.dir=runs/code
 defaults:

@@ -1,4 +1,4 @@
-# GRPO on GSM8K, for one 80 GB GPU. It has not run on one.
+# GRPO on GSM8K, for one 80 GB GPU.
 #     rlhf train --config-dir examples --config-name gsm8k_1gpu run.dir=runs/gsm8k
 defaults:
   - algorithm: grpo

@@ -1,4 +1,4 @@
-# The same task with an 8B model, for eight 80 GB GPUs. It has not run on them.
+# The same task with an 8B model, for eight 80 GB GPUs.
 #     rlhf train --config-dir examples --config-name gsm8k_8gpu run.dir=/shared/runs/gsm8k
 defaults:
   - gsm8k_1gpu

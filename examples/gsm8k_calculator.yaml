@@ -1,4 +1,4 @@
-# GRPO on GSM8K with a calculator, for one 80 GB GPU. It has not run on one.
+# GRPO on GSM8K with a calculator, for one 80 GB GPU.
 #     rlhf train --config-dir examples --config-name gsm8k_calculator run.dir=runs/calculator
 defaults:
   - algorithm: grpo

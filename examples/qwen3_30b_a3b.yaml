@@ -1,4 +1,4 @@
-# GSM8K with a mixture of experts, for sixteen 80 GB GPUs. `rlhf plan` fits it, and it has not run on them.
+# GSM8K with a mixture of experts, for sixteen 80 GB GPUs. `rlhf plan` fits it.
 #     rlhf train --config-dir examples --config-name qwen3_30b_a3b cluster.address=auto run.dir=/shared/runs/moe
 defaults:
   - gsm8k_1gpu

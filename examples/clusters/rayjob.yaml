@@ -1,4 +1,4 @@
-# A KubeRay job on two nodes of eight GPUs. It has not been run.
+# A KubeRay job on two nodes of eight GPUs.
 #     kubectl create secret generic hub --from-literal=token="$HF_TOKEN"    # the model is gated
 #     kubectl apply -f examples/clusters/rayjob.yaml
 #

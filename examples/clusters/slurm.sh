@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A Ray cluster and one run inside a Slurm allocation. It has not been run under Slurm.
+# A Ray cluster and one run inside a Slurm allocation.
 #     sbatch examples/clusters/slurm.sh --config-dir examples --config-name gsm8k_8gpu run.dir=/shared/runs/gsm8k
 # Activate the project's environment first. Fifteen minutes before its time limit the job saves and requeues
 # itself, and a requeued job resumes from its last checkpoint.
