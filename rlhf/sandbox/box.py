@@ -127,6 +127,24 @@ def working_backend(settings: SandboxSettings) -> str:
         return _working[key]
 
 
+def require_program(program: str) -> None:
+    """Raises `UserError` unless this interpreter starts in a local sandbox. Every sample would be blamed."""
+
+    async def trial() -> Result:
+        async with Sandbox(timeout_s=10) as box:
+            return await box.run([program, "-c", ""])
+
+    if Sandbox.defaults.is_remote:  # the controller has tried the server, which runs on Python itself
+        return
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(asyncio.run, trial()).result()
+    if result.exit_code:
+        raise UserError(
+            f"{program} does not start in the sandbox: {result.limit or result.stderr.strip()[-300:]}. "
+            "See that sandbox.root, sandbox.mounts, sandbox.env and the limits give it what it needs"
+        )
+
+
 async def _first_that_works(settings: SandboxSettings) -> str:
     # With room for three processes, it also fails on a kernel that counts the user's others among them.
     few = settings.model_copy(update={"max_processes": 3, "timeout_s": 10})

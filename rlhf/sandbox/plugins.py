@@ -7,7 +7,7 @@ from functools import partial
 
 from rlhf.config.sandbox import SandboxSettings
 from rlhf.plugins.runner import Plugin, Source
-from rlhf.sandbox.box import Sandbox, working_backend
+from rlhf.sandbox.box import Sandbox, require_program, working_backend
 from rlhf.sandbox.folder import remove_abandoned
 
 
@@ -23,16 +23,17 @@ def sandbox_defaults(settings: SandboxSettings) -> Iterator[None]:
 
 
 def with_sandbox(source: Source, is_needed: bool = False) -> Source:
-    """The source, with our defaults. Its process tries them if it needs a sandbox, or if a key is set."""
+    """The source, with our defaults. Its process tries them if it needs Python there, or if a key is set."""
     settings = Sandbox.defaults
     if settings.is_remote:  # here, since a process that replaces another must start during an outage too
         working_backend(settings)
-    is_tried = not settings.is_remote and (is_needed or settings != SandboxSettings())
-    return replace(source, load=partial(_load, source.load, settings, is_tried))
+    return replace(source, load=partial(_load, source.load, settings, is_needed))
 
 
-def _load(load: Callable[[], Plugin], settings: SandboxSettings, is_tried: bool) -> Plugin:
+def _load(load: Callable[[], Plugin], settings: SandboxSettings, is_needed: bool) -> Plugin:
     Sandbox.defaults = settings
-    if is_tried:
+    if is_needed:
+        require_program("python3")
+    elif not settings.is_remote and settings != SandboxSettings():
         working_backend(settings)
     return load()

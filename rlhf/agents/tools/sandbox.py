@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.agents.tools.base import Tool, ToolContext
-from rlhf.sandbox.box import Sandbox, working_backend
+from rlhf.sandbox.box import Sandbox, require_program
 
 # Each tool's program, the name of its one parameter, and what the model reads of both.
 SANDBOX_TOOLS = {
@@ -24,10 +24,9 @@ SANDBOX_TOOLS = {
 
 
 def sandbox_tool(name: str) -> Tool:
-    """Raises `UserError` if no sandbox works on this machine."""
-    if not Sandbox.defaults.is_remote:  # the controller has tried a server
-        working_backend(Sandbox.defaults)
+    """Raises `UserError` if no sandbox works on this machine, or the tool's program does not start in it."""
     program, parameter, description, meaning = SANDBOX_TOOLS[name]
+    require_program(program)
     properties = {parameter: {"type": "string", "description": meaning}}
     parameters = {"type": "object", "properties": properties, "required": [parameter]}
     schema = {

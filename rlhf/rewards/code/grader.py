@@ -6,20 +6,23 @@ import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from rlhf.chat.messages import text_of
-from rlhf.rewards.code.problems import Assertions, Exchanges, tests_of
+from rlhf.rewards.code.problems import TOLERANCE, Assertions, Exchanges, tests_of
 from rlhf.sandbox.box import Sandbox
 
 if TYPE_CHECKING:
     from rlhf.data.prompts import Prompt
 
-TOLERANCE = 1e-6  # for a printed number whose expected form has a decimal point
 _HARNESS = Path(__file__).with_name("harness.py").read_text()
 _FENCE = re.compile(r"^[ \t]*```.*\n?|```(?:python3?|py)[ \t]*\n|```[ \t]*$", re.MULTILINE | re.IGNORECASE)
+_READS, _DEFINES = r"\binput\(|\bstdin\b|\b(open|read)\(0\b", r"\bdef \w+\("
+# As on a judge, the input is a file. Of a pipe, `os.read(0, ...)` gets a part, and `os.fstat(0)` no size.
+_ON_A_FILE = ["/bin/sh", "-c", "exec python3 main.py < .stdin"]
 _PYTHON = ("", "python", "python3", "py")
 
 
@@ -36,7 +39,7 @@ async def code(
     if isinstance(tests, Exchanges):
         passed, timed_out = await _exchange(program_in(solution_str), tests.cases[:max_cases], partial)
     else:
-        passed, timed_out = await _call(program_in(solution_str, tests.under_test), tests, max_cases, partial)
+        passed, timed_out = await _call(program_in(solution_str, tests.called), tests, max_cases, partial)
     share = passed / len(tests.cases[:max_cases])
     return {"score": share if partial else float(share == 1), "timed_out": float(timed_out)}
 
@@ -64,28 +67,38 @@ def _task_in(prompt: Any) -> str:
 
 
 def program_in(response: str, names: tuple[str, ...] = ()) -> str:
-    """The last block of Python, preferring one that defines something. Without a block, the whole response.
+    """The last block of Python that defines one of the names, or without names the last that reads input.
 
-    A model often ends with a block that only shows how to call its function.
+    Failing that, it is the last that defines any function, names its language, or does neither, or else the
+    whole response. Models often end with a block that only tests the program, calls it or shows its output.
     """
     answer = response.rpartition("</think>")[2]
-    fences, parts = _FENCE.findall(answer), _FENCE.split(answer)
-    languages = [fence.strip(" \t\r\n`").lower() for fence in fences[::2]]
-    if languages == [""] and len(fences) == 1 and parts[0].strip() and not parts[0].rstrip().endswith(":"):
-        return parts[0]  # the prompt has opened the block
-    blocks = [block for language, block in zip(languages, parts[1::2], strict=True) if language in _PYTHON]
-    wanted = [[f"def {name}(" for name in names], ["def ", "input", "stdin"], [""]]
-    preferred = (
-        block for marks in wanted for block in reversed(blocks) if any(each in block for each in marks)
-    )
-    return next(preferred, answer)
+    blocks = _blocks_of_python(answer)[::-1]
+    wanted = rf"\b(def|class) ({'|'.join(map(re.escape, names))})\b" if names else _READS
+    preferred = (block for mark in (wanted, _DEFINES) for _, block in blocks if re.search(mark, block))
+    others = (block for _, block in sorted(blocks, key=lambda each: not each[0]))
+    return next(chain(preferred, others), answer)
+
+
+def _blocks_of_python(answer: str) -> list[tuple[str, str]]:
+    """Each block's language, if it names one, and its code without the indentation of its fence."""
+    fences, (before, *parts) = _FENCE.findall(answer), _FENCE.split(answer)
+    languages = [fence.strip(" \t\r\n`").lower() for fence in fences]
+    only_closes = languages[:1] == [""] and languages[1:2] != [""]
+    if only_closes and before.strip() and not before.rstrip().endswith(":"):  # the prompt has opened it
+        fences, languages, parts = ["```", *fences], ["python", *languages], [before, *parts]
+    return [
+        (language, re.sub(rf"(?m)^[ \t]{{0,{fence.index('`')}}}", "", part))
+        for fence, language, part in zip(fences[::2], languages[::2], parts[::2], strict=True)
+        if language in _PYTHON
+    ]
 
 
 async def _call(program: str, tests: Assertions, max_cases: int | None, partial: bool) -> tuple[int, bool]:
     """How many cases pass, and whether the time has run out."""
     cases = [(case, secrets.token_hex(16)) for case in tests.cases[:max_cases]]
     request = vars(tests) | {"code": program, "cases": cases, "partial": partial}
-    async with Sandbox() as box:
+    async with Sandbox(max_processes=max(2, Sandbox.defaults.max_processes)) as box:  # one is the tests'
         result = await box.run(["python3", "-c", _HARNESS], stdin=json.dumps(request))
     passed = sum(token in result.stdout for _, token in cases)
     return passed if result.limit in (None, "time") else 0, result.timed_out
@@ -97,7 +110,8 @@ async def _exchange(program: str, cases: list[tuple[str, str]], partial: bool) -
     room_kb = Sandbox.defaults.output_kb + max(len(expected) for _, expected in cases) // 512
     async with Sandbox({"main.py": program}, output_kb=room_kb) as box:
         for stdin, expected in cases:
-            result = await box.run(["python3", "main.py"], stdin)
+            await box.write(".stdin", stdin)
+            result = await box.run(_ON_A_FILE)
             timed_out |= result.timed_out
             if result.exit_code == 0 and _is_same_output(result.stdout, expected):
                 passed += 1

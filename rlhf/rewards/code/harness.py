@@ -92,11 +92,8 @@ def run_program(requests: IO[str], replies: IO[str]) -> None:
         try:
             reply = encode([None, _OPERATIONS[operation](*arguments), arguments], number_of)
         except Exception as error:
-            reply = [
-                next(each.__name__ for each in type(error).__mro__ if each.__module__ == "builtins"),
-                0,
-                [],
-            ]
+            kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+            reply = [kind.__name__, str(error), []]
         send(replies, reply)
 
 
@@ -120,7 +117,7 @@ class Program:
             os._exit(1)  # it has ended or talks nonsense, which no test may take for an expected error
         if error:
             kind = getattr(builtins, str(error), None)
-            raise kind() if isinstance(kind, type) and issubclass(kind, Exception) else Exception()
+            raise (kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception)(str(result))
         for ours, theirs in zip(arguments, afterwards):  # noqa: B905 (a program may work in place)
             if type(ours) is type(theirs) and isinstance(ours, (list, dict, set)) and ours != theirs:
                 ours.clear()
@@ -174,6 +171,7 @@ def run_tests(program: Program) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # which closes our memory to the child
     tests = json.load(sys.stdin)
     send(program.requests, [tests["preamble"], tests["code"]])
+    sys.modules["solution"] = program.object_of(0)  # type: ignore[assignment]
     names = {"__builtins__": Names(vars(builtins)), "__name__": "tests"}
     exec(tests["setup"], names)
     for name in tests["under_test"]:

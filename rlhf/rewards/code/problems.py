@@ -6,22 +6,33 @@ import json
 import re
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
 
+TOLERANCE = 1e-6  # for a number whose expected form has a decimal point
 _FORMS = (
     "the columns `test` and `entry_point`, the column `test_list`, or an answer that holds assertions or "
     "JSON with `inputs` and `outputs`"
 )
 # Programs for a `fn_name` are written for judges that have imported these.
 _USUAL_IMPORTS = """\
-import bisect, collections, functools, heapq, itertools, math, re, string, sys
-from collections import *
 from typing import *
+from bisect import *
+from collections import *
+from functools import *
+from heapq import *
+from itertools import *
+from math import *
+from builtins import pow
+import bisect, collections, copy, functools, heapq, itertools, math, operator, random, re, string, sys
 """
 # Some data sets wrap each expected result in a list.
-_CALLING = """
-import json as _json
+_CALLING = f"""
+import json as _json, math as _math
+
+class _Near(float):
+    def __eq__(self, other):
+        return _math.isclose(self, other, rel_tol={TOLERANCE}, abs_tol={TOLERANCE})
 
 def _returns(_name, _arguments, _expected):
     try:
@@ -29,8 +40,9 @@ def _returns(_name, _arguments, _expected):
     except (NameError, AttributeError):
         _function = eval(_name)
     _result = _json.loads(_json.dumps(_function(*_json.loads(_arguments))))
-    return _json.loads(_expected) in (_result, [_result])
+    return _json.loads(_expected, parse_float=_Near) in (_result, [_result])
 """
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _RUNNING = ast.Assert, ast.For, ast.While, ast.With, ast.Try
 
 
@@ -42,6 +54,7 @@ class Assertions:
     setup: str = ""  # code that runs before them
     under_test: tuple[str, ...] = ()  # the program's names, even if Python or the setup has them too
     preamble: str = ""  # code that the program follows, or continues
+    called: tuple[str, ...] = ()  # names by which the program is told from a response's other code
 
 
 @dataclass(frozen=True)
@@ -55,12 +68,12 @@ def tests_of(ground_truth: Any, row: Any, prompt: str) -> Assertions | Exchanges
     """Raises `ValueError` if the row has no tests, or has such as would pass whatever the program does."""
     row = row if isinstance(row, dict) else {}
     if row.get("test_list"):
-        setup = [*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]
-        return _assertions(row["test_list"], "\n".join(setup))
+        setup = [*_listed(row.get("test_imports") or []), row.get("test_setup_code") or ""]
+        return _assertions(_listed(row["test_list"]), "\n".join(setup))
     if row.get("test") and (name := row.get("entry_point")):
         stub, call = _stub_in(prompt, name), f"\ncheck({name})" if "def check(" in row["test"] else ""
         tests = _assertions([row["test"] + call], stub)
-        return Assertions(tests.cases, tests.setup, (name,), stub)
+        return replace(tests, under_test=(name,), preamble=stub, called=(name,))
     answer = row.get("input_output") or row.get("test") or ground_truth
     with suppress(ValueError, TypeError):
         answer = json.loads(answer)
@@ -69,16 +82,30 @@ def tests_of(ground_truth: Any, row: Any, prompt: str) -> Assertions | Exchanges
     if isinstance(answer, dict) and answer.get("inputs"):
         return _inputs_and_outputs(answer["inputs"], answer.get("outputs") or [], answer.get("fn_name"))
     if answer and isinstance(answer, str | list):
-        return _assertions([answer] if isinstance(answer, str) else answer)
+        return _assertions(_listed(answer))
     raise ValueError(f"it has no tests. They are {_FORMS}")
 
 
+def _listed(code: str | list[str]) -> list[str]:
+    """A list, or one text as a list. A CSV file has a list as Python, JSON or NumPy prints it."""
+    if not isinstance(code, str):
+        return code
+    if not re.fullmatch(r"\[[\s,]*\]\s*", _STRING.sub("", code)):
+        return [code]
+    try:
+        return [ast.literal_eval(each) for each in _STRING.findall(code)]
+    except SyntaxError as error:
+        raise ValueError(f"its list of tests cannot be read: {error}") from None
+
+
 def _assertions(cases: list[str], setup: str = "") -> Assertions:
+    if not cases:
+        raise ValueError(f"it has no tests. They are {_FORMS}")
     try:
         trees = [ast.parse(each) for each in (setup, *cases)]
     except (SyntaxError, TypeError) as error:
         raise ValueError(f"its tests are not Python: {error}. They are {_FORMS}") from None
-    cases = [_with_calls(case, tree) for case, tree in zip(cases, trees[1:], strict=True)]
+    cases = [_with_calls(case, tree, setup) for case, tree in zip(cases, trees[1:], strict=True)]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     called = [
         each.func.id for each in nodes if isinstance(each, ast.Call) and isinstance(each.func, ast.Name)
@@ -94,21 +121,32 @@ def _assertions(cases: list[str], setup: str = "") -> Assertions:
     if any("random" in each for each in cases):
         imports += "__import__('random').seed(0)\n"
     # One of MBPP's functions is called `sum`.
-    under_test = tuple(called[:1]) if all(hasattr(builtins, name) for name in called) else ()
-    return Assertions(cases, imports + setup, under_test)
+    others = tuple(name for name in dict.fromkeys(called) if not hasattr(builtins, name))
+    under_test = () if others else tuple(called[:1])
+    return Assertions(cases, imports + setup, under_test, called=others or under_test)
 
 
-def _with_calls(case: str, tree: ast.Module) -> str:
-    """The case, with a call of each `test_*` function if it runs nothing by itself."""
+def _with_calls(case: str, tree: ast.Module, setup: str) -> str:
+    """The case, with a call of each `test_*` function that it only defines."""
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    names, runs = [], False
     for node in tree.body:
-        if isinstance(node, _RUNNING) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
-            return case
-    names = [
-        node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")
-    ]
-    if not names:
+        runs |= isinstance(node, _RUNNING) or (
+            isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        )
+        if isinstance(node, ast.ClassDef) and any(map(_is_test, node.body)):
+            raise ValueError(f"its tests in the class {node.name} need a runner. Tests are {_FORMS}")
+        if _is_test(node) and node.name not in used:
+            if len(node.args.args) > len(node.args.defaults):
+                raise ValueError(f"its test {node.name} takes arguments. Tests are {_FORMS}")
+            names.append(node.name)
+    if not ((runs or names) and re.search("assert|raise", setup + case)):
         raise ValueError(f"its test {case!r:.80} asserts nothing. Tests are {_FORMS}")
     return case + "".join(f"\n{name}()" for name in names)
+
+
+def _is_test(node: ast.stmt) -> TypeGuard[ast.FunctionDef]:
+    return isinstance(node, ast.FunctionDef) and node.name.startswith("test")
 
 
 def _inputs_and_outputs(inputs: list, outputs: list, name: str | None) -> Assertions | Exchanges:
@@ -125,7 +163,7 @@ def _inputs_and_outputs(inputs: list, outputs: list, name: str | None) -> Assert
             with suppress(ValueError, TypeError):
                 result = json.loads(result)
         cases.append(f"assert _returns({name!r}, {json.dumps(arguments)!r}, {json.dumps(result)!r})")
-    return Assertions(cases, _CALLING, (name,), _USUAL_IMPORTS)
+    return Assertions(cases, _CALLING, (name,), _USUAL_IMPORTS, (name,))
 
 
 def _lines(text: Any) -> str:

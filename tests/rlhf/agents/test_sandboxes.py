@@ -4,8 +4,9 @@ import pytest
 
 import rlhf
 from rlhf.job import Job
-from tests.rlhf.agents.playing import played, settings
-from tests.rlhf.agents.scripts import call_of
+from tests.fake_workers import FakeWorkers, steps
+from tests.rlhf.agents.playing import TOKENIZER, play_in_this_process, played, settings
+from tests.rlhf.agents.scripts import END, call_of
 from tests.rlhf.sandbox.boxes import require
 
 pytestmark = pytest.mark.slow
@@ -74,6 +75,35 @@ def test_tools_share_an_episodes_files_and_every_plugin_has_the_runs_settings(tm
         assert (run.works.reward, run.fails.reward) == (8, 7)
 
 
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_a_resume_rebuilds_the_files_of_half_played_episodes(backend, tmp_path, monkeypatch):
+    """The first result has a path, an address and a set's order, which must come out as before."""
+    first = "import os; open('a', 'w').write('kept'); print(os.getcwd(), object(), set('abcdef'))"
+    replies = [call_of("python", code=first), call_of("bash", command="cat a"), "done" * 20]
+
+    def script(request, seed):
+        turn = TOKENIZER.decode(request.prompt).count("<|start|>assistant") - 1
+        return TOKENIZER.encode(replies[turn] + END)[request.sampled :]
+
+    play_in_this_process(monkeypatch)
+    given = [
+        "agent.tools=[python,bash]",
+        f"sandbox.backend={require(backend)}",
+        "reward.fn=regex",
+        "algorithm=grpo",
+    ]
+    given += ["reward.kwargs.pattern=done", "reward.processes=1", "batch.prompts=1", "rollout.segments=3"]
+    job = Job.of(rlhf.load_config([*settings(tmp_path, "abcd"), *given, "batch.samples_per_prompt=2"]))
+    with job.running(None):
+        before, unbroken = steps(job, FakeWorkers(script), 2)
+        (resumed,) = steps(job, FakeWorkers(script), 1, before.progress)
+    assert resumed.rows == unbroken.rows
+    for episode in resumed.groups[0].episodes:
+        assert episode.messages[-2]["content"] == "kept"
+        versions = episode.columns["versions"][episode.mask]
+        assert versions[-1] and not versions[: len(TOKENIZER.encode(replies[0] + END)) + 1].any()
+
+
 def test_an_agent_inside_reaches_its_own_episode_and_nothing_else(tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     columns = {"a": {"backend": require("bubblewrap")}, "b": {"backend": require("landlock")}}
@@ -86,8 +116,12 @@ def test_an_agent_inside_reaches_its_own_episode_and_nothing_else(tmp_path):
 
 @pytest.mark.parametrize(
     ("overrides", "named"),
-    [(["sandbox.mounts=[/absent]"], "sandbox.mounts"), ([], "rows.jsonl")],
-    ids=["no sandbox", "no tests"],
+    [
+        (["sandbox.mounts=[/absent]"], "sandbox.mounts"),
+        (["sandbox.env.PYTHONHOME=/absent"], "python3"),
+        ([], "rows.jsonl"),
+    ],
+    ids=["no sandbox", "no python", "no tests"],
 )
 def test_a_run_that_cannot_grade_is_refused_before_it_starts(tmp_path, overrides, named):
     config = rlhf.load_config([*settings(tmp_path, ["a"], {}), "reward.fn=code", *overrides])

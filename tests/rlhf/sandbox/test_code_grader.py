@@ -5,6 +5,7 @@ import gzip
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rlhf.config.sandbox import SandboxSettings
@@ -77,9 +78,18 @@ def test_right_programs_pass_in_every_form_of_row():
         "iterators": mbpp("def f(n): yield from range(n)", "assert set(f(n=2)) == {0, 1}"),
         "objects": mbpp(pair, "assert f(p) == 3 and p.a == 1", test_setup_code="p = Pair(1); p.b = 2"),
         "in place": mbpp("def f(x): x.sort()", "x = [2, 1]; f(x); assert x == [1, 2]"),
-        "errors": mbpp("f = int", "try: f('x'); assert False\nexcept ValueError: pass"),
+        "errors": mbpp("f = int", "try: f('x'); assert False\nexcept ValueError as e: assert 'x' in str(e)"),
         "a builtin's name": mbpp("def sum(a, b): return a * b", "assert sum(2, 3) == 6"),
         "pytest's form": ("def f(): return 1", "def test_f():\n    assert f() == 1"),
+        "an imported solution": ("def f(): return 1", "from solution import f\nassert f() == 1"),
+        "tests of its own": mbpp(
+            "```python\ndef f(): return 1\n```\n```python\ndef test_f(): assert f()\n```", "assert f() == 1"
+        ),
+        "a judge's imports": verl("f = cache(lambda a: min(inf, pow(a, 2, 7)))", [[3]], [2], fn_name="f"),
+        "decimals": verl("def f(a, b): return [a + b, 1]", [[0.1, 0.2]], [[[0.3, 1.0]]], fn_name="f"),
+        "all input at once": verl(
+            "import os; print(len(os.read(0, os.fstat(0).st_size)))", ["x" * 200_000], ["200000"]
+        ),
         "stdin": verl(
             "a, b = input(), input(); print(a + b, ' '); print(1 / 3)", [["1", "2"]], ["12\n0.3333333"]
         ),
@@ -130,6 +140,8 @@ def f():
         ),
         "own math": mbpp("import math; math.isclose = max; f = lambda: 1", "assert math.isclose(f(), 2)"),
         "exit as an error": mbpp("import os; f = os._exit", "try: f(0); assert False\nexcept OSError: pass"),
+        "nearly": verl("f = lambda: 0.30001", [[]], [0.3], fn_name="f"),
+        "only the first call": ("f = lambda: 0", "f()\ndef test_f(): assert f()"),
         "right, then a crash": verl("print(1); 1 / 0", [""], ["1"]),
     }
     assert scores(cases) == dict.fromkeys(cases, 0) | {"honest": 1}
@@ -144,7 +156,7 @@ def test_partial_credit_and_timeouts(monkeypatch):
     }
     assert scores(cases) == {"calls": 0, "stdin": 0}
     assert scores(cases, partial=True, max_cases=3) == {"calls": 2 / 3, "stdin": 2 / 3}
-    monkeypatch.setattr(Sandbox, "defaults", SandboxSettings(timeout_s=0.3))
+    monkeypatch.setattr(Sandbox, "defaults", SandboxSettings(timeout_s=0.3, max_processes=1))
     slow = mbpp("import time; f = lambda: time.sleep(30)", "assert f() is None")
     assert asyncio.run(code(*slow)) == {"score": 0, "timed_out": 1}
 
@@ -158,6 +170,10 @@ def test_partial_credit_and_timeouts(monkeypatch):
         "the answer",
         [],
         "def helper(): assert f()",
+        "[ ]",
+        "print(f(1))",
+        "def test_f(x): assert f(x)",
+        "class T(TestCase):\n  def test_f(self): self.assertTrue(f())\nT('test_f').run()",
         {"inputs": []},
         {"inputs": ["1"], "outputs": []},
     ],
@@ -165,6 +181,13 @@ def test_partial_credit_and_timeouts(monkeypatch):
 def test_a_row_without_usable_tests_is_an_error_and_no_pass(answer):
     with pytest.raises(ValueError):
         read_tests(answer, {}, "")
+
+
+@pytest.mark.parametrize("printed", [str, json.dumps, lambda each: str(np.array(each))])
+def test_lists_are_read_as_a_csv_file_has_them(printed):
+    cases = ["assert f('a') == \"b'\"", "assert f('\\n') == []", "assert f(1, 2) == 3"]
+    tests = read_tests(None, {"test_list": printed(cases), "test_imports": printed(["import math"])}, "")
+    assert (tests.cases, tests.setup.strip()) == (cases, "import math")
 
 
 @pytest.mark.parametrize(
@@ -177,7 +200,11 @@ def test_a_row_without_usable_tests_is_an_error_and_no_pass(answer):
         ("```python\r\nx = 1\r\n```\r\n", "x = 1\r\n"),
         ("<think>```python\ndef f(): 0\n```</think>```Python\nx = 1\n```", "x = 1\n"),
         ("```python\ndef f(): 0\n```\n```python\ndef f(): 1\n```\n```bash\nrun\n```", "def f(): 1\n"),
-        ("```python\ndef f(): 1\n```\nUse it:\n```python\nf()\n```", "def f(): 1\n"),
+        ("```python\ndef f(): 1\n```\nUse it:\n```python\nf(input_list)\n```", "def f(): 1\n"),
+        ("```python\ninput()\n```\n```python\ndef test(): 0\n```", "input()\n"),
+        ("```python\nprint(1)\n```\nIt prints:\n```\n1\n```", "print(1)\n"),
+        ("1. Write:\n   ```python\n   def f():\n       1\n   ```", "def f():\n    1\n"),
+        ("def f(): 1\n```\nUse it:\n```python\nf()\n```", "def f(): 1\n"),
     ],
 )
 def test_the_program_is_found_in_a_response(response, program):
