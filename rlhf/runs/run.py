@@ -91,7 +91,7 @@ class Run:
             except (WorkerError, OSError) as error:
                 console.warn(f"the steps after step {self._saver.saved_step} could not be saved: {error}")
             raise
-        self._saver.save(self._workers, self._progress)
+        self._saver.save(self._workers, self._progress, is_finished=True)
 
     def _save_what_is_done(self) -> None:
         """An update cannot be undone, so saving the finished steps may mean saving a part of the next."""

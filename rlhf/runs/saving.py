@@ -57,7 +57,7 @@ class Saver:
                 f"run.dir: {folder.home} has a finished model and no checkpoint, so a new run would "
                 "replace it. Choose another run.dir"
             )
-        self._resume_from = None  # until this folder has a checkpoint of its own
+        self._resume_from: Checkpoint | None = None  # until this folder has a checkpoint of its own
         if settings.resume_from and newest is None:
             newest = self._resume_from = checkpoints.find(settings.resume_from, "run.resume_from")
             identity.require_same(newest.identity, settings.allow_changes)
@@ -147,10 +147,13 @@ class Saver:
             self.wait()
             self._begin(workers, progress)
 
-    def save(self, workers: Deployment, progress: Progress) -> None:
-        """Returns once this step's checkpoint is whole."""
+    def save(self, workers: Deployment, progress: Progress, is_finished: bool = False) -> None:
+        """Returns once this step's checkpoint is whole.
+
+        A run that `is_finished` needs one in its own folder, even if it has taken no step beyond another's.
+        """
         self.wait()
-        while self.saved_step != progress.step:
+        while self.saved_step != progress.step or (is_finished and self._resume_from):
             time.sleep(_RETRY_S if self._failing_since else 0)
             self._begin(workers, progress)
             self.wait()
@@ -186,7 +189,7 @@ class Saver:
 
     def _rotate(self, step: int) -> None:
         """Older checkpoints go only once the new one is whole."""
-        self.saved_step = step
+        self.saved_step, self._resume_from = step, None
         kept = checkpoints.saved_in(self.folder.checkpoints)[-self.folder.settings.keep :]
         for path in files.by_step(self.folder.checkpoints).values():
             if path not in kept:

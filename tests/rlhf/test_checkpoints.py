@@ -53,6 +53,7 @@ def test_going_back_continues_as_the_unbroken_run_and_changes_nothing(cluster, s
         return {path: path.read_bytes() for path in results}
 
     before, back = contents(), ["train", "--resume", f"{saved}/checkpoints/step_2", "--trust"]
+    cluster.run(*back, f"run.dir={tmp_path}", "run.steps=2")  # it has no step to take, and can be extended
     assert "Resuming after step 2" in cluster.run(*back, f"run.dir={tmp_path}", "run.steps=3")
     assert_same_steps(tmp_path, unbroken, 3)
     assert_same_weights(tmp_path / "model", unbroken / "exports/step_3")
