@@ -73,6 +73,8 @@ def program_in(response: str, names: tuple[str, ...] = ()) -> str:
     whole response. Models often end with a block that only tests the program, calls it or shows its output.
     """
     answer = response.rpartition("</think>")[2]
+    if answer.lstrip().startswith("<think>"):  # never closed, so its code is a draft
+        return ""
     blocks = _blocks_of_python(answer)[::-1]
     wanted = rf"\b(def|class) ({'|'.join(map(re.escape, names))})\b" if names else _READS
     preferred = (block for mark in (wanted, _DEFINES) for _, block in blocks if re.search(mark, block))

@@ -56,7 +56,7 @@ class BuiltIn(Verl):
         if episode.messages is not None:  # a tool's result must not pass for the answer
             replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
             answer, before = episode.last_reply, episode.messages[: max(replies, default=None)]
-        elif self.name == "math" and episode.prompt.text.rstrip().endswith("<think>"):
+        elif self.name in ("math", "code") and episode.prompt.text.rstrip().endswith("<think>"):
             answer = f"<think>{answer}"  # the template wrote it. If it is never closed, all is reasoning
         return super().arguments(episode, context) | {"solution_str": answer, "prompt": before}
 

@@ -198,6 +198,7 @@ def test_lists_are_read_as_a_csv_file_has_them(printed):
         ("Here:\n```\nx = 1", "x = 1"),
         ("Here: ```python\nx = 1```", "x = 1"),
         ("```python\r\nx = 1\r\n```\r\n", "x = 1\r\n"),
+        ("<think>```python\ndef f(): 0\n```", ""),
         ("<think>```python\ndef f(): 0\n```</think>```Python\nx = 1\n```", "x = 1\n"),
         ("```python\ndef f(): 0\n```\n```python\ndef f(): 1\n```\n```bash\nrun\n```", "def f(): 1\n"),
         ("```python\ndef f(): 1\n```\nUse it:\n```python\nf(input_list)\n```", "def f(): 1\n"),
