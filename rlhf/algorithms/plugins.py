@@ -62,9 +62,7 @@ def load_estimator(spec: str, user: dict[str, Any]) -> Estimator:
                 .all()
             ):
                 raise UserError(f"{plugin.label} returned {what} that are NaN or infinite.")
-            return (
-                value.detach().clone()
-            )  # it may be a batch's column, and whitening works in place
+            return value.detach().clone()  # it may be a batch's column, and whitening works in place
 
         result = plugin(batch, settings, columns=plugin.data_columns(batch), log=log_mean)
         if settings.needs_critic != (isinstance(result, tuple) and len(result) == 2):
