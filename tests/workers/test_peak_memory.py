@@ -1,5 +1,6 @@
 """The peak memory of a CPU worker: that of attention over long sequences, and the one that is logged."""
 
+import ctypes
 import resource
 
 import psutil
@@ -12,6 +13,7 @@ from workers.colocation import Colocation
 pytestmark = pytest.mark.slow
 
 MIB, TOKENS = 2**20, 20_000
+M_MMAP_THRESHOLD = -3
 
 
 def attention_peak(prompt, responses, window, heads=2, kv_heads=1, head_dim=16):
@@ -27,6 +29,16 @@ def attention_peak(prompt, responses, window, heads=2, kv_heads=1, head_dim=16):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
 
 
+def peak_of_live_tensors(prompt, responses, window):
+    """Without the libraries' code, which a first pass maps, and without freed blocks that glibc keeps.
+
+    How many of those it keeps depends on the heap of the server that this rank was forked from.
+    """
+    assert ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 * 1024)
+    attention_peak(300, [2, 2, 2, 300], window and 100)
+    return attention_peak(prompt, responses, window)
+
+
 @pytest.mark.parametrize(
     ("prompt", "responses", "window"),
     [
@@ -38,7 +50,7 @@ def attention_peak(prompt, responses, window, heads=2, kv_heads=1, head_dim=16):
     ids=["causal", "shared-prompt", "window", "many-responses"],
 )
 def test_attention_holds_nothing_for_each_pair_of_tokens(prompt, responses, window):
-    (peak,) = on_ranks(1, {}, attention_peak, prompt, responses, window)
+    (peak,) = on_ranks(1, {}, peak_of_live_tensors, prompt, responses, window)
     # The smallest mask of these, one byte for each of a response's queries and keys, would take 190 MiB.
     assert 0 < peak < 96 * MIB
 
