@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from models.images import ImageSpans
 from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
 from workers.completion import NO_IDS, Completion
@@ -30,6 +31,7 @@ class Turn:
     spent: int = 0  # how much of `rollout.max_response_tokens` its episode has used before it samples
     known_tokens: int = 0  # for so many tokens of the context, an earlier turn has the engine's columns
     number: int = 0  # in the agent's process: how many calls the agent had begun before this one
+    images: ImageSpans = ()  # in the context
 
     @property
     def sampled(self) -> np.ndarray:
@@ -84,6 +86,7 @@ class Episode:
     after: np.ndarray | None = None
     turn_ends: Sequence[int] = ()  # of an agent: where in `ids` each turn ends, in the order of its calls
     truncated: bool = False
+    images: ImageSpans = ()  # in `context` and `ids`, counted over both as `after` is
 
     # What an agent's episode has besides.
     messages: list[dict[str, Any]] | None = None
@@ -117,7 +120,7 @@ class Episode:
     def end_with(self, turn: Turn) -> None:
         """Become the single response that this turn is."""
         self.ids, self.columns, self.truncated = turn.completion
-        self.context, self.turns, self.has_ended = turn.context, [], True
+        self.context, self.images, self.turns, self.has_ended = turn.context, turn.images, [], True
 
     @property
     def response_ids(self) -> np.ndarray:

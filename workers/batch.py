@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from models.errors import UserError
+from models.images import Image, ImageSpans, distinct_images, identities, spans_within, with_records
 from workers.prefixes import common_length
 
 type Ids = Sequence[int] | np.ndarray
@@ -37,6 +38,9 @@ class Batch:
     With the per-token column `after`, responses are trees, and `mask` marks the tokens that need outputs.
     `after` is the index, counted over prompt and response, of the token that each one follows, or -1.
     `routes`, for prompts' and responses' tokens alike, has the sampler's experts in each layer.
+
+    An image's span counts from the start of its own prompt or response. It lies whole in one of the two,
+    and in a tree on one unbranched run.
     """
 
     prompt_ids: Tensor  # (prompt tokens,)
@@ -51,18 +55,33 @@ class Batch:
     # What else the controller knows of each response, or None for one that it has not sampled. It is empty
     # if there is nothing. It follows `select` and `concatenate`, and is never pickled or sent to a worker.
     episodes: tuple[Any, ...] = field(default=(), repr=False)
+    # The spans of each prompt, and of each response. Both are empty if the batch has no image.
+    prompt_images: tuple[ImageSpans, ...] = ()
+    response_images: tuple[ImageSpans, ...] = ()
 
     @staticmethod
     def of(prompts: Sequence[Ids], responses: Sequence[Ids], group: Ids, unit: int = 1) -> "Batch":
         return Batch(*_flatten(prompts), *_flatten(responses), torch.as_tensor(group).long(), unit=unit)
 
     @staticmethod
-    def sharing_prefixes(groups: Sequence[Sequence[list[int]]], unit: int = 1) -> "Batch":
-        """Whole sequences, with the start that each group has in common as its prompt."""
-        prompts = [group[0][: common_length([ids[:-1] for ids in group])] for group in groups]
-        rows = [(index, ids) for index, group in enumerate(groups) for ids in group]
-        responses = [ids[len(prompts[index]) :] for index, ids in rows]
-        return Batch.of(prompts, responses, [index for index, _ in rows], unit)
+    def sharing_prefixes(
+        groups: Sequence[Sequence[list[int]]], unit: int = 1, images: Sequence[Sequence[ImageSpans]] = ()
+    ) -> "Batch":
+        """Whole sequences, with the start that each group has in common as its prompt.
+
+        `images` has each sequence's spans, nested as `groups` is.
+        """
+        prompts, responses, indices, prompt_images, response_images = [], [], [], [], []
+        for index, group in enumerate(groups):
+            rows = list(zip(group, images[index] if images else [()] * len(group), strict=True))
+            cut = common_length([(identities(ids, own).tolist() if own else ids)[:-1] for ids, own in rows])
+            cut = next((x.start for x in rows[0][1] if x.start < cut < x.stop), cut)  # one that ends a row
+            prompts.append(group[0][:cut])
+            prompt_images.append(spans_within(rows[0][1], 0, cut))
+            responses += [ids[cut:] for ids in group]
+            response_images += [spans_within(own, cut) for _, own in rows]
+            indices += [index] * len(group)
+        return Batch.of(prompts, responses, indices, unit).with_images(prompt_images, response_images)
 
     @staticmethod
     def concatenate(batches: Sequence["Batch"]) -> "Batch":
@@ -91,6 +110,9 @@ class Batch:
             first.unit,
             joined([batch.per_prompt_token for batch in batches]),
             tuple(each for batch in batches for each in batch.episodes or [None] * len(batch)),
+        ).with_images(
+            [own for batch in batches for own in batch.prompt_images or [()] * len(batch.prompt_lengths)],
+            [own for batch in batches for own in batch.response_images or [()] * len(batch)],
         )
 
     def __len__(self) -> int:
@@ -108,8 +130,25 @@ class Batch:
     def with_per_response(self, **columns: Tensor) -> "Batch":
         return replace(self, per_response=self.per_response | _checked(columns, len(self)))
 
+    def with_images(self, prompts: Sequence[ImageSpans], responses: Sequence[ImageSpans] = ()) -> "Batch":
+        """The batch with these spans for each prompt and, if any has some, for each response."""
+        if not (images := distinct_images([*prompts, *responses])):
+            return replace(self, prompt_images=(), response_images=()) if self.prompt_images else self
+        if len(prompts) != len(self.prompt_lengths) or len(responses) not in (0, len(self)):
+            raise ValueError("a batch needs one tuple of spans for each prompt, and for each response")
+        return replace(
+            self,
+            prompt_images=tuple(with_records(own, images) for own in prompts),
+            response_images=tuple(with_records(own, images) for own in responses or [()] * len(self)),
+        )
+
+    @property
+    def images(self) -> dict[str, Image]:
+        """Each of its images once, by hash."""
+        return distinct_images([*self.prompt_images, *self.response_images])
+
     def bare(self) -> "Batch":
-        """The token ids, with no columns but those that describe trees and routes."""
+        """The token ids and images, with no columns but those that describe trees and routes."""
         names = ("routes", "after", "mask") if "after" in self else ("routes",)
         return replace(self, per_token={name: self[name] for name in names if name in self}, per_response={})
 
@@ -164,6 +203,9 @@ class Batch:
             self.unit,
             {name: take_prompts(column) for name, column in self.per_prompt_token.items()},
             self.episodes and tuple(self.episodes[row] for row in rows.tolist()),
+        ).with_images(
+            self.prompt_images and [self.prompt_images[at] for at in prompts.tolist()],
+            self.response_images and [self.response_images[row] for row in rows.tolist()],
         )
 
     def to(self, device: torch.device) -> "Batch":
@@ -174,7 +216,7 @@ class Batch:
         return _from_arrays, tuple(_convert(self._fields(), Tensor.numpy))
 
     def _fields(self) -> list[Any]:
-        return [getattr(self, name) for name in self.__dataclass_fields__ if name != "episodes"]
+        return [() if name == "episodes" else getattr(self, name) for name in self.__dataclass_fields__]
 
 
 def _from_arrays(*fields: Any) -> Batch:
@@ -186,7 +228,7 @@ def _convert(fields: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
     def converted(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: convert(column) for name, column in value.items()}
-        return value if isinstance(value, int) else convert(value)
+        return value if isinstance(value, int | tuple) else convert(value)
 
     return list(map(converted, fields))
 

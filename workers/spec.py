@@ -10,6 +10,7 @@ from models.files import hub
 from models.files.adapters import Adapter
 from models.files.source import locate
 from models.files.storage import is_url
+from models.images import ImageSpans
 from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class Request:
     sampling: Sampling
     sampled: int = 0  # so many tokens at the prompt's end are the response's earlier segments
     known_tokens: int = 0  # for so many tokens at the prompt's start, no column has an entry
+    images: ImageSpans = ()  # in the prompt, whose ids are expanded already
 
 
 @dataclass(frozen=True)
