@@ -20,6 +20,8 @@ from models.files.storage import is_inside
 VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
 ROUTER_BIAS = "e_score_correction_bias"
 SINGLE_FILE, WEIGHT_FILES = "model.safetensors", "model*.safetensors"
+# By how a name ends. Rounding a router's bias, or its table of experts by token, would change its choices.
+_OWN_DTYPES = {ROUTER_BIAS: torch.float32, "expert_bias": torch.float32, "tid2eid": torch.int64}
 _EXPERT = re.compile(r"\.experts\.\d")
 _PROBES, _PROBE_BYTES = 256, 4096
 _INDEX = "model.safetensors.index.json"
@@ -30,8 +32,8 @@ def is_expert(name: str) -> bool:
 
 
 def dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
-    """A tensor's type in a model of this `dtype`. Rounding a router's bias would change its choices."""
-    return torch.float32 if name.endswith(ROUTER_BIAS) else dtype
+    """A tensor's type in a model of this `dtype`."""
+    return _OWN_DTYPES.get(name.rpartition(".")[2], dtype)
 
 
 def indexed_files(folder: Path) -> list[str]:

@@ -9,13 +9,14 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from models.files.weights import ROUTER_BIAS, is_expert
+from models.files.weights import dtype_of, is_expert
 from models.parallel.buckets import names_by_bucket
 from models.parallel.regions import layer_of
 from models.parallel.shards import Piece, pieces_of
 from models.parallel.stage import Stage
 
 type Keep = Callable[[str], bool]  # by a tensor's name
+type _Shapes = dict[str, tuple[int, ...]]
 
 
 class _Kind(NamedTuple):
@@ -23,7 +24,6 @@ class _Kind(NamedTuple):
 
     keep: Keep
     group: Any  # in which each of their elements has one owner
-    dtype: torch.dtype
 
 
 def whole_names(stages: Sequence[Stage], keep: Keep) -> list[str]:
@@ -39,8 +39,14 @@ def whole_tensors(
     Weights come with their LoRA merged in. The only extra memory is one merged piece, and one buffer of
     `bucket_bytes`, or of the largest tensor if that is more.
     """
+    device = next(stages[0].parameters()).device
     for kind in _kinds(stages[0], keep):
-        yield from _buckets(stages, bucket_bytes, kind)
+        owned = _owned_pieces(stages, kind.keep)
+        by_dtype: dict[torch.dtype, _Shapes] = defaultdict(dict)
+        for name, shape in _whole_shapes(stages, kind).items():
+            by_dtype[dtype_of(name, stages[0].config.params_dtype)][name] = shape
+        for dtype, shapes in by_dtype.items():
+            yield from _buckets(shapes, owned, dtype, device, kind.group, bucket_bytes)
 
 
 class HeldExperts(NamedTuple):
@@ -57,18 +63,17 @@ def held_experts(stages: Sequence[Stage], keep: Keep) -> HeldExperts:
 
 
 def _kinds(stage: Stage, keep: Keep) -> list[_Kind]:
-    replica, dtype = parallel_state.get_model_parallel_group(), stage.config.params_dtype
+    replica = parallel_state.get_model_parallel_group()
     if not stage.has_experts:
-        return [_Kind(keep, replica, dtype)]
+        return [_Kind(keep, replica)]
     holders = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
     return [
-        _Kind(lambda name: keep(name) and not is_expert(name) and ROUTER_BIAS not in name, replica, dtype),
-        _Kind(lambda name: keep(name) and ROUTER_BIAS in name, replica, torch.float32),
-        _Kind(lambda name: keep(name) and is_expert(name), holders, dtype),
+        _Kind(lambda name: keep(name) and not is_expert(name), replica),
+        _Kind(lambda name: keep(name) and is_expert(name), holders),
     ]
 
 
-def _shapes_by_rank(stages: Sequence[Stage], kind: _Kind) -> list[dict[str, tuple[int, ...]]]:
+def _shapes_by_rank(stages: Sequence[Stage], kind: _Kind) -> list[_Shapes]:
     pieces = (piece for stage in stages for each in stage.parameters() for piece in pieces_of(each))
     own = {piece.name: piece.shape for piece in pieces if kind.keep(piece.name)}
     shapes_by_rank = [own] * kind.group.size()
@@ -77,25 +82,26 @@ def _shapes_by_rank(stages: Sequence[Stage], kind: _Kind) -> list[dict[str, tupl
     return shapes_by_rank
 
 
-def _whole_shapes(stages: Sequence[Stage], kind: _Kind) -> dict[str, tuple[int, ...]]:
+def _whole_shapes(stages: Sequence[Stage], kind: _Kind) -> _Shapes:
     """Experts go layer by layer: to quantise one, an engine holds on to its tensors until it is whole."""
     shapes = {name: shape for own in _shapes_by_rank(stages, kind) for name, shape in own.items()}
     return dict(sorted(shapes.items(), key=lambda item: layer_of(item[0]) if is_expert(item[0]) else 0))
 
 
-def _buckets(stages: Sequence[Stage], bucket_bytes: int, kind: _Kind) -> Iterator[dict[str, Tensor]]:
-    keep, group, dtype = kind
-    if not (shapes := _whole_shapes(stages, kind)):
-        return
-    owned = _owned_pieces(stages, keep)
-    held_whole = all(len(pieces) == 1 and not pieces[0].merge_lora for pieces in owned.values())
-    if group.size() == 1 and held_whole:
-        yield {name: pieces[0].weights for name, pieces in owned.items()}
+def _buckets(
+    shapes: _Shapes,
+    owned: dict[str, list["_OwnedPiece"]],
+    dtype: torch.dtype,
+    device: torch.device,
+    group: Any,
+    bucket_bytes: int,
+) -> Iterator[dict[str, Tensor]]:
+    if group.size() == 1 and all(len(owned[name]) == 1 and not owned[name][0].merge_lora for name in shapes):
+        yield {name: owned[name][0].weights for name in shapes}
         return
 
     sizes = {name: prod(shape) for name, shape in shapes.items()}
     wanted = min(bucket_bytes // dtype.itemsize, sum(sizes.values()))
-    device = next(stages[0].parameters()).device
     buffer = torch.empty(max(wanted, *sizes.values()), dtype=dtype, device=device)
     for names in names_by_bucket(sizes, len(buffer)):
         bucket_sizes = [sizes[name] for name in names]

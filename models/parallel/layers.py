@@ -33,7 +33,7 @@ def stacked_parameter(parallel: TransformerConfig, spans: Spans, *rest: int) -> 
     """These spans, one after another along the first dimension."""
     device = "cpu" if parallel.use_cpu_initialization else "cuda"
     rows, dtype = sum(len(span) for _, span in spans), dtype_of(spans[0][0], parallel.params_dtype)
-    parameter = nn.Parameter(torch.empty(rows, *rest, dtype=dtype, device=device))
+    parameter = nn.Parameter(torch.empty(rows, *rest, dtype=dtype, device=device), dtype.is_floating_point)
     describe(parameter, 0, spans)
     return parameter
 

@@ -3,7 +3,7 @@
 Loading, export, re-sharding, checkpoints and the gradient norm all derive from it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -49,6 +49,19 @@ def describe(parameter: Tensor, dim: int, spans: Spans, transposed: bool = False
         vars(parameter)["summing"] = parameter.register_hook(partial(_sum_over_copies, shared))
 
 
+def constant(parameter: nn.Parameter) -> nn.Parameter:
+    """Mark a stored tensor that no gradient changes, such as a buffer of transformers'.
+
+    As a parameter it is loaded, synced and exported like any other, and with this mark checkpoints hold it.
+    """
+    vars(parameter)["is_constant"] = True
+    return parameter.requires_grad_(False)
+
+
+def is_constant(parameter: Tensor) -> bool:
+    return "is_constant" in vars(parameter)
+
+
 def leave_unsummed(parameter: Tensor) -> list[Piece]:
     """From now on the caller sums the gradients of the parameter's copied pieces, which are returned."""
     if hook := vars(parameter).pop("summing", None):
@@ -60,10 +73,12 @@ def pieces_of(parameter: Tensor) -> list[Piece]:
     return vars(parameter)["pieces"]
 
 
-def all_pieces(stages: Iterable[nn.Module]) -> Iterator[tuple[Piece, Tensor]]:
-    """Each piece with a view of its current weights."""
+def all_pieces(
+    stages: Iterable[nn.Module], keep: Callable[[Tensor], bool] = lambda _: True
+) -> Iterator[tuple[Piece, Tensor]]:
+    """Each piece with a view of its current weights. `keep` chooses among the parameters."""
     for stage in stages:
-        for parameter in stage.parameters():
+        for parameter in filter(keep, stage.parameters()):
             for piece in pieces_of(parameter):
                 yield piece, piece.in_parameter(parameter.detach())
 

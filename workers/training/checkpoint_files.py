@@ -111,7 +111,7 @@ class StoredState:
         """Whole tensors under their Hugging Face names, one at a time."""
         for key in sorted(key for key in self.shapes if key.startswith(_WEIGHTS)):
             whole = torch.empty(self.shapes[key], dtype=dtype_of(key, dtype))
-            self.fill(key, [0] * whole.ndim, whole)
+            self.fill(key, [0] * max(whole.ndim, 1), torch.atleast_1d(whole))  # as a scalar is stored
             yield key.removeprefix(_WEIGHTS), whole
 
 

@@ -1,7 +1,7 @@
 """The weights of a model that has no optimizer and yet changes, in the form that a checkpoint takes."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -23,11 +23,7 @@ class FrozenWeights:
     def __init__(self, model: MegatronModel) -> None:
         """The weights must be on the device."""
         self._model = model
-        self.state_blocks = [
-            (f"weights.{piece.name}", _block(piece, values))
-            for piece, values in all_pieces(model.stages)
-            if values.numel()
-        ]
+        self.state_blocks = weight_blocks(all_pieces(model.stages))
         self.in_weights = {key for key, _ in self.state_blocks}
         self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading them
 
@@ -51,6 +47,11 @@ class FrozenWeights:
 
     def adopt(self, updates: int) -> None:
         """Nothing is left to do after loading, since every rank has read all that it holds."""
+
+
+def weight_blocks(pieces: Iterable[tuple[Piece, Tensor]]) -> list[tuple[str, Block]]:
+    """Weights that no optimizer divides among the replicas, under their keys in a checkpoint."""
+    return [(f"weights.{piece.name}", _block(piece, values)) for piece, values in pieces if values.numel()]
 
 
 def _block(piece: Piece, values: Tensor) -> Block:

@@ -30,7 +30,14 @@ class _Run(NamedTuple):
 
 
 class Optimizer:
-    def __init__(self, chunks: list[Any], settings: AdamSettings, layout: ParallelSettings) -> None:
+    def __init__(
+        self,
+        chunks: list[Any],
+        settings: AdamSettings,
+        layout: ParallelSettings,
+        constants: Sequence[tuple[str, Block]] = (),
+    ) -> None:
+        """`constants` are blocks of weights that a checkpoint holds too, although they are not trained."""
         self._chunks, self._settings, self._layout = chunks, settings, layout
         self._device = next(chunks[0].parameters()).device
         dtype = chunks[0].config.params_dtype
@@ -55,18 +62,18 @@ class Optimizer:
                 # In float32 the master is a view of the weights themselves.
                 state += moments.values() if parameter.dtype == torch.float32 else [master, *moments.values()]
         self.state = Offload(state)
-        self.host_copy = self.state.host_copy
+        self.host_copy = lambda view: self.state.host_copy(view).float()
         self._copied = CopiedGradients(chunks, layout.bucket_bytes)
         # What a checkpoint holds, each block under the kind of state and its tensor's name.
         self.state_blocks = [
             (f"{kind}.{block.piece.name}", block)
             for kind in ("weights", *MOMENTS)
             for block in self.blocks(kind)
-        ]
+        ] + list(constants)
         # The keys of the blocks that are views of the weights.
         self.in_weights = {
             f"weights.{piece.name}" for x in self._runs if x.dtype == torch.float32 for piece in pieces_of(x)
-        }
+        } | {key for key, _ in constants}
         # The next step's gradients are the sum of those in Megatron's buffers and those that are parked.
         self._buffers_count = False
         self._parked: list[Tensor] = []  # in host memory, one for each run

@@ -16,11 +16,13 @@ from megatron.core.distributed import (
 from torch import Tensor, nn
 
 from models.errors import RunStopped, UserError
+from models.parallel.shards import all_pieces, is_constant
 from workers.batch import Batch, Columns, Loss
 from workers.cluster.actors import is_out_of_memory
 from workers.offload import return_freed_memory
 from workers.spec import Role, Update
 from workers.training.expert_load import ExpertLoad
+from workers.training.frozen_weights import weight_blocks
 from workers.training.model import MegatronModel, weightless
 from workers.training.optimizer import Optimizer
 
@@ -39,7 +41,9 @@ class Trainer(MegatronModel):
         chunks = [DistributedDataParallel(self.config, reduction, stage) for stage in self.stages]
         self.config.finalize_model_grads_func = _finish_without_averaging
         return_freed_memory()  # the loaded weights, which DDP has copied into its buffer
-        self.optimizer = Optimizer(chunks, role.optimizer, self.layout)
+        # Under an adapter they come from the base model, with all else that is frozen.
+        constants = [] if role.adapter else weight_blocks(all_pieces(self.stages, is_constant))
+        self.optimizer = Optimizer(chunks, role.optimizer, self.layout, constants)
         self._expert_load = ExpertLoad(self)
         self._metrics: Counter[str] = Counter()  # of the losses since the last step
         return chunks
