@@ -69,9 +69,9 @@ def gradients(model, loss):
     found = {name.replace(".language_model.", "."): each.grad for name, each in model.named_parameters()}
     if model.config.model_type == "gpt_neox" and not hasattr(model, "peft_config"):  # renamed on loading
         found = {name.replace("lm_head", "embed_out"): each for name, each in found.items()}
-    if experts_of(language_config(model.config)) and not hasattr(model, "peft_config"):
+    if (experts := experts_of(language_config(model.config))) and not hasattr(model, "peft_config"):
         found |= {name: 0 * bias for name, bias in model.named_buffers() if "correction_bias" in name}
-        return as_stored(found, model.config.model_type == "mixtral")
+        return as_stored(found, experts.block == "block_sparse_moe")
     return found
 
 

@@ -94,6 +94,10 @@ MOE = {
     | {"intermediate_size": ..., **_DELTA, **_QWEN_MOE},
     "glm4_moe": {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True, **_GROUPS},
     "deepseek_v3": {"model_type": "deepseek_v3", "rope_parameters": _MSCALE, **_LATENT, **_GROUPS},
+    "glm4_moe_lite": {"model_type": "glm4_moe_lite", **_LATENT, **_GROUPS, "first_k_dense_replace": ...}
+    | {"v_head_dim": 32},
+    "minimax_m2": {"model_type": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 2}
+    | {"intermediate_size": 24, "partial_rotary_factor": 0.5},
 }
 # Families without a port.
 UNPORTED = {

@@ -35,6 +35,8 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
     "qwen3_5_moe_text": moe.qwen3_5_moe,
     "glm4_moe": moe.glm4_moe,
     "deepseek_v3": moe.deepseek_v3,
+    "glm4_moe_lite": moe.glm4_moe_lite,
+    "minimax_m2": moe.minimax_m2,
 }
 # With an option that the port does not cover, these run under automatic tensor parallelism.
 _ALSO_AUTOMATIC = ("ministral3", "smollm3", "olmo2", "olmo3", "gemma3_text", "qwen3_5_text")

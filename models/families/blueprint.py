@@ -5,6 +5,7 @@ from math import isclose, log
 from typing import TYPE_CHECKING, Any, Literal
 
 from models.errors import UserError
+from models.files.weights import ROUTER_BIAS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -48,7 +49,10 @@ class Experts:
     width: int
     layers: tuple[int, ...]
     normalised: bool  # a token's weights add up to 1
-    block: str = "mlp"  # holds `gate`, which is the router, and `experts.N`
+    block: str = "mlp"  # holds `experts.N` and all that is named below; empty if the layer itself does
+    router: str = "gate"
+    router_bias: str = f"gate.{ROUTER_BIAS}"  # only with `groups`
+    scales: str | None = None  # a trained factor for each expert
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     shared: str | None = None  # an expert that every token takes
     shared_width: int = 0
@@ -57,6 +61,10 @@ class Experts:
     groups: int = 0
     chosen_groups: int = 0
     multiplier: float = 1.0
+
+    def within(self, layer: str) -> str:
+        """The block's whole name, from its layer's."""
+        return f"{layer}.{self.block}" if self.block else layer
 
 
 @dataclass(frozen=True)

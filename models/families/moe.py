@@ -7,16 +7,26 @@ from typing import TYPE_CHECKING
 from models.errors import UserError
 from models.families import llama
 from models.families.blueprint import Blueprint, Experts, Latent, Names, require
+from models.files.weights import ROUTER_BIAS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
 def mixtral(config: "PreTrainedConfig") -> Blueprint:
-    sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
-    layers = tuple(range(config.num_hidden_layers))
-    experts = Experts(*sizes, layers, True, block="block_sparse_moe", projections=("w1", "w3", "w2"))
-    return replace(llama.mistral(config), experts=experts)
+    return replace(llama.mistral(config), experts=_mixtral_experts(config))
+
+
+def minimax_m2(config: "PreTrainedConfig") -> Blueprint:
+    blueprint = llama.unbiased(config, partial=True)
+    require(config, "tie_word_embeddings", False)
+    # vLLM follows these four, and transformers does not.
+    require(config, "rotary_dim", int(config.head_dim * blueprint.rotary_share), None)
+    require(config, "scoring_func", "sigmoid", None)
+    require(config, "use_routing_bias", True, None)
+    require(config, "attention_bias", False, None)
+    experts = replace(_mixtral_experts(config), groups=1, chosen_groups=1, router_bias=ROUTER_BIAS)
+    return replace(blueprint, names=Names(qk_norms=llama.QK_NORMS), qk_norms_span_heads=True, experts=experts)
 
 
 def qwen3_moe(config: "PreTrainedConfig") -> Blueprint:
@@ -39,13 +49,23 @@ def glm4_moe(config: "PreTrainedConfig") -> Blueprint:
         llama.unbiased(config, partial=True),
         names=Names(qk_norms=llama.QK_NORMS if config.use_qk_norm else ()),
         qkv_bias=config.attention_bias,
-        experts=_deepseek_experts(config),
+        experts=_deepseek_experts(config, config.first_k_dense_replace),
     )
 
 
 def deepseek_v3(config: "PreTrainedConfig") -> Blueprint:
-    require(config, "attention_bias", False)
     require(config, "rope_interleave", True)
+    return _with_latent_attention(config, config.first_k_dense_replace)
+
+
+def glm4_moe_lite(config: "PreTrainedConfig") -> Blueprint:
+    require(config, "tie_word_embeddings", False)
+    return _with_latent_attention(config, _dense_layers(config))
+
+
+def _with_latent_attention(config: "PreTrainedConfig", dense_layers: int) -> Blueprint:
+    require(config, "attention_bias", False)
+    require(config, "rope_interleave", True, None)
     require(config, "num_key_value_heads", config.num_attention_heads)
     # vLLM follows these three, and transformers does not.
     require(config, "topk_method", "noaux_tc", None)
@@ -61,7 +81,25 @@ def deepseek_v3(config: "PreTrainedConfig") -> Blueprint:
     if rope["rope_type"] == "yarn":
         scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * log(max(rope["factor"], 1))) ** 2
     latent = Latent(config.q_lora_rank, config.kv_lora_rank, *head, config.v_head_dim)
-    return replace(blueprint, attention_scale=scale, latent=latent, experts=_deepseek_experts(config))
+    experts = _deepseek_experts(config, dense_layers)
+    return replace(blueprint, attention_scale=scale, latent=latent, experts=experts)
+
+
+def _dense_layers(config: "PreTrainedConfig") -> int:
+    """transformers lists each layer's kind, and vLLM counts the dense ones at the start."""
+    kinds = config.mlp_layer_types
+    count = kinds.count("dense")
+    if "dense" in kinds[count:]:
+        raise UserError("mlp_layer_types must have its dense layers first, or vLLM would differ")
+    if count < len(kinds):
+        require(config, "first_k_dense_replace", count, None)
+    return count
+
+
+def _mixtral_experts(config: "PreTrainedConfig") -> Experts:
+    sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+    layers = tuple(range(config.num_hidden_layers))
+    return Experts(*sizes, layers, True, block="block_sparse_moe", projections=("w1", "w3", "w2"))
 
 
 def _qwen_experts(config: "PreTrainedConfig") -> Experts:
@@ -76,11 +114,11 @@ def _with_gated_shared_expert(experts: Experts, config: "PreTrainedConfig") -> E
     return replace(experts, shared="shared_expert", shared_width=width, shared_gate="shared_expert_gate")
 
 
-def _deepseek_experts(config: "PreTrainedConfig") -> Experts:
+def _deepseek_experts(config: "PreTrainedConfig", dense_layers: int) -> Experts:
     width = config.moe_intermediate_size
     return Experts(
         *(config.n_routed_experts, config.num_experts_per_tok, width),
-        layers=tuple(range(config.first_k_dense_replace, config.num_hidden_layers)),
+        layers=tuple(range(dense_layers, config.num_hidden_layers)),
         normalised=config.norm_topk_prob,
         shared="shared_experts" if config.n_shared_experts else None,
         shared_width=width * config.n_shared_experts,

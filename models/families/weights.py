@@ -10,7 +10,7 @@ import torch
 from models.families import FAMILIES, unsupported
 from models.families.blueprint import Blueprint
 from models.files.language_model import language_weights
-from models.files.weights import ROUTER_BIAS, VALUE_HEAD, has_weights
+from models.files.weights import VALUE_HEAD, has_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -96,9 +96,10 @@ def _in_layer(family: Blueprint, layer: int) -> list[str]:
     if not (experts and family.has_experts(layer)):
         return used + _tensors([*names.mlp_in, names.mlp_out], family.mlp_bias)
     blocks = [*(f"experts.{expert}" for expert in range(experts.count)), *filter(None, [experts.shared])]
-    own = _tensors(["gate", experts.shared_gate, *(f"{x}.{y}" for x in blocks for y in experts.projections)])
-    own += [f"gate.{ROUTER_BIAS}"] if experts.groups else []
-    return used + [f"{experts.block}.{name}" for name in own]
+    projections = (f"{block}.{name}" for block in blocks for name in experts.projections)
+    own = _tensors([experts.router, experts.shared_gate, *projections])
+    own += filter(None, [experts.groups and experts.router_bias, experts.scales])
+    return used + [f"{experts.block}.{name}".lstrip(".") for name in own]
 
 
 def _tensors(modules: Iterable[str | None], bias: bool = False) -> list[str]:

@@ -63,7 +63,7 @@ def language_weights(folder: Path) -> dict[str, Any]:
             if name.startswith(theirs)
         }
     tensors = dict(item for name, stored in tensors.items() for item in _by_expert(name, stored))
-    if _model_type(folder) == "mixtral":  # which transformers 5 renames when it fuses the experts
+    if _model_type(folder) in ("mixtral", "minimax_m2"):  # which transformers 5 renames as it fuses experts
         return {_as_mixtral(name): stored for name, stored in tensors.items()}
     return tensors
 

@@ -85,6 +85,9 @@ def read_config(folder: Path, overrides: dict[str, Any], key: str, whole: bool =
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UserError(f"{key}: cannot read {folder / 'config.json'}: {error}") from error
+    if config.model_type == "minimax_m2" and stated.get("rotary_dim"):
+        # transformers 5.17 overlooks this key of the published models, and would rotate whole heads.
+        config.rope_parameters.setdefault("partial_rotary_factor", config.rotary_dim / config.head_dim)
     config = config if whole else language_config(config)
     if not overrides:
         return config

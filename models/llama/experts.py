@@ -20,11 +20,11 @@ class ParallelExperts(nn.Module):
     def __init__(self, family: Blueprint, parallel: TransformerConfig, layer: int, hidden: int) -> None:
         super().__init__()
         assert family.experts
-        experts, name = family.experts, f"{family.names.layers}.{layer}.{family.experts.block}"
+        experts, name = family.experts, family.experts.within(f"{family.names.layers}.{layer}")
         self.count, self.activation = experts.count, family.activation
         # Without sequence parallelism every rank has all tokens, and would send each to its experts again.
         self.scatters = parallel.tensor_model_parallel_size > 1 and not parallel.sequence_parallel
-        self.router = Router(experts, parallel, f"{name}.gate", layer, hidden)
+        self.router = Router(experts, parallel, name, layer, hidden)
         own = own_experts(experts.count)
         modules = [f"{name}.experts.{expert}" for expert in range(own.start, own.stop)]
         self.up = GroupedLinear(parallel, modules, experts.projections[:2], hidden, experts.width)
@@ -38,11 +38,10 @@ class ParallelExperts(nn.Module):
             span = replicated(1, parallel.sequence_parallel)
             self.shared_gate = new_parameter(parallel, f"{name}.{experts.shared_gate}.weight", span, hidden)
 
-    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
-        tokens = (tensor_parallel.scatter_to_sequence_parallel_region(hidden) if self.scatters else hidden)[
-            :, 0
-        ]
-        chosen, weights = self.router(tokens, pack)
+    def forward(self, hidden: Tensor, pack: Pack, for_router: Tensor | None = None) -> Tensor:
+        """The router reads `hidden` too, unless it gets an input of its own."""
+        tokens = self._own_tokens(hidden)
+        chosen, weights = self.router(tokens if for_router is None else self._own_tokens(for_router), pack)
         routed = dispatch(tokens, chosen, weights, self.count, self._compute)
         shared = None if self.shared is None else self.shared(hidden)  # while the tokens travel
         output = routed()[:, None]
@@ -53,6 +52,10 @@ class ParallelExperts(nn.Module):
         if self.shared_gate is None:
             return output + shared
         return output + shared * F.linear(hidden, self.shared_gate).sigmoid()
+
+    def _own_tokens(self, hidden: Tensor) -> Tensor:
+        own = tensor_parallel.scatter_to_sequence_parallel_region(hidden) if self.scatters else hidden
+        return own[:, 0]
 
     def _compute(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """The weights come before the last projection, so that the backward pass does not need its output."""

@@ -7,7 +7,6 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from models.families.blueprint import Experts
-from models.files.weights import ROUTER_BIAS
 from models.parallel.layers import new_parameter, replicated
 from models.parallel.packing import Pack
 
@@ -16,14 +15,17 @@ class Router(nn.Module):
     """It computes in float32, and each tensor-parallel rank routes a part of the tokens."""
 
     def __init__(
-        self, experts: Experts, parallel: TransformerConfig, name: str, layer: int, hidden: int
+        self, experts: Experts, parallel: TransformerConfig, block: str, layer: int, hidden: int
     ) -> None:
         super().__init__()
         self.experts, self.layer = experts, layer
         span = replicated(experts.count, partial=parallel.tensor_model_parallel_size > 1)
-        self.weight = new_parameter(parallel, f"{name}.weight", span, hidden)
+        self.weight = new_parameter(parallel, f"{block}.{experts.router}.weight", span, hidden)
+        self.scales = new_parameter(parallel, f"{block}.{experts.scales}", span) if experts.scales else None
         if experts.groups:
-            self.bias = new_parameter(parallel, f"{name}.{ROUTER_BIAS}", replicated(experts.count, False))
+            self.bias = new_parameter(
+                parallel, f"{block}.{experts.router_bias}", replicated(experts.count, False)
+            )
         # Counts of response tokens: for each expert, then those with replayed routes, then those for which
         # this router would have chosen others. Recomputation doubles them, so only ratios have a meaning.
         self.tally: Tensor | None = None
@@ -44,6 +46,8 @@ class Router(nn.Module):
         weights = scores.gather(1, chosen)
         if experts.normalised:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if self.scales is not None:
+            weights = weights * self.scales.float().expand_as(scores).gather(1, chosen)
         return chosen, weights * experts.multiplier
 
     def _best_of_groups(self, scores: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ from vllm.model_executor.layers.fused_moe.cpu_fused_moe import select_experts
 from vllm.model_executor.layers.fused_moe.layer import MoERunner
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
+_ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+
 
 def install(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, MoERunner) and module.routed_experts.activation.value == "silu":
+        if isinstance(module, MoERunner) and module.routed_experts.activation.value in _ACTIVATIONS:
             module.routed_experts.forward_monolithic = partial(_experts, module)
         if type(module).__name__ == "QwenGatedDeltaNetAttention":
             vars(torch.ops.vllm)["cpu_gdn_attention_core"] = _delta_rule
@@ -23,9 +25,10 @@ def install(model: nn.Module) -> None:
 def _experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None) -> Tensor:
     """vLLM's own neither records the routes nor knows that other ranks may hold some of the experts."""
     layer = runner.routed_experts
+    is_grouped = layer.use_grouped_topk or layer.scoring_func == "sigmoid"  # which it has only for groups
     weights, chosen = select_experts(
-        *(x, router_logits, layer.top_k, layer.use_grouped_topk, layer.renormalize, layer.topk_group),
-        *(layer.num_expert_group, layer.custom_routing_function, layer.scoring_func),
+        *(x, router_logits, layer.top_k, is_grouped, layer.renormalize, layer.topk_group or 1),
+        *(layer.num_expert_group or 1, layer.custom_routing_function, layer.scoring_func),
         *(layer.routed_scaling_factor, layer.e_score_correction_bias),
     )
     if runner.router.capture_fn:
@@ -36,7 +39,9 @@ def _experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Any = Non
     for expert, places in enumerate(by_expert):
         if len(places):
             gate, up = F.linear(x[places // layer.top_k], layer.w13_weight[expert]).chunk(2, 1)
-            outputs[places] = F.linear(F.silu(gate) * up, layer.w2_weight[expert])
+            outputs[places] = F.linear(
+                _ACTIVATIONS[layer.activation.value](gate) * up, layer.w2_weight[expert]
+            )
     return (outputs.unflatten(0, chosen.shape) * weights[:, :, None]).sum(1).to(x.dtype)
 
 

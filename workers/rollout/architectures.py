@@ -25,6 +25,11 @@ def engine_config(config: PreTrainedConfig) -> PreTrainedConfig:
         config.update({"n_inner": config.intermediate_size})
     if family and family.latent:
         config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
+    if family and family.experts and config.model_type == "glm4_moe_lite":
+        config.update({"first_k_dense_replace": config.num_hidden_layers - len(family.experts.layers)})
+    if family and config.model_type == "minimax_m2":
+        rotated = int(config.head_dim * family.rotary_share)
+        config.update({"rotary_dim": rotated, "scoring_func": "sigmoid", "use_routing_bias": True})
     if family and family.query_growth:
         rate, length = family.query_growth
         config.update({"llama_4_scaling": {"beta": rate, "original_max_position_embeddings": length}})
