@@ -140,7 +140,7 @@ def main() -> None:
         first = Job.of(rlhf.load_config(given))
         with (
             connect(first.config.cluster, WORKERS) as cluster,
-            closing(processes.Processes(first.spec.parallel, first.spec.rollout).start(cluster)) as actors,
+            closing(processes.Processes([first.spec.parallel], first.spec.rollout).start(cluster)) as actors,
         ):
             workers = launch.Deployment(first.spec, actors, folder)
             for algorithm in "grpo", "ppo":

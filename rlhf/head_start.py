@@ -49,4 +49,4 @@ def head_start(config: BaseConfig) -> Iterator[None]:
 
 
 def _processes_of(config: BaseConfig) -> Processes:
-    return Processes(config.parallel, config.rollout if isinstance(config, Config) else None)
+    return Processes(config.layouts(), config.rollout if isinstance(config, Config) else None)

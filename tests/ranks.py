@@ -83,7 +83,7 @@ def _rank(folder, rank, size):
     share_cores(max(size, os.cpu_count()))
     try:
         from workers.training.communicators import connect_groups
-        from workers.training.rank import join_groups
+        from workers.training.process_groups import join_groups
 
         layout, function, arguments, check_devices = cloudpickle.loads(Path(folder, "job").read_bytes())
         if Path(folder, "collectives").exists():

@@ -48,9 +48,8 @@ def save(worker, role, folder):
 
 
 def forward(worker, role):
-    from megatron.core import parallel_state
-
-    rows = rank_shares(BATCH, parallel_state.get_data_parallel_world_size())[worker.replica()]
+    replicas = torch.distributed.get_world_size() // worker.spec.layout_of(role).replica_size
+    rows = rank_shares(BATCH, replicas)[worker.replica(role)]
     return {"rows": rows, "outputs": worker.forward(role, BATCH.select(rows), TEMPERATURE)}
 
 

@@ -81,9 +81,11 @@ class Deployment:
 
 def build_rank(spec: WorkerSpec) -> tuple["TrainerRank", "Engine | None"]:
     """This process's trainer rank and engine. The process groups must exist."""
+    from workers.training.process_groups import add_groups
     from workers.training.rank import TrainerRank
 
-    # First, while the device is empty: vLLM sizes its cache by what is free.
+    # These two first, while the device is empty: NCCL takes its buffers, and vLLM goes by what is then free.
+    add_groups(spec)
     engine = _build_engine(spec) if spec.rollout and not spec.engine_workers else None
     return TrainerRank(spec, engine), engine
 
@@ -114,8 +116,8 @@ def _open_logs(actors: Actors, logs: Path, shared: bool) -> None:
 
 def _start(
     spec: WorkerSpec, rank: int, size: int, neighbours: int, address: tuple[str, int], timeout_s: float
-) -> int:
-    """Returns a trainer's data-parallel rank. `neighbours` counts the workers on this node's cores."""
+) -> dict[str, int]:
+    """Returns a trainer's replica in each role. `neighbours` counts the workers on this node's cores."""
     trainers, held = size - spec.engine_workers, process.held
     is_trainer = rank < trainers
     # Engines on workers of their own are a world apart, and only the link joins the two.
@@ -125,7 +127,7 @@ def _start(
     store = process.meet(address, rank, size, timeout_s)
     if is_trainer:
         from workers.training.communicators import connect_groups
-        from workers.training.rank import join_groups
+        from workers.training.process_groups import join_groups
 
         join_groups(PrefixStore("trainers", store), own_rank, own_size, spec.parallel, timeout_s)
         connect_groups(with_experts=any(experts_of(role.config) for role in spec.roles.values()))
@@ -136,7 +138,7 @@ def _start(
     join_links(store, spec, rank, size, timeout_s)
     gc.freeze()
     gc.enable()
-    return held["trainer"].replica() if is_trainer else 0
+    return {role: held["trainer"].replica(role) for role in spec.roles if is_trainer}
 
 
 def _apply(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

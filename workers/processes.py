@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from math import lcm
@@ -17,7 +18,7 @@ from workers.settings import ClusterSettings, ParallelSettings, RolloutSettings
 class Processes:
     """What the settings say of them."""
 
-    parallel: ParallelSettings
+    layouts: Sequence[ParallelSettings]  # of all roles
     rollout: RolloutSettings | None  # there is no engine without it
 
     @property
@@ -36,7 +37,7 @@ class Processes:
                     "cluster.workers is required on an existing cluster: the number of devices to use"
                 )
             return settings.workers
-        gpus, replica = local_gpus(settings), self.parallel.replica_size
+        gpus, replica = local_gpus(settings), lcm(*(each.replica_size for each in self.layouts))
         fewest = replica + self.engine_workers if self.engine_workers else lcm(replica, self.engine_tp)
         workers = settings.workers or gpus or fewest
         if workers > gpus and (gpus or settings.device == "cuda"):
@@ -45,15 +46,15 @@ class Processes:
 
     def divide(self, workers: int) -> bool:
         """Whether so many make up whole groups of every kind."""
-        blocks = blocks_for(self.parallel, workers, self.engine_workers, self.engine_tp)
+        blocks = blocks_for(self.layouts, workers, self.engine_workers, self.engine_tp)
         return all(block.ranks > 0 and block.ranks % lcm(block.tp, *block.wider) == 0 for block in blocks)
 
     def start(self, cluster: Cluster, first_import: str = "workers") -> Actors:
         """They go on to import their libraries after this has returned."""
-        blocks = blocks_for(self.parallel, cluster.workers, self.engine_workers, self.engine_tp)
+        blocks = blocks_for(self.layouts, cluster.workers, self.engine_workers, self.engine_tp)
         actors = Actors(cluster, blocks, first_import)
         if spans_hosts(actors.seats, blocks):
-            cluster.warn("the nodes are too small for parallel.tp or rollout.tp, which now spans several")
+            cluster.warn("the nodes are too small for a parallel.tp or rollout.tp, which now spans several")
         trainers = cluster.workers - self.engine_workers
         kinds = [(True, bool(self.rollout) and not self.engine_workers)] * trainers
         actors.start(_import_libraries, kinds + [(False, True)] * self.engine_workers)

@@ -11,6 +11,7 @@ GPU_GIB = {
     **{"l4": 22, "a10g": 22, "a100-40": 39, "l40s": 44},
     **{"h100": 79, "a100": 79, "h20": 95, "h200": 139, "b200": 178},
 }
+SIZES = ("tp", "pp", "vpp", "cp", "ep")
 FP8_NEEDS_BFLOAT16 = "rollout.fp8 needs model.dtype=bfloat16, since vLLM does not quantise float32"
 ENGINE_LIMITS: dict[str, Any] = {"max_num_seqs": 512, "max_num_batched_tokens": 16384}  # on a GPU
 
@@ -127,6 +128,11 @@ class ParallelSettings(Settings):
     """MiB of weights or gradients that are sent between workers at a time."""
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """Those that `SIZES` names. Layouts with the same sizes share their process groups."""
+        return self.tp, self.pp, self.vpp, self.cp, self.ep
+
+    @property
     def replica_size(self) -> int:
         return self.tp * self.pp * self.cp
 
@@ -144,6 +150,38 @@ class ParallelSettings(Settings):
 
     def idle_keys(self) -> dict[str, str]:
         return {"keep_optimizer": "parallel.offload is none"} if self.offload == "none" else {}
+
+
+class LayoutSettings(Settings):
+    """What a role has in place of `parallel.*`. It runs on the same workers as the actor."""
+
+    tp: PositiveInt | None = None
+    """This model's tensor-parallel size; by default `parallel.tp`."""
+    pp: PositiveInt | None = None
+    """Its pipeline stages; by default `parallel.pp`."""
+    vpp: PositiveInt | None = None
+    """Its interleaved chunks on each stage; by default `parallel.vpp`, or 1 if it has one stage."""
+    cp: PositiveInt | None = None
+    """Its context-parallel size; by default `parallel.cp`."""
+    ep: PositiveInt | None = None
+    """Its expert-parallel size; by default `parallel.ep`."""
+    sequence: bool | None = None
+    """Whether its norms and residuals are divided by token; by default `parallel.sequence`."""
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, shared: ParallelSettings) -> ParallelSettings:
+        """The whole layout: these settings, and `shared` for the rest."""
+        if not (given := self.given):
+            return shared
+        return shared.model_copy(update=({"vpp": 1} if self.pp == 1 else {}) | given)
+
+
+class TrainedLayoutSettings(LayoutSettings):
+    recompute: bool | NonNegativeInt | None = None
+    """Which of its layers are computed again for the backward pass; by default `parallel.recompute`."""
 
 
 class ClusterSettings(Settings):

@@ -11,7 +11,7 @@ from models.files.adapters import Adapter
 from models.files.source import locate
 from models.files.storage import is_url
 from models.images import ImageSpans
-from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
+from workers.settings import AdamSettings, LayoutSettings, ParallelSettings, RolloutSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -31,6 +31,8 @@ class Role:
     adapter: Adapter | None = None  # with one, only it is trained
     base_of: str | None = None  # this role has no weights: it is that role with its adapter off
     reset_every: int = 0  # it is frozen, but takes the actor's weights after every so many steps
+    layout_key: str = "parallel"  # the section of the settings that gives its layout
+    layout: LayoutSettings = field(default_factory=LayoutSettings)  # in place of `WorkerSpec.parallel`
 
     def local_folder(self) -> Path:
         """Another node has its own copy of the working directory and its own hub cache.
@@ -60,6 +62,10 @@ class WorkerSpec:
     def engine_workers(self) -> int:
         """The workers that hold only an engine. They have the last ranks."""
         return self.rollout.workers if self.rollout else 0
+
+    def layout_of(self, role: str) -> ParallelSettings:
+        """The layout that a role runs under. The actor's is `parallel`."""
+        return self.roles[self.roles[role].base_of or role].layout.over(self.parallel)
 
     def dtype_on(self, gpu: bool) -> str:
         return self.dtype if self.dtype != "auto" else "bfloat16" if gpu else "float32"

@@ -67,7 +67,7 @@ class Rehearsal:
 
         from workers.memory.choice import choose
         from workers.memory.state import ByteCounter
-        from workers.training.rank import join_groups
+        from workers.training.process_groups import join_groups
 
         ledger, size, spec = self.ledger, scene.size, _spec(scene)
         counter = ByteCounter(getattr(torch, spec.dtype_on(gpu=True)).itemsize)

@@ -15,7 +15,14 @@ from rlhf.config.reward import RewardSettings, is_url
 from rlhf.config.run import NEED_VALIDATION, RunSettings
 from rlhf.config.sandbox import SandboxSettings
 from rlhf.packages import ROOT
-from workers.settings import AdamSettings, ClusterSettings, ParallelSettings, RolloutSettings
+from workers.settings import (
+    AdamSettings,
+    ClusterSettings,
+    LayoutSettings,
+    ParallelSettings,
+    RolloutSettings,
+    TrainedLayoutSettings,
+)
 
 _RUN_NO_CODE = ("gsm8k", "math", "exact_match", "regex", "judge")
 _NOT_IN_EVAL = {  # the keys that it does not use, in sections that it does
@@ -75,6 +82,7 @@ class CriticSettings(ActorSettings):
     """The learning rate, after warm-up and before decay."""
     path: str | None = None
     """A language or reward model with the policy's tokenizer; by default `model.path`."""
+    parallel: TrainedLayoutSettings = TrainedLayoutSettings()
 
 
 class ReferenceSettings(Settings):
@@ -82,6 +90,7 @@ class ReferenceSettings(Settings):
     """The reference policy: a language model with the policy's tokenizer; by default `model.path`."""
     reset_every: NonNegativeInt = 0
     """After every so many steps, the reference becomes a copy of the policy. 0 is never."""
+    parallel: LayoutSettings = LayoutSettings()
 
     @model_validator(mode="after")
     def _is_a_copy_or_another_model(self) -> Self:
@@ -89,10 +98,17 @@ class ReferenceSettings(Settings):
             raise ValueError("reference.path and reference.reset_every exclude each other")
         return self
 
+    def idle_under(self, model: ModelSettings) -> dict[str, str]:
+        """The keys that an adapter leaves without effect."""
+        if self.path or not (model.lora.rank or model.soft_prompt.tokens):
+            return {}
+        return {"reference.parallel": "without reference.path, it is the policy with its adapter off"}
+
 
 class TeacherSettings(Settings):
     path: str | None = None
     """The teacher of on-policy distillation: a language model with the policy's tokenizer."""
+    parallel: LayoutSettings = LayoutSettings()
 
 
 class BatchSettings(Settings):
@@ -160,6 +176,12 @@ class BaseConfig(Settings):
             changed = getattr(config, section).model_copy(update={name: value})
             config = config.model_copy(update={section: changed})
         return config
+
+    def layouts(self) -> list[ParallelSettings]:
+        """`parallel`, and the layout of each other role of the run that may have its own."""
+        idle = self.idle_keys().keys()
+        used = (section for name, section in self if idle.isdisjoint((name, f"{name}.parallel")))
+        return [self.parallel, *(x.parallel.over(self.parallel) for x in used if hasattr(x, "parallel"))]
 
     def require_inputs(self) -> None:
         """Check what a script may give as objects: the rows and the reward."""
@@ -237,13 +259,13 @@ class Config(BaseConfig):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        idle = super().idle_keys()
+        idle = super().idle_keys() | self.reference.idle_under(self.model)
         if not self.algorithm.needs_critic:
             idle["critic"] = f"algorithm.advantage={self.algorithm.advantage} has no critic"
         if not self.algorithm.kl_coef:
             idle["reference"] = "algorithm.kl_coef=0 needs no reference"
         if self.teacher.path is None:
-            idle["algorithm.teacher_coef"] = "there is no teacher.path"
+            idle["algorithm.teacher_coef"] = idle["teacher.parallel"] = "there is no teacher.path"
         if self.only_distills:
             idle["reward"] = "there is no reward.fn and no reward.model"
         runs_no_code = [each in _RUN_NO_CODE or is_url(each) for each in self.reward.functions]

@@ -91,3 +91,6 @@ class DPOConfig(SupervisedConfig):
     data: PairDataSettings
     dpo: DPOSettings = DPOSettings()
     reference: ReferenceSettings = ReferenceSettings()
+
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | self.reference.idle_under(self.model)

@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from models.errors import UserError
-from models.families import is_ported, require_supported, unreadable, unsupported
+from models.families import experts_of, is_ported, require_supported, unreadable, unsupported
 from models.families.weights import has_head_of_its_own, unused_weights
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
 from rlhf.config.schemas import Config, ReferenceSettings
 from rlhf.data.columns import listed
 from rlhf.roles.policy import Policy
+from workers.settings import LayoutSettings, ParallelSettings
 from workers.spec import Role, WorkerSpec
 
 
@@ -17,16 +18,17 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
     builders = {
         "actor": lambda: policy.actor("language", config.actor),
         "reference": lambda: reference_role(config.reference, policy, weights),
-        "critic": lambda: _critic(config, policy, weights),
+        "critic": lambda: with_layout(_critic(config, policy, weights), "critic", config.critic.parallel),
     }
     roles = {"actor": policy.role("language")}
     if training:
         roles = {name: builders[name]() for name in config.algorithm.roles}
         if config.teacher.path:
-            roles["teacher"] = _reading_the_policy("teacher.path", config.teacher.path, policy, weights)
+            teacher = _reading_the_policy("teacher.path", config.teacher.path, policy, weights)
+            roles["teacher"] = with_layout(teacher, "teacher", config.teacher.parallel)
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights)
-    say_what_stays_whole(roles, config.parallel.tp)
+    say_what_stays_whole(roles, config.parallel)
     say_what_is_unused(roles)
     return roles
 
@@ -49,11 +51,21 @@ def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerS
     return spec
 
 
-def say_what_stays_whole(roles: dict[str, Role], tp: int) -> None:
+def with_layout(role: Role, section: str, layout: LayoutSettings) -> Role:
+    """The role under `SECTION.parallel`. A dense model with a layout of its own ignores `parallel.ep`."""
+    if layout.given and layout.ep is None and not experts_of(role.config):
+        layout = layout.model_copy(update={"ep": 1})
+    return replace(role, layout_key=f"{section}.parallel", layout=layout)
+
+
+def say_what_stays_whole(roles: dict[str, Role], shared: ParallelSettings) -> None:
     automatic = {
-        role.key: role for role in roles.values() if role.head == "classifier" or not is_ported(role.config)
+        (role.key, tp): role
+        for role in roles.values()
+        if (tp := role.layout.over(shared).tp) > 1
+        and (role.head == "classifier" or not is_ported(role.config))
     }
-    for key, role in automatic.items() if tp > 1 else ():
+    for (key, tp), role in automatic.items():
         from models.automatic.support import not_sharded  # slow to import, and seldom needed
 
         if remark := not_sharded(role.config, role.head == "classifier", tp):
@@ -74,13 +86,15 @@ def say_what_is_unused(roles: dict[str, Role]) -> None:
 def reference_role(settings: ReferenceSettings, policy: Policy, weights: bool) -> Role:
     """By default the policy as it begins, which under an adapter needs no weights of its own."""
     if settings.path:
-        return _reading_the_policy("reference.path", settings.path, policy, weights)
+        role = _reading_the_policy("reference.path", settings.path, policy, weights)
+        return with_layout(role, "reference", settings.parallel)
     if settings.reset_every and policy.adapter:
         raise UserError(
             "reference.reset_every needs a policy whose weights are all trained. With model.lora or "
             "model.soft_prompt, the reference is the policy with its adapter off"
         )
-    return replace(policy.reference(), reset_every=settings.reset_every)
+    role = replace(policy.reference(), reset_every=settings.reset_every)
+    return role if role.base_of else with_layout(role, "reference", settings.parallel)
 
 
 def require_context(spec: WorkerSpec) -> None:

@@ -17,6 +17,7 @@ from rlhf.secrets import MASK, masked
 # Layout, memory, logging, length and patience: none changes a result.
 _FREE = (
     *("parallel", "cluster", "batch.micro_tokens", "rollout.tp", "rollout.engine", "run", "val.shown"),
+    *("critic.parallel", "reference.parallel", "teacher.parallel"),
     *("reward.processes", "reward.concurrency", "reward.timeout_s", "reward.max_failed", "reward.headers"),
     *("reward.retry_s", "reward.judge.url", "sandbox.backend", "sandbox.concurrency"),
     *("reward.python", "reward.resources", "agent.python", "agent.resources"),

@@ -64,7 +64,7 @@ class SupervisedJob(BaseJob):
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
         roles = _roles(config, policy, weights)
-        say_what_stays_whole(roles, config.parallel.tp)
+        say_what_stays_whole(roles, config.parallel)
         say_what_is_unused(roles)
         masked, unit = roles["actor"].head == "language", 1 if isinstance(config, SFTConfig) else 2
         train = load_examples(config.data, "train", policy, masked)

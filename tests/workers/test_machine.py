@@ -157,7 +157,7 @@ def cudnn_attends_after_joining():
     from torch.backends.cuda import cudnn_sdp_enabled, enable_cudnn_sdp
 
     from workers.settings import ParallelSettings
-    from workers.training.rank import join_groups
+    from workers.training.process_groups import join_groups
 
     parallel_state.destroy_model_parallel()
     torch.distributed.destroy_process_group()

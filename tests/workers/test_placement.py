@@ -28,11 +28,16 @@ from workers.settings import ParallelSettings
     ],
 )
 def test_groups_share_a_host_as_far_as_they_fit(layout, workers, engines, hosts, expected):
-    assert bundle_sizes(blocks_for(ParallelSettings(**layout), workers, *engines), hosts, hosts) == expected
+    assert bundle_sizes(blocks_for([ParallelSettings(**layout)], workers, *engines), hosts, hosts) == expected
+
+
+def test_every_roles_groups_share_a_host():
+    layouts = [ParallelSettings(pp=2), ParallelSettings(tp=4), ParallelSettings(tp=2, ep=8)]
+    assert blocks_for(layouts, 16, 0, 2) == [Block(16, tp=4, wider=(8,))]
 
 
 def test_a_busy_cluster_is_waited_for_before_tensor_parallelism_is_split():
-    blocks = blocks_for(ParallelSettings(tp=4, cp=2), 8, 0, 1)
+    blocks = blocks_for([ParallelSettings(tp=4, cp=2)], 8, 0, 1)
     assert bundle_sizes(blocks, free=[4, 4], total=[8, 8]) == [4]
     assert bundle_sizes(blocks, free=[2, 2, 2, 2], total=[8, 8, 8, 8]) == [4]
 

@@ -59,11 +59,13 @@ class Seat:
         return Seat(node, gpus, socket.gethostname(), ray.util.get_node_ip_address())
 
 
-def blocks_for(layout: ParallelSettings, workers: int, engine_workers: int, engine_tp: int) -> list[Block]:
-    """Megatron gives consecutive ranks to a group of tp x cp, and also to a group of ep."""
-    tp = layout.tp if engine_workers else lcm(layout.tp, engine_tp)
-    with_cp = lcm(tp, layout.tp * layout.cp)
-    wider = tuple(size for size in (lcm(with_cp, layout.ep), with_cp) if size > tp)
+def blocks_for(
+    layouts: Sequence[ParallelSettings], workers: int, engine_workers: int, engine_tp: int
+) -> list[Block]:
+    """For all roles' layouts. Megatron gives consecutive ranks to a group of tp x cp, and to one of ep."""
+    tp = lcm(*(each.tp for each in layouts), 1 if engine_workers else engine_tp)
+    with_cp = lcm(tp, *(each.tp * each.cp for each in layouts))
+    wider = tuple(size for size in (lcm(with_cp, *(each.ep for each in layouts)), with_cp) if size > tp)
     trainers = Block(workers - engine_workers, tp, wider)
     return [trainers, Block(engine_workers, engine_tp)] if engine_workers else [trainers]
 
@@ -126,7 +128,9 @@ def _shortage(cluster: Cluster, kinds: Sequence[str], together: int) -> str:
         for kind in kinds
     )
     grouping = (
-        f" They are needed {together} to a node, for parallel.tp and rollout.tp." if together > 1 else ""
+        f" They are needed {together} to a node, for the models' parallel.tp and rollout.tp."
+        if together > 1
+        else ""
     )
     return (
         f"The cluster cannot place {cluster.workers} workers ({amounts}).{grouping}\n"

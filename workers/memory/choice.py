@@ -1,6 +1,7 @@
 """Choosing the memory settings that the user has left open. None of them changes a result."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,6 +10,7 @@ from typing import Any
 
 from workers.memory.phases import Estimate, estimate
 from workers.memory.state import ByteCounter
+from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
 
 # Rules of thumb for what a step's time is multiplied by.
@@ -17,6 +19,7 @@ _RECOMPUTING = 1.3  # of all layers
 _EACH_UPDATE = 1.05  # offloading between the updates of one step
 _OFFLOADING = {"none": 1.0, "optimizer": 1.05, "all": 1.1}
 _DOUBLING = 1.05  # of tensor, context or expert parallelism, in the trainer or the engine
+_OWN_LAYOUT = 1.01  # each further one, so that none is chosen for next to nothing
 _OVERHEAD_TOKENS = 256  # what starting a micro-batch costs
 
 
@@ -30,13 +33,15 @@ class Choice:
 
 def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) -> Choice:
     """The cheapest settings that fit, or else those that need the least memory."""
-    depths = [counter.shape(role).layers for role in spec.roles.values() if role.optimizer]
-    layers = ceil(max(depths, default=0) / (spec.parallel.pp * spec.parallel.vpp))  # of a pipeline chunk
+    trained = [(role, spec.layout_of(name)) for name, role in spec.roles.items() if role.optimizer]
+    # Of the deepest pipeline chunk.
+    layers = max((ceil(counter.shape(role).layers / (x.pp * x.vpp)) for role, x in trained), default=0)
+    work = _work(spec, counter)
     amounts = _recomputing(spec.parallel.recompute, layers)
 
     def cost(option: WorkerSpec, recompute: bool | int) -> float:
         share = _with(option, recompute=recompute).parallel.recomputed(layers) / max(layers, 1)
-        return _cost(option, workers) * (1 + (_RECOMPUTING - 1) * share)
+        return _cost(option, workers, work) * (1 + (_RECOMPUTING - 1) * share)
 
     def tried(option: WorkerSpec, recompute: bool | int) -> Choice:
         option = _with(option, recompute=recompute)
@@ -58,7 +63,7 @@ def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) 
     if not (smallest := tried(options[-1], amounts[-1])).fits:
         return smallest
     fitting: list[Choice] = []
-    for option in sorted(options, key=lambda each: _cost(each, workers)):
+    for option in sorted(options, key=lambda each: _cost(each, workers, work)):
         if any(each.cost <= cost(option, amounts[0]) for each in fitting):
             break
         if (choice := least_recomputing(option)).fits:
@@ -66,20 +71,46 @@ def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) 
     return min(fitting, key=lambda each: each.cost)
 
 
-def _cost(spec: WorkerSpec, workers: int) -> float:
+def least_cost(spec: WorkerSpec, workers: int, counter: ByteCounter) -> float:
+    """What `choose` gives if memory is plentiful. It is quick, and no choice costs less."""
+    work = _work(spec, counter)
+    return min(_cost(option, workers, work) for option in _options(spec))
+
+
+def _work(spec: WorkerSpec, counter: ByteCounter) -> dict[ParallelSettings, float]:
+    """Each distinct layout's share of the trainers' FLOPs."""
+    layouts = {name: spec.layout_of(name) for name in spec.roles}
+    distinct = {each.sizes: each for each in layouts.values()}
+    if len(distinct) == 1:  # without building any model to count its parameters
+        return {spec.parallel: 1.0}
+    flops: Counter[ParallelSettings] = Counter()
+    for name, layout in layouts.items():
+        flops[distinct[layout.sizes]] += counter.flops(spec.roles[name])
+    return {layout: count / flops.total() for layout, count in flops.items()}
+
+
+def _cost(spec: WorkerSpec, workers: int, work: dict[ParallelSettings, float]) -> float:
     """A step's time without recomputation, relative to plain data parallelism with memory to spare.
 
     docs/planning.md states it.
     """
-    layout, budget = spec.parallel, spec.micro_tokens_on(gpu=True)
-    samples = spec.update_samples * layout.replica_size / (workers - spec.engine_workers)  # for each replica
-    micro_batches = max(1, min(samples, max(layout.pp, samples * spec.context / 2 / budget)))
-    doublings = log2(layout.tp * layout.cp * layout.ep * (spec.rollout.tp if spec.rollout else 1))
-    between_updates = spec.step_updates > 1 and layout.offloads_optimizer and not layout.keep_optimizer
+    memory, trainers = spec.parallel, workers - spec.engine_workers
+    between_updates = spec.step_updates > 1 and memory.offloads_optimizer and not memory.keep_optimizer
     return (
-        _OFFLOADING[layout.offload or "none"]
+        _OFFLOADING[memory.offload or "none"]
         * (_EACH_UPDATE if between_updates else 1)
-        * _DOUBLING**doublings
+        * _DOUBLING ** log2(spec.rollout.tp if spec.rollout else 1)
+        * _OWN_LAYOUT ** (len(work) - 1)
+        * sum(share * _layout_cost(spec, layout, trainers) for layout, share in work.items())
+    )
+
+
+def _layout_cost(spec: WorkerSpec, layout: ParallelSettings, trainers: int) -> float:
+    budget = spec.micro_tokens_on(gpu=True)
+    samples = spec.update_samples * layout.replica_size / trainers  # for each replica
+    micro_batches = max(1, min(samples, max(layout.pp, samples * spec.context / 2 / budget)))
+    return (
+        _DOUBLING ** log2(layout.tp * layout.cp * layout.ep)
         * (1 + _OVERHEAD_TOKENS * layout.cp / budget)
         * (1 + (layout.pp - 1) / (micro_batches * layout.vpp))  # the pipeline fills and drains
         / min(1, samples)  # replicas without a sample

@@ -55,8 +55,7 @@ def estimate(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter
     """Unless the settings fix its share, the engine takes what it can use of what `capacity` leaves."""
     phases: dict[str, Parts] = {}
     host = 0
-    for place in _fullest_places(counter.shape(spec.roles["actor"]), spec.parallel.tp, spec.parallel.pp):
-        rank = _Rank(spec, workers - spec.engine_workers, place, counter)
+    for rank in _fullest_ranks(spec, workers - spec.engine_workers, counter):
         host = max(host, rank.host())
         for name, parts in rank.phases():
             phases[name] = max(phases.get(name, parts), parts, key=sum)
@@ -138,6 +137,18 @@ def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
     return 12 * trained + 4 * sum(counter.whole(x).parameters for x in spec.roles.values() if x.reset_every)
 
 
+def _fullest_ranks(spec: WorkerSpec, workers: int, counter: ByteCounter) -> list["_Rank"]:
+    """The first rank at each layout's fullest places. Megatron counts `tp` fastest and `pp` slowest."""
+    layouts = {name: spec.layout_of(name) for name in spec.roles}
+    first_roles = {(each.tp, each.pp): spec.roles[name] for name, each in reversed(layouts.items())}
+    numbers = {
+        place.tp + place.pp * (workers // pp)
+        for (tp, pp), role in first_roles.items()
+        for place in _fullest_places(counter.shape(role), tp, pp)
+    }
+    return [_Rank(spec, layouts, workers, number, counter) for number in sorted(numbers)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _fullest_places(shape: Shape, tp: int, pp: int) -> list[Place]:
     """Earlier ranks get the larger parts of all but the heads, and the last stage has the output layer."""
@@ -151,12 +162,21 @@ def _fullest_places(shape: Shape, tp: int, pp: int) -> list[Place]:
 class _Rank:
     """Follows what `Colocation` and `Optimizer` keep on the device. The engine is not yet counted."""
 
-    def __init__(self, spec: WorkerSpec, workers: int, place: Place, counter: ByteCounter) -> None:
-        self._spec, self._place, self._counter = spec, place, counter
-        self._runtime, self._offload = _RUNTIME + (_NCCL if workers > 1 else 0), spec.parallel.offload
-        self._parks = spec.parallel.offloads_optimizer
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        layouts: dict[str, ParallelSettings],
+        workers: int,
+        rank: int,
+        counter: ByteCounter,
+    ) -> None:
+        self._spec, self._layouts, self._counter = spec, layouts, counter
+        self._places = {name: Place(rank % x.tp, rank // (workers // x.pp)) for name, x in layouts.items()}
+        sets_of_groups = len({each.sizes for each in layouts.values()})
+        self._runtime = _RUNTIME + (_NCCL * sets_of_groups if workers > 1 else 0)
+        self._offload, self._parks = spec.parallel.offload, spec.parallel.offloads_optimizer
         self._states: dict[str, State] = {
-            name: counter.state(role, spec.parallel, workers, place)
+            name: counter.state(role, layouts[name], workers, self._places[name])
             for name, role in spec.roles.items()
             if role.base_of is None
         }
@@ -185,7 +205,12 @@ class _Rank:
         states = self._states.values()
         parked = sum(state.optimizer for state in states) if self._parks else 0
         parked += sum(state.weights for state in states) if self._offload == "all" else 0
-        return _PROCESS + parked + _WRITING
+        resharded = sum(  # a reset into another layout goes by way of the host
+            state.weights
+            for name, state in self._states.items()
+            if self._spec.roles[name].reset_every and self._layouts[name].sizes != self._spec.parallel.sizes
+        )
+        return _PROCESS + parked + resharded + _WRITING
 
     def _starting(self) -> Iterator[Parts]:
         """The roles are built in order, each on the device, beside what the earlier ones have left there."""
@@ -217,6 +242,8 @@ class _Rank:
         spec, role = self._spec, self._spec.roles[name]
         tokens = max(spec.micro_tokens_on(gpu=True), spec.context + prefix_length(role.adapter))
         layout, stage = (
-            (ParallelSettings(), 0) if role.head == "classifier" else (spec.parallel, self._place.pp)
+            (ParallelSettings(), 0)
+            if role.head == "classifier"
+            else (self._layouts[name], self._places[name].pp)
         )
         return Pass(self._counter.shape(role), layout, stage, tokens, self._counter.itemsize)

@@ -43,27 +43,18 @@ class ByteCounter:
         self.itemsize = itemsize
         self._built: dict[Any, list[list[nn.Parameter]]] = {}
         self._counted: dict[Any, State] = {}
-        # By a role's id, with the role itself, so that no other can take that id or its config's.
-        self._shapes: dict[int, tuple[Role, Shape]] = {}
+        # By a config's id and a head. The role is kept, so that no other config can take that id.
+        self._shapes: dict[tuple[int, str], tuple[Role, Shape]] = {}
 
     def shape(self, role: Role) -> Shape:
-        if id(role) not in self._shapes:
-            self._shapes[id(role)] = role, Shape.of(role)
-        return self._shapes[id(role)][1]
+        if (key := (id(role.config), role.head)) not in self._shapes:
+            self._shapes[key] = role, Shape.of(role)
+        return self._shapes[key][1]
 
     def state(self, role: Role, layout: ParallelSettings, workers: int, place: Place) -> State:
         if role.head == "classifier":
             layout, place = ParallelSettings(), Place()
-        model = (
-            self.shape(role),
-            id(role.config),
-            role.head,
-            role.adapter,
-            layout.tp,
-            layout.pp,
-            layout.vpp,
-            *place[:2],
-        )
+        model = (self.shape(role), role.adapter, layout.tp, layout.pp, layout.vpp, *place[:2])
         experts = self.shape(role).experts
         ep = min(layout.ep, experts.count) if experts else 1
         # By whether they are experts': how many ranks share these parameters' optimizer, and which this is.
@@ -99,6 +90,10 @@ class ByteCounter:
         return (
             count - len(experts.layers) * (experts.count - experts.chosen) * 3 * experts.width * shape.hidden
         )
+
+    def flops(self, role: Role) -> int:
+        """For each token of a step: a forward pass, and for a trained role a backward pass."""
+        return (6 if role.optimizer else 2) * self.active(role)
 
     def _count(
         self, chunks: list[list[nn.Parameter]], sharing: dict[bool, tuple[int, int]], bucket: int | None

@@ -1,6 +1,7 @@
 """The weights of a model that has no optimizer and yet changes, in the form that a checkpoint takes."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from models.files.weights import is_expert
-from models.parallel.shards import Piece, all_pieces
+from models.parallel.shards import Piece, all_pieces, pieces_of
 from workers.training.model import MegatronModel
 from workers.training.optimizer import Block
 
@@ -37,6 +38,26 @@ class FrozenWeights:
             for stage, other in zip(self._model.stages, source.stages, strict=True):
                 for own, new in zip(stage.parameters(), other.parameters(), strict=True):
                     own.copy_(source.weights.host_copy(new))
+
+    def slices_of(self, buckets: Iterable[dict[str, Tensor]]) -> dict[Piece, Tensor]:
+        """This rank's slices of whole tensors, in host memory, since the weights may be offloaded."""
+        pieces = defaultdict(list)
+        for parameter in (each for stage in self._model.stages for each in stage.parameters()):
+            for piece in pieces_of(parameter):
+                pieces[piece.name].append(piece)
+        return {
+            piece: whole[piece.index].to("cpu", copy=True)
+            for bucket in buckets
+            for name, whole in bucket.items()
+            for piece in pieces[name]
+        }
+
+    @torch.no_grad()
+    def fill(self, slices: dict[Piece, Tensor]) -> None:
+        """Take the weights of the same model in any layout, as `slices_of` has cut them."""
+        with self.resident():
+            for piece, values in all_pieces(self._model.stages):
+                values.copy_(slices[piece])
 
     @contextmanager
     def resident(self) -> Iterator[None]:

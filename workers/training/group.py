@@ -24,10 +24,11 @@ _PHASES = {"begin_save": "save", "saves_are_done": "save", "upload": "export", "
 class TrainerGroup:
     """A call returns at once. The ranks work through their calls in order, and `result()` waits for one."""
 
-    def __init__(self, actors: Actors, spec: WorkerSpec, dtype: str, replicas: list[int]) -> None:
-        """`replicas` has each rank's data-parallel rank."""
+    def __init__(self, actors: Actors, spec: WorkerSpec, dtype: str, replicas: list[dict[str, int]]) -> None:
+        """`replicas` has each rank's data-parallel rank in each role."""
         self.spec, self.dtype, self.size = spec, dtype, len(replicas)
-        self._actors, self._replicas = actors, replicas
+        self._actors = actors
+        self._replicas = {role: [rank[role] for rank in replicas] for role in spec.roles}
         self.with_gradients: set[str] = set()  # the roles whose gradients wait for an `optim_step`
 
     @property
@@ -43,11 +44,8 @@ class TrainerGroup:
         self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None
     ) -> Pending[Columns]:
         """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`."""
-        replicas = self._replicas
-        if self.spec.roles[role].head == "classifier":  # every tensor-parallel group has all its layers
-            replicas = [rank // self.spec.parallel.tp for rank in range(len(replicas))]
-        rows_by_replica, shares = self._share(role, batch.bare(), replicas)
-        rows_by_rank = [rows_by_replica[replica] for replica in replicas]
+        rows_by_replica, shares = self._share(role, batch.bare())
+        rows_by_rank = [rows_by_replica[replica] for replica in self._replicas[role]]
         call = self._actors.start(
             _forward, ((role, share, temperature, only) for share in shares), f"forward {role}"
         )
@@ -70,7 +68,7 @@ class TrainerGroup:
                 raise RunStopped(f"the {role}'s loss raised:\n{error}")
             return _summed(answers)
 
-        _, shares = self._share(role, batch, self._replicas)
+        _, shares = self._share(role, batch)
         arguments = (("trainer", "forward_backward", role, share, loss, temperature) for share in shares)
         self.with_gradients.add(role)
         return self._actors.start(process.call, arguments, f"train {role}").then(metrics)
@@ -122,9 +120,10 @@ class TrainerGroup:
             process.call, [("trainer", method, *arguments)] * self.size, _PHASES.get(method, method)
         )
 
-    def _share(self, role: str, batch: Batch, replicas: list[int]) -> tuple[list[list[int]], Iterator[Any]]:
+    def _share(self, role: str, batch: Batch) -> tuple[list[list[int]], Iterator[Any]]:
         """Each replica's rows, and each rank's share. Shares are made lazily, so the first starts early."""
         batch = batch if role == "actor" else batch.without_routes()  # other models route for themselves
+        replicas = self._replicas[role]
         rows = rank_shares(batch, max(replicas) + 1)
         share_of = cache(lambda replica: ray.put(Share(batch, rows[replica])))
         return rows, map(share_of, replicas)

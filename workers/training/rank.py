@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,7 @@ from models.files import adapters, storage
 from models.files.language_model import write_model
 from models.parallel.gather import Keep, whole_names, whole_tensors
 from workers.batch import Batch, Loss
-from workers.cluster.process import join_world
 from workers.colocation import Colocation, Sleeper
-from workers.cpu import megatron as cpu_shims
 from workers.settings import ParallelSettings
 from workers.spec import Role, Update, WorkerSpec
 from workers.training import checkpoint
@@ -26,23 +23,8 @@ from workers.training.checkpoint_files import Manifest
 from workers.training.classifier import Classifier
 from workers.training.frozen_weights import FrozenWeights
 from workers.training.model import MegatronModel
+from workers.training.process_groups import add_groups, groups_of
 from workers.training.trainer import Trainer
-
-
-def join_groups(store: Any, rank: int, size: int, layout: ParallelSettings, timeout_s: float) -> None:
-    cpu_shims.install()
-    # On Hopper and later torch 2.11 prefers cuDNN's attention, which plans anew for every shape.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    join_world(store, rank, size, timeout_s)
-    parallel_state.initialize_model_parallel(
-        layout.tp,
-        layout.pp,
-        layout.vpp if layout.vpp > 1 else None,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=1,
-        distributed_timeout_minutes=ceil(timeout_s / 60),
-    )
 
 
 class TrainerRank:
@@ -50,14 +32,17 @@ class TrainerRank:
 
     def __init__(self, spec: WorkerSpec, engine: Sleeper | None = None) -> None:
         """`engine` shares the device, and is put to sleep whenever a role needs it."""
-        self._spec, self.bucket_bytes = spec, spec.parallel.bucket_bytes
+        self.spec, self.bucket_bytes = spec, spec.parallel.bucket_bytes
         self.colocation = Colocation(spec.parallel.offload == "all", engine)
         self._writers: list[checkpoint.Writer] = []
         self.models: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}  # for each role that checkpoints hold, what they hold of it
+        add_groups(spec)
         for name, role in spec.roles.items():
-            if role.base_of is None:
-                self.models[name] = model = self._build(role)
+            if role.base_of:
+                continue
+            with groups_of(layout := spec.layout_of(name)):
+                self.models[name] = model = self._build(role, layout)
                 state = model.optimizer.state if isinstance(model, Trainer) else None
                 if isinstance(model, Trainer):
                     self.colocation.park_gradients[name] = model.optimizer.park_gradients
@@ -66,20 +51,25 @@ class TrainerRank:
                     self._saved[name] = FrozenWeights(model)
                 self.colocation.add(name, model.weights, state if spec.parallel.offloads_optimizer else None)
 
-    def _build(self, role: Role) -> MegatronModel | Classifier:
+    def _build(self, role: Role, layout: ParallelSettings) -> MegatronModel | Classifier:
         on_gpu = torch.cuda.is_available()
-        dtype, micro_tokens = getattr(torch, self._spec.dtype_on(on_gpu)), self._spec.micro_tokens_on(on_gpu)
+        dtype, micro_tokens = getattr(torch, self.spec.dtype_on(on_gpu)), self.spec.micro_tokens_on(on_gpu)
         if role.head == "classifier":
             return Classifier(role, self.colocation.device, dtype, micro_tokens)
         kind = Trainer if role.optimizer else MegatronModel
-        return kind(role, self._spec.parallel, dtype, micro_tokens)
+        return kind(role, layout, dtype, micro_tokens)
 
-    def replica(self) -> int:
-        return parallel_state.get_data_parallel_rank()
+    def replica(self, role: str = "actor") -> int:
+        """Which of the role's data-parallel replicas this rank is a part of."""
+        layout = self.spec.layout_of(role)
+        if self.spec.roles[role].head == "classifier":  # every tensor-parallel group has all its layers
+            return torch.distributed.get_rank() // layout.tp
+        with groups_of(layout):
+            return parallel_state.get_data_parallel_rank()
 
     def forward(self, role: str, batch: Batch, temperature: float) -> Batch | None:
         """The batch with the model's outputs as columns, on the one rank of each replica that reports."""
-        if adapted := self._spec.roles[role].base_of:
+        if adapted := self.spec.roles[role].base_of:
             with self._using(adapted) as model, model.without_adapter():
                 return model.forward(batch, temperature)
         with self._using(role) as model:
@@ -98,15 +88,16 @@ class TrainerRank:
             return model.optim_step(lr, role)
 
     def discard_gradients(self, role: str) -> None:
-        self.models[role].discard_gradients()
+        with groups_of(self.spec.layout_of(role)):
+            self.models[role].discard_gradients()
 
     def begin_save(self, role: str, folder: Path) -> Manifest:
         """Begin to write this rank's part of the role's state. `saves_are_done` tells how that ends."""
         state = self._saved[role]
-        frozen = self.frozen_names(role) if self._spec.roles[role].adapter else None
+        frozen = self.frozen_names(role) if self.spec.roles[role].adapter else None
         self.colocation.offload_optimizers()  # now, and not while the writer reads them
         # A float32 parameter is its own master weight, and offloading moves it at any time.
-        moving = self._spec.parallel.offload == "all" and state.in_weights
+        moving = self.spec.parallel.offload == "all" and state.in_weights
         with self.colocation.held_by(role) if moving else nullcontext():
             self._writers.append(writer := checkpoint.Writer(state, folder))
             if moving:
@@ -133,16 +124,23 @@ class TrainerRank:
             checkpoint.load(self._saved[role], folder)
 
     def reset(self, role: str) -> None:
+        weights = self._saved[role]
+        if self.spec.layout_of(role).sizes == self.spec.parallel.sizes:
+            with self._using(role):
+                weights.copy_from(self.models["actor"])
+            return
+        with self._using("actor"):
+            slices = weights.slices_of(self.whole_tensors("actor"))
         with self._using(role):
-            self._saved[role].copy_from(self.models["actor"])
+            weights.fill(slices)
 
     def export(self, role: str, folder: Path) -> None:
-        adapter = self._spec.roles[role].adapter
+        adapter = self.spec.roles[role].adapter
         with self._using(role):
             if adapter:
                 _write(adapters.write_adapter, folder, self.whole_tensors(role, adapters.is_trained))
             if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
-                base = self._spec.roles[role].local_folder
+                base = self.spec.roles[role].local_folder
                 _write(partial(write_model, base=base), folder, self.whole_tensors(role))
 
     def upload(self, role: str, description: dict[str, bytes], target: Path) -> bool | OSError:
@@ -169,12 +167,15 @@ class TrainerRank:
     def whole_tensors(
         self, role: str, keep: Keep = lambda name: not adapters.is_lora(name)
     ) -> Iterator[dict[str, Tensor]]:
-        """Buckets of the role's tensors under Hugging Face names. The role must hold the device."""
-        return whole_tensors(self.models[role].stages, self._spec.parallel.bucket_bytes, keep)
+        """Buckets of the role's tensors under Hugging Face names.
+
+        The role must hold the device, and its groups must be current.
+        """
+        return whole_tensors(self.models[role].stages, self.spec.parallel.bucket_bytes, keep)
 
     @contextmanager
     def _using(self, role: str, training: bool = False) -> Iterator[Any]:
-        with self.colocation.held_by(role, training):
+        with groups_of(self.spec.layout_of(role)), self.colocation.held_by(role, training):
             yield self.models[role]
 
 

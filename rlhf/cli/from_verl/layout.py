@@ -100,6 +100,10 @@ def _best(verl: Translation, question: list[str]) -> "Choice":
     spec = replace(
         spec, rollout=None, context=verl.ours["data.max_tokens"], update_samples=config.batch.prompts
     )
-    layouts = (each for each in trainer_layouts(spec, workers) if each.tp <= NODE_GPUS)
+    layouts = (
+        each
+        for each in trainer_layouts([spec.roles["actor"]], spec.parallel, workers)
+        if each.tp <= NODE_GPUS
+    )
     choices = (choose(replace(spec, parallel=each), workers, capacity, counter) for each in layouts)
     return min(choices, key=lambda each: (not each.fits, each.cost if each.fits else each.estimate.peak))

@@ -7,7 +7,7 @@ from math import lcm
 
 from models.files.adapters import Lora
 from rlhf.config.schemas import PlanConfig
-from workers.layout import engine_sizes, trainer_layouts
+from workers.layout import engine_sizes, roles_by_layout, trainer_layouts
 from workers.memory.choice import Choice, choose
 from workers.memory.phases import GIB
 from workers.memory.state import ByteCounter
@@ -78,7 +78,10 @@ class Search:
         sizes = engine_sizes(spec, spec.engine_workers or workers)
         engines = [tp for tp in sizes if self._engine in (None, tp)]
         node = max(NODE_GPUS, lcm(self._given.get("tp", 1), self._engine or 1))
-        for layout, engine in product(trainer_layouts(spec, workers - spec.engine_workers), engines):
+        layouts = trainer_layouts(
+            roles_by_layout(spec)["parallel"], spec.parallel, workers - spec.engine_workers
+        )
+        for layout, engine in product(layouts, engines):
             as_given = all(getattr(layout, name) == size for name, size in self._given.items())
             if as_given and lcm(layout.tp, engine) <= node and (vpp == 1 or 1 < layout.pp <= layers // vpp):
                 rollout = spec.rollout.model_copy(update={"tp": engine})

@@ -39,5 +39,5 @@ def _costs_per_token(shared: Choice, workers: int, counter: ByteCounter) -> tupl
         spec.step_samples * tp / workers,
     )
     read = tp * cache_bytes_per_token(spec, counter) * mean_context + actor.weights / max(at_once, 1)
-    training = sum((6 if role.optimizer else 2) * counter.active(role) for role in spec.roles.values())
+    training = sum(map(counter.flops, spec.roles.values()))
     return 2 * counter.active(spec.roles["actor"]) + _FLOPS_PER_BYTE * read, training
