@@ -55,6 +55,10 @@ class ModelSettings(Settings):
     """`auto` is bfloat16 with float32 master weights on a GPU, and float32 on a CPU."""
     config: dict[str, Any] = {}
     """Overrides of the model's own config, given to trainer and engine alike."""
+    vision: Literal["frozen", "train"] = "frozen"
+    """Whether the policy's vision tower and its projector are trained; under LoRA too, they are in full."""
+    image_processor: dict[str, Any] = {}
+    """Overrides of how many tokens an image becomes: Qwen's `max_pixels`, SmolVLM's `do_image_splitting`."""
     lora: LoraSettings = LoraSettings()
     soft_prompt: SoftPromptSettings = SoftPromptSettings()
 
@@ -62,6 +66,8 @@ class ModelSettings(Settings):
     def _one_adapter(self) -> Self:
         if self.lora.rank and self.soft_prompt.tokens:
             raise ValueError("model.lora.rank and model.soft_prompt.tokens exclude each other; set one")
+        if self.vision == "train" and self.soft_prompt.tokens:
+            raise ValueError("model.soft_prompt.tokens freezes all weights, so model.vision must be frozen")
         return self
 
     def idle_keys(self) -> dict[str, str]:

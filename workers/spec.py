@@ -11,6 +11,7 @@ from models.files.adapters import Adapter
 from models.files.source import locate
 from models.files.storage import is_url
 from models.images import ImageSpans
+from models.vision import Vision
 from workers.settings import AdamSettings, LayoutSettings, ParallelSettings, RolloutSettings
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Role:
     reset_every: int = 0  # it is frozen, but takes the actor's weights after every so many steps
     layout_key: str = "parallel"  # the section of the settings that gives its layout
     layout: LayoutSettings = field(default_factory=LayoutSettings)  # in place of `WorkerSpec.parallel`
+    vision: Vision | None = None  # with one it reads images
 
     def local_folder(self) -> Path:
         """Another node has its own copy of the working directory and its own hub cache.

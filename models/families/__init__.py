@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families import gpt2, gpt_neox, llama, moe
+from models.families import gpt2, gpt_neox, llama, moe, qwen_vl
 from models.families.blueprint import Blueprint, Experts
 from models.files import gptq
 from models.files.language_model import MULTIMODAL, is_multimodal
@@ -29,6 +29,9 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
     "olmo3": llama.olmo3,
     "gemma3_text": llama.gemma3,
     "qwen3_5_text": llama.qwen3_5,
+    "qwen2_5_vl_text": qwen_vl.qwen2_5_vl,
+    "qwen3_vl_text": qwen_vl.qwen3_vl,
+    "qwen3_vl_moe_text": qwen_vl.qwen3_vl_moe,
     "mixtral": moe.mixtral,
     "qwen2_moe": moe.qwen2_moe,
     "qwen3_moe": moe.qwen3_moe,

@@ -90,6 +90,19 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class Mrope:
+    """Which rotary frequencies follow an image token's time, which its row and which its column."""
+
+    section: tuple[int, ...]  # how many follow each
+    interleaved: bool  # they take turns, and the rest follow the time; otherwise they lie in three runs
+
+    def axes(self, frequencies: int) -> list[int]:
+        if self.interleaved:
+            return [at % 3 if at < 3 * self.section[at % 3] else 0 for at in range(frequencies)]
+        return [axis for axis, count in enumerate(self.section) for _ in range(count)]
+
+
+@dataclass(frozen=True)
 class Blueprint:
     norm_eps: float
     names: Names = Names()
@@ -101,6 +114,7 @@ class Blueprint:
     qkv_by_head: bool = False  # a fused weight holds Q, K and V of one head, then those of the next
     transposed: bool = False  # weights are stored as (inputs, outputs)
     rotary_share: float = 1.0  # of a head's width; 0 for no rotary positions
+    mrope: Mrope | None = None  # for text alone it is plain RoPE
     unrotated_layers: tuple[int, ...] = ()
     layer_types: tuple[str, ...] = ()  # transformers' names, where layers differ
     window: int | None = None  # a token sees so many, itself included; with `layer_types`, in sliding layers
@@ -148,6 +162,10 @@ def rotary_share(
         if share != 1 and not partial:
             raise UserError(_refusal("partial_rotary_factor", share, (1.0,)))
     return share
+
+
+def mrope(config: "PreTrainedConfig", default: tuple[int, ...], interleaved: bool) -> Mrope:
+    return Mrope(tuple(config.rope_parameters.get("mrope_section", default)), interleaved)
 
 
 def _require_plain_yarn(rope: dict[str, Any], mscale: bool) -> None:

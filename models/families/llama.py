@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families.blueprint import ACTIVATIONS, Blueprint, DeltaNet, Names, require, rotary_share
+from models.families.blueprint import ACTIVATIONS, Blueprint, DeltaNet, Names, mrope, require, rotary_share
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -102,7 +102,6 @@ def gemma3(config: "PreTrainedConfig") -> Blueprint:
 
 
 def qwen3_5(config: "PreTrainedConfig") -> Blueprint:
-    """Text has the same position on all three axes of its multimodal RoPE, which makes that plain RoPE."""
     require(config, "attention_bias", False)
     heads = config.linear_num_key_heads, config.linear_num_value_heads
     widths = config.linear_key_head_dim, config.linear_value_head_dim, config.linear_conv_kernel_dim
@@ -111,6 +110,7 @@ def qwen3_5(config: "PreTrainedConfig") -> Blueprint:
         names=Names(qk_norms=QK_NORMS),
         norm="rms_plus_one",
         layer_types=tuple(config.layer_types),
+        mrope=mrope(config, (11, 11, 10), interleaved=True),
         gated_attention=True,
         delta_net=DeltaNet(*heads, *widths),
     )

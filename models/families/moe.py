@@ -30,12 +30,13 @@ def minimax_m2(config: "PreTrainedConfig") -> Blueprint:
 
 
 def qwen3_moe(config: "PreTrainedConfig") -> Blueprint:
-    return replace(llama.qwen3(config), experts=_qwen_experts(config))
+    return replace(llama.qwen3(config), experts=qwen_experts(config, config.norm_topk_prob))
 
 
 def qwen2_moe(config: "PreTrainedConfig") -> Blueprint:
     require(config, "qkv_bias", True)
-    return replace(llama.qwen2(config), experts=_with_gated_shared_expert(_qwen_experts(config), config))
+    experts = qwen_experts(config, config.norm_topk_prob)
+    return replace(llama.qwen2(config), experts=_with_gated_shared_expert(experts, config))
 
 
 def qwen3_5_moe(config: "PreTrainedConfig") -> Blueprint:
@@ -102,11 +103,11 @@ def _mixtral_experts(config: "PreTrainedConfig") -> Experts:
     return Experts(*sizes, layers, True, block="block_sparse_moe", projections=("w1", "w3", "w2"))
 
 
-def _qwen_experts(config: "PreTrainedConfig") -> Experts:
+def qwen_experts(config: "PreTrainedConfig", normalised: bool) -> Experts:
     step, dense = config.decoder_sparse_step, config.mlp_only_layers
     layers = tuple(layer for layer in range(step - 1, config.num_hidden_layers, step) if layer not in dense)
     sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-    return Experts(*sizes, layers, config.norm_topk_prob)
+    return Experts(*sizes, layers, normalised)
 
 
 def _with_gated_shared_expert(experts: Experts, config: "PreTrainedConfig") -> Experts:

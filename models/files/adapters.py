@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.files.language_model import is_multimodal
+from models.files.language_model import language_module
+from models.files.tower import TOWER, is_tower
 from models.files.weights import VALUE_HEAD, dtype_of, write_tensors
 
 FOLDER = "adapter"  # within an export
@@ -48,7 +49,7 @@ def is_lora(name: str) -> bool:
 
 
 def is_trained(name: str) -> bool:
-    return is_lora(name) or name in (SOFT_PROMPT, VALUE_HEAD)
+    return is_lora(name) or is_tower(name) or name in (SOFT_PROMPT, VALUE_HEAD)
 
 
 def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool) -> Tensor:
@@ -89,8 +90,8 @@ def read_description(folder: Path) -> dict[str, Any] | None:
 
 def write_adapter(folder: Path, trained: Iterable[tuple[str, Tensor]]) -> None:
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in trained}
-    if is_multimodal(folder):  # PEFT knows the modules by their names in transformers' model
-        text, whole = f"{_PREFIX}model.", f"{_PREFIX}model.language_model."
+    if module := language_module(folder):  # PEFT knows the modules by their names in transformers' model
+        text, whole = f"{_PREFIX}model.", f"{_PREFIX}model.{module}."
         tensors = {name.replace(text, whole): tensor for name, tensor in tensors.items()}
     config = read_description(folder)
     assert config, "describe comes first"
@@ -103,6 +104,9 @@ def write_adapter(folder: Path, trained: Iterable[tuple[str, Tensor]]) -> None:
     if VALUE_HEAD in tensors:
         tensors[_PREFIX + VALUE_HEAD] = tensors.pop(VALUE_HEAD)
         config |= {"task_type": "SEQ_CLS", "modules_to_save": [VALUE_HEAD.removesuffix(".weight")]}
+    if towers := sorted({name.split(".")[1] for name in tensors if is_tower(name)}):
+        tensors = {name.replace(TOWER, f"{_PREFIX}model.", is_tower(name)): x for name, x in tensors.items()}
+        config["modules_to_save"] = [*config.get("modules_to_save", ()), *(f"model.{x}" for x in towers)]
     write_tensors(tensors, folder / FOLDER / "adapter_model.safetensors")
     (folder / FOLDER / _CONFIG).write_text(json.dumps(config, indent=2))
 

@@ -1,18 +1,20 @@
 """The language model within a model's files, as a text-only model with one tensor for each expert.
 
-A multimodal checkpoint's other weights are never loaded. They pass from its files into the export.
+A multimodal checkpoint's other weights pass from its files into the export, unless its tower was trained.
 """
 
 import copy
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from models.files.tower import is_tower, tower_name
 from models.files.weights import open_weights, write_weights
 
 if TYPE_CHECKING:
@@ -20,11 +22,14 @@ if TYPE_CHECKING:
 
 # By model_type: those that leave text to their language model alone.
 MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL += ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 # For each way to store a multimodal model: how its names begin, by how the text-only model's do.
 _PREFIXES = (
     {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
     {"model.": "model.language_model.", "lm_head.": "lm_head.", "score.": "score."},
+    {"model.": "model.text_model.", "lm_head.": "lm_head."},
+    {"model.": "model.", "lm_head.": "lm_head."},
 )
 _FUSED_EXPERTS = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
 _MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -48,6 +53,13 @@ def is_multimodal(folder: Path) -> bool:
     return _model_type(folder) in MULTIMODAL
 
 
+def language_module(folder: Path) -> str | None:
+    """What transformers' base model calls its language model, if the folder's is multimodal."""
+    if not is_multimodal(folder):
+        return None
+    return "text_model" if _model_type(folder) == "idefics3" else "language_model"
+
+
 def processor_files(folder: Path) -> list[Path]:
     return [file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern)]
 
@@ -62,7 +74,8 @@ def language_weights(folder: Path) -> dict[str, Any]:
             for name, stored in tensors.items()
             if name.startswith(theirs)
         }
-    tensors = dict(item for name, stored in tensors.items() for item in _by_expert(name, stored))
+    hidden = _hidden_size(folder)
+    tensors = dict(item for name, stored in tensors.items() for item in _by_expert(name, stored, hidden))
     if _model_type(folder) in ("mixtral", "minimax_m2"):  # which transformers 5 renames as it fuses experts
         return {_as_mixtral(name): stored for name, stored in tensors.items()}
     return tensors
@@ -77,12 +90,44 @@ def _with_other_weights(tensors: Iterable[tuple[str, Tensor]], base: Path) -> It
     """A whole multimodal model: a language model's tensors as `base` names them, and the rest of `base`."""
     stored = open_weights(base)
     prefixes = _prefixes(stored)
-    for name, tensor in tensors:
+    others = {tower_name(name): name for name in stored if not name.startswith((*prefixes.values(),))}
+
+    def renamed(name: str) -> str:
         start, _, rest = name.partition(".")
-        yield prefixes[f"{start}."] + rest, tensor
-    yield from (
-        (name, each[...]) for name, each in stored.items() if not name.startswith((*prefixes.values(),))
-    )
+        return others.pop(name) if is_tower(name) else prefixes[f"{start}."] + rest
+
+    named = ((renamed(name), tensor) for name, tensor in tensors)
+    # transformers 5.17 reads this family's experts only if they are fused.
+    yield from _fused(named, stored, base) if _model_type(base) == "qwen3_vl_moe" else named
+    yield from ((name, stored[name][...]) for name in others.values())
+
+
+def _fused(
+    tensors: Iterable[tuple[str, Tensor]], stored: dict[str, Any], base: Path
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors, with the experts gathered as they lie in `stored`. One layer's must come together."""
+    hidden = _hidden_size(base)
+    places = {own: (name, x) for name, each in stored.items() for own, x in _by_expert(name, each, hidden)}
+    missing = Counter(name for name, _ in places.values())
+    wholes: dict[str, Tensor] = {}
+    for own, tensor in tensors:
+        name, expert = places.get(own, (own, None))
+        if not isinstance(expert, _Expert):
+            yield own, tensor
+            continue
+        if name not in wholes:
+            wholes[name] = tensor.new_empty(stored[name].get_shape(), device="cpu")
+        replace(expert, stored=wholes[name])[...].copy_(tensor)
+        missing[name] -= 1
+        if not missing[name]:
+            yield name, wholes.pop(name)
+
+
+def _hidden_size(folder: Path) -> int | None:
+    """Of the one family whose files may hold the experts transposed, as only their shapes tell."""
+    if _model_type(folder) != "qwen3_vl_moe":
+        return None
+    return json.loads((folder / "config.json").read_bytes())["text_config"]["hidden_size"]
 
 
 def _model_type(folder: Path) -> str | None:
@@ -91,8 +136,8 @@ def _model_type(folder: Path) -> str | None:
 
 
 def _prefixes(stored: dict[str, Any]) -> dict[str, str]:
-    first, second = _PREFIXES
-    return first if any(name.startswith(first["model."]) for name in stored) else second
+    fitting = (each for each in _PREFIXES if any(name.startswith(each["model."]) for name in stored))
+    return next(fitting, _PREFIXES[0])
 
 
 @dataclass(frozen=True)
@@ -103,25 +148,30 @@ class _Expert:
     expert: int
     start: int
     rows: int
+    transposed: bool  # `stored` is (experts, inputs, outputs)
 
     def get_shape(self) -> list[int]:
-        return [self.rows, self.stored.get_shape()[2]]
+        return [self.rows, self.stored.get_shape()[1 if self.transposed else 2]]
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.stored[self.expert, self.start : self.start + self.rows][index]
+        rows = slice(self.start, self.start + self.rows)
+        return (self.stored[self.expert, :, rows].T if self.transposed else self.stored[self.expert, rows])[
+            index
+        ]
 
 
-def _by_expert(name: str, stored: Any) -> Iterator[tuple[str, Any]]:
+def _by_expert(name: str, stored: Any, hidden: int | None) -> Iterator[tuple[str, Any]]:
     if not (match := _FUSED_EXPERTS.fullmatch(name)):
         yield name, stored
         return
-    (count, outputs, _), parts = stored.get_shape(), match[2].split("_")
-    rows = outputs // len(parts)
+    (count, outputs, inputs), parts = stored.get_shape(), match[2].split("_")
+    transposed = hidden not in (None, outputs if parts == ["down"] else inputs)
+    rows = (inputs if transposed else outputs) // len(parts)
     for expert in range(count):
         for at, part in enumerate(parts):
             yield (
                 f"{match[1]}.mlp.experts.{expert}.{part}_proj.weight",
-                _Expert(stored, expert, at * rows, rows),
+                _Expert(stored, expert, at * rows, rows, transposed),
             )
 
 

@@ -30,7 +30,9 @@ from models.files.source import (
 )
 from models.files.vocabulary import beyond_embedding
 from models.settings import ModelSettings
+from models.vision import Vision
 from rlhf import console
+from rlhf.roles.vision import open_vision
 from rlhf.secrets import masked
 from workers.settings import AdamSettings
 from workers.spec import Role
@@ -45,6 +47,7 @@ class Policy:
     adapter: Adapter | None = None
     started: datetime = field(default_factory=datetime.now)  # the time that its chat template is told
     turn_end_ids: frozenset[int] = frozenset()  # tokens at which this run teaches it to stop
+    vision: Vision | None = None  # with one it reads images
 
     @classmethod
     def open(
@@ -62,7 +65,14 @@ class Policy:
             console.warn(f"model.path: the stored head differs from the embedding, {outcome}")
         tokenizer = load_tokenizer(folder, "model.path")
         adapter = _adapter(settings, config, tokenizer, seed)
-        return cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
+        policy = cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
+        return replace(policy, vision=open_vision(folder, settings))
+
+    def without_images(self) -> Self:
+        """The policy of a run that will have no image, and so needs nothing of a tower."""
+        if self.vision and self.vision.trained:
+            raise UserError("model.vision=train would have no effect: the data has no images")
+        return replace(self, vision=None)
 
     @property
     def context(self) -> int:
@@ -74,7 +84,9 @@ class Policy:
         return tuple(sorted({*stop_ids(self.folder, self.config, self.tokenizer), *self.turn_end_ids}))
 
     def role(self, head: Literal["language", "value"], optimizer: AdamSettings | None = None) -> Role:
-        return Role("model.path", self.path, self.folder, self.config, head, optimizer)
+        """It reads images through the tower in the files."""
+        vision = self.vision and replace(self.vision, trained=False)
+        return Role("model.path", self.path, self.folder, self.config, head, optimizer, vision=vision)
 
     def actor(self, head: Literal["language", "value"], optimizer: AdamSettings) -> Role:
         if is_quantised(self.config) and not self.adapter:
@@ -84,7 +96,7 @@ class Policy:
             )
         if head == "value" and isinstance(self.adapter, SoftPrompt):
             raise UserError("model.soft_prompt is for a policy; train a reward model with model.lora.rank")
-        return replace(self.role(head, optimizer), adapter=self.adapter)
+        return replace(self.role(head, optimizer), adapter=self.adapter, vision=self.vision)
 
     def reference(self) -> Role:
         return replace(self.role("language"), base_of="actor" if self.adapter else None)

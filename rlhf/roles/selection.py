@@ -10,6 +10,7 @@ from rlhf import console
 from rlhf.config.schemas import Config, ReferenceSettings
 from rlhf.data.columns import listed
 from rlhf.roles.policy import Policy
+from rlhf.roles.vision import vision_like
 from workers.settings import LayoutSettings, ParallelSettings
 from workers.spec import Role, WorkerSpec
 
@@ -94,6 +95,8 @@ def reference_role(settings: ReferenceSettings, policy: Policy, weights: bool) -
             "model.soft_prompt, the reference is the policy with its adapter off"
         )
     role = replace(policy.reference(), reset_every=settings.reset_every)
+    if settings.reset_every:  # it takes the actor's tower too
+        role = replace(role, vision=policy.vision)
     return role if role.base_of else with_layout(role, "reference", settings.parallel)
 
 
@@ -133,7 +136,7 @@ def _reading_the_policy(key: str, path: str, policy: Policy, weights: bool) -> R
         )
     if architecture.vocab_size < policy.config.vocab_size:
         raise UserError(f"{key}: {path} embeds fewer tokens than the policy can sample")
-    return Role(key, path, folder, architecture, "language")
+    return Role(key, path, folder, architecture, "language", vision=vision_like(policy.vision, folder, key))
 
 
 def _reward_model(path: str, weights: bool) -> Role:

@@ -14,6 +14,7 @@ from models.families import require_supported
 from tests import oracle, updates
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MOE, UNPORTED
+from tests.tiny_vision import VISION
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
 
@@ -95,7 +96,8 @@ def launched(roles, tmp_path_factory):
 
 
 def test_every_port_has_a_case():
-    assert {config.get("model_type", "llama") for config in CASES.values()} == PORTS.keys()
+    configs = [*CASES.values(), *(text for text, _, _ in VISION.values())]
+    assert {config.get("model_type", "llama") for config in configs} == PORTS.keys()
 
 
 @pytest.mark.slow

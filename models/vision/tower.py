@@ -1,0 +1,61 @@
+"""transformers' own vision tower with its projector, whole on one device. It needs no process group."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel
+from transformers.initialization import no_init_weights
+
+from models.errors import UserError
+from models.files.tower import TOWER, tower_weights
+from models.images import Image
+from models.vision import Vision
+
+
+class Tower(nn.Module):
+    def __init__(self, vision: Vision, dtype: torch.dtype) -> None:
+        """It is built on torch's default device, with weights that have no values yet."""
+        super().__init__()
+        self.vision, config = vision, copy.deepcopy(vision.config)
+        vars(config).pop("quantization_config", None)
+        config.text_config.update({"num_hidden_layers": 0, "vocab_size": 1, "pad_token_id": None})
+        config.vision_config.attention_dropout = 0.0
+        with no_init_weights():
+            self.model = AutoModel.from_config(config, dtype=dtype, attn_implementation="sdpa")
+        for name in dict(self.model.named_children()).keys() - vision.processor.family.modules:
+            delattr(self.model, name)
+
+    @classmethod
+    def load(cls, vision: Vision, folder: Path, dtype: torch.dtype) -> "Tower":
+        """The tower in a model's files, on this process's device."""
+        tower, stored = cls(vision, dtype), tower_weights(folder)
+        for name, weight in tower.weights():
+            if name not in stored or stored[name].get_shape() != list(weight.shape):
+                own, shape = name.removeprefix(TOWER), tuple(weight.shape)
+                raise UserError(f"the weights in {folder} lack {own} of the shape {shape}")
+            weight.detach().copy_(stored[name][...])
+        return tower.to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under the names that checkpoints and the weight sync know them by."""
+        return ((TOWER + name, weight) for name, weight in self.model.named_parameters())
+
+    def forward(self, image: Image) -> Tensor:
+        """(the image's placeholders, `Vision.width`)"""
+        like, vision = next(self.parameters()), self.vision
+        inputs = {
+            name: each.to(like.device, like.dtype if each.is_floating_point() else None)
+            for name, each in vision.processor.pixels(image).items()
+        }
+        outputs = self.model.get_image_features(**inputs, return_dict=True)
+        levels = [torch.cat(list(outputs.pooler_output)), *(outputs.get("deepstack_features") or ())]
+        features = torch.cat(levels, 1)
+        if len(features) != (count := vision.processor.count(image)):
+            raise UserError(
+                f"an image of {image.width} x {image.height} pixels has {count} tokens, but the tower gives "
+                f"{len(features)}: the model's image processor does not fit its config.json"
+            )
+        return features
