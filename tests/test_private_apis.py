@@ -36,12 +36,17 @@ ALLOWED = {
 LIBRARIES = ("torch", "megatron", "vllm", "ray", "transformers")
 # Private without an underscore: vLLM promises only its top level.
 INTERNAL = re.compile(
-    r"(vllm\.(?!envs\b)[a-z]|ray\.experimental|transformers\.(conversion_mapping|core_model_loading)|.*\._(?!_))"
+    r"(vllm\.(?!envs\b)[a-z]|workers\.vllm_internals\.|ray\.experimental"
+    r"|transformers\.(conversion_mapping|core_model_loading)|.*\._(?!_))"
 )
 MOCK = re.compile(r"(unittest\.)?mock\b")
 PUBLIC_IN_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_replace"}
 METHODS = (ast.FunctionDef, ast.AsyncFunctionDef)
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
+
+
+def is_of_a_library(path):
+    return path.partition(".")[0] in LIBRARIES or path.startswith("workers.vllm_internals.")
 
 
 def imported_names(tree):
@@ -83,11 +88,11 @@ def private_uses(source, ours=()):
         root, dot, rest = ast.unparse(owner).partition(".")
         path = f"{imports.get(root, '')}{dot}{rest}.{name}"
         paths.add(path)
-        if is_patch and path.partition(".")[0] in LIBRARIES:
+        if is_patch and is_of_a_library(path):
             uses.add(path)
         elif re.match(r"_[^_]", str(name)) and name not in known:
             uses.add(name)
-    of_libraries = {path for path in paths if path.partition(".")[0] in LIBRARIES}
+    of_libraries = filter(is_of_a_library, paths)
     return uses | set(filter(INTERNAL.match, of_libraries)) | set(filter(MOCK.match, paths))
 
 
@@ -108,6 +113,7 @@ def test_only_the_listed_modules_use_private_apis():
         "from ray._private import ray_constants",
         "def f():\n from megatron.core.parallel_state import _GROUP",
         "from vllm.v1.request import Request",
+        "from workers.vllm_internals import RequestStatus",
         "import vllm\nvllm.v1.request.Request",
         "def f(optimizer): optimizer._copy_grads()",
         "class Mine(Theirs):\n def f(self): return self._buffers",

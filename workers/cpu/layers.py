@@ -6,10 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.fused_moe.cpu_fused_moe import select_experts
-from vllm.model_executor.layers.fused_moe.layer import MoERunner
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+
+from workers.vllm_internals import MoERunner, get_forward_context, is_conv_state_dim_first, select_experts
 
 _ACTIVATIONS = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 

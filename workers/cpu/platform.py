@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 import torch
-from vllm.platforms.cpu import CpuPlatform
 
 from workers.cpu import kernels
+from workers.vllm_internals import CpuPlatform
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -20,8 +20,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from vllm.v1.attention.backend import MultipleOf  # these two ask for the platform on import
-        from vllm.v1.attention.backends import cpu_attn
+        from workers.vllm_internals import MultipleOf, cpu_attn  # both ask for the platform on import
 
         kernels.install()
         cpu_attn._get_attn_isa = lambda *_, **__: "vec"  # our kernels take FP8 on any CPU, and any head size

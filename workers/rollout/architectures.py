@@ -5,13 +5,12 @@ from typing import Any
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from vllm import ModelRegistry
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.models import registry
 
 from models.automatic.meta_model import outline, stored_names
 from models.errors import UserError
 from models.families import blueprint_of, is_ported
 from models.files.source import without_quantization
+from workers.vllm_internals import UnquantizedLinearMethod, registry
 
 _LATENT_EPS = 1e-6  # transformers' norms of the latents ignore `rms_norm_eps`
 
@@ -75,10 +74,11 @@ def mend_layers(model: nn.Module) -> None:
 
 def _register_qwen3_5_for_text() -> None:
     """vLLM offers its language model only inside the multimodal one, which describes the recurrent state."""
-    from vllm.model_executor.models import config, qwen3_5
+    from workers.vllm_internals import config as configs
+    from workers.vllm_internals import qwen3_5
 
     whole = qwen3_5.Qwen3_5ForConditionalGeneration
     state = {name: method for name, method in vars(whole).items() if name.startswith("get_mamba_state")}
     for kind in qwen3_5.Qwen3_5ForCausalLM, qwen3_5.Qwen3_5MoeForCausalLM:
         ModelRegistry.register_model(kind.__name__, type(kind.__name__, (kind,), state | {"is_hybrid": True}))
-        config.MODELS_CONFIG_MAP[kind.__name__] = config.MODELS_CONFIG_MAP[whole.__name__]
+        configs.MODELS_CONFIG_MAP[kind.__name__] = configs.MODELS_CONFIG_MAP[whole.__name__]

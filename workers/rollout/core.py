@@ -15,16 +15,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm import LLM, SamplingParams
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.attention import MLAAttention
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-from vllm.v1.engine import FinishReason
-from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.request import RequestStatus
 
 from workers.completion import Completion
 from workers.rollout.stop import StopStrings
 from workers.spec import Request
+from workers.vllm_internals import (
+    FinishReason,
+    MambaSpec,
+    MLAAttention,
+    RequestStatus,
+    finalize_layerwise_reload,
+    initialize_layerwise_reload,
+    set_current_vllm_config,
+)
 
 
 class Core:

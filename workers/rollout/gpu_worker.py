@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from vllm.distributed.device_communicators import custom_all_reduce
-from vllm.model_executor.warmup import kernel_warmup
-from vllm.platforms import current_platform
-from vllm.utils import flashinfer
-from vllm.v1.worker.gpu_worker import Worker
-
 from workers.machine import require_flashinfer_tools
 from workers.rollout.sampler import draw_by_position
+from workers.vllm_internals import Worker, current_platform, custom_all_reduce, flashinfer, kernel_warmup
 
 
 class GpuWorker(Worker):

@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
-from vllm.v1.sample import rejection_sampler
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
-from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 
 from workers.cpu.speculation import accepted_tokens, drafting_requests
+from workers.vllm_internals import apply_top_k_top_p, async_tensor_h2d, gumbel_sample, rejection_sampler
 
 
 def draw_by_position(runner: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def vllm_parser_names() -> list[str]:
-    from vllm.tool_parsers import ToolParserManager
+    from workers.vllm_internals import ToolParserManager
 
     return ToolParserManager.list_registered()
 
@@ -24,8 +24,7 @@ def vllm_parser(name: str, tokenizer: Any) -> Callable[[str, list[dict[str, Any]
 
 def _parse(name: str, tokenizer: Any, text: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
     """The assistant's message, with each call's arguments as a mapping."""
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.tool_parsers import ToolParserManager
+    from workers.vllm_internals import ChatCompletionRequest, ToolParserManager
 
     request = ChatCompletionRequest(messages=[], tools=tools or None)
     found = ToolParserManager.get_tool_parser(name)(tokenizer, request.tools).extract_tool_calls(

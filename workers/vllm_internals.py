@@ -1,0 +1,88 @@
+"""All that we use of vLLM 0.26 beyond its top level, which is the only part that it keeps stable.
+
+`from workers.vllm_internals import FinishReason` imports that name from its home, and nothing else of vLLM.
+After an upgrade, `tests/workers/test_vllm_internals.py` names whatever has moved.
+"""
+
+from typing import Any
+
+# Each module of vLLM, with the names that we import from it.
+HOMES = {
+    "vllm.config": "set_current_vllm_config",
+    "vllm.distributed.device_communicators": "custom_all_reduce",
+    "vllm.entrypoints.openai.chat_completion.protocol": "ChatCompletionRequest",
+    "vllm.forward_context": "get_forward_context",
+    "vllm.model_executor.layers.attention": "MLAAttention",
+    "vllm.model_executor.layers.fused_moe.cpu_fused_moe": "select_experts",
+    "vllm.model_executor.layers.fused_moe.layer": "MoERunner",
+    "vllm.model_executor.layers.linear": "UnquantizedLinearMethod",
+    "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
+    "vllm.model_executor.model_loader.reload": "finalize_layerwise_reload initialize_layerwise_reload",
+    "vllm.model_executor.models": "config qwen3_5 registry",
+    "vllm.model_executor.warmup": "kernel_warmup",
+    "vllm.platforms": "current_platform",
+    "vllm.platforms.cpu": "CpuPlatform",
+    "vllm.tool_parsers": "ToolParserManager",
+    "vllm.utils": "flashinfer",
+    "vllm.utils.torch_utils": "async_tensor_h2d",
+    "vllm.v1.attention.backend": "MultipleOf",
+    "vllm.v1.attention.backends": "cpu_attn",
+    "vllm.v1.engine": "FinishReason",
+    "vllm.v1.kv_cache_interface": "MambaSpec",
+    "vllm.v1.request": "RequestStatus",
+    "vllm.v1.sample": "rejection_sampler",
+    "vllm.v1.sample.ops.topk_topp_sampler": "apply_top_k_top_p",
+    "vllm.v1.worker.gpu.sample.gumbel": "gumbel_sample",
+    "vllm.v1.worker.gpu_worker": "Worker",
+}
+
+# Classes whose objects vLLM hands us, with the members that we read, call or replace on those objects.
+MEMBERS = {
+    "vllm.config.cache.CacheConfig": "block_size user_specified_block_size",
+    "vllm.config.compilation.CompilationConfig": "custom_ops static_forward_context",
+    "vllm.entrypoints.llm.LLM": "llm_engine",
+    "vllm.forward_context.ForwardContext": "attn_metadata no_compile_layers",
+    "vllm.model_executor.layers.fused_moe.layer.MoERunner": "routed_experts router",
+    "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts": (
+        "activation custom_routing_function e_score_correction_bias expert_map forward_monolithic "
+        "num_expert_group renormalize routed_scaling_factor scoring_func top_k topk_group use_grouped_topk"
+    ),
+    "vllm.model_executor.layers.fused_moe.router.base_router.BaseRouter": "capture_fn",
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention": (
+        "A_log conv1d dt_bias head_k_dim key_dim num_k_heads num_v_heads prefix tp_size"
+    ),
+    "vllm.model_executor.models.transformers.base.Base": "_decorate_for_torch_compile attention_instances",
+    "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadata": (
+        "has_initial_state non_spec_query_start_loc non_spec_state_indices_tensor"
+    ),
+    "vllm.v1.core.kv_cache_manager.KVCacheBlocks": "get_block_ids",
+    "vllm.v1.core.kv_cache_manager.KVCacheManager": "allocate_slots empty_kv_cache_blocks",
+    "vllm.v1.core.sched.scheduler.Scheduler": "has_requests kv_cache_config kv_cache_manager vllm_config",
+    "vllm.v1.engine.EngineCoreOutput": "finish_reason new_logprobs new_token_ids request_id routed_experts",
+    "vllm.v1.engine.EngineCoreRequest": "external_req_id sampling_params",
+    "vllm.v1.engine.core.EngineCore": "batch_queue scheduler",
+    "vllm.v1.engine.core_client.InprocClient": "abort_requests add_request engine_core get_output",
+    "vllm.v1.engine.input_processor.InputProcessor": "process_inputs",
+    "vllm.v1.engine.llm_engine.LLMEngine": "engine_core input_processor vllm_config",
+    "vllm.v1.kv_cache_interface.KVCacheConfig": "has_mamba_layers kv_cache_groups num_blocks",
+    "vllm.v1.kv_cache_interface.KVCacheGroupSpec": "kv_cache_spec layer_names",
+    "vllm.v1.request.Request": "num_computed_tokens status",
+    "vllm.v1.sample.metadata.SamplingMetadata": "all_greedy generators temperature",
+    "vllm.v1.sample.ops.topk_topp_sampler.TopKTopPSampler": "forward forward_native",
+    "vllm.v1.sample.sampler.Sampler": "topk_topp_sampler",
+    "vllm.v1.worker.cpu_model_runner.CPUModelRunner": "warming_up_model",
+    "vllm.v1.worker.gpu.model_runner.GPUModelRunner": "kv_caches max_num_reqs",
+    "vllm.v1.worker.gpu_input_batch.InputBatch": "generators num_reqs sampling_metadata",
+    "vllm.v1.worker.gpu_model_runner.GPUModelRunner": (
+        "discard_request_mask input_batch kv_caches max_num_reqs sampler seq_lens"
+    ),
+    "vllm.v1.worker.gpu_worker.Worker": "get_draft_model get_model model_runner use_v2_model_runner",
+}
+
+_HOME_OF = {name: home for home, names in HOMES.items() for name in names.split()}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(name)
+    return getattr(__import__(_HOME_OF[name], fromlist=[name]), name)
