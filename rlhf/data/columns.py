@@ -66,7 +66,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> Row:
     return row
 
 
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
+def listed(things: Iterable[object]) -> str:
+    names = list(map(str, things))
     more = f" and {len(names) - 40:,} more" if len(names) > 40 else ""
     return ", ".join(name[:60] for name in names[:40]) + more or "none"

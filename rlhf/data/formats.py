@@ -2,17 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from models.errors import UserError
 from rlhf.chat.plain import MAX_DEPTH, nested_deeper
 from rlhf.data.columns import ArrowRow, Rows, without_repeats
-from rlhf.data.compression import opened, without_compression
+from rlhf.data.opening import MAX_ROW_CHARACTERS, TOO_LONG, decoded, format_of, lines_of, opened, valid
 from rlhf.data.tables import read_table
-from rlhf.data.text import MAX_ROW_CHARACTERS, TOO_LONG, decoded, lines_of, valid
 
 _CHUNK = 1 << 20
 _ROWS_AT_ONCE = 1024
@@ -20,41 +19,23 @@ _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
-def format_of(path: Path) -> str:
-    """The ending that chooses the reader: `.jsonl` for `a.JSONL.gz`."""
-    return Path(without_compression(path.name)).suffix.lower()
-
-
-def read_parquet(path: Path, columns: Sequence[str]) -> Rows:
+def read_arrow(path: Path, columns: Sequence[str]) -> Rows:
+    """Parquet, Arrow's file format, which is Feather, or its stream format, which `datasets` writes."""
     import pyarrow.parquet
 
     with opened(path) as file:
-        # Without a buffer size a whole row group, often the whole file, is read at once.
-        yield from _arrow_rows(
-            pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK).iter_batches(_ROWS_AT_ONCE)
-        )
-
-
-def read_arrow(path: Path, columns: Sequence[str]) -> Rows:
-    """Arrow's stream format, which `datasets` writes, or its file format, which is Feather."""
-    import pyarrow
-
-    with opened(path) as file:
-        if file.peek(6).startswith(b"ARROW1"):
+        if format_of(path) == ".parquet":
+            # Without a buffer size a whole row group, often the whole file, is read at once.
+            batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK).iter_batches(_ROWS_AT_ONCE)
+        elif file.peek(6).startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(file)
-            yield from _arrow_rows(map(reader.get_batch, range(reader.num_record_batches)))
+            batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            yield from _arrow_rows(pyarrow.ipc.open_stream(file))
-
-
-def _arrow_rows(batches: Iterable[Any]) -> Rows:
-    slices = (
-        batch.slice(start, _ROWS_AT_ONCE)
-        for batch in batches
-        for start in range(0, len(batch), _ROWS_AT_ONCE)
-    )
-    rows = chain.from_iterable(each.to_pylist(maps_as_pydicts="strict") for each in slices)
-    return ((f"row {number}", ArrowRow(row)) for number, row in enumerate(rows, 1))
+            batches = pyarrow.ipc.open_stream(file)
+        slices = (x.slice(at, _ROWS_AT_ONCE) for x in batches for at in range(0, len(x), _ROWS_AT_ONCE))
+        rows = chain.from_iterable(each.to_pylist(maps_as_pydicts="strict") for each in slices)
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", ArrowRow(row)
 
 
 def read_text(path: Path, columns: Sequence[str]) -> Rows:
@@ -110,7 +91,7 @@ def _json_rows(stream: TextIO, column: str) -> Rows:
 
 
 READERS: dict[str, Callable[[Path, Sequence[str]], Rows]] = {
-    ".parquet": read_parquet,
+    ".parquet": read_arrow,
     ".arrow": read_arrow,
     ".feather": read_arrow,
     ".jsonl": read_json,

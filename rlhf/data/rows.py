@@ -13,8 +13,9 @@ from rlhf import console
 from rlhf.config.data import Sources
 from rlhf.config.python_object import PythonObject
 from rlhf.data.columns import ArrowRow, Rows, listed
-from rlhf.data.formats import READERS, format_of
-from rlhf.data.sources import HUB_FORM, select_files
+from rlhf.data.formats import READERS
+from rlhf.data.opening import format_of
+from rlhf.data.sources import HUB_FORM, Selection, select_files
 from rlhf.secrets import masked
 
 _HUB = re.compile(r"hf:([^/:]+/[^/:]+)(?:/([^:]+))?:(.+)")
@@ -43,9 +44,9 @@ def read_rows(sources: Sources | None, key: str, *columns: str, quiet: bool = Fa
                 parts.append((entry, _hub_rows(entry)))
             else:
                 selection = select_files(str(copies.get(entry, entry.removeprefix("file://"))), split)
-                parts += [(shown(path), _file_rows(path, columns)) for path in selection.files]
+                parts += [(shown(x), _file_rows(x, columns)) for x, reason in selection.items() if not reason]
                 if not quiet:
-                    _show_left_out(key, selection.left_out, shown)
+                    _show_left_out(key, selection, shown)
         for source, rows in parts:
             count, prefix = 0, f"{source}, "
             for place, row in rows:
@@ -70,10 +71,10 @@ def _by_its_url(copies: dict[str, Path], thing: object) -> str:
     return text
 
 
-def _show_left_out(key: str, left_out: dict[Path, str], shown: Callable[[Path], str]) -> None:
+def _show_left_out(key: str, selection: Selection, shown: Callable[[Path], str]) -> None:
     names = defaultdict(list)
-    for path, reason in left_out.items():
-        names[path.parent, reason].append(path.name)
+    for path in filter(selection.get, selection):
+        names[path.parent, selection[path]].append(path.name)
     for (folder, reason), inside in names.items():
         console.say(f"{key}: not read in {shown(folder)} ({reason}): {listed(inside)}")
 

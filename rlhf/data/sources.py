@@ -3,17 +3,15 @@
 import glob
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
 from difflib import get_close_matches
 from pathlib import Path
 
 from models.errors import UserError
 from rlhf import console
 from rlhf.data.columns import listed
-from rlhf.data.compression import ENDINGS, without_compression
-from rlhf.data.formats import READERS, format_of
+from rlhf.data.formats import READERS
+from rlhf.data.opening import ENDINGS, format_of, without_compression
 
 HUB_FORM = "hf:OWNER/NAME[/CONFIG]:SPLIT, as in hf:openai/gsm8k/main:train"
 
@@ -26,28 +24,25 @@ _SPLITS_FOR = {"train": ("train",), "val": ("validation", "test")}  # the first 
 _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 _SHARD = re.compile(r"(?P<series>.*)-(?P<index>\d+)-of-(?P<count>\d+)\b")
 _CACHE = re.compile(r"cache-.*\.arrow")
+_LEFTOVER = "no part of the saved data set"
 _CURE = "Name those to read, or give a glob"
 
-
-@dataclass
-class Selection:
-    files: list[Path] = field(default_factory=list)
-    left_out: dict[Path, str] = field(default_factory=dict)  # with the reason
+type Selection = dict[Path, str]  # all that was found, each with the reason if it is left out
 
 
 def select_files(name: str, split: str) -> Selection:
-    """The files to read for `name`. `split` is `train` or `val`, and chooses among a folder's splits."""
+    """The files for `name`. `split` is `train` or `val`, and chooses among a folder's splits."""
     path = Path(name).expanduser()
     try:
         if path.is_dir():
             return _from_folder(path, split)
-        selection = Selection([path]) if path.is_file() else _from_glob(path)
-        if not selection.files:
+        selection = {path: ""} if path.is_file() else _from_glob(str(path))
+        if all(selection.values()):
             raise UserError(f"there is no file {path.absolute()}.{_hint(name, path)}")
     except OSError as error:
         raise UserError(f"cannot read {error.filename or name}: {error.strerror}") from None
-    for file in selection.files:
-        if format_of(file) not in READERS:
+    for file, reason in selection.items():
+        if not reason and format_of(file) not in READERS:
             raise UserError(
                 f"{file} is of no known format. The endings are {listed(READERS)}, "
                 f"each also followed by {listed(ENDINGS)}"
@@ -62,68 +57,56 @@ def _hint(name: str, path: Path) -> str:
     return f" A hub data set is written {HUB_FORM}." if not path.suffix and name.count("/") == 1 else ""
 
 
-def _from_glob(pattern: Path) -> Selection:
-    selection = Selection()
-    for path in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
-        if path.is_dir():
-            if "**" not in str(pattern):
-                selection.left_out[path] = "a folder"
-        elif path.suffix == ".arrow" and _is_leftover(path):
-            selection.left_out[path] = "no part of the saved data set"
-        else:
-            selection.files.append(path)
-    return selection
+def _from_glob(pattern: str) -> Selection:
+    paths = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    # Under `**` a folder's files are matches too.
+    found = (path for path in paths if "**" not in pattern or not path.is_dir())
+    return {path: "a folder" if path.is_dir() else _LEFTOVER * _is_leftover(path) for path in found}
 
 
 def _is_leftover(path: Path) -> bool:
-    shards = _saved_shards(path.parent)
+    shards = _saved_shards(path.parent) if path.suffix == ".arrow" else None
     return bool(_CACHE.fullmatch(path.name)) if shards is None else path not in shards
 
 
 def _from_folder(folder: Path, split: str) -> Selection:
-    left_out: dict[Path, str] = {}
-    found = [path.relative_to(folder) for path in _data_files(folder, split, left_out, set())]
+    selection = _walked(folder, split, set())
+    found = [path.relative_to(folder) for path, reason in selection.items() if not reason]
     if not found:
         raise UserError(f"the folder {folder} holds no file ending in {listed(READERS)}")
     chosen = _of_split(found, split, folder)
     _refuse_splits_within(chosen, folder)
-    left_out |= {folder / path: "another split" for path in sorted(set(found) - set(chosen))}
     # Reading them all would train on a README, or on a converted copy.
     formats = sorted({format_of(path) for path in chosen})
     if len(formats) > 1:
         raise UserError(
-            f"the folder {folder} mixes {' and '.join(formats)} files ({_names(chosen)}). {_CURE}"
+            f"the folder {folder} mixes {' and '.join(formats)} files ({listed(chosen)}). {_CURE}"
         )
-    _refuse_two_versions(chosen, folder)
-    _warn_of_missing_shards(chosen, folder)
-    return Selection([folder / path for path in chosen], left_out)
+    _check_shards(chosen, folder)
+    return selection | {folder / path: "another split" for path in set(found) - set(chosen)}
 
 
-def _data_files(folder: Path, split: str, left_out: dict[Path, str], seen: set[Path]) -> Iterator[Path]:
-    """The data files in and below a folder, sorted. Everything else is entered in `left_out`."""
+def _walked(folder: Path, split: str, seen: set[Path]) -> Selection:
+    """What lies in and below a folder, sorted."""
     if folder.resolve() in seen:
-        left_out[folder] = "a link to a folder that is read already"
-        return
+        return {folder: "a link to a folder that is read already"}
     seen.add(folder.resolve())
     entries = [path for path in sorted(folder.iterdir()) if path.name not in _DESCRIPTIONS]
     if (shards := _saved_shards(folder)) is not None:
-        left_out |= {path: "no part of the saved data set" for path in entries if path not in shards}
-        yield from shards
-        return
-    if saved_split := _saved_split(folder, split):
-        left_out |= {path: "another split" for path in entries if path != saved_split}
-        entries = [saved_split]
+        return dict.fromkeys(shards, "") | {path: _LEFTOVER for path in entries if path not in shards}
+    selection, saved_split = {}, _saved_split(folder, split)
     for path in entries:
-        if path.name.startswith((".", "_")):
-            left_out[path] = "hidden"
+        if saved_split and path != saved_split:
+            selection[path] = "another split"
+        elif path.name.startswith((".", "_")):
+            selection[path] = "hidden"
         elif path.is_dir():
-            yield from _data_files(path, split, left_out, seen)
+            selection |= _walked(path, split, seen)
         elif _CACHE.fullmatch(path.name):
-            left_out[path] = "a cache of datasets"
-        elif format_of(path) in READERS:
-            yield path
+            selection[path] = "a cache of datasets"
         else:
-            left_out[path] = "no known format"
+            selection[path] = "" if format_of(path) in READERS else "no known format"
+    return selection
 
 
 def _saved_shards(folder: Path) -> list[Path] | None:
@@ -176,13 +159,13 @@ def _of_split(files: list[Path], split: str, folder: Path) -> list[Path]:
         return files
     if not wanted or any(len(splits) != 1 for splits in by_splits):
         raise UserError(
-            f"cannot tell which files in {folder} are its {_SPLITS_FOR[split][0]} split ({_names(files)}). "
+            f"cannot tell which files in {folder} are its {_SPLITS_FOR[split][0]} split ({listed(files)}). "
             f"{_CURE}"
         )
     chosen = by_splits[wanted[0]]
     if len(set(map(_subset, chosen))) > 1:
         raise UserError(
-            f"the folder {folder} has several {min(wanted[0])} splits ({_names(chosen)}). {_CURE}"
+            f"the folder {folder} has several {min(wanted[0])} splits ({listed(chosen)}). {_CURE}"
         )
     return chosen
 
@@ -204,30 +187,16 @@ def _subset(path: Path) -> tuple[Path, str]:
     return part.parent, shard["series"] if shard else ""
 
 
-def _refuse_two_versions(files: list[Path], folder: Path) -> None:
-    """A file beside its compressed copy, or shards of two saves, would give rows twice."""
-    first_of: dict[tuple[Path, str, str], Path] = {}
-    counts: dict[tuple[Path, str], tuple[str, Path]] = {}
+def _check_shards(files: list[Path], folder: Path) -> None:
+    """Warn of missing shards. A file beside its compressed copy, or shards of two saves, are refused."""
+    by_series = defaultdict(list)
     for path in files:
         shard = _SHARD.match(path.name)
-        name, index = (shard["series"], shard["index"]) if shard else (without_compression(path.name), "")
-        other = first_of.setdefault((path.parent, name, index), path)
-        if shard:
-            count, first = counts.setdefault((path.parent, name), (shard["count"], path))
-            other = other if count == shard["count"] else first
-        if other != path:
-            raise UserError(
-                f"{other} and {path} in {folder} look like two versions of the same data. {_CURE}"
-            )
-
-
-def _warn_of_missing_shards(files: list[Path], folder: Path) -> None:
-    shards = [(path.parent, shard) for path in files if (shard := _SHARD.match(path.name))]
-    found = Counter((parent / shard["series"], int(shard["count"])) for parent, shard in shards)
-    for (series, count), present in found.items():
-        if present < count:
-            console.warn(f"{folder} has only {present} of the {count} shards of {series}")
-
-
-def _names(paths: Iterable[Path]) -> str:
-    return listed(map(str, paths))
+        name, index, count = shard.groups() if shard else (without_compression(path.name), "0", "1")
+        by_series[path.parent / name].append((path, index, count))
+    for series, shards in by_series.items():
+        paths, indices, counts = zip(*shards, strict=True)
+        if len(set(counts)) > 1 or len(set(indices)) < len(paths):
+            raise UserError(f"{listed(paths)} in {folder} look like two versions of the same data. {_CURE}")
+        if len(paths) < int(counts[0]):
+            console.warn(f"{folder} has only {len(paths)} of the {int(counts[0])} shards of {series}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from models.errors import UserError
 from rlhf.data.columns import Rows, folded, without_repeats
-from rlhf.data.text import MAX_ROW_CHARACTERS, lines_of
+from rlhf.data.opening import MAX_ROW_CHARACTERS, lines_of
 
 _HEADER_WITHIN = 20  # lines
 _DOUBLED_QUOTE = re.compile(r'(?:^|\t)"[^"\t]*""')
