@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlhf import packages
 
-packages.prefer_ours()
+packages.prefer(ours=True)
 
 if TYPE_CHECKING:
     from models.errors import RunError, UserError

@@ -32,17 +32,11 @@ def _is_our_root(folder: str) -> bool:
     return Path(folder, "rlhf", "packages.py").is_file()
 
 
-def prefer_ours() -> None:
-    """From now on, `import models` and `import workers` find the packages beside this one."""
-    _prefer(ours=True)
+def prefer(*, ours: bool) -> None:
+    """From now on, `import models` and `import workers` find our packages, or else the user's.
 
-
-def prefer_users() -> None:
-    """From now on they find the user's. Modules that already imported the others keep working."""
-    _prefer(ours=False)
-
-
-def _prefer(ours: bool) -> None:
+    Modules that have already imported the others keep working.
+    """
     _Finder.ours = ours
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)

@@ -6,8 +6,8 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -128,23 +128,12 @@ def _is_a_path(argument: str) -> bool:
 
 def _call(function: str, arguments: list[Any], head_start: bool) -> None:
     """With a `head_start`, the settings' workers start while the function is imported."""
-    with ExitStack() as stack:
-        with _without_collections():
-            if head_start:
-                stack.enter_context(resolve_name("rlhf.head_start:head_start")(arguments[-1]))
-            imported = resolve_name(function)
-        imported(*arguments)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Imports make objects that live on, which Python would search for garbage again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
+    gc.disable()  # imports make objects that live on, which Python would search for garbage again and again
+    with resolve_name("rlhf.head_start:head_start")(arguments[-1]) if head_start else nullcontext():
+        imported = resolve_name(function)
         gc.freeze()
         gc.enable()
+        imported(*arguments)
 
 
 def _fail(message: str, status: int) -> int:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import AfterValidator, Field, PositiveFloat, field_validator
 
 from models.settings import Settings
 from rlhf.config.python_object import PythonObject
@@ -17,6 +17,24 @@ type Sources = Name | Annotated[list[Entry], Field(min_length=1)]
 # Not str.format: prompts are full of braces, as in \boxed{} and JSON, which must stay as they are.
 PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w.]*\})\}|\{([^\W\d][\w.]*)\}")
 _FILE_NAME = re.compile(r"[^\s{}]+\.(txt|md|jinja2?|j2|tmpl|tpl|template|prompt)", re.IGNORECASE)
+
+
+def text_or_file(value: str) -> str:
+    """The text of the file that `value` names, without its last line break, or else `value` itself."""
+    path = os.path.expanduser(value)  # noqa: PTH111  # pathlib raises for many a text that is no path
+    is_file = ("." in value or "/" in value) and os.path.isfile(path)  # noqa: PTH113
+    if not is_file and not _FILE_NAME.fullmatch(value):
+        return value
+    try:
+        text = Path(path).read_text("utf-8-sig").removesuffix("\n")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"it names a file, which must be readable as UTF-8 ({error})") from None
+    if not text.strip():
+        raise ValueError("it names a file, which must hold some text")
+    return text
+
+
+type TextOrFile = Annotated[Name, AfterValidator(text_or_file)]
 
 
 class DataSettings(Settings):
@@ -35,10 +53,10 @@ class DataSettings(Settings):
     """The limit for a prompt; by default what the model's context leaves."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What becomes of a longer prompt. `truncate` keeps its end. A validation row is never dropped."""
-    prompt_template: str | None = None
+    prompt_template: TextOrFile | None = None
     """Text around the prompt, or the last user message: `{prompt}` stands for it, `{name}` for a column.
     It can be a file's name."""
-    system_prompt: Name | None = None
+    system_prompt: TextOrFile | None = None
     """A system message for every prompt, in place of the row's own, or the name of a file that holds it.
     It implies `data.as_chat`."""
     as_chat: bool = False
@@ -48,11 +66,6 @@ class DataSettings(Settings):
     template by this text or file."""
     shuffle: bool = True
     """Give each epoch its own order, from `run.seed`. Otherwise the order is that of the files."""
-
-    @field_validator("prompt_template", "system_prompt")
-    @classmethod
-    def _from_file(cls, text: str | None) -> str | None:
-        return text and text_or_file(text)
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -85,18 +98,3 @@ class DataSettings(Settings):
 
 def _placeholders(template: str) -> list[str]:
     return [name for _, name in PLACEHOLDER.findall(template) if name]
-
-
-def text_or_file(value: str) -> str:
-    """The text of the file that `value` names, without its last line break, or else `value` itself."""
-    path = os.path.expanduser(value)  # noqa: PTH111  # pathlib raises for many a text that is no path
-    is_file = ("." in value or "/" in value) and os.path.isfile(path)  # noqa: PTH113
-    if not is_file and not _FILE_NAME.fullmatch(value):
-        return value
-    try:
-        text = Path(path).read_text("utf-8-sig").removesuffix("\n")
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"it names a file, which must be readable as UTF-8 ({error})") from None
-    if not text.strip():
-        raise ValueError("it names a file, which must hold some text")
-    return text

@@ -3,11 +3,11 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from models.errors import UserError
 from models.settings import Settings
-from rlhf.config.data import Entry, Name, text_or_file
+from rlhf.config.data import Entry, Name, TextOrFile
 
 
 def is_url(entry: str) -> bool:
@@ -20,17 +20,12 @@ class JudgeSettings(Settings):
     Its key is `JUDGE_API_KEY` in the environment. For OpenAI's own URL, `OPENAI_API_KEY` will also do."""
     model: Name | None = None
     """The endpoint's name for the judging model."""
-    rubric: Name | None = None
+    rubric: TextOrFile | None = None
     """What makes a response good or bad, or the name of a file that says so."""
     scale: tuple[float, float] = (0, 10)
     """`[worst, best]` of the judge's scores, which become rewards from 0 to 1."""
     request: dict[str, Any] = {}
     """Further fields of each request, such as `temperature` or `max_tokens`."""
-
-    @field_validator("rubric")
-    @classmethod
-    def _from_file(cls, text: str | None) -> str | None:
-        return text and text_or_file(text)
 
 
 class RewardSettings(Settings):

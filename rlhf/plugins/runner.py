@@ -233,7 +233,7 @@ def serve(descriptor: int) -> None:
     for source in start.sources:
         for module in source.imports:
             import_module(module)
-    packages.prefer_users()
+    packages.prefer(ours=False)
     try:
         for name, digest in start.digests.items():
             _require_file(Path(name).expanduser(), digest)
