@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.sample import rejection_sampler
-from vllm.v1.sample.ops import topk_topp_sampler
-from vllm.v1.worker.cpu_worker import CPUWorker
 
-from workers.cpu import layers, speculation
+from workers.cpu import kernels, layers, speculation
+from workers.vllm_internals import (
+    CPUAttentionBackend,
+    CPUAttentionMetadataBuilder,
+    CPUWorker,
+    rejection_sampler,
+    topk_topp_sampler,
+)
 
 _FEW_ROWS, _SWAPPED_ROWS = 256, range(9, 65)
 _SAMPLED_AT_ONCE = 4  # rows, whose noise then stays in the cache
@@ -42,8 +46,19 @@ def _random_sample(probs: Tensor, generators: dict[int, torch.Generator], *_: An
     return torch.cat([torch.from_numpy(each) for each in winners])
 
 
+class _MetadataBuilder(CPUAttentionMetadataBuilder):
+    """vLLM's own stays causal within images, whatever the model asks for."""
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        metadata: Any = super().build(common_prefix_len, common_attn_metadata, fast_build)
+        if images := common_attn_metadata.mm_req_doc_ranges:
+            kernels.see_whole_images(metadata.scheduler_metadata, metadata.seq_lens, images)
+        return metadata
+
+
 class SleepingWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
+        CPUAttentionBackend.get_builder_cls = staticmethod(lambda: _MetadataBuilder)
         super().load_model(**options)
         for module in self.model_runner.model.modules():
             if hasattr(module, "cpu_linear"):

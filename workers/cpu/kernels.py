@@ -66,6 +66,19 @@ def get_scheduler_metadata(
     return cohorts
 
 
+def see_whole_images(
+    cohorts: list[_Cohort], lengths: Tensor, images: dict[int, list[tuple[int, int]]]
+) -> None:
+    """Let an image's tokens see its later ones too. `images` has the first and last token of a request's."""
+    for cohort in (each for each in cohorts if each.rows.shape[1] > 1):
+        for mask, request in zip(cohort.mask[:, 0], cohort.requests.tolist(), strict=True):
+            cached = int(lengths[request]) - len(mask)
+            for first, last in (each for each in images[request] if each[1] >= cached):
+                start = max(first, cached)
+                block = mask[start - cached : last + 1 - cached, start : last + 1]
+                block |= torch.ones_like(block).triu()
+
+
 def cpu_attn_reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any
 ) -> None:
