@@ -17,6 +17,16 @@ def random_forest(seed, count=12, longest=20):
     return Segments(lengths, parents)
 
 
+def with_images(segments):
+    """Each segment gets two blocks whose rows see each other, with no row between them."""
+    edges = [
+        (start, start + length // 3, start + length - 1)
+        for start, length in zip(segments.starts, segments.lengths, strict=True)
+    ]
+    blocks = [block for start, middle, stop in edges for block in (range(start, middle), range(middle, stop))]
+    return Segments(segments.lengths, segments.parents, blocks)
+
+
 def paths(segments):
     """For each row, its ancestors and itself."""
     found = []
@@ -32,6 +42,9 @@ def attention(inputs, segments, scale, window):
     seen = torch.zeros(len(query), len(key), dtype=torch.bool)
     for row, path in enumerate(paths(segments)):
         seen[row, path[-window:] if window else path] = True
+    for block in segments.blocks:
+        for row in block:
+            seen[row, row : block.stop] = True
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * (scale or key.shape[2] ** -0.5)
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), value)

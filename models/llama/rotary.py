@@ -24,10 +24,13 @@ class Rotary:
             self._frequencies, self._gain = 1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0
         else:
             self._frequencies, self._gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, **own)
+        self._axes = torch.tensor(family.mrope.axes(width // 2) if family.mrope else [0])
 
     def __call__(self, positions: Tensor) -> Rotation:
-        self._frequencies = self._frequencies.to(positions.device)
-        angles = positions.float()[:, None, None] * self._frequencies
+        """From (tokens,), or for M-RoPE from (tokens, 3)."""
+        self._frequencies, self._axes = (x.to(positions.device) for x in (self._frequencies, self._axes))
+        positions = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
+        angles = positions.float()[:, None] * self._frequencies
         return angles.cos() * self._gain, angles.sin() * self._gain
 
 

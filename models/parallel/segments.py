@@ -1,7 +1,7 @@
 """The trees in a pack, as unbranched runs of rows."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,9 +12,10 @@ class Segments:
     A prompt of 3 tokens with two responses of 2 has the lengths [3, 2, 2] and the parents [-1, 2, 2].
     """
 
-    def __init__(self, lengths: list[int], parents: list[int]) -> None:
+    def __init__(self, lengths: list[int], parents: list[int], blocks: Sequence[range] = ()) -> None:
         self.lengths = lengths
         self.parents = parents  # the row that each segment's first token follows, or -1
+        self.blocks = blocks  # rows of one segment that also see each other, as those of Gemma's images
         *self.starts, self.rows = accumulate(lengths, initial=0)
         self._plans: dict[Hashable, Any] = {}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from models.kernels.choice import attention_kernel
 from models.kernels.varlen import Inputs, Kernel, Lengths
+from models.parallel.lookahead import Lookahead, lookahead
 from models.parallel.segments import Segments
 
 KEYS_PER_ROW = 2  # one call of the kernel gets at most so many keys for each row of the pack
@@ -28,7 +29,8 @@ def attend_to_ancestors(
     kernel = kind(scale or width**-0.5, window)
     padded, padded_value = kernel.widths(width, value_width)
     inputs = _widened(query, padded), _widened(key, padded), _widened(value, padded_value)
-    output = _TreeAttention.apply(*inputs, kernel, segments.planned(_calls, window, query.device))
+    calls, ahead = segments.planned(_calls, window, query.device), segments.planned(lookahead, query.device)
+    output = _TreeAttention.apply(*inputs, kernel, calls, ahead)
     return output if padded_value == value_width else output[:, :, :value_width]
 
 
@@ -91,35 +93,51 @@ def _calls(segments: Segments, window: int | None, device: torch.device) -> list
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, calls: list[_Call]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kernel: Kernel,
+        calls: list[_Call],
+        ahead: Lookahead | None,
     ) -> Any:
         results = [kernel.forward(*call.arguments((query, key, value), call.key_rows())) for call in calls]
         outputs, lses = zip(*results, strict=True)
         output = _joined(outputs)
+        if ahead:
+            ahead.join(kernel, (query, key, value), output, lse := torch.cat(lses, 1))
+            lses = tuple(lse[:, call.rows].contiguous() for call in calls)
         ctx.save_for_backward(query, key, value, output, *lses)
-        ctx.kernel, ctx.calls = kernel, calls
+        ctx.kernel, ctx.calls, ctx.ahead = kernel, calls, ahead
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         query, key, value, output, *lses = ctx.saved_tensors
-        grad = grad.contiguous()
+        inputs, grad = (query, key, value), grad.contiguous()
+        grads = _causal_gradients(ctx.kernel, ctx.calls, inputs, output, lses, grad)
+        if ctx.ahead:
+            ctx.ahead.add_gradients(ctx.kernel, inputs, output, torch.cat(lses, 1), grad, grads)
+        return *grads, None, None, None
 
-        def gradients(call: _Call, lse: Tensor, key_rows: Tensor | None) -> Inputs:
-            results = output[call.rows], lse, grad[call.rows]
-            return ctx.kernel.backward(*call.arguments((query, key, value), key_rows), *results)
 
-        if ctx.calls[0].spans is None:
-            return *gradients(ctx.calls[0], lses[0], None), None, None
-        query_grads = []
-        key_sum, value_sum = (torch.zeros_like(each, dtype=torch.float32) for each in (key, value))
-        for call, lse in zip(ctx.calls, lses, strict=True):
-            query_grad, key_grad, value_grad = gradients(call, lse, key_rows := call.key_rows())
-            query_grads.append(query_grad)
-            key_sum.index_add_(0, key_rows, key_grad.float())
-            value_sum.index_add_(0, key_rows, value_grad.float())
-            del key_grad, value_grad  # before the next call's are made
-        return _joined(query_grads), key_sum.to(key.dtype), value_sum.to(value.dtype), None, None
+def _causal_gradients(
+    kernel: Kernel, calls: list[_Call], inputs: Inputs, output: Tensor, lses: list[Tensor], grad: Tensor
+) -> Inputs:
+    def gradients(call: _Call, lse: Tensor, key_rows: Tensor | None) -> Inputs:
+        return kernel.backward(*call.arguments(inputs, key_rows), output[call.rows], lse, grad[call.rows])
+
+    if calls[0].spans is None:
+        return gradients(calls[0], lses[0], None)
+    query_grads = []
+    key_sum, value_sum = (torch.zeros_like(each, dtype=torch.float32) for each in inputs[1:])
+    for call, lse in zip(calls, lses, strict=True):
+        query_grad, key_grad, value_grad = gradients(call, lse, key_rows := call.key_rows())
+        query_grads.append(query_grad)
+        key_sum.index_add_(0, key_rows, key_grad.float())
+        value_sum.index_add_(0, key_rows, value_grad.float())
+        del key_grad, value_grad  # before the next call's are made
+    return _joined(query_grads), key_sum.to(grad.dtype), value_sum.to(grad.dtype)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
