@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+_WITHOUT_POSITIONS = 2**17  # BLOOM and Mamba have no limit of their own, and an engine needs one
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -19,10 +21,24 @@ def sizes_of(config: "PreTrainedConfig") -> Sizes:
     def stated(*names: str) -> Any:
         return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
-    heads, hidden = config.num_attention_heads, config.hidden_size
+    hidden, mlp_width = config.hidden_size, stated("intermediate_size", "ffn_dim", "n_inner")
+    heads = stated("num_attention_heads", "num_heads") or hidden  # in Mamba, each channel is on its own
     return Sizes(
         heads,
         kv_heads=stated("num_key_value_heads") or (1 if stated("multi_query") else heads),
         head_dim=stated("qk_head_dim", "head_dim") or hidden // heads,
-        mlp_width=stated("intermediate_size", "ffn_dim", "n_inner") or 4 * hidden,
+        mlp_width=max(mlp_width) if isinstance(mlp_width, list) else mlp_width or 4 * hidden,
+    )
+
+
+def context_of(config: "PreTrainedConfig") -> int:
+    """The most tokens that the model reads."""
+    stated = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next(filter(None, stated), _WITHOUT_POSITIONS)
+
+
+def is_mixture(config: "PreTrainedConfig") -> bool:
+    """Whether the config counts experts, with or without a port."""
+    return any(
+        getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")
     )

@@ -153,7 +153,7 @@ def _require_usable(config: Config, policy: Policy) -> None:
         raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
     if rollout.fp8 and config.model.dtype == "float32":
         raise UserError(FP8_NEEDS_BFLOAT16)
-    speculative_config(rollout, policy.config.hidden_size)  # refuses a head that does not suit
+    speculative_config(rollout, policy.config, policy.folder)  # refuses a head that does not suit
     if not rollout.replay_routes:
         return
     family = blueprint_of(policy.config)

@@ -102,6 +102,7 @@ def _build_engine(spec: WorkerSpec) -> "Engine":
         spec.context,
         prefix_length(actor.adapter),
         lambda: load_tokenizer(actor.local_folder(), actor.key),
+        folder=actor.local_folder() if spec.rollout.speculate == "mtp" else None,
     )
 
 

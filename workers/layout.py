@@ -109,7 +109,7 @@ def _obstacle(
                 f"tensor parallelism cannot pipeline it or split tokens, so {key}.pp and {key}.cp "
                 "must be 1"
             )
-        heads, layers = role.config.num_attention_heads, role.config.num_hidden_layers
+        heads, layers = sizes_of(role.config).heads, role.config.num_hidden_layers
         if layout.pp * layout.vpp > layers:
             return f"{key}.pp x vpp is {layout.pp * layout.vpp}, but {role.key} has only {layers} layers"
         if layout.tp > heads:

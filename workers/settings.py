@@ -67,7 +67,8 @@ class RolloutSettings(Settings):
     """How many of `cluster.workers` hold only engines, and leave the rest to the trainers. At 0 every
     worker holds both."""
     speculate: Annotated[str, Field(min_length=1)] | None = None
-    """Speculative decoding: `ngram`, or a folder with a frozen Medusa or EAGLE head."""
+    """Speculative decoding: `ngram`, `mtp` for the model's own multi-token prediction head, or a folder
+    with a frozen Medusa or EAGLE head."""
     draft_tokens: int = Field(3, ge=1, le=32)
     """How many tokens `rollout.speculate` proposes at a time."""
     fp8: bool = False

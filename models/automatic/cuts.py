@@ -11,7 +11,7 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Cut:
-    along: Literal["outputs", "inputs"]  # of an embedding, its rows are the inputs
+    along: Literal["outputs", "inputs", "experts"]  # of an embedding, its rows are the inputs
     # In a pair, the first layers leave their outputs divided and the last takes them so. Any other layer
     # takes and gives whole tensors, which is right whatever the model does around it.
     paired: bool = False
@@ -35,6 +35,19 @@ def _source(bases: tuple[type, ...]) -> str:
 def reads(module: nn.Module, path: str) -> bool:
     """Whether the module's code uses the values of this parameter of its own or of a descendant."""
     return bool(re.search(rf"self\.{re.escape(path)}\b(?!\.(dtype|device))", source_of(module)))
+
+
+def takes_routes(module: nn.Module) -> bool:
+    """Whether it has transformers' interface for fused experts: tokens, their experts and their weights."""
+    return hasattr(module, "has_gate")
+
+
+def count_experts(module: nn.Module) -> int:
+    """How many experts its parameters stack, or 0 if it is no module of fused experts that can be divided."""
+    if not takes_routes(module) and type(module).__name__ != "Llama4TextExperts":
+        return 0
+    counts = {0 if "." in name else len(each) for name, each in module.named_parameters()}
+    return counts.pop() if len(counts) == 1 else 0
 
 
 def obstacle(model: nn.Module, name: str) -> str | None:

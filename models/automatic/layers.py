@@ -11,6 +11,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from models.automatic.cuts import Cut
+from models.automatic.experts import divide_experts
 from models.parallel.embedding import look_up
 from models.parallel.layers import ColumnLinear, RowLinear, join_parts, new_parameter, own_part, replicated
 from models.parallel.shards import describe
@@ -18,6 +19,8 @@ from models.parallel.spans import Span, stacked
 
 
 def divide(layer: nn.Module, name: str, cut: Cut, parallel: TransformerConfig) -> nn.Module:
+    if cut.along == "experts":
+        return divide_experts(layer, name, parallel)
     if isinstance(layer, nn.Linear):
         return (Column if cut.along == "outputs" else Row)(layer, name, cut, parallel)
     if isinstance(layer, nn.Conv2d):

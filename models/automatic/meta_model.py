@@ -1,17 +1,13 @@
-"""A transformers model without its weights, and where in the files those lie. This loads no Megatron."""
+"""A transformers model without its weights. This loads no Megatron."""
 
-import copy
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from models.files.source import without_quantization
-from models.files.weights import open_weights
 
 
 def meta_model(kind: Any, config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -33,34 +29,10 @@ def outline(kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
         return meta_model(kind, config)
 
 
-def stored_names(model: PreTrainedModel) -> dict[str, str]:
-    """For each of its tensors, the name that it has in files, and that vLLM knows."""
-    rules = [
-        rule
-        for rule in get_model_conversion_mapping(model, add_legacy=False)
-        if isinstance(rule, WeightRenaming)
-    ]
-    reverse = [rule.reverse_transform() for rule in reversed(rules) if not isinstance(rule, PrefixChange)]
-    return {name: rename_source_key(name, reverse, [])[0] for name in model.state_dict()}
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def unsliceable(model: PreTrainedModel) -> str | None:
-    """Why a rank could not read its slices straight from the files, if so."""
-    names = model.state_dict()
-    for rule in get_model_conversion_mapping(model):
-        if isinstance(rule, WeightConverter):
-            reverse = copy.deepcopy(rule).reverse_transform()
-            for name in (name for name in names if reverse.rename_source_key(name)[1]):
-                return f"transformers assembles {name} from other tensors, so it cannot load shard by shard"
-    return None
-
-
-def open_for(model: PreTrainedModel, folder: Path) -> dict[str, Any]:
-    """The lazy slices under the model's own names. A tied weight is found under each of them."""
-    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    state, tensors = model.state_dict(keep_vars=True), {}
-    for key, stored in open_weights(folder).items():
-        name, _ = rename_source_key(key, rules, [], model.base_model_prefix, state)
-        tensors[name if name in state else key] = stored
-    by_tensor = {id(state[name]): stored for name, stored in tensors.items() if name in state}
-    return {name: by_tensor[id(x)] for name, x in state.items() if id(x) in by_tensor} | tensors
+def body_of(model: nn.Module) -> nn.Module | None:
+    """A language model without its head. transformers' `base_model` misses it in Llama 4."""
+    return next((child for child in model.children() if decoder_layers(child)), None)

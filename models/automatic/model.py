@@ -12,14 +12,15 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
+from models.automatic.conversion import open_for
 from models.automatic.layers import divide
-from models.automatic.meta_model import meta_model, open_for, unsliceable
+from models.automatic.meta_model import meta_model
 from models.automatic.plan import Plan, plan_for
 from models.errors import UserError
-from models.files.weights import stored_tensor
+from models.files.weights import dtype_of, stored_tensor
 from models.parallel.layers import replicated
 from models.parallel.loading import load_pieces
-from models.parallel.shards import all_pieces, describe, pieces_of
+from models.parallel.shards import all_pieces, constant, describe, pieces_of
 from models.parallel.stage import parallel_config
 
 # What an attention module may have noted of its heads.
@@ -43,9 +44,7 @@ def shard(model: Any, parallel: TransformerConfig) -> Plan:
     summed = tuple(f"{module}." for pair in plan.pairs for module in pair.summed)
     for name, old in before.items():
         if old not in chosen:
-            chosen[old] = nn.Parameter(torch.empty_like(old, device=device, dtype=parallel.params_dtype))
-            span = replicated(len(old) if old.ndim else 1, partial=name.startswith(summed))
-            describe(chosen[old], 0, [(name, span)])
+            chosen[old] = _whole_like(old, name, parallel, partial=name.startswith(summed))
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, chosen[old].requires_grad_(old.requires_grad))
     for old, users in Counter(before.values()).items():
@@ -57,6 +56,28 @@ def shard(model: Any, parallel: TransformerConfig) -> Plan:
             setattr(model.get_submodule(module), attribute, torch.zeros_like(buffer, device=device))
     model.to(device)
     return plan
+
+
+def hold_constants(model: nn.Module, parallel: TransformerConfig) -> None:
+    """After `shard`: make a `constant` of each stored tensor that no gradient reaches, buffers included."""
+    buffers = dict(model.named_buffers())
+    for name in filter(buffers.__contains__, model.state_dict()):
+        module, _, attribute = name.rpartition(".")
+        parameter = _whole_like(buffers[name], name, parallel, partial=False)
+        setattr(model.get_submodule(module), attribute, parameter.requires_grad_(False))
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad or ".indexer." in name:  # which only ranks the keys
+            constant(parameter)
+
+
+def _whole_like(tensor: torch.Tensor, name: str, parallel: TransformerConfig, partial: bool) -> nn.Parameter:
+    device, dtype = (
+        "cpu" if parallel.use_cpu_initialization else "cuda",
+        dtype_of(name, parallel.params_dtype),
+    )
+    parameter = nn.Parameter(torch.empty_like(tensor, device=device, dtype=dtype), dtype.is_floating_point)
+    describe(parameter, 0, [(name, replicated(len(tensor) if tensor.ndim else 1, partial))])
+    return parameter
 
 
 def _divide_heads(attention: Any, tp: int) -> None:
@@ -72,15 +93,13 @@ def _divide_heads(attention: Any, tp: int) -> None:
 def load_sharded(kind: Any, config: Any, folder: Path, dtype: torch.dtype) -> tuple[Any, Plan]:
     """On Megatron's tensor-parallel group. Each rank reads only its own slices."""
     model = meta_model(kind, config, dtype)
-    if reason := unsliceable(model):
-        raise UserError(f"{config.model_type}: {reason}")
     tensors = open_for(model, folder)
     plan = shard(model, parallel_config(config, dtype, sequence_parallel=False))
     load_pieces(all_pieces([model]), tensors, folder)
     stored = model.state_dict()
     for name, buffer in model.named_buffers():
         if name in stored and (name in tensors or buffer.is_floating_point()):
-            buffer.copy_(stored_tensor(tensors, name, folder)[...])
+            buffer.copy_(stored_tensor(tensors, name, folder)[()])
     return model.eval(), plan
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from models.automatic.cuts import Cut, obstacle, reads
+from models.automatic.cuts import Cut, count_experts, obstacle, reads
 from models.automatic.pairs import Pair, find_pairs
 
 _FEWEST_ROWS = 16  # a smaller table, such as that of token types, is not worth a reduction
@@ -36,7 +36,11 @@ def plan_for(model: Any, tp: int) -> Plan:
     for name, module in modules.items():
         if name in cuts or not any(sum(size > 1 for size in x.shape) > 1 for x in module.parameters(False)):
             continue
-        if not isinstance(module, nn.Linear | nn.Conv2d | nn.Embedding):
+        if count_experts(module) >= tp:
+            cuts[name] = Cut("experts")
+        elif count_experts(module):
+            whole[name] = "there are fewer experts than ranks"
+        elif not isinstance(module, nn.Linear | nn.Conv2d | nn.Embedding):
             whole[name or "the model's own parameters"] = (
                 f"{type(module).__name__} has no parallel counterpart"
             )

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from models.automatic.meta_model import meta_model, open_for
-from models.automatic.model import shard
+from models.automatic.conversion import open_for
+from models.automatic.meta_model import body_of, decoder_layers, meta_model
+from models.automatic.model import hold_constants, shard
 from models.files.weights import VALUE_HEAD
 from models.parallel.layers import new_parameter, replicated
 from models.parallel.packing import Pack
@@ -30,9 +30,10 @@ class AutomaticModel(Stage):
             width = model.get_output_embeddings().in_features
             self.output = new_parameter(self.config, VALUE_HEAD, replicated(1, partial=False), width)
             for name, child in list(model.named_children()):
-                if child is not model.base_model:
+                if child is not body_of(model):
                     delattr(model, name)
         shard(model, self.config)
+        hold_constants(model, self.config)
         model.eval()
         for layer in [layer for place, layer in enumerate(self.decoder_layers()) if self.recomputes(place)]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
@@ -41,7 +42,7 @@ class AutomaticModel(Stage):
         return open_for(self.model, folder)
 
     def decoder_layers(self) -> list[nn.Module]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return decoder_layers(self.model)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(ids)
@@ -76,7 +77,7 @@ class AutomaticModel(Stage):
         if self.adapted and self.prefix is not None:
             rest = self.embed(ids[:, len(self.prefix) :])
             inputs = {"inputs_embeds": torch.cat([self.prefix.expand(len(ids), -1, -1), rest], 1)}
-        model = self.model.base_model if self.head == "value" else self.model
+        model = next(self.model.children()) if self.head == "value" else self.model
         return model(**inputs, attention_mask=mask.long(), use_cache=False, return_dict=True)[0]
 
 

@@ -1,18 +1,18 @@
 """What can be done with a model that has no port. This loads no Megatron."""
 
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
 )
 
-from models.automatic.meta_model import outline, unsliceable
+from models.automatic.meta_model import body_of, outline
 from models.automatic.plan import plan_for
-from models.files.weights import VALUE_HEAD
+from models.files.weights import VALUE_HEAD, dtype_of
 
-_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers")
 
 
 def untrainable(config: PreTrainedConfig) -> str | None:
@@ -37,15 +37,12 @@ def untrainable(config: PreTrainedConfig) -> str | None:
     for path, module in model.named_modules():
         if path.endswith("encoder_attn") or getattr(module, "is_causal", None) is False:
             return f"it is no decoder-only language model, as {path} shows"
-    if reason := unsliceable(model):
-        return "it is a mixture of experts without a port" if ".experts." in reason else reason
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if getattr(config, "zero_expert_num", 0):  # LongCat's
+        return "transformers wants weights for its identity experts, which have none"
     for tensor, value in model.state_dict().items():
-        if tensor not in parameters or not value.ndim:
-            return f"{tensor} is a stored buffer or a scalar, which checkpoints and exports do not carry"
-    if model.base_model is model or not any(
-        isinstance(each, GradientCheckpointingLayer) for each in model.modules()
-    ):
+        if value.is_floating_point() != dtype_of(tensor, torch.float32).is_floating_point:
+            return f"{tensor} is stored as {value.dtype}, which checkpoints and exports do not carry"
+    if body_of(model) is None:
         return "its decoder layers cannot be told from its head"
     return None
 
@@ -53,8 +50,6 @@ def untrainable(config: PreTrainedConfig) -> str | None:
 def not_sharded(config: PreTrainedConfig, classifier: bool, tp: int) -> str | None:
     """A remark on what every tensor-parallel rank would hold whole, or `None` if there is nothing."""
     model = outline(AutoModelForSequenceClassification if classifier else AutoModelForCausalLM, config)
-    if reason := unsliceable(model):
-        return f"{reason}, and is whole on every worker"
     return plan_for(model, tp).remark()
 
 

@@ -1,14 +1,13 @@
 """Which architectures have a port. Checking a config loads no Megatron."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.families import gpt2, gpt_neox, llama, moe, qwen_vl
 from models.families.blueprint import Blueprint, Experts
-from models.files import gptq
-from models.files.language_model import MULTIMODAL, is_multimodal
+from models.files.language_model import MULTIMODAL
+from models.files.weights import unreadable_quantization
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -95,13 +94,11 @@ def unsupported(config: "PreTrainedConfig") -> str | None:
 
 
 def unreadable(config: "PreTrainedConfig") -> str | None:
-    return gptq.unsupported(config.quantization_config) if is_quantised(config) else None
+    return unreadable_quantization(config.quantization_config) if is_quantised(config) else None
 
 
-def require_supported(config: "PreTrainedConfig", key: str, folder: Path | None = None) -> None:
+def require_supported(config: "PreTrainedConfig", key: str) -> None:
     """Refuse a policy or critic that can run neither on a port nor under automatic tensor parallelism."""
-    if folder and is_multimodal(folder) and (reason := unsupported(config)):
-        raise UserError(f"{key}: a multimodal model needs a port of its language model, and {reason}")
     if hasattr(config, "text_config") and not hasattr(config, "hidden_size"):
         raise UserError(
             f"{key}: model_type {config.model_type!r} is multimodal, and of those only "

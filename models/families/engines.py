@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families import blueprint_of, experts_of
+from models.families import blueprint_of
+from models.sizes import is_mixture
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -44,7 +45,7 @@ def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> N
 
 
 def require_cpu_kernels(config: "PreTrainedConfig", fp8: bool, speculates: bool) -> None:
-    if fp8 and experts_of(config):
+    if fp8 and is_mixture(config):
         raise UserError("rollout.fp8 needs a GPU for a mixture of experts")
     if speculates and (family := blueprint_of(config)) and family.delta_net:
         raise UserError("rollout.speculate needs a GPU for a model with linear attention")

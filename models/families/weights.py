@@ -10,6 +10,7 @@ import torch
 from models.families import FAMILIES, unsupported
 from models.families.blueprint import Blueprint
 from models.files.language_model import language_weights
+from models.files.untrained import untrained_weights
 from models.files.weights import VALUE_HEAD, has_weights
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ def has_head_of_its_own(config: "PreTrainedConfig", folder: Path) -> bool:
 def unused_weights(config: "PreTrainedConfig", folder: Path, head: str) -> list[str]:
     """The stored tensors that a model with this head (`language`, `value` or `classifier`) never reads.
 
-    The language head of a model that is given another is not among them, nor a copy of a tied embedding.
+    The language head of a model that is given another is not among them, nor a copy of a tied embedding,
+    nor what an export keeps untrained.
     """
     if not has_weights(folder):
         return []
@@ -57,14 +59,13 @@ def unused_weights(config: "PreTrainedConfig", folder: Path, head: str) -> list[
     if head != "classifier" and not unsupported(config):
         used = _ported_names(config)
     else:
-        from models.automatic.meta_model import open_for, unsliceable
+        from models.automatic.conversion import open_for
 
         model = _meta_model(config, head)
-        if unsliceable(model):
-            return []  # transformers loads it, and reports this itself
         stored, used = set(open_for(model, folder)), set(model.state_dict())
     used |= {name.partition(".")[2] for name in used}  # as in a model that was saved without its head
     used |= {VALUE_HEAD} if head == "value" else set()
+    used |= set() if head == "classifier" else untrained_weights(config, folder).keys()
     unused = sorted(name for name in stored - used if not _COMPUTED.search(name))
     return unused + [file.name for file in folder.glob("adapter_model.*")]
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from models.files.untrained import PREDICTION_COUNTS
+
 type Json = dict[str, Any]
 
-BASE = "_name_or_path"
-_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+_BASE = "_name_or_path"
 _ROPE_KEYS = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
 
@@ -30,7 +31,12 @@ def write_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
 
 def name_base(folder: Path, base: str) -> None:
     """Say where the weights are that `rlhf export` must add to a checkpoint's."""
-    _rewrite(folder / "config.json", lambda config: config | {BASE: base})
+    _rewrite(folder / "config.json", lambda config: config | {_BASE: base})
+
+
+def named_base(folder: Path) -> str | None:
+    file = folder / "config.json"
+    return json.loads(file.read_bytes()).get(_BASE) if file.exists() else None
 
 
 def copy_sentencepiece_files(source: Path, folder: Path) -> None:
@@ -39,14 +45,14 @@ def copy_sentencepiece_files(source: Path, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def drop_prediction_layers(folder: Path) -> None:
-    """Layers for multi-token prediction are never loaded, so a text-only export must not count them.
+def drop_base(folder: Path) -> None:
+    """Make the config that of an export with nothing from a base model, and so with no prediction layers."""
 
-    A multimodal export copies them with the other weights, and counts them in its `text_config`.
-    """
-    _rewrite(
-        folder / "config.json", lambda config: config | dict.fromkeys(config.keys() & _PREDICTION_LAYERS, 0)
-    )
+    def without(config: Json) -> Json:
+        config.pop(_BASE, None)
+        return config | dict.fromkeys(config.keys() & PREDICTION_COUNTS, 0)
+
+    _rewrite(folder / "config.json", without)
 
 
 def add_transformers_4_names(folder: Path) -> None:

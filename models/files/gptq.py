@@ -10,7 +10,6 @@ from models.errors import UserError
 
 _FORMATS = ("gptq", "gptq_v2")
 _COVERED: dict[str, tuple[Any, ...]] = {
-    "quant_method": ("gptq",),
     "bits": (4, 8),
     "checkpoint_format": _FORMATS,
     "format": _FORMATS,
@@ -22,7 +21,7 @@ _COVERED: dict[str, tuple[Any, ...]] = {
 def unsupported(quantization: Mapping[str, Any]) -> str | None:
     for key, covered in _COVERED.items():
         value = quantization.get(key)
-        if value not in covered and (value is not None or key in ("quant_method", "bits")):
+        if value not in covered and (value is not None or key == "bits"):
             return (
                 f"quantization_config.{key} {value!r} is not supported; it can be "
                 f"{', '.join(map(str, covered))}. Use such a checkpoint, or the unquantised weights"

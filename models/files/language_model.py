@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from models.files.tower import is_tower, tower_name
-from models.files.weights import open_weights, write_weights
+from models.files.weights import copy_for, open_weights, write_weights
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # By model_type: those that leave text to their language model alone.
 MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
 MULTIMODAL += ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+MULTIMODAL += ("gemma3n", "llama4")
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 # For each way to store a multimodal model: how its names begin, by how the text-only model's do.
 _PREFIXES = (
@@ -64,17 +65,22 @@ def processor_files(folder: Path) -> list[Path]:
     return [file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern)]
 
 
-def language_weights(folder: Path) -> dict[str, Any]:
-    """The lazy slices, as from `open_weights`."""
+def text_weights(folder: Path) -> dict[str, Any]:
+    """The lazy slices, as from `open_weights`. Of a multimodal model, only its language model's."""
     tensors = open_weights(folder)
-    if is_multimodal(folder):
-        tensors = {
-            ours + name.removeprefix(theirs): stored
-            for ours, theirs in _prefixes(tensors).items()
-            for name, stored in tensors.items()
-            if name.startswith(theirs)
-        }
-    hidden = _hidden_size(folder)
+    if not is_multimodal(folder):
+        return tensors
+    return {
+        ours + name.removeprefix(theirs): stored
+        for ours, theirs in _prefixes(tensors).items()
+        for name, stored in tensors.items()
+        if name.startswith(theirs)
+    }
+
+
+def language_weights(folder: Path) -> dict[str, Any]:
+    """Those, with a tensor for each expert, as a port reads them."""
+    tensors, hidden = text_weights(folder), _hidden_size(folder)
     tensors = dict(item for name, stored in tensors.items() for item in _by_expert(name, stored, hidden))
     if _model_type(folder) in ("mixtral", "minimax_m2"):  # which transformers 5 renames as it fuses experts
         return {_as_mixtral(name): stored for name, stored in tensors.items()}
@@ -83,10 +89,12 @@ def language_weights(folder: Path) -> dict[str, Any]:
 
 def write_model(folder: Path, tensors: Iterable[tuple[str, Tensor]], base: Callable[[], Path]) -> None:
     """Add the weights to a folder that has its config. If that is multimodal, `base` has the rest of them."""
-    write_weights(folder, _with_other_weights(tensors, base()) if is_multimodal(folder) else tensors)
+    write_weights(folder, _with_other_weights(folder, tensors, base()) if is_multimodal(folder) else tensors)
 
 
-def _with_other_weights(tensors: Iterable[tuple[str, Tensor]], base: Path) -> Iterator[tuple[str, Tensor]]:
+def _with_other_weights(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], base: Path
+) -> Iterator[tuple[str, Tensor]]:
     """A whole multimodal model: a language model's tensors as `base` names them, and the rest of `base`."""
     stored = open_weights(base)
     prefixes = _prefixes(stored)
@@ -99,7 +107,7 @@ def _with_other_weights(tensors: Iterable[tuple[str, Tensor]], base: Path) -> It
     named = ((renamed(name), tensor) for name, tensor in tensors)
     # transformers 5.17 reads this family's experts only if they are fused.
     yield from _fused(named, stored, base) if _model_type(base) == "qwen3_vl_moe" else named
-    yield from ((name, stored[name][...]) for name in others.values())
+    yield from ((name, copy_for(folder, stored[name])) for name in others.values())
 
 
 def _fused(

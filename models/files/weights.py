@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from models.errors import UserError
-from models.files import gptq
+from models.files import gptq, scaled
 from models.files.storage import is_inside
 
 VALUE_HEAD = "score.weight"  # as in transformers' models for sequence classification
@@ -23,6 +23,7 @@ SINGLE_FILE, WEIGHT_FILES = "model.safetensors", "model*.safetensors"
 # By how a name ends. Rounding a router's bias, or its table of experts by token, would change its choices.
 _OWN_DTYPES = {ROUTER_BIAS: torch.float32, "expert_bias": torch.float32, "tid2eid": torch.int64}
 _EXPERT = re.compile(r"\.experts\.\d")
+_METHODS = ("gptq", "fp8", "mxfp4")
 _PROBES, _PROBE_BYTES = 256, 4096
 _INDEX = "model.safetensors.index.json"
 
@@ -82,9 +83,33 @@ def open_weights(folder: Path) -> dict[str, Any]:
         config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"cannot read the weights in {path}: {error}") from error
-    if quantization := config.get("quantization_config"):
-        return gptq.dequantised(tensors, quantization, transposed=config.get("model_type") == "gpt2")
-    return tensors
+    return _dequantised(tensors, config)
+
+
+def unreadable_quantization(quantization: Mapping[str, Any]) -> str | None:
+    if (method := quantization.get("quant_method")) not in _METHODS:
+        return (
+            f"quantization_config.quant_method {method!r} is not supported; it can be {', '.join(_METHODS)}. "
+            "Use such a checkpoint, or the unquantised weights"
+        )
+    return gptq.unsupported(quantization) if method == "gptq" else None
+
+
+def _dequantised(tensors: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    quantization = config.get("quantization_config") or config.get("text_config", {}).get(
+        "quantization_config"
+    )
+    plain = tensors
+    match (quantization or {}).get("quant_method"):
+        case "gptq":
+            plain = gptq.dequantised(tensors, quantization, transposed=config.get("model_type") == "gpt2")
+        case "fp8":
+            plain = scaled.from_fp8(tensors, quantization)
+        case "mxfp4":
+            plain = scaled.from_mxfp4(tensors)
+    for name in (name for name, each in plain.items() if each is tensors.get(name) and scaled.is_fp8(each)):
+        raise UserError(f"{name} is in FP8, and lacks its scales or a quantization_config in config.json")
+    return plain
 
 
 def stored_tensor(tensors: Mapping[str, Any], name: str, folder: Path) -> Any:
@@ -93,6 +118,13 @@ def stored_tensor(tensors: Mapping[str, Any], name: str, folder: Path) -> Any:
     if stored is None:
         raise UserError(f"the weights in {folder} lack {name}")
     return stored
+
+
+def copy_for(export: Path, stored: Any) -> Tensor:
+    """A whole tensor as it is stored or, if it is quantised there, in the dtype that the export states."""
+    if hasattr(stored, "get_dtype"):
+        return stored[()]
+    return stored[()].to(getattr(torch, json.loads((export / "config.json").read_bytes())["dtype"]))
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from models.errors import UserError
-from models.families import is_quantised, is_transposed, require_supported
+from models.families import is_quantised, is_transposed, require_supported, unsupported
 from models.families.weights import has_head_of_its_own
 from models.files import adapters, hub, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
 from models.files.export import (
     add_transformers_4_names,
     copy_sentencepiece_files,
-    drop_prediction_layers,
+    drop_base,
     name_base,
     write_stop_ids,
 )
@@ -28,8 +28,10 @@ from models.files.source import (
     stop_ids,
     without_quantization,
 )
+from models.files.untrained import untrained_weights
 from models.files.vocabulary import beyond_embedding
 from models.settings import ModelSettings
+from models.sizes import context_of
 from models.vision import Vision
 from rlhf import console
 from rlhf.roles.vision import open_vision
@@ -55,7 +57,7 @@ class Policy:
     ) -> Self:
         folder = locate(settings.path, "model.path", weights)
         config = read_config(folder, settings.config, "model.path")
-        require_supported(config, "model.path", folder)
+        require_supported(config, "model.path")
         if has_head_of_its_own(config, folder):
             if "tie_word_embeddings" in settings.config:
                 outcome = "and model.config.tie_word_embeddings drops it"
@@ -66,7 +68,11 @@ class Policy:
         tokenizer = load_tokenizer(folder, "model.path")
         adapter = _adapter(settings, config, tokenizer, seed)
         policy = cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
-        return replace(policy, vision=open_vision(folder, settings))
+        if (vision := open_vision(folder, settings)) and (reason := unsupported(config)):
+            raise UserError(
+                f"model.path: a model that reads images needs a port of its language model, and {reason}"
+            )
+        return replace(policy, vision=vision)
 
     def without_images(self) -> Self:
         """The policy of a run that will have no image, and so needs nothing of a tower."""
@@ -77,7 +83,7 @@ class Policy:
     @property
     def context(self) -> int:
         """How many tokens a prompt and its response may have."""
-        return self.config.max_position_embeddings - adapters.prefix_length(self.adapter)
+        return context_of(self.config) - adapters.prefix_length(self.adapter)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -89,7 +95,11 @@ class Policy:
         return Role("model.path", self.path, self.folder, self.config, head, optimizer, vision=vision)
 
     def actor(self, head: Literal["language", "value"], optimizer: AdamSettings) -> Role:
-        if is_quantised(self.config) and not self.adapter:
+        if (
+            is_quantised(self.config)
+            and self.config.quantization_config["quant_method"] == "gptq"
+            and not self.adapter
+        ):
             raise UserError(
                 "model.path has a quantization_config, and GPTQ weights stay frozen. Set model.lora.rank, "
                 "or use the unquantised weights"
@@ -115,24 +125,27 @@ class Policy:
         if hub.is_snapshot(self.folder, self.path):
             base, commit = hub.repository(self.path), self.folder.name
         # A reward model is the language model alone.
-        if is_multimodal(self.folder) and not config.architectures[0].endswith("Classification"):
+        is_whole = not any(kind.endswith("Classification") for kind in config.architectures or ())
+        if is_whole and is_multimodal(self.folder):
             whole = without_quantization(read_config(self.folder, {}, "model.path", whole=True))
             whole.update(
                 {"text_config": config, "dtype": dtype, "tie_word_embeddings": config.tie_word_embeddings}
             )
             whole.save_pretrained(folder)
-            name_base(folder, f"{base}@{commit}" if commit else base)
             for file in processor_files(self.folder):
                 shutil.copyfile(file, folder / file.name)
         else:
             config.save_pretrained(folder)
+        if is_whole and (is_multimodal(self.folder) or untrained_weights(config, self.folder)):
+            name_base(folder, f"{base}@{commit}" if commit else base)
+        else:
+            drop_base(folder)
         self.tokenizer.save_pretrained(folder)
         copy_sentencepiece_files(self.folder, folder)
         if (generation := self.folder / "generation_config.json").exists():
             shutil.copyfile(generation, folder / generation.name)
         write_stop_ids(folder, self.stop_ids)
         add_transformers_4_names(folder)
-        drop_prediction_layers(folder)
         if self.adapter:
             adapters.describe(folder, self.adapter, base, is_transposed(config), commit)
 
@@ -144,7 +157,7 @@ def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) ->
         return Lora(lora.rank, lora.alpha or lora.rank, seed)
     if not count:
         return None
-    if count >= (context := config.max_position_embeddings):
+    if count >= (context := context_of(config)):
         raise UserError(f"model.soft_prompt.tokens is {count}, but the model's context is {context}")
     if text is None:
         return SoftPrompt(

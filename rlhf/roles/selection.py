@@ -6,6 +6,7 @@ from models.errors import UserError
 from models.families import experts_of, is_ported, require_supported, unreadable, unsupported
 from models.families.weights import has_head_of_its_own, unused_weights
 from models.files.source import load_tokenizer, locate, read_config
+from models.sizes import context_of
 from rlhf import console
 from rlhf.config.schemas import Config, ReferenceSettings
 from rlhf.data.columns import listed
@@ -103,10 +104,7 @@ def reference_role(settings: ReferenceSettings, policy: Policy, weights: bool) -
 def require_context(spec: WorkerSpec) -> None:
     """Refuse a teacher or a reference of its own that cannot read a whole sample."""
     for role in spec.roles.values():
-        if (
-            role.key in ("teacher.path", "reference.path")
-            and role.config.max_position_embeddings < spec.context
-        ):
+        if role.key in ("teacher.path", "reference.path") and context_of(role.config) < spec.context:
             raise UserError(f"{role.key}: its context is shorter than the {spec.context} tokens of a sample")
 
 
@@ -121,7 +119,7 @@ def _reading_the_policy(key: str, path: str, policy: Policy, weights: bool) -> R
     """A language model that is given the policy's token ids as they are."""
     folder = locate(path, key, weights)
     architecture = read_config(folder, {}, key)
-    require_supported(architecture, key, folder)
+    require_supported(architecture, key)
     if has_head_of_its_own(architecture, folder):
         architecture.tie_word_embeddings = False  # as transformers does
     # `rlhf plan` has no tokenizers.

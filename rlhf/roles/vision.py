@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from models.errors import UserError
-from models.files.language_model import is_multimodal
+from models.families import is_ported
+from models.files.language_model import is_multimodal, language_config
 from models.files.source import read_config
 from models.settings import ModelSettings
 from models.vision import Vision
@@ -33,7 +34,7 @@ def vision_like(policy: Vision | None, folder: Path, key: str) -> Vision | None:
         return None
     config, given = read_config(folder, {}, key, whole=True), policy.processor
     own = ImageProcessor.open(folder, config, {})
-    if not own or _layout(own) != _layout(given):
+    if not own or not is_ported(language_config(config)) or _layout(own) != _layout(given):
         return None
     sizes = {name: given.options[name] for name in given.family.adjustable}
     return Vision(config, replace(own, options={**own.options, **sizes}))

@@ -15,10 +15,11 @@ from typing import Any
 import torch
 
 from models.errors import UserError
+from models.families.stored import trainers_weights, write_export
 from models.files import adapters, hub, storage
-from models.files.export import BASE, add_transformers_4_names, drop_prediction_layers
-from models.files.language_model import language_weights, write_model
-from models.files.source import locate
+from models.files.export import add_transformers_4_names, drop_base, named_base
+from models.files.language_model import is_multimodal
+from models.files.source import locate, read_config
 from models.files.weights import fingerprint, stored_tensor
 from rlhf import console
 from rlhf.config.run import RunSettings
@@ -172,21 +173,35 @@ def export(checkpoint: str | Path, out: str | Path) -> None:
         for name in source.checksums:
             if name.startswith(f"{DESCRIPTION}/"):
                 storage.copy_file(source.path / name, folder / name.removeprefix(f"{DESCRIPTION}/"))
-        add_transformers_4_names(folder)  # these two mend what earlier releases wrote
-        drop_prediction_layers(folder)
-        config = json.loads((folder / "config.json").read_bytes())
-        dtype, adapter = getattr(torch, config["dtype"]), adapters.read_description(folder)
+        add_transformers_4_names(folder)  # which earlier releases did not write
+        config, adapter = read_config(folder, {}, "CHECKPOINT"), adapters.read_description(folder)
+        dtype = getattr(torch, json.loads((folder / "config.json").read_bytes())["dtype"])
         stored = open_state(source.path / "actor").weights(dtype)
-        base = cache(lambda: _base_folder(source, _base_of(adapter) if adapter else config[BASE]))
+        named = named_base(folder)
+        base = cache(lambda: _base_folder(source, _base_of(adapter) if adapter else str(named)))
+        if not named or not (adapter or is_multimodal(folder) or _can_open(base)):
+            drop_base(folder)
         if adapter is None:
-            write_model(folder, stored, base)
+            write_export(folder, stored, config, base)
             return
         trained = dict(stored)
         adapters.write_adapter(folder, trained.items())
         if adapters.SOFT_PROMPT not in trained:
-            tensors, names = language_weights(base()), read_frozen_names(source.path / "actor")
-            frozen = ((name, stored_tensor(tensors, name, base())[(slice(None),)]) for name in names)
-            write_model(folder, adapters.merged(frozen, trained, adapter, dtype), base)
+            tensors, names = trainers_weights(config, base()), read_frozen_names(source.path / "actor")
+            frozen = ((name, stored_tensor(tensors, name, base())[()]) for name in names)
+            write_export(folder, adapters.merged(frozen, trained, adapter, dtype), config, base)
+
+
+def _can_open(base: Callable[[], Path]) -> bool:
+    """What was trained is worth exporting even without the weights that were not."""
+    try:
+        base()
+    except UserError as error:
+        console.warn(
+            f"the export lacks the weights that were not trained, such as a prediction head: {error}"
+        )
+        return False
+    return True
 
 
 def as_model(folder: Path) -> Path:

@@ -223,8 +223,7 @@ def test_a_classifier_is_sharded_as_a_reward_model(name, as_roles):
         ("bert", {}, "no decoder-only"),
         ("trocr", {"decoder_layers": 1}, "no decoder-only"),
         ("t5", {}, "no decoder-only"),
-        ("mamba", {}, "states no num_attention_heads"),
-        ("olmoe", {"num_hidden_layers": 1}, "mixture of experts without a port"),
+        ("longcat_flash", {"num_layers": 1}, "identity experts"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
     ],
 )

@@ -16,7 +16,7 @@ from rlhf.rollout import scheduler
 from tests import oracle, sampling
 from tests.ranks import on_ranks
 from tests.sampling import PROMPT, SAMPLING, gaps, surprise
-from tests.tiny import VOCAB
+from tests.tiny import VOCAB, tiny_config
 from tests.updates import generate
 from workers.batch import Batch
 from workers.rollout.speculation import speculative_config
@@ -183,11 +183,11 @@ def test_fp8_is_near_the_weights_of_each_sync(results, models):
 
 def test_a_head_that_does_not_suit_is_refused(models, drafts, tmp_path):
     cases = {
-        "neither ngram nor a draft head's folder": ({"speculate": str(tmp_path)}, 48),
+        "neither ngram, mtp nor a draft head's folder": ({"speculate": str(tmp_path)}, 48),
         "48 wide, and the model 64": ({"speculate": drafts["eagle"]}, 64),
         "has 3 Medusa heads": ({"speculate": drafts["medusa"], "draft_tokens": 4}, 48),
         "neither a Medusa nor an EAGLE head": ({"speculate": str(models[0])}, 48),
     }
     for message, (settings, width) in cases.items():
         with pytest.raises(UserError, match=message):
-            speculative_config(RolloutSettings(**settings), width)
+            speculative_config(RolloutSettings(**settings), tiny_config(hidden_size=width), None)

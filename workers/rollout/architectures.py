@@ -3,12 +3,11 @@
 from typing import Any
 
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from vllm import ModelRegistry
 
-from models.automatic.meta_model import outline, stored_names
 from models.errors import UserError
-from models.families import blueprint_of, is_ported
+from models.families import blueprint_of
 from models.files.source import without_quantization
 from workers.vllm_internals import UnquantizedLinearMethod, registry
 
@@ -39,9 +38,13 @@ def engine_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def engine_names(config: PreTrainedConfig) -> dict[str, str]:
-    """vLLM's name for each tensor, where that may differ from the trainer's."""
-    return {} if is_ported(config) else stored_names(outline(AutoModelForCausalLM, config))
+def head_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """That from which vLLM builds a model's prediction head. Qwen3.5's it knows only in the whole model."""
+    config = engine_config(config)
+    if config.model_type not in ("qwen3_5_text", "qwen3_5_moe_text"):
+        return config
+    whole = config.model_type.removesuffix("_text")
+    return AutoConfig.for_model(whole, text_config=config.to_dict(), architectures=config.architectures)
 
 
 def register_model_class(config: PreTrainedConfig) -> None:

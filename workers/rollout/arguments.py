@@ -13,10 +13,10 @@ from transformers import PreTrainedConfig
 from vllm import EngineArgs, envs
 
 from models.errors import UserError
-from models.families import blueprint_of, experts_of
+from models.families import blueprint_of
 from models.families.engines import require_exact_drafts
-from models.sizes import sizes_of
-from workers.rollout.architectures import engine_config
+from models.sizes import context_of, is_mixture, sizes_of
+from workers.rollout.architectures import engine_config, head_config
 from workers.rollout.loader import LOAD_FORMAT
 from workers.rollout.speculation import speculative_config
 from workers.settings import ENGINE_LIMITS, FP8_NEEDS_BFLOAT16, RolloutSettings
@@ -27,27 +27,35 @@ _ADA, _BLACKWELL = (8, 9), 10  # compute capabilities
 
 
 def engine_arguments(
-    config: PreTrainedConfig, settings: RolloutSettings, dtype: torch.dtype, context: int, prefix: int
+    config: PreTrainedConfig,
+    settings: RolloutSettings,
+    dtype: torch.dtype,
+    context: int,
+    prefix: int,
+    folder: Path | None = None,
 ) -> dict[str, Any]:
     """`prefix` is the length of a soft prompt, which comes on top of the `context`."""
     _require_usable(config, settings, dtype, prefix)
     context += prefix
     if settings.speculate:
         # vLLM 0.26 drops a whole batch's drafts once a request nears the end, which changes samples.
-        context = max(context, min(context + settings.draft_tokens + 1, config.max_position_embeddings))
+        context = max(context, min(context + settings.draft_tokens + 1, context_of(config)))
     on_gpu = torch.cuda.is_available()
     defaults = _gpu_defaults(config, settings) if on_gpu else _cpu_defaults(config, dtype, context)
     if prefix:
         defaults["enable_prompt_embeds"] = True
     if settings.fp8:
         defaults |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-    if speculation := speculative_config(settings, config.hidden_size):
+    if speculation := speculative_config(settings, config, folder):
+        if speculation["method"] == "mtp":
+            speculation["model"] = _config_folder(head_config(config))
+            defaults["model_loader_extra_config"] = {"folder": str(folder)}
         defaults["speculative_config"] = speculation | {"disable_padded_drafter_batch": not on_gpu}
     elif (family := blueprint_of(config)) and family.delta_net:
         # vLLM leaves it off for these. It keeps their state where a block ends, which drafts would overshoot.
         defaults |= {"enable_prefix_caching": True, "enable_chunked_prefill": True}
     return merged_arguments(defaults, settings.engine) | {
-        "model": _config_folder(config),
+        "model": _config_folder(engine_config(config)),
         "dtype": dtype,
         "hf_overrides": {"head_dtype": "float32"},  # as the trainer's logits are
         "tensor_parallel_size": settings.tp,
@@ -90,7 +98,7 @@ def merged_arguments(ours: dict[str, Any], users: dict[str, Any], key: str = "ro
 
 def _config_folder(config: PreTrainedConfig) -> str:
     """The config, and nothing else, under a stable path: vLLM caches kernels by it."""
-    text = engine_config(config).to_json_string()
+    text = config.to_json_string()
     folder = Path(envs.VLLM_CACHE_ROOT, "rlhf", hashlib.sha256(text.encode()).hexdigest()[:32])
     folder.mkdir(parents=True, exist_ok=True)
     (own := folder / uuid.uuid4().hex).write_text(text)
@@ -99,7 +107,7 @@ def _config_folder(config: PreTrainedConfig) -> str:
 
 
 def _gpu_defaults(config: PreTrainedConfig, settings: RolloutSettings) -> dict[str, Any]:
-    if settings.fp8 and experts_of(config) and torch.cuda.get_device_capability() < _ADA:
+    if settings.fp8 and is_mixture(config) and torch.cuda.get_device_capability() < _ADA:
         raise UserError(
             "rollout.fp8 needs a GPU with FP8 arithmetic for a mixture of experts; an A100 has none"
         )
@@ -107,7 +115,7 @@ def _gpu_defaults(config: PreTrainedConfig, settings: RolloutSettings) -> dict[s
     defaults["worker_cls"] = "workers.rollout.gpu_worker.GpuWorker"
     if settings.tp > 1:  # this kernel needs to see its peers' GPUs, and Ray shows each worker only its own
         defaults["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
-    if experts_of(config):  # the other kernels rearrange the weights, and some of them hide the routes
+    if is_mixture(config):  # the other kernels rearrange the weights, and some of them hide the routes
         defaults["moe_backend"] = "triton"
     attention = _attention_config(config, settings)
     if "attention_backend" in settings.engine:  # vLLM refuses to be told twice
@@ -117,8 +125,7 @@ def _gpu_defaults(config: PreTrainedConfig, settings: RolloutSettings) -> dict[s
 
 def _attention_config(config: PreTrainedConfig, settings: RolloutSettings) -> dict[str, Any]:
     """Where vLLM would choose kernels of FlashInfer's that the wheels lack, and there are others."""
-    family, capability = blueprint_of(config), torch.cuda.get_device_capability()
-    is_latent = bool(family and family.latent)
+    is_latent, capability = hasattr(config, "kv_lora_rank"), torch.cuda.get_device_capability()
     if capability[0] == _BLACKWELL and not find_spec("flashinfer_cubin"):  # only those take queries in FP8
         return {"backend": "CUTLASS_MLA"} if is_latent else {"disable_flashinfer_q_quantization": True}
     return {"backend": "TRITON_ATTN"} if capability == _ADA and settings.fp8 and not is_latent else {}

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
-from models.automatic.meta_model import meta_model, open_for
-from models.families import is_ported, is_transposed
+from models.families import is_transposed
+from models.families.stored import trainers_weights
 from models.files import adapters
-from models.files.language_model import language_weights
 from models.files.weights import dtype_of, stored_tensor
 from models.parallel.regions import Part, Regions, index_of, kind_of
 from workers.spec import Role
@@ -43,15 +41,9 @@ class BaseModel:
 
     def _read(self, names: Sequence[str], regions: Regions) -> Iterator[tuple[str, Part]]:
         config, folder = self._actor.config, self._actor.local_folder()
-        if is_ported(config):
-            stored = language_weights(folder)
-        else:
-            stored = open_for(meta_model(AutoModelForCausalLM, config), folder)
+        stored = trainers_weights(config, folder)
         for name in names:
-            whole, index = (
-                stored_tensor(stored, name, folder)[(slice(None),)],
-                index_of(regions, kind_of(name)),
-            )
+            whole, index = stored_tensor(stored, name, folder)[()], index_of(regions, kind_of(name))
             values = whole[index].to(
                 dtype_of(name, self._dtype), memory_format=torch.contiguous_format, copy=True
             )

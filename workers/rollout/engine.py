@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from vllm import LLM
 
+from models.families.stored import stored_form
 from models.files.adapters import SOFT_PROMPT
 from models.parallel.regions import Bucket, Part, Regions
 from workers.completion import Completions
-from workers.rollout.architectures import engine_names, register_model_class
+from workers.rollout.architectures import register_model_class
 from workers.rollout.arguments import engine_arguments
 from workers.rollout.core import Core, derive_weights, draft_tensors, loose_tensors, quantising
 from workers.rollout.reads import Reads
@@ -31,16 +33,17 @@ class Engine:
         context: int,
         prefix: int = 0,
         tokenizer: Callable[[], Any] = lambda: None,
+        folder: Path | None = None,
     ) -> None:
         """`prefix` is the length of a soft prompt, which comes on top of the `context`.
 
-        `tokenizer` is called once a request has stop strings.
+        `tokenizer` is called once a request has stop strings. `folder` has the files of a prediction head.
         """
-        arguments = engine_arguments(config, settings, dtype, context, prefix)
+        arguments = engine_arguments(config, settings, dtype, context, prefix, folder)
         self.dtype, self._is_quantised = dtype, settings.fp8
         self._prefix: Tensor | None = None
         register_model_class(config)
-        self._names = engine_names(config)
+        self._as_stored = stored_form(config)
         self.llm = LLM(**arguments)
         self._core = Core(self.llm, cache(tokenizer))
         (self._model,) = self.llm.apply_model(lambda model: model)
@@ -68,7 +71,7 @@ class Engine:
         with quantising(self.llm, self._model) if self._is_quantised else nullcontext():
             for bucket in buckets:
                 with reads or nullcontext():
-                    loaded |= self._model.load_weights(self._for_loaders(bucket, reads))
+                    loaded |= self._model.load_weights(self._as_stored(self._for_loaders(bucket, reads)))
         loaded |= derive_weights(self._model, self.dtype)
         if missing := _not_loaded(self._model, loaded):
             raise RuntimeError(f"the trainer gave the engine no weights for {missing}")
@@ -87,7 +90,7 @@ class Engine:
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             if reads and tensor.ndim == 2:
                 reads.watch(name, tensor)
-            yield self._names.get(name, name), tensor
+            yield name, tensor
 
     def wake(self, version: int) -> None:
         """After `load`: take the KV cache back, empty."""

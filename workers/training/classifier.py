@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification
 
-from models.automatic.meta_model import meta_model, unsliceable
 from models.automatic.model import load_sharded
 from models.errors import UserError, naming
 from models.families import is_quantised
@@ -61,7 +60,7 @@ def _divided() -> bool:
 def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     """Whole, by transformers itself, unless there is something to divide or to dequantise."""
     kind, config = AutoModelForSequenceClassification, role.config
-    if is_quantised(config) or (_divided() and not unsliceable(meta_model(kind, config))):
+    if is_quantised(config) or _divided():
         with naming(role.key):
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
     model, report = kind.from_pretrained(

@@ -11,8 +11,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from models.families.stored import write_export
 from models.files import adapters, storage
-from models.files.language_model import write_model
 from models.parallel.gather import Keep, whole_names, whole_tensors
 from workers.batch import Batch, Loss
 from workers.colocation import Colocation, Sleeper
@@ -140,8 +140,8 @@ class TrainerRank:
             if adapter:
                 _write(adapters.write_adapter, folder, self.whole_tensors(role, adapters.is_trained))
             if not isinstance(adapter, adapters.SoftPrompt):  # which no weights could include
-                base = self.spec.roles[role].local_folder
-                _write(partial(write_model, base=base), folder, self.whole_tensors(role))
+                config, base = self.spec.roles[role].config, self.spec.roles[role].local_folder
+                _write(partial(write_export, config=config, base=base), folder, self.whole_tensors(role))
 
     def upload(self, role: str, description: dict[str, bytes], target: Path) -> bool | OSError:
         """Export to object storage, by way of the first rank's own disk. An outage must not end the ranks."""

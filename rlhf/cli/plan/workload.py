@@ -17,7 +17,7 @@ def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
     """The spec, and in words where its prompt length comes from."""
     folder = locate(config.model.path, "model.path", weights=False)
     architecture = read_config(folder, config.model.config, "model.path")
-    require_supported(architecture, "model.path", folder)
+    require_supported(architecture, "model.path")
     policy = Policy(config.model.path, folder, architecture, tokenizer=None, adapter=_adapter(config))
     roles = roles_for(config, policy, weights=False, training=True)
 
