@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -49,29 +50,31 @@ class Descendants:
         return self._ours[1:]
 
     def usage(self) -> Usage:
-        ticks = pages = threads = 0
+        ticks = resident = threads = 0
         states = []
         for pid in self.pids():
             with suppress(*_GONE):
                 ticks += sum(map(int, _fields(f"/proc/{pid}/stat")[_CPU_TIMES]))
                 own = list(_threads_of(pid).values())
-                pages += max((int(each[_RESIDENT_PAGES]) for each in own), default=0)  # the first may be dead
+                resident += _resident_bytes(own)
                 threads += len(own)
                 states += [each[_STATE] for each in own]
         # sandlock's threads, in this process, make system calls for the command.
         states += [each[_STATE] for thread, each in _threads_of(os.getpid()).items() if thread != os.getpid()]
         cpu_s = ticks / _TICKS_PER_S + os.times().children_user + os.times().children_system
-        return Usage(cpu_s, pages * resource.getpagesize(), threads, {b"R", b"D"}.isdisjoint(states))
+        return Usage(cpu_s, resident, threads, {b"R", b"D"}.isdisjoint(states))
 
-    def shared_twice_bytes(self) -> int:
-        """By how much `resident_bytes` is too high, because of shared pages. It is slow to find out."""
-        total_kb = 0
+    def proportional_bytes(self) -> int:
+        """Their memory, in which a shared page counts once. It is slow to find out."""
+        total = 0
         for pid in self._ours[1:]:
-            with suppress(OSError, KeyError):
-                lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
-                sizes_kb = {name: int(value) for name, value, *_ in map(str.split, lines)}
-                total_kb += sizes_kb["Rss:"] - sizes_kb["Pss:"]
-        return total_kb << 10
+            try:
+                words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
+                total += int(words[words.index("Pss:") + 1]) << 10
+            except (OSError, ValueError):  # it hides its pages, or its first thread has ended
+                with suppress(*_GONE):
+                    total += _resident_bytes(_threads_of(pid).values())
+        return total
 
     def deleted_bytes(self) -> int:
         """The size of the files that they keep open, and that no folder lists any longer."""
@@ -106,6 +109,11 @@ class Descendants:
 
 def _all_pids() -> set[int]:
     return set(map(int, filter(str.isdigit, os.listdir("/proc"))))  # noqa: PTH208 (three times as fast)
+
+
+def _resident_bytes(threads: Iterable[list[bytes]]) -> int:
+    """Of one process, whose first thread may have ended."""
+    return max((int(each[_RESIDENT_PAGES]) for each in threads), default=0) * resource.getpagesize()
 
 
 def _threads_of(pid: int) -> dict[int, list[bytes]]:

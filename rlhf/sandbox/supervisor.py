@@ -124,8 +124,7 @@ class _Meter:
         elif usage.is_asleep:
             self._asleep_s += self._poll_s
         self.next_poll = now + self._poll_s
-        excess = usage.resident_bytes - command.memory_bytes
-        if excess > 0 and excess > self._descendants.shared_twice_bytes():
+        if usage.resident_bytes > command.memory_bytes and self._is_memory_full():
             return "memory"
         if usage.threads > self._most_threads:
             return "processes"
@@ -134,6 +133,10 @@ class _Meter:
                 return "disk"
             self._next_walk = now + 5 * (time.monotonic() - now)  # many files take long to measure
         return "time" if usage.cpu_s + self._asleep_s > command.timeout_s else None
+
+    def _is_memory_full(self) -> bool:
+        """Measured twice: a process that ends during one reading passes its share to those still unread."""
+        return all(self._descendants.proportional_bytes() > self._command.memory_bytes for _ in range(2))
 
     def is_disk_full(self) -> bool:
         return folders.size(self._folder) + self._descendants.deleted_bytes() > self._most_disk
