@@ -21,6 +21,7 @@ type Loss = Callable[[Mapping[str, Tensor], "Batch"], tuple[Tensor, Columns]]
 Workers only add these up, over micro-batches and ranks, so any denominator belongs inside the loss.
 A language model gives `logprobs` and `entropy` for each token; a value model gives `values` for each
 token (the state before it) and `scores` for each response (the state after its last token).
+Columns of ids ask for further log-probs: see `workers/training/top_k.py`.
 """
 
 
@@ -148,8 +149,8 @@ class Batch:
         return distinct_images([*self.prompt_images, *self.response_images])
 
     def bare(self) -> "Batch":
-        """The token ids and images, with no columns but those that describe trees and routes."""
-        names = ("routes", "after", "mask") if "after" in self else ("routes",)
+        """The token ids and images, with no columns but those on which a log-prob depends."""
+        names = ("routes", "kept_ids", *(("after", "mask") if "after" in self else ()))
         return replace(self, per_token={name: self[name] for name in names if name in self}, per_response={})
 
     def without_routes(self) -> "Batch":

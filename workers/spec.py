@@ -85,6 +85,9 @@ class Sampling:
     top_p: float = 1.0
     stop: tuple[str, ...] = ()  # a response ends with the token that completes one of these
     top_k: int | None = None
+    # Stored runs know a sampling by its repr, which these two would change.
+    top_logprobs: int = field(default=0, repr=False)  # gives `sampler_top_ids` and `sampler_top_logprobs`
+    returns_kept: bool = field(default=False, repr=False)  # gives `kept_ids`, of which there are `top_k`
 
 
 @dataclass(frozen=True)

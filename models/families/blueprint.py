@@ -130,6 +130,7 @@ class Blueprint:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
+    logits_cap: float | None = None  # logits become cap * tanh(logits / cap)
 
     def layer_type(self, layer: int) -> str:
         if self.layer_types:

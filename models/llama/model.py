@@ -18,7 +18,7 @@ from models.parallel.layers import join_parts, new_parameter, own_part, replicat
 from models.parallel.norms import NORMS
 from models.parallel.packing import Pack, pack
 from models.parallel.spans import split
-from models.parallel.stage import Stage, values_of
+from models.parallel.stage import Stage, language_outputs, values_of
 
 
 class ParallelLlamaModel(Stage):
@@ -84,9 +84,11 @@ class ParallelLlamaModel(Stage):
             return values_of(hidden.index_select(0, pack.rows), self.output, pack)
         temperature *= self.family.logits_divisor
         hidden = hidden.index_select(0, pack.rows[: len(pack.targets)])
-        outputs = logprobs_and_entropy(hidden, self.output, pack.targets - self.vocab.start, temperature)
-        logprobs, entropy = pack.collect(outputs, pack.response_tokens).unbind(1)
-        return {"logprobs": logprobs, "entropy": entropy}
+        first, cap = self.vocab.start, self.family.logits_cap
+        found = logprobs_and_entropy(
+            hidden, self.output, pack.scored_ids - first, temperature, cap, pack.top_k, first
+        )
+        return language_outputs(found, pack)
 
     def logits(
         self,

@@ -42,7 +42,15 @@ class Pack:
     response_tokens: int
     responses: int
     routes: Tensor | None = None  # (tokens / cp, layers, chosen): experts to use in place of the routers' own
+    candidates: Tensor | None = None  # (targets, k): further tokens whose log-probs the head gives
+    top_k: int = 0  # the head also gives so many of its own likeliest tokens
     is_filler: bool = False  # it only keeps this rank in step with others
+
+    @property
+    def scored_ids(self) -> Tensor:
+        """(targets, 1 + k): each target, and its candidates."""
+        targets = self.targets[:, None]
+        return targets if self.candidates is None else torch.cat([targets, self.candidates], 1)
 
     def to(self, device: torch.device) -> "Pack":
         values = {field.name: getattr(self, field.name) for field in fields(self)}

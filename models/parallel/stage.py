@@ -149,6 +149,15 @@ class Stage(nn.Module):
                 module.enabled = on
 
 
+def language_outputs(found: Tensor, pack: Pack) -> dict[str, Tensor]:
+    """A language head's outputs, from the columns of `logprobs_and_entropy` for `pack.scored_ids`."""
+    widths = [1, 0 if pack.candidates is None else pack.candidates.shape[1], 1, pack.top_k, pack.top_k]
+    logprobs, others, entropy, top, top_ids = pack.collect(found, pack.response_tokens).split(widths, 1)
+    outputs = {"logprobs": logprobs[:, 0], "entropy": entropy[:, 0]}
+    outputs |= {} if pack.candidates is None else {"candidate_logprobs": others}
+    return outputs | ({"top_logprobs": top, "top_ids": top_ids.int()} if pack.top_k else {})
+
+
 def values_of(hidden: Tensor, weight: Tensor, pack: Pack) -> dict[str, Tensor]:
     """A value head's outputs, from the hidden states at `pack.rows`."""
     values = pack.collect(hidden.float() @ weight[0].float(), pack.response_tokens + pack.responses)

@@ -27,7 +27,7 @@ class Trainers:
             self.step.timed(f"forward_{role}"),
             console.progress(f"Running the {role}", self.ranks.share_done),
         ):
-            return self.ranks.forward(role, batch, self.temperature, only=output).result()[output]
+            return self.ranks.forward(role, batch, self.temperature, only=[output]).result()[output]
 
     def forward_backward(self, role: str, batch: Batch, loss: Loss) -> dict[str, float]:
         """Add the gradient of the loss over the batch to the role's gradient. Returns the loss's metrics."""

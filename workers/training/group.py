@@ -1,7 +1,7 @@
 """The trainer ranks as one object. Each is sent only its share of a batch."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from workers.cluster import process
 from workers.cluster.actors import Actors, Pending
 from workers.spec import Update, WorkerSpec
 from workers.training.checkpoint_files import index_files
+from workers.training.top_k import top_id_columns
 from workers.training.transfer import RaggedColumn, Share, in_row_order, ragged_columns
 
 _PHASES = {"begin_save": "save", "saves_are_done": "save", "upload": "export", "optim_step": "update"}
@@ -41,13 +42,19 @@ class TrainerGroup:
         return [name for name, role in self.spec.roles.items() if role.optimizer or role.reset_every]
 
     def forward(
-        self, role: str, batch: Batch, temperature: float = 1.0, only: str | None = None
+        self, role: str, batch: Batch, temperature: float = 1.0, only: Collection[str] = (), top_k: int = 0
     ) -> Pending[Columns]:
-        """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`."""
-        rows_by_replica, shares = self._share(role, batch.bare())
+        """The model's outputs (see `Loss`) in the batch's order; a classifier's are `logits`.
+
+        With `top_k`, a language model also gives the `top_ids` and `top_logprobs` of its likeliest tokens.
+        """
+        asked = {
+            name: x for name, x in top_id_columns(batch).items() if not only or f"logprobs_at_{name}" in only
+        }
+        rows_by_replica, shares = self._share(role, batch.bare().with_per_token(**asked))
         rows_by_rank = [rows_by_replica[replica] for replica in self._replicas[role]]
         call = self._actors.start(
-            _forward, ((role, share, temperature, only) for share in shares), f"forward {role}"
+            _forward, ((role, share, temperature, only, top_k) for share in shares), f"forward {role}"
         )
         return call.then(lambda answers: in_row_order(zip(rows_by_rank, answers, strict=True)))
 
@@ -68,6 +75,7 @@ class TrainerGroup:
                 raise RunStopped(f"the {role}'s loss raised:\n{error}")
             return _summed(answers)
 
+        top_id_columns(batch)  # which refuses a wrong shape here, and not on the workers
         _, shares = self._share(role, batch)
         arguments = (("trainer", "forward_backward", role, share, loss, temperature) for share in shares)
         self.with_gradients.add(role)
@@ -129,8 +137,10 @@ class TrainerGroup:
         return rows, map(share_of, replicas)
 
 
-def _forward(role: str, share: Batch, temperature: float, only: str | None) -> dict[str, RaggedColumn]:
-    batch = process.call("trainer", "forward", role, share, temperature)
+def _forward(
+    role: str, share: Batch, temperature: float, only: Collection[str], top_k: int
+) -> dict[str, RaggedColumn]:
+    batch = process.call("trainer", "forward", role, share, temperature, top_k)
     return {} if batch is None else ragged_columns(batch, only)
 
 

@@ -23,6 +23,7 @@ from workers.batch import Batch, Columns, Loss
 from workers.offload import Offload
 from workers.settings import ParallelSettings
 from workers.spec import Role
+from workers.training.top_k import named, with_candidates
 
 _FILLER = Batch.of([[0]], [[0]], [0])
 
@@ -66,13 +67,13 @@ class MegatronModel:
                 stage.switch_adapter(True)
 
     @torch.no_grad()
-    def forward(self, batch: Batch, temperature: float) -> Batch | None:
+    def forward(self, batch: Batch, temperature: float, top_k: int = 0) -> Batch | None:
         """The batch with the outputs as columns, on the one rank of a replica that reports."""
 
         def keep(outputs: Mapping[str, Tensor], _: Batch) -> tuple[Tensor, Columns]:
             return torch.zeros((), device=self.device), dict(outputs)
 
-        results = self._run(batch, keep, temperature, forward_only=True)
+        results = self._run(batch, keep, temperature, forward_only=True, top_k=top_k)
         if not results:
             return None
         parts = []
@@ -84,7 +85,7 @@ class MegatronModel:
         return Batch.concatenate(parts).select(order.argsort())
 
     def _run(
-        self, batch: Batch, loss: Loss, temperature: float, forward_only: bool
+        self, batch: Batch, loss: Loss, temperature: float, forward_only: bool, top_k: int = 0
     ) -> list[tuple[list[int], Batch, Columns]]:
         """On the rank that reports: each micro-batch's rows, itself, and its loss's second result."""
         layout = self.layout
@@ -98,7 +99,7 @@ class MegatronModel:
             fewest, self._most_of_any_replica(len(parts)) if self.experts and layout.ep > 1 else len(parts)
         )
         # All go to the device beforehand, so that no micro-batch waits for the host.
-        inputs = [self._inputs(part, loss) for part in parts]
+        inputs = [self._inputs(part, loss, top_k) for part in parts]
         packed, filler, _ = self._inputs(_FILLER, weightless)
         fillers = count + -count % round_size - len(parts)
         inputs += [(replace(packed, is_filler=True), filler, weightless)] * fillers
@@ -110,7 +111,7 @@ class MegatronModel:
             progress.share = next(begun) / (len(inputs) * len(self.chunks))
 
             def finish(outputs: Columns) -> tuple[Tensor, int, Columns]:
-                value, results = loss(outputs, part)
+                value, results = loss(named(outputs, part), part)
                 return value, 0, {name: result.detach() for name, result in results.items()}
 
             return model(packed, temperature), finish
@@ -138,7 +139,7 @@ class MegatronModel:
         )
         return max(count, int(most))
 
-    def _inputs(self, part: Batch, loss: Loss) -> tuple[Pack, Batch, Loss]:
+    def _inputs(self, part: Batch, loss: Loss, top_k: int = 0) -> tuple[Pack, Batch, Loss]:
         prompts = [F.pad(prompt, (self._prefix, 0)) for prompt in part.prompts()]  # room for a soft prompt
         afters = part.split(part["after"] + self._prefix) if "after" in part else None
         wanted = None
@@ -152,6 +153,7 @@ class MegatronModel:
             )
         responses, group = part.split(part.response_ids), part.group.tolist()
         packed = pack(prompts, responses, group, None, afters, wanted, self._shares, routes)
+        packed = with_candidates(packed, part, top_k)
         return packed.to(self.device), part.without_routes().to(self.device), loss
 
 

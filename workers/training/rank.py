@@ -67,15 +67,15 @@ class TrainerRank:
         with groups_of(layout):
             return parallel_state.get_data_parallel_rank()
 
-    def forward(self, role: str, batch: Batch, temperature: float) -> Batch | None:
+    def forward(self, role: str, batch: Batch, temperature: float, top_k: int = 0) -> Batch | None:
         """The batch with the model's outputs as columns, on the one rank of each replica that reports."""
         if adapted := self.spec.roles[role].base_of:
             with self._using(adapted) as model, model.without_adapter():
-                return model.forward(batch, temperature)
+                return model.forward(batch, temperature, top_k)
         with self._using(role) as model:
             if isinstance(model, Classifier):
                 return model.forward(batch)
-            return model.forward(batch, temperature)
+            return model.forward(batch, temperature, top_k)
 
     def forward_backward(
         self, role: str, batch: Batch, loss: Loss, temperature: float

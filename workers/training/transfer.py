@@ -1,7 +1,7 @@
 """A batch's way to the trainers and back, with one copy on either side. Ray sends arrays as plain buffers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -45,13 +45,13 @@ class RaggedColumn(NamedTuple):
         return [self.values[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
 
 
-def ragged_columns(batch: Batch, only: str | None = None) -> dict[str, RaggedColumn]:
-    """A rank's answer: all of the batch's columns, or the one named."""
+def ragged_columns(batch: Batch, only: Collection[str] = ()) -> dict[str, RaggedColumn]:
+    """A rank's answer: all of the batch's columns, or those named."""
     lengths = batch.response_lengths.numpy()
     return {
         name: RaggedColumn(column.numpy(), lengths if name in batch.per_token else np.ones_like(lengths))
         for name, column in (batch.per_token | batch.per_response).items()
-        if only in (None, name)
+        if not only or name in only
     }
 
 
