@@ -34,6 +34,15 @@ def logprobs_and_entropy(
     return torch.cat(_ChunkedHead.apply(hidden, weight if view is None else view, ids, *options), 1)
 
 
+def from_logits(logits: Tensor, ids: Tensor, top_k: int) -> Tensor:
+    """The same columns from whole logits (rows, vocabulary), for a model that has a head of its own."""
+    distribution = torch.distributions.Categorical(logits=logits, validate_args=False)
+    logprobs, inside = distribution.logits, ids.clamp(0, logits.shape[1] - 1)
+    picked = logprobs.gather(1, inside).where(inside == ids, -torch.inf)
+    top = _likeliest(logprobs.detach(), top_k, 1.0, None, 0)
+    return torch.cat([picked, distribution.entropy()[:, None], *top], 1)
+
+
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
