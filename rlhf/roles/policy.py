@@ -13,6 +13,7 @@ from models.families import is_quantised, is_transposed, require_supported, unsu
 from models.families.weights import has_head_of_its_own
 from models.files import adapters, hub, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
+from models.files.classifiers import write_classifier_source
 from models.files.export import (
     add_transformers_4_names,
     copy_sentencepiece_files,
@@ -140,6 +141,7 @@ class Policy:
             name_base(folder, f"{base}@{commit}" if commit else base)
         else:
             drop_base(folder)
+        write_classifier_source(folder, config)
         self.tokenizer.save_pretrained(folder)
         copy_sentencepiece_files(self.folder, folder)
         if (generation := self.folder / "generation_config.json").exists():

@@ -7,10 +7,10 @@ from itertools import batched, chain
 from pathlib import Path
 from typing import Any
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-
 from models.automatic.support import has_plain_score_head
 from models.errors import UserError
+from models.families import is_ported
+from models.files.classifiers import make_reward_model
 from rlhf import console
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.objects import with_objects
@@ -125,13 +125,10 @@ def _roles(config: SupervisedConfig, policy: Policy, weights: bool) -> dict[str,
         if isinstance(config, DPOConfig):
             roles["reference"] = reference_role(config.reference, policy, weights)
         return roles
-    # The policy's config is the export's, which must load as a classifier with one output.
-    family = policy.config.model_type
-    if not has_plain_score_head(policy.config):
+    if not (is_ported(policy.config) or has_plain_score_head(policy.config)):
         raise UserError(
-            f"model.path: transformers has no {family} classifier with a plain score head, "
-            "so it could not load the reward model; start from another family"
+            f"model.path: {policy.config.model_type} has neither a port nor, in transformers, a classifier "
+            "with a plain score head, so nothing could load the reward model; start from another family"
         )
-    policy.config.architectures = [MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[family]]
-    policy.config.num_labels = 1
+    make_reward_model(policy.config)  # which is the export's config too
     return {"actor": policy.actor("value", config.actor)}

@@ -10,7 +10,8 @@ from transformers import AutoModelForSequenceClassification
 
 from models.automatic.model import load_sharded
 from models.errors import UserError, naming
-from models.families import is_quantised
+from models.families import is_ported, is_quantised
+from models.files.classifiers import classifier_class
 from workers.batch import Batch
 from workers.offload import Offload
 from workers.spec import Role
@@ -63,7 +64,7 @@ def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     if is_quantised(config) or _divided():
         with naming(role.key):
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
-    model, report = kind.from_pretrained(
+    model, report = (classifier_class(config) if is_ported(config) else kind).from_pretrained(
         role.local_folder(), config=config, dtype=dtype, output_loading_info=True
     )
     if missing := report["missing_keys"]:
