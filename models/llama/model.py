@@ -124,7 +124,12 @@ class ParallelLlamaModel(Stage):
             hidden = self.embedding(pack.ids, pack.positions, prefix=self.prefix if self.adapted else None)
         else:
             hidden = self.take_input() if self.idle is None else self.take_input() + 0 * self.idle
-        rotations: dict[Any, Rotation] = {kind: each(pack.positions) for kind, each in self.rotaries.items()}
+        # An image's first features take its embeddings' place. DeepStack adds the others after a layer each.
+        levels = [] if pack.features is None else list(pack.features[:, None].split(hidden.shape[2], 2))
+        if levels:
+            hidden = hidden.index_copy(0, pack.image_rows, levels.pop(0))
+        positions = pack.positions if pack.mrope_positions is None else pack.mrope_positions
+        rotations: dict[Any, Rotation] = {kind: each(positions) for kind, each in self.rotaries.items()}
         for place, layer in enumerate(self.layers):
             rotation = rotations.get(layer.rotated_as)
             if self.recomputes(place) and torch.is_grad_enabled():
@@ -133,6 +138,8 @@ class ParallelLlamaModel(Stage):
                 )
             else:
                 hidden = layer(hidden, pack, rotation)
+            if levels:
+                hidden = hidden.index_add(0, pack.image_rows, levels.pop(0))
         return hidden
 
     def _head_input(self, hidden: Tensor) -> Tensor:

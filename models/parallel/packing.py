@@ -14,8 +14,11 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
+from models.images import Image
 from models.parallel.segments import Segments
 from models.trees import runs_of
+
+type Portion = tuple[Image, slice]  # some rows of an image's features
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Pack:
     routes: Tensor | None = None  # (tokens / cp, layers, chosen): experts to use in place of the routers' own
     candidates: Tensor | None = None  # (targets, k): further tokens whose log-probs the head gives
     top_k: int = 0  # the head also gives so many of its own likeliest tokens
+    mrope_positions: Tensor | None = None  # (tokens / cp, 3), with images in a family that has them
+    image_rows: Tensor | None = None  # those of the first stage's hidden states that take features
+    portions: Sequence[Portion] = ()  # which features these are, in their order
+    features: Tensor | None = None  # (image rows, levels x hidden), only while the first stage has the pack
     is_filler: bool = False  # it only keeps this rank in step with others
 
     @property
@@ -88,10 +95,6 @@ def pack(
     `routes` has the experts of each prompt's tokens and of each response's, in a model that shares keys.
     The output for a token that follows none has no meaning.
     """
-    members = defaultdict(list)
-    for response, prompt in enumerate(group):
-        members[prompt].append(response)
-
     ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
     segments: list[tuple[int, int]] = []  # how many rows, and the row that the first follows
@@ -105,7 +108,7 @@ def pack(
         size += len(tokens)
         return np.arange(size - len(tokens), size)
 
-    for prompt, siblings in members.items():
+    for prompt, siblings in _members(group).items():
         prompt_ids = prompts[prompt].numpy()
         prefix = append(prompt_ids if shares else prompt_ids[:0], 0)
         unattended = len(prefix)  # the prompt's rows, until they are in a segment
@@ -148,10 +151,7 @@ def pack(
     segments = [(length, parent) for length, parent in segments if length]
     own_routes = None
     if routes:
-        parts = [
-            x for prompt, own in members.items() for x in (routes[0][prompt], *(routes[1][at] for at in own))
-        ]
-        own_routes = F.pad(torch.cat(parts), (0, 0, 0, 0, 0, padding))[start:stop]
+        own_routes = F.pad(torch.cat(in_pack_order(*routes, group)), (0, 0, 0, 0, 0, padding))[start:stop]
     return Pack(
         ids=torch.from_numpy(np.concatenate(ids)[start:stop]).long(),
         positions=torch.from_numpy(np.concatenate(positions)[start:stop]),
@@ -163,3 +163,18 @@ def pack(
         responses=len(responses),
         routes=own_routes,
     )
+
+
+def in_pack_order[Item](
+    prompts: Sequence[Item], responses: Sequence[Item], group: Sequence[int]
+) -> list[Item]:
+    """Something of each prompt and each response, as they lie in the pack of a model that shares keys."""
+    members = _members(group).items()
+    return [each for prompt, own in members for each in (prompts[prompt], *(responses[at] for at in own))]
+
+
+def _members(group: Sequence[int]) -> dict[int, list[int]]:
+    members = defaultdict(list)
+    for response, prompt in enumerate(group):
+        members[prompt].append(response)
+    return members

@@ -17,13 +17,16 @@ from models.files.adapters import prefix_length
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
 from models.registry import stage_class
+from models.vision.features import frozen_tower
 from workers import progress
 from workers.balance import as_computed, micro_batches
 from workers.batch import Batch, Columns, Loss
 from workers.offload import Offload
 from workers.settings import ParallelSettings
 from workers.spec import Role
+from workers.training.images import with_images
 from workers.training.top_k import named, with_candidates
+from workers.training.tower import Features, OwnTower
 
 _FILLER = Batch.of([[0]], [[0]], [0])
 
@@ -44,7 +47,13 @@ class MegatronModel:
         self._prefix, self._shares = prefix_length(role.adapter), self.stages[0].shares_prompts
         self._state_tokens = state_tokens(role.config)
         self.device = next(self.stages[0].parameters()).device
+        self._vision, sees = role.vision, self.stages[0].pre_process and role.vision
+        # The tower in the files serves every role that has none of its own, and this one without its adapter.
+        self._frozen_tower = frozen_tower(sees, role.local_folder(), dtype) if sees else None
+        self.tower = OwnTower(sees, role.local_folder(), dtype, layout) if sees and sees.trained else None
         self.chunks = self._wrap(role)
+        if self.tower:  # the stage's DDP must not have it, but offloading, syncs and exports must
+            self.stages[0].add_module("tower", self.tower.module)
         self.weights = Offload(
             (parameter for stage in self.stages for parameter in stage.parameters()),
             frozen=not role.optimizer,
@@ -57,12 +66,13 @@ class MegatronModel:
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
         prefix, self._prefix = self._prefix, 0
+        tower, self.tower = self.tower, None
         for stage in self.stages:
             stage.switch_adapter(False)
         try:
             yield
         finally:
-            self._prefix = prefix
+            self._prefix, self.tower = prefix, tower
             for stage in self.stages:
                 stage.switch_adapter(True)
 
@@ -104,11 +114,14 @@ class MegatronModel:
         fillers = count + -count % round_size - len(parts)
         inputs += [(replace(packed, is_filler=True), filler, weightless)] * fillers
 
+        features = self._features(batch, [packed for packed, _, _ in inputs], forward_only)
         begun = itertools.count()
 
         def step(remaining: Iterator[tuple[Pack, Batch, Loss]], model: nn.Module) -> tuple[Any, Callable]:
             packed, part, loss = next(remaining)
             progress.share = next(begun) / (len(inputs) * len(self.chunks))
+            if features and packed.portions and model is self.chunks[0]:
+                packed = replace(packed, features=features.of(packed.portions))
 
             def finish(outputs: Columns) -> tuple[Tensor, int, Columns]:
                 value, results = loss(named(outputs, part), part)
@@ -125,12 +138,23 @@ class MegatronModel:
             micro_batch_size=1,
             forward_only=forward_only,
         )
+        if self.tower and features and not forward_only:
+            self.tower.backward(features)
         progress.share = 0
         # megatron-core 0.21 would keep this workspace, and with it the whole segment that it is cut from.
         parallel_state.get_global_memory_buffer().buffer.clear()
         if parallel_state.get_tensor_model_parallel_rank() or parallel_state.get_context_parallel_rank():
             return []
         return list(zip(plan, parts, results, strict=False))  # fillers come last
+
+    def _features(self, batch: Batch, packs: list[Pack], forward_only: bool) -> Features | None:
+        """On the first stage, with each image encoded once."""
+        if self.tower:
+            return Features(self.tower.encode(batch.images.values()), self.device, trained=not forward_only)
+        if not self._frozen_tower:
+            return None
+        needed = dict.fromkeys(image for packed in packs for image, _ in packed.portions)
+        return Features({image: self._frozen_tower(image) for image in needed}, self.device)
 
     def _most_of_any_replica(self, count: int) -> int:
         most = torch.tensor(count, device=self.device)
@@ -154,6 +178,11 @@ class MegatronModel:
         responses, group = part.split(part.response_ids), part.group.tolist()
         packed = pack(prompts, responses, group, None, afters, wanted, self._shares, routes)
         packed = with_candidates(packed, part, top_k)
+        if part.prompt_images:
+            assert self._vision
+            packed = with_images(
+                packed, part, self._vision.processor, self._prefix, self.config.sequence_parallel
+            )
         return packed.to(self.device), part.without_routes().to(self.device), loss
 
 

@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -39,11 +40,13 @@ class Trainer(MegatronModel):
             bucket_size=max(1, self.layout.bucket_bytes // 4),
         )
         chunks = [DistributedDataParallel(self.config, reduction, stage) for stage in self.stages]
+        self._tower = self.tower and DistributedDataParallel(self.config, reduction, self.tower.module)
         self.config.finalize_model_grads_func = _finish_without_averaging
         return_freed_memory()  # the loaded weights, which DDP has copied into its buffer
         # Under an adapter they come from the base model, with all else that is frozen.
         constants = [] if role.adapter else weight_blocks(all_pieces(self.stages, is_constant))
-        self.optimizer = Optimizer(chunks, role.optimizer, self.layout, constants)
+        trained = [*chunks, self._tower] if self._tower else chunks
+        self.optimizer = Optimizer(trained, role.optimizer, self.layout, constants)
         self._expert_load = ExpertLoad(self)
         self._metrics: Counter[str] = Counter()  # of the losses since the last step
         return chunks
@@ -60,10 +63,13 @@ class Trainer(MegatronModel):
         self.config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
         errors: list[Exception] = []
         try:
-            with self._expert_load.counting():
+            # A tower has a backward pass for each of the rank's images, if any, so its sum must wait for all.
+            with self._expert_load.counting(), self._tower.no_sync() if self._tower else nullcontext():
                 results = self._run(batch, partial(_guarded, loss, errors), temperature, forward_only=False)
         finally:
             self.config.no_sync_func = None
+        if self._tower:
+            self._tower.finish_grad_sync()
         if errors:
             return errors[0]
         sums: dict[str, Any] = defaultdict(float)

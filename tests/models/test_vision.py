@@ -1,0 +1,82 @@
+"""Models that read images, in the trainer, against transformers."""
+
+from functools import cache
+
+import pytest
+
+from models.files.tower import is_tower
+from tests import oracle, updates, vision_oracle
+from tests.ranks import on_ranks
+from tests.tiny_vision import VISION, write_vision_model
+from workers.settings import ParallelSettings
+from workers.spec import WorkerSpec
+
+# The ranks, the layout, and the families that `make test` runs under it.
+LAYOUTS = {
+    "one": (1, {}, ["qwen3_5_moe", "idefics3"]),
+    "tp2-cp2": (4, {"tp": 2, "cp": 2}, ["qwen3_vl_moe", "gemma3"]),
+    "pp2-dp2": (4, {"pp": 2, "recompute": True}, ["qwen3_vl"]),
+    "tp3-without-sp": (3, {"tp": 3, "sequence": False}, ["qwen2_5_vl"]),
+    "tp2-pp2": (4, {"tp": 2, "pp": 2, "offload": "all"}, []),
+    "cp2-dp2": (4, {"cp": 2}, []),
+}
+PAIRS = [(layout, family) for layout in LAYOUTS for family in VISION]
+
+
+def is_usual(layout, family):
+    return family in LAYOUTS[layout][2]
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return cache(lambda family: write_vision_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="module")
+def expected(folder_of):
+    @cache
+    def of(family):
+        return vision_oracle.expected(
+            oracle.load(folder_of(family)), vision_oracle.role_of(folder_of(family))
+        )
+
+    return of
+
+
+def update_families(folders, layout):
+    from workers.training.rank import TrainerRank
+
+    records = {}
+    for family, folder in folders.items():
+        roles = {
+            name: vision_oracle.role_of(folder, "language", updates.ADAM, trained=name == "actor")
+            for name in ("actor", "frozen")
+        }
+        worker = TrainerRank(WorkerSpec(roles, ParallelSettings(**layout), micro_tokens=64))
+        records[family] = {name: vision_oracle.update(worker, name) for name in roles}
+    return records
+
+
+@pytest.fixture(scope="module")
+def launched(folder_of):
+    @cache
+    def launch(name, usual):
+        size, layout, _ = LAYOUTS[name]
+        folders = {family: folder_of(family) for family in VISION if is_usual(name, family) == usual}
+        return on_ranks(size, layout, update_families, folders, layout)
+
+    return launch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "family"), [pytest.param(*x, marks=() if is_usual(*x) else pytest.mark.sweep) for x in PAIRS]
+)
+def test_a_family_equals_transformers_with_its_tower_trained_and_frozen(layout, family, launched, expected):
+    ranks, (outputs, gradients) = launched(layout, is_usual(layout, family)), expected(family)
+    assert max(x.abs().max() for name, x in gradients.items() if is_tower(name)) > 0.05
+    language = {name: x for name, x in gradients.items() if not is_tower(name)}
+    for role, trained in ("actor", gradients), ("frozen", language):
+        records = [rank[family][role] for rank in ranks]
+        vision_oracle.check_outputs(outputs, records)
+        updates.check_gradients(trained, records)
