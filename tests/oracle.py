@@ -4,11 +4,12 @@ from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers.core_model_loading import revert_weight_conversion
 
 from models.families import experts_of
 from models.files.language_model import is_multimodal, language_config
 from models.files.source import read_config
-from tests.tiny import VOCAB
+from tests.tiny import VOCAB, as_kimi_publishes
 from workers.batch import Batch
 from workers.spec import Role
 
@@ -69,10 +70,13 @@ def gradients(model, loss):
     found = {name.replace(".language_model.", "."): each.grad for name, each in model.named_parameters()}
     if model.config.model_type == "gpt_neox" and not hasattr(model, "peft_config"):  # renamed on loading
         found = {name.replace("lm_head", "embed_out"): each for name, each in found.items()}
-    if (experts := experts_of(language_config(model.config))) and not hasattr(model, "peft_config"):
+    if hasattr(model, "peft_config"):
+        return found
+    if experts := experts_of(language_config(model.config)):
         found |= {name: 0 * bias for name, bias in model.named_buffers() if "correction_bias" in name}
-        return as_stored(found, experts.block == "block_sparse_moe")
-    return found
+    if model.config.model_type in ("kimi_linear", "nemotron_h"):
+        return as_kimi_publishes(revert_weight_conversion(model, found))
+    return as_stored(found, experts.block == "block_sparse_moe") if experts else found
 
 
 def as_stored(tensors, mixtral=False):

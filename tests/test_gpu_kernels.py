@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from models.kernels import delta_rule, flash
+from models.kernels import delta_rule, flash, recurrence
 from models.kernels.blockwise import Blockwise
 from models.kernels.varlen import Lengths
 from models.parallel import tree_attention
@@ -55,13 +55,13 @@ def delta_rule_errors(device=DEVICE, dtype=torch.bfloat16, width=128):
     weights, results = [torch.randn_like(each) for each in (value, inputs[-1])], []
     for rule in delta_rule.in_fla, delta_rule.in_torch:
         *steps, states = own = [each.clone().requires_grad_() for each in inputs]
-        outputs = rule(delta_rule.Steps(*steps), lengths, states)
+        outputs = rule(recurrence.Steps(*steps), lengths, states)
         results.append(
             [each.detach().float() for each in (*outputs, *torch.autograd.grad(outputs, own, weights))]
         )
     return dense.relative_errors(*results)
 
 
-@pytest.mark.skipif(not delta_rule.has_fla(), reason="it needs the extra `fla`")
+@pytest.mark.skipif(not recurrence.has_fla(), reason="it needs the extra `fla`")
 def test_fla_equals_transformers_loop_from_given_states():
     assert max(on_ranks(1, {}, delta_rule_errors, device=DEVICE)[0]) < 0.02

@@ -1,11 +1,13 @@
 """Tiny models and tokenizers, and where the public data lies."""
 
 import json
+import re
 from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -64,6 +66,12 @@ _GROUPS = {"n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_p
 _GROUPS |= {"moe_intermediate_size": 24, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
 _LATENT = {"head_dim": ..., "num_key_value_heads": 4, "q_lora_rank": 20, "kv_lora_rank": 17}
 _LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 24, "v_head_dim": 12}
+_MAMBA = {"n_groups": 4, "mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 8, "chunk_size": 16}
+_MAMBA |= {"num_hidden_layers": ..., "use_bias": True}
+_KDA = {"num_heads": 4, "head_dim": 10, "short_conv_kernel_size": 3}
+_KDA |= {"kda_layers": [1], "full_attn_layers": [2]}
+_KIMI = {"linear_attn_config": _KDA, "num_experts": 6, "num_experts_per_token": 2}
+_KIMI |= {"moe_intermediate_size": 24, "rms_norm_eps": 0.01}
 FAMILIES = {
     "qwen2": {"model_type": "qwen2", "head_dim": ..., "hidden_size": 128, "tie_word_embeddings": True},
     "qwen3-yarn": {"model_type": "qwen3", "rope_parameters": _YARN},
@@ -98,6 +106,10 @@ MOE = {
     | {"v_head_dim": 32},
     "minimax_m2": {"model_type": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 2}
     | {"intermediate_size": 24, "partial_rotary_factor": 0.5},
+    "qwen3_next": {"model_type": "qwen3_next", "shared_expert_intermediate_size": 36, **_DELTA, **_QWEN_MOE},
+    "kimi_linear": {"model_type": "kimi_linear", **_LATENT, "q_lora_rank": None, **_UNPADDED, **_KIMI},
+    "nemotron_h": {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*-", **_MAMBA, **_GROUPS}
+    | {"first_k_dense_replace": ..., "moe_shared_expert_intermediate_size": 36, "moe_latent_size": 20},
 }
 # Families without a port.
 UNPORTED = {
@@ -136,8 +148,16 @@ def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, config
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(0, std, generator=generator)
     model.save_pretrained(folder)
+    if model.config.model_type == "kimi_linear":
+        file = Path(folder, "model.safetensors")
+        save_file(as_kimi_publishes(load_file(file)), file, metadata={"format": "pt"})
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def as_kimi_publishes(tensors):
+    """transformers saves a dense block under the name of the experts' block, where vLLM cannot find it."""
+    return {re.sub(r"block_sparse_moe.(gate|up|down)_", r"mlp.\1_", name): x for name, x in tensors.items()}
 
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

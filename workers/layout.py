@@ -82,8 +82,8 @@ def engine_sizes(spec: WorkerSpec, workers: int) -> list[int]:
             experts.shared_width,
             0 if spec.rollout.engine.get("enable_expert_parallel") else experts.width,
         ]
-    if family and family.delta_net:
-        widths.append(family.delta_net.key_heads)
+    if family and family.recurrence:
+        widths.append(family.recurrence.key_heads)
     return [
         tp
         for tp in _divisors(workers)
@@ -120,7 +120,7 @@ def _obstacle(
         if layout.cp > fewest:
             return f"{key}.cp is {layout.cp}, but a TP rank has only {fewest} heads of {role.key}"
         family = blueprint_of(role.config)
-        if family and family.delta_net and layout.tp * layout.cp > (keys := family.delta_net.key_heads):
+        if family and family.recurrence and layout.tp * layout.cp > (keys := family.recurrence.key_heads):
             return f"{key}.tp x cp is too large: {role.key} has only {keys} linear key heads"
     return _expert_obstacle(roles, layout, workers, key)
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from models.kernels import delta_rule
-from models.kernels.delta_rule import CHUNK
+from models.kernels import recurrence
+from models.kernels.recurrence import CHUNK
 
 
 def install() -> None:
-    delta_rule.has_fla = lambda: True
+    recurrence.has_fla = lambda: True
     sys.modules["fla.ops.gated_delta_rule"] = SimpleNamespace(chunk_gated_delta_rule=_delta_rule)
     sys.modules["vllm.vllm_flash_attn.cute.interface"] = SimpleNamespace(
         _flash_attn_fwd=_flash_forward, _flash_attn_bwd=_flash_backward

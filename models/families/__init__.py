@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families import gpt2, gpt_neox, llama, moe, qwen_vl
+from models.families import gpt2, gpt_neox, hybrid, llama, moe, qwen_vl
 from models.families.blueprint import Blueprint, Experts
 from models.files.language_model import MULTIMODAL
 from models.files.weights import unreadable_quantization
@@ -39,6 +39,9 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
     "deepseek_v3": moe.deepseek_v3,
     "glm4_moe_lite": moe.glm4_moe_lite,
     "minimax_m2": moe.minimax_m2,
+    "qwen3_next": hybrid.qwen3_next,
+    "kimi_linear": hybrid.kimi_linear,
+    "nemotron_h": hybrid.nemotron_h,
 }
 # With an option that the port does not cover, these run under automatic tensor parallelism.
 _ALSO_AUTOMATIC = ("ministral3", "smollm3", "olmo2", "olmo3", "gemma3_text", "qwen3_5_text")
@@ -68,7 +71,7 @@ def experts_of(config: "PreTrainedConfig") -> Experts | None:
 def state_tokens(config: "PreTrainedConfig") -> int:
     """About how many tokens' activations take as much memory as one state of its linear attention."""
     family = blueprint_of(config)
-    return -(-family.delta_net.key_dim // 8) if family and family.delta_net else 0
+    return -(-family.recurrence.key_dim // 8) if family and family.recurrence else 0
 
 
 def is_transposed(config: "PreTrainedConfig") -> bool:

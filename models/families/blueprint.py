@@ -53,8 +53,11 @@ class Experts:
     router: str = "gate"
     router_bias: str = f"gate.{ROUTER_BIAS}"  # only with `groups`
     scales: str | None = None  # a trained factor for each expert
-    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # or two, without a gate
+    latent_width: int | None = None  # the experts work at this width, between `latent_projections`
+    latent_projections: tuple[str, str] = ("fc1_latent_proj", "fc2_latent_proj")
     shared: str | None = None  # an expert that every token takes
+    shared_projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     shared_width: int = 0
     shared_gate: str | None = None
     # With `groups`, scores are sigmoids, and a stored bias steers the choice from the best groups of experts.
@@ -79,14 +82,18 @@ class Latent:
 
 
 @dataclass(frozen=True)
-class DeltaNet:
-    """The sizes of linear attention by the gated delta rule."""
+class Recurrence:
+    """Layers that keep a state in place of keys and values. Each key head serves several value heads."""
 
+    rule: Literal["delta_rule", "kda", "mamba2"]
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     kernel: int  # of the convolution over tokens
+    by_key_head: bool = False  # fused projections hold all of one key head's, then those of the next
+    bias: bool = False  # of the projections
+    filter_bias: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,12 +124,13 @@ class Blueprint:
     mrope: Mrope | None = None  # for text alone it is plain RoPE
     unrotated_layers: tuple[int, ...] = ()
     layer_types: tuple[str, ...] = ()  # transformers' names, where layers differ
+    single_blocks: bool = False  # a layer has attention alone, or is of the type `mlp` or `moe`
     window: int | None = None  # a token sees so many, itself included; with `layer_types`, in sliding layers
     qk_norms_span_heads: bool = False
     gated_attention: bool = False  # each query is followed by a gate for its head's output
     query_growth: tuple[float, int] | None = None  # (b, n): queries grow by 1 + b log(1 + position // n)
     latent: Latent | None = None
-    delta_net: DeltaNet | None = None  # in the layers of the type `linear_attention`
+    recurrence: Recurrence | None = None  # in the layers of the type `linear_attention`
     experts: Experts | None = None
     parallel_residual: bool = False
     attention_scale: float | None = None  # by default, one over the root of a head's width
@@ -136,6 +144,14 @@ class Blueprint:
         if self.layer_types:
             return self.layer_types[layer]
         return "sliding_attention" if self.window else "full_attention"
+
+    def has_attention(self, layer: int) -> bool:
+        """Of any kind, linear attention too."""
+        return not (self.single_blocks and self.has_mlp(layer))
+
+    def has_mlp(self, layer: int) -> bool:
+        """Or experts in its place."""
+        return not self.single_blocks or self.layer_type(layer) in ("mlp", "moe")
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

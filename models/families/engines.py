@@ -37,6 +37,8 @@ def require_samplable(config: "PreTrainedConfig", on_gpu: bool) -> None:
 
 def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> None:
     """In vLLM's `gdn_attn.py`, a step without a draft reads the state from before the last accepted one."""
+    if speculate and config.model_type == "kimi_linear":
+        raise UserError("rollout.speculate: vLLM's layers for Kimi Linear take no drafts, so leave it out")
     if speculate == "ngram" and "linear_attention" in (getattr(config, "layer_types", None) or ()):
         raise UserError(
             "rollout.speculate=ngram would give wrong samples for a model with linear attention, since vLLM "
@@ -47,5 +49,5 @@ def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> N
 def require_cpu_kernels(config: "PreTrainedConfig", fp8: bool, speculates: bool) -> None:
     if fp8 and is_mixture(config):
         raise UserError("rollout.fp8 needs a GPU for a mixture of experts")
-    if speculates and (family := blueprint_of(config)) and family.delta_net:
+    if speculates and (family := blueprint_of(config)) and family.recurrence:
         raise UserError("rollout.speculate needs a GPU for a model with linear attention")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families.blueprint import ACTIVATIONS, Blueprint, DeltaNet, Names, mrope, require, rotary_share
+from models.families.blueprint import ACTIVATIONS, Blueprint, Names, Recurrence, mrope, require, rotary_share
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -112,7 +112,7 @@ def qwen3_5(config: "PreTrainedConfig") -> Blueprint:
         layer_types=tuple(config.layer_types),
         mrope=mrope(config, (11, 11, 10), interleaved=True),
         gated_attention=True,
-        delta_net=DeltaNet(*heads, *widths),
+        recurrence=Recurrence("delta_rule", *heads, *widths),
     )
 
 

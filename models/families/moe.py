@@ -36,13 +36,13 @@ def qwen3_moe(config: "PreTrainedConfig") -> Blueprint:
 def qwen2_moe(config: "PreTrainedConfig") -> Blueprint:
     require(config, "qkv_bias", True)
     experts = qwen_experts(config, config.norm_topk_prob)
-    return replace(llama.qwen2(config), experts=_with_gated_shared_expert(experts, config))
+    return replace(llama.qwen2(config), experts=with_gated_shared_expert(experts, config))
 
 
 def qwen3_5_moe(config: "PreTrainedConfig") -> Blueprint:
     sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
     experts = Experts(*sizes, tuple(range(config.num_hidden_layers)), normalised=True)
-    return replace(llama.qwen3_5(config), experts=_with_gated_shared_expert(experts, config))
+    return replace(llama.qwen3_5(config), experts=with_gated_shared_expert(experts, config))
 
 
 def glm4_moe(config: "PreTrainedConfig") -> Blueprint:
@@ -61,7 +61,7 @@ def deepseek_v3(config: "PreTrainedConfig") -> Blueprint:
 
 def glm4_moe_lite(config: "PreTrainedConfig") -> Blueprint:
     require(config, "tie_word_embeddings", False)
-    return _with_latent_attention(config, _dense_layers(config))
+    return _with_latent_attention(config, dense_layers_of(config))
 
 
 def _with_latent_attention(config: "PreTrainedConfig", dense_layers: int) -> Blueprint:
@@ -86,7 +86,7 @@ def _with_latent_attention(config: "PreTrainedConfig", dense_layers: int) -> Blu
     return replace(blueprint, attention_scale=scale, latent=latent, experts=experts)
 
 
-def _dense_layers(config: "PreTrainedConfig") -> int:
+def dense_layers_of(config: "PreTrainedConfig") -> int:
     """transformers lists each layer's kind, and vLLM counts the dense ones at the start."""
     kinds = config.mlp_layer_types
     count = kinds.count("dense")
@@ -110,7 +110,7 @@ def qwen_experts(config: "PreTrainedConfig", normalised: bool) -> Experts:
     return Experts(*sizes, layers, normalised)
 
 
-def _with_gated_shared_expert(experts: Experts, config: "PreTrainedConfig") -> Experts:
+def with_gated_shared_expert(experts: Experts, config: "PreTrainedConfig") -> Experts:
     width = config.shared_expert_intermediate_size
     return replace(experts, shared="shared_expert", shared_width=width, shared_gate="shared_expert_gate")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from models.families import FAMILIES, unsupported
-from models.families.blueprint import Blueprint
+from models.families.blueprint import Blueprint, Recurrence
 from models.files.language_model import language_weights
 from models.files.untrained import untrained_weights
 from models.files.weights import VALUE_HEAD, has_weights
@@ -81,26 +81,51 @@ def _ported_names(config: "PreTrainedConfig") -> set[str]:
 
 
 def _in_layer(family: Blueprint, layer: int) -> list[str]:
-    names, experts = family.names, family.experts
-    norms = [names.attention_norm, names.attention_out_norm, names.mlp_norm, names.mlp_out_norm]
-    used = _tensors(norms, bias=family.norm.startswith("layer"))
-    if family.layer_type(layer) == "linear_attention":
-        parts = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "norm", "out_proj")
-        used += [f"linear_attn.{name}" for name in (*_tensors(parts), "A_log", "dt_bias")]
-    elif family.latent:
+    names, used, bias = family.names, [], family.norm.startswith("layer")
+    if family.has_attention(layer):
+        used += _tensors([names.attention_norm, names.attention_out_norm], bias) + _in_attention(
+            family, layer
+        )
+    if family.has_mlp(layer):
+        used += _tensors([names.mlp_norm, names.mlp_out_norm], bias) + _in_mlp(family, layer)
+    return used
+
+
+def _in_attention(family: Blueprint, layer: int) -> list[str]:
+    names = family.names
+    if family.recurrence and family.layer_type(layer) == "linear_attention":
+        return _in_recurrence(family.recurrence)
+    if family.latent:
         queries = ("q_a_proj", "q_a_layernorm", "q_b_proj") if family.latent.queries else ("q_proj",)
         modules = (*queries, "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj")
-        used += _tensors(f"self_attn.{name}" for name in modules)
+        return _tensors(f"self_attn.{name}" for name in modules)
+    used = _tensors(names.qk_norms) + _tensors(names.qkv, family.qkv_bias)
+    return used + _tensors([names.attention_out], family.attention_out_bias)
+
+
+def _in_recurrence(sizes: Recurrence) -> list[str]:
+    if sizes.rule == "mamba2":
+        block, own = "mixer", [*_tensors(["in_proj", "out_proj"], sizes.bias), "norm.weight", "D"]
+        own += _tensors(["conv1d"], sizes.filter_bias)
+    elif sizes.rule == "kda":
+        projections = [f"{each}_proj" for each in (*"qkvbo", "f_a", "f_b", "g_a", "g_b")]
+        block, own = "self_attn", _tensors([*projections, *(f"{each}_conv1d" for each in "qkv"), "o_norm"])
     else:
-        used += _tensors(names.qk_norms) + _tensors(names.qkv, family.qkv_bias)
-        used += _tensors([names.attention_out], family.attention_out_bias)
+        inputs = [f"in_proj_{each}" for each in (("qkvz", "ba") if sizes.by_key_head else ("qkv", *"zab"))]
+        block, own = "linear_attn", _tensors([*inputs, "conv1d", "norm", "out_proj"])
+    return [f"{block}.{name}" for name in (*own, "A_log", "dt_bias")]
+
+
+def _in_mlp(family: Blueprint, layer: int) -> list[str]:
+    names, experts = family.names, family.experts
     if not (experts and family.has_experts(layer)):
-        return used + _tensors([*names.mlp_in, names.mlp_out], family.mlp_bias)
-    blocks = [*(f"experts.{expert}" for expert in range(experts.count)), *filter(None, [experts.shared])]
-    projections = (f"{block}.{name}" for block in blocks for name in experts.projections)
-    own = _tensors([experts.router, experts.shared_gate, *projections])
+        return _tensors([*names.mlp_in, names.mlp_out], family.mlp_bias)
+    modules = [f"experts.{expert}.{name}" for expert in range(experts.count) for name in experts.projections]
+    modules += [f"{experts.shared}.{name}" for name in experts.shared_projections if experts.shared]
+    modules += experts.latent_projections if experts.latent_width else ()
+    own = _tensors([experts.router, experts.shared_gate, *modules])
     own += filter(None, [experts.groups and experts.router_bias, experts.scales])
-    return used + [f"{experts.block}.{name}".lstrip(".") for name in own]
+    return [f"{experts.block}.{name}".lstrip(".") for name in own]
 
 
 def _tensors(modules: Iterable[str | None], bias: bool = False) -> list[str]:

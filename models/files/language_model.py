@@ -33,6 +33,7 @@ _PREFIXES = (
     {"model.": "model.", "lm_head.": "lm_head."},
 )
 _FUSED_EXPERTS = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
+_KIMI_DENSE = re.compile(r"block_sparse_moe(?=\.\w+_proj)")
 _MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -84,6 +85,8 @@ def language_weights(folder: Path) -> dict[str, Any]:
     tensors = dict(item for name, stored in tensors.items() for item in _by_expert(name, stored, hidden))
     if _model_type(folder) in ("mixtral", "minimax_m2"):  # which transformers 5 renames as it fuses experts
         return {_as_mixtral(name): stored for name, stored in tensors.items()}
+    if _model_type(folder) == "kimi_linear":  # transformers 5.17 saves a dense block under the experts' name
+        return {_KIMI_DENSE.sub("mlp", name): stored for name, stored in tensors.items()}
     return tensors
 
 

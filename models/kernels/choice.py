@@ -1,16 +1,17 @@
 """Which kernel runs on which device. Each choice is printed once, which puts it in the worker's log."""
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
-from torch import Tensor
 
-from models.kernels import delta_rule
+from models.kernels import delta_rule, kda, mamba2, recurrence
 from models.kernels.blockwise import Blockwise
 from models.kernels.flash import FlashAttention2, FlashAttention4, PackagedFlashAttention2
+from models.kernels.recurrence import Rule
 from models.kernels.sdpa import CpuAttention
 from models.kernels.varlen import Kernel
+
+_RULES = {"delta_rule": delta_rule, "kda": kda, "mamba2": mamba2}
 
 
 @cache
@@ -35,14 +36,16 @@ def attention_kernel(
 
 
 @cache
-def delta_rule_kernel(on_gpu: bool, dtype: torch.dtype) -> Callable[..., tuple[Tensor, Tensor]]:
+def recurrence_kernel(rule: str, on_gpu: bool, dtype: torch.dtype) -> Rule:
+    """`rule` is a `Recurrence`'s."""
+    kernels = _RULES[rule]
     if not on_gpu:
-        return delta_rule.in_torch
+        return kernels.in_torch
     if dtype == torch.float32:  # which fla would multiply as TF32
-        kernel, name = delta_rule.in_torch, "transformers' loop, for float32"
-    elif delta_rule.has_fla():
-        kernel, name = delta_rule.in_fla, "fla-core"
+        kernel, name = kernels.in_torch, "a loop in torch, for float32"
+    elif recurrence.has_fla():
+        kernel, name = kernels.in_fla, "fla-core"
     else:
-        kernel, name = delta_rule.in_torch, "transformers' slow loop. Install the extra `fla` for a fast one"
+        kernel, name = kernels.in_torch, "a slow loop in torch. Install the extra `fla` for a fast one"
     print(f"Linear attention kernel: {name}", flush=True)
     return kernel

@@ -45,7 +45,7 @@ class ParallelLatentAttention(nn.Module):
             self.q_up = ColumnLinear(parallel, hidden, [(f"{name}.q_proj", queries)], False)
         self.out = RowLinear(parallel, f"{name}.o_proj", heads * sizes.value, hidden, False)
 
-    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation) -> Tensor:
+    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation | None) -> Tensor:
         sizes, width = self.sizes, self.sizes.unrotated + self.sizes.rotated
         query = self.q_up(
             self.q_norm(join_parts(self.q_down(hidden), self.q_part)) if sizes.queries else hidden
@@ -58,7 +58,9 @@ class ParallelLatentAttention(nn.Module):
         key, value = keys_and_values.split([sizes.unrotated, sizes.value], 2)
         # All heads share the rotated part of the key, so its gradient is summed over the ranks.
         key_pairs = tensor_parallel.copy_to_tensor_model_parallel_region(key_pairs).expand_as(query_pairs)
-        query, key = rotate(_rotated_first(query_pairs, query), _rotated_first(key_pairs, key), *rotation)
+        query, key = _rotated_first(query_pairs, query), _rotated_first(key_pairs, key)
+        if rotation:
+            query, key = rotate(query, key, *rotation)
         output = attend(query, key, value, pack, self.scale, None)
         return self.out(output.reshape(len(output), 1, -1))
 

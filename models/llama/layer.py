@@ -7,13 +7,17 @@ from transformers import PreTrainedConfig
 from models.families.blueprint import Blueprint
 from models.llama.attention import ParallelLlamaAttention
 from models.llama.experts import ParallelExperts
+from models.llama.kimi_attention import ParallelKimiAttention
 from models.llama.latent_attention import ParallelLatentAttention
 from models.llama.linear_attention import ParallelLinearAttention
+from models.llama.mamba import ParallelMamba
 from models.llama.mlp import ParallelLlamaMLP
 from models.llama.rotary import Rotation
 from models.parallel.norms import NORMS
 from models.parallel.packing import Pack
 from models.sizes import sizes_of
+
+_RECURRENT = {"delta_rule": ParallelLinearAttention, "kda": ParallelKimiAttention, "mamba2": ParallelMamba}
 
 
 class ParallelLlamaDecoderLayer(nn.Module):
@@ -33,24 +37,16 @@ class ParallelLlamaDecoderLayer(nn.Module):
                 return nn.Identity()
             return NORMS[family.norm](parallel, f"{name}.{module}", hidden, family.norm_eps)
 
-        self.attention_norm = norm(names.attention_norm)
-        self.attention: nn.Module
-        if kind == "linear_attention":
-            self.attention = ParallelLinearAttention(config, family, parallel, name)
-        elif family.latent:
-            self.attention = ParallelLatentAttention(config, family, parallel, name)
-        else:
-            window = family.window if kind == "sliding_attention" else None
-            self.attention = ParallelLlamaAttention(config, family, parallel, name, window)
-        self.attention_out_norm = norm(names.attention_out_norm)
-        self.mlp_norm = norm(names.mlp_norm)
-        self.mlp: nn.Module
-        if family.has_experts(index):
-            self.mlp = ParallelExperts(family, parallel, index, hidden)
-        else:
-            modules = [f"{name}.{module}" for module in (*names.mlp_in, names.mlp_out)]
-            self.mlp = ParallelLlamaMLP(family, parallel, modules, hidden, sizes_of(config).mlp_width)
-        self.mlp_out_norm = norm(names.mlp_out_norm)
+        self.attention: nn.Module | None = None
+        if family.has_attention(index):
+            self.attention_norm = norm(names.attention_norm)
+            self.attention = _attention(config, family, parallel, index)
+            self.attention_out_norm = norm(names.attention_out_norm)
+        self.mlp: nn.Module | None = None
+        if family.has_mlp(index):
+            self.mlp_norm = norm(names.mlp_norm)
+            self.mlp = _mlp(config, family, parallel, index)
+            self.mlp_out_norm = norm(names.mlp_out_norm)
 
     def forward(
         self,
@@ -58,9 +54,32 @@ class ParallelLlamaDecoderLayer(nn.Module):
         pack: Pack,
         rotation: Rotation | None,
     ) -> Tensor:
-        multiplier = self.family.residual_multiplier
-        output = self.attention(self.attention_norm(hidden), pack, rotation)
-        attended = hidden.add(self.attention_out_norm(output), alpha=multiplier)
+        multiplier, attended = self.family.residual_multiplier, hidden
+        if self.attention:
+            output = self.attention(self.attention_norm(hidden), pack, rotation)
+            attended = hidden.add(self.attention_out_norm(output), alpha=multiplier)
+        if not self.mlp:
+            return attended
         normed = self.mlp_norm(hidden if self.family.parallel_residual else attended)
         output = self.mlp(normed, pack) if isinstance(self.mlp, ParallelExperts) else self.mlp(normed)
         return attended.add(self.mlp_out_norm(output), alpha=multiplier)
+
+
+def _attention(
+    config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, index: int
+) -> nn.Module:
+    name, kind = f"{family.names.layers}.{index}", family.layer_type(index)
+    if family.recurrence and kind == "linear_attention":
+        return _RECURRENT[family.recurrence.rule](config, family, parallel, name)
+    if family.latent:
+        return ParallelLatentAttention(config, family, parallel, name)
+    window = family.window if kind == "sliding_attention" else None
+    return ParallelLlamaAttention(config, family, parallel, name, window)
+
+
+def _mlp(config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, index: int) -> nn.Module:
+    names, hidden = family.names, config.hidden_size
+    if family.has_experts(index):
+        return ParallelExperts(family, parallel, index, hidden)
+    modules = [f"{names.layers}.{index}.{module}" for module in (*names.mlp_in, names.mlp_out)]
+    return ParallelLlamaMLP(family, parallel, modules, hidden, sizes_of(config).mlp_width)

@@ -43,9 +43,9 @@ def activate(hidden: Tensor, activation: str, gated: bool) -> Tensor:
 
 
 @fused
-def activate_and_weigh(hidden: Tensor, weights: Tensor, activation: str) -> Tensor:
-    """With a gate, and a float32 weight for each row."""
-    return (_activated(hidden, activation, True) * weights[:, None]).to(hidden.dtype)
+def activate_and_weigh(hidden: Tensor, weights: Tensor, activation: str, gated: bool) -> Tensor:
+    """With a float32 weight for each row."""
+    return (_activated(hidden, activation, gated) * weights[:, None]).to(hidden.dtype)
 
 
 def _activated(hidden: Tensor, activation: str, gated: bool) -> Tensor:

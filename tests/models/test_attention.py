@@ -144,7 +144,7 @@ def trees_and_their_paths():
 
 def through_the_model(role, batch):
     """The outputs, this rank's gradients, and how many rows the delta rule was given."""
-    from models.kernels import delta_rule
+    from models.kernels import delta_rule, recurrence
     from models.parallel.packing import pack
     from models.parallel.shards import pieces_of
     from models.parallel.stage import parallel_config
@@ -156,7 +156,7 @@ def through_the_model(role, batch):
     model.load(role.folder)
     responses, afters = batch.split(batch.response_ids), batch.split(batch["after"])
     packed = pack(batch.prompts(), responses, batch.group.tolist(), afters=afters).to(model.output.device)
-    delta_rule.CHUNK = 4
+    recurrence.CHUNK = 4
     with patch.object(delta_rule, "in_torch", wraps=delta_rule.in_torch) as rule:
         outputs = model(packed)
     oracle.weighted_sum(outputs, batch)[0].backward()

@@ -59,6 +59,7 @@ class _MetadataBuilder(CPUAttentionMetadataBuilder):
 class SleepingWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
         CPUAttentionBackend.get_builder_cls = staticmethod(lambda: _MetadataBuilder)
+        layers.prepare(self.model_config.hf_config.model_type)
         super().load_model(**options)
         for module in self.model_runner.model.modules():
             if hasattr(module, "cpu_linear"):

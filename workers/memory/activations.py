@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
+from statistics import fmean
 from typing import Self
 
 from models.families import blueprint_of
-from models.families.blueprint import Blueprint, DeltaNet, Experts
-from models.kernels import delta_rule
+from models.families.blueprint import Blueprint, Experts, Recurrence
+from models.kernels import recurrence
 from models.parallel.heads import CHUNK_LOGITS
 from models.parallel.spans import split_heads
 from models.sizes import Sizes, sizes_of
@@ -15,7 +16,8 @@ from workers.settings import ParallelSettings
 from workers.spec import Role
 
 _UNPORTED = 3  # transformers' own layers are not fused, and their batches are padded
-_DELTA_RULE = 20  # copies of a head that transformers' kernel keeps, most of them in float32
+# Copies of a head that the kernels in plain torch keep, most of them in float32.
+_IN_TORCH = {"delta_rule": 20, "kda": 16, "mamba2": 6}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,8 @@ class Pass:
     def layer(self) -> int:
         """What one layer saves for its backward pass: each norm's input and output, and what lies within."""
         inner = _inner_width(self.shape, self.layout.tp, self.layout.cp, self.itemsize)
-        saved = 4 * self._residual() + self._bytes(inner)
+        blocks = 1 if self.shape.family and self.shape.family.single_blocks else 2
+        saved = 2 * blocks * self._residual() + self._bytes(inner)
         return saved if self.shape.ported else _UNPORTED * saved
 
     def forward(self) -> int:
@@ -102,7 +105,7 @@ class Pass:
 
 @lru_cache(maxsize=1024)
 def _inner_width(shape: Shape, tp: int, cp: int, itemsize: int) -> int:
-    """Of attention and the feed-forward block, on the fullest tensor-parallel rank."""
+    """Of attention and the feed-forward block, on the fullest tensor-parallel rank, in the mean layer."""
     sizes, family = shape.sizes, shape.family or Blueprint(0)
     shares = split_heads(sizes.heads, sizes.kv_heads, tp)
     queries, keys = (sizes.head_dim * max(map(len, each)) for each in zip(*shares, strict=True))
@@ -112,20 +115,32 @@ def _inner_width(shape: Shape, tp: int, cp: int, itemsize: int) -> int:
         attention += 2 * (family.latent.keys + (family.latent.queries or 0)) + queries
     if family.gated_attention:  # the gate, its sigmoid, and the output after it
         attention += 3 * queries
-    if delta := family.delta_net:  # the mean of both kinds of layers
-        share = [*map(family.layer_type, range(shape.layers))].count("linear_attention") / shape.layers
-        attention = ceil(share * _linear_width(delta, itemsize) / tp + (1 - share) * attention)
-    if not (experts := family.experts):
-        return attention + (1 + len(family.names.mlp_in)) * ceil(sizes.mlp_width / tp)
-    # With even loads: each chosen expert's input and inner values, and the router's float32 copies.
-    routed = experts.chosen * (shape.hidden + 3 * experts.width) + 2 * (shape.hidden + experts.count)
-    return attention + ceil((routed + 3 * experts.shared_width) / tp)
+    linear = _linear_width(family.recurrence, itemsize) / tp if family.recurrence else 0
+    dense = mixture = (1 + len(family.names.mlp_in)) * ceil(sizes.mlp_width / tp)
+    if experts := family.experts:
+        mixture = ceil(_experts_width(experts, shape.hidden) / tp)
+    by_type = {"linear_attention": linear, "mlp": dense, "moe": mixture}
+    mean = fmean(by_type.get(family.layer_type(layer), attention) for layer in range(shape.layers))
+    return ceil(mean) + (0 if family.single_blocks else mixture)
 
 
-def _linear_width(sizes: DeltaNet, itemsize: int) -> int:
-    """Of linear attention, over all ranks."""
+def _experts_width(experts: Experts, hidden: int) -> int:
+    """With even loads: each chosen expert's input and inner values, and the router's float32 copies."""
+    inner, latent = len(experts.projections), experts.latent_width
+    routed = experts.chosen * ((latent or hidden) + inner * experts.width) + 2 * (hidden + experts.count)
+    return routed + (latent or 0) + inner * experts.shared_width
+
+
+def _linear_width(sizes: Recurrence, itemsize: int) -> int:
+    """Of a recurrent layer, over all ranks."""
     keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
-    around = 4 * keys + 7 * values  # the projections, the convolution's input, the norm and the gate
-    if itemsize < 4 and delta_rule.has_fla():  # it keeps its inputs, and a row of a chunk's matrix
-        return around + 2 * keys + values + delta_rule.CHUNK * sizes.value_heads
-    return around + _DELTA_RULE * sizes.value_heads * (sizes.key_dim + sizes.value_dim)
+    chunk = recurrence.CHUNK * sizes.value_heads  # a row of a chunk's matrix
+    # The projections, the convolution's input, the norm and the gate; and what fla keeps.
+    around, in_fla = {
+        "delta_rule": (4 * keys + 7 * values, 2 * keys + values + chunk),
+        "kda": (5 * keys + 7 * values, 6 * keys + values + 2 * chunk),
+        "mamba2": (4 * keys + 6 * values, 2 * sizes.value_heads * sizes.key_dim + values),
+    }[sizes.rule]
+    if itemsize < 4 and recurrence.has_fla():
+        return around + in_fla
+    return around + _IN_TORCH[sizes.rule] * sizes.value_heads * (sizes.key_dim + sizes.value_dim)

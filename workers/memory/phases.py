@@ -109,9 +109,10 @@ def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:
     assert spec.rollout
     shape, itemsize = counter.shape(spec.roles["actor"]), 1 if spec.rollout.fp8 else counter.itemsize
     family = shape.family or Blueprint(0)
+    layers = sum(family.has_attention(layer) for layer in range(shape.layers))
+    layers -= family.layer_types.count("linear_attention")
     if family.latent:  # every rank holds the whole latent
-        return shape.layers * (family.latent.keys + family.latent.rotated) * itemsize
-    layers = shape.layers - family.layer_types.count("linear_attention")
+        return layers * (family.latent.keys + family.latent.rotated) * itemsize
     return 2 * layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
 
 
@@ -125,7 +126,7 @@ def _draft_bytes(rollout: RolloutSettings) -> int:
 
 def _recurrent_bytes(shape: Shape, tp: int) -> int:
     """The float32 state of linear attention, for one sequence on one rank."""
-    if not (shape.family and (delta := shape.family.delta_net)):
+    if not (shape.family and (delta := shape.family.recurrence)):
         return 0
     layers = shape.family.layer_types.count("linear_attention")
     return 4 * layers * ceil(delta.value_heads / tp) * delta.key_dim * delta.value_dim

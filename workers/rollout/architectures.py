@@ -8,6 +8,7 @@ from vllm import ModelRegistry
 
 from models.errors import UserError
 from models.families import blueprint_of
+from models.families.blueprint import Blueprint
 from models.files.source import without_quantization
 from workers.vllm_internals import UnquantizedLinearMethod, registry
 
@@ -32,7 +33,10 @@ def engine_config(config: PreTrainedConfig) -> PreTrainedConfig:
         rate, length = family.query_growth
         config.update({"llama_4_scaling": {"beta": rate, "original_max_position_embeddings": length}})
         config.rope_parameters["apply_yarn_scaling"] = not config.rope_parameters.get("mscale")
-    if family and family.delta_net:  # for text these change nothing, and vLLM would ask for images' positions
+    if family and config.model_type == "kimi_linear":
+        vars(config).update(_as_kimi_publishes(family))  # transformers would rename some of these
+    if family and family.recurrence and family.rotary_share:
+        # For text these change nothing, and vLLM would ask for images' positions.
         for key in "mrope_section", "mrope_interleaved":
             config.rope_parameters.pop(key, None)
     return config
@@ -45,6 +49,24 @@ def head_config(config: PreTrainedConfig) -> PreTrainedConfig:
         return config
     whole = config.model_type.removesuffix("_text")
     return AutoConfig.for_model(whole, text_config=config.to_dict(), architectures=config.architectures)
+
+
+def _as_kimi_publishes(family: Blueprint) -> dict[str, Any]:
+    sizes, experts, numbered = family.recurrence, family.experts, list(enumerate(family.layer_types, 1))
+    assert sizes and experts
+    linear = {
+        "num_heads": sizes.key_heads,
+        "head_dim": sizes.key_dim,
+        "short_conv_kernel_size": sizes.kernel,
+        "kda_layers": [number for number, kind in numbered if kind == "linear_attention"],
+        "full_attn_layers": [number for number, kind in numbered if kind != "linear_attention"],
+    }
+    return {
+        "linear_attn_config": linear,
+        "mla_use_nope": True,
+        "first_k_dense_replace": len(numbered) - len(experts.layers),
+        "num_experts_per_tok": experts.chosen,  # for recording routes
+    }
 
 
 def register_model_class(config: PreTrainedConfig) -> None:
@@ -71,6 +93,10 @@ def mend_layers(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
             module.variance_epsilon = _LATENT_EPS
+        if type(module).__name__ == "KimiGatedDeltaNetAttention":
+            module.o_norm.eps = module.layer_norm_epsilon
+        if type(module).__name__ == "KimiMoE":  # in the model's dtype, it would choose other experts
+            module.gate.e_score_correction_bias.data = module.gate.e_score_correction_bias.data.float()
         if getattr(module, "_use_min_latency_gemm", False):  # DeepSeek's would take FP8 weights for bfloat16
             module._use_min_latency_gemm = isinstance(module.quant_method, UnquantizedLinearMethod)
 

@@ -51,9 +51,10 @@ def engine_arguments(
             speculation["model"] = _config_folder(head_config(config))
             defaults["model_loader_extra_config"] = {"folder": str(folder)}
         defaults["speculative_config"] = speculation | {"disable_padded_drafter_batch": not on_gpu}
-    elif (family := blueprint_of(config)) and family.delta_net:
+    elif (family := blueprint_of(config)) and family.recurrence:
         # vLLM leaves it off for these. It keeps their state where a block ends, which drafts would overshoot.
         defaults |= {"enable_prefix_caching": True, "enable_chunked_prefill": True}
+        defaults["mamba_cache_mode"] = "align"  # Mamba's default keeps a state for every block
     return merged_arguments(defaults, settings.engine) | {
         "model": _config_folder(engine_config(config)),
         "dtype": dtype,

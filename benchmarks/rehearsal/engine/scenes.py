@@ -28,6 +28,10 @@ _SIZES: dict[str, dict[str, Any]] = {
     "olmo3": _SLIDING,
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | {"num_experts": 16},
+    "qwen3_next": {"num_experts": 16},
+    "kimi_linear": _HYBRID | {"num_experts": 16},
+    "nemotron_h": {"hybrid_override_pattern": "ME*-", "n_routed_experts": 16, "moe_latent_size": 1024}
+    | {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376},
     "qwen2_moe": {"num_experts": 16},
     "qwen3_moe": {"num_experts": 16, "head_dim": 128},
     "glm4_moe": _GROUPS | {"head_dim": 128},
