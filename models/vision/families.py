@@ -117,7 +117,7 @@ VISION_FAMILIES = dict.fromkeys(
     ),
     "idefics3": VisionFamily(
         modules=("vision_model", "connector"),
-        processor="Idefics3ImageProcessor",
+        processor="Idefics3ImageProcessorPil",  # torchvision 0.26 lacks its Lanczos filter
         inputs=("pixel_values", "pixel_attention_mask"),
         marker="<image>",
         placeholder="<image>",
