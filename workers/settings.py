@@ -216,6 +216,10 @@ class ClusterSettings(Settings):
 
 
 class AdamSettings(Settings):
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` updates the matrices of the decoder layers with Muon, and all other weights with AdamW."""
+    muon_momentum: float = Field(0.95, ge=0, lt=1)
+    """Muon's decay of its Nesterov momentum."""
     adam_beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's decay of the first moment."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)

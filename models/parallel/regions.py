@@ -19,6 +19,10 @@ def kind_of(name: str) -> str:
     return _LAYER.sub(".", name, count=1)
 
 
+def is_in_layer(name: str) -> bool:
+    return bool(_LAYER.search(name))
+
+
 def layer_of(name: str) -> int:
     return int(_LAYER.findall(name)[0])
 

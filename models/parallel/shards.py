@@ -11,6 +11,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from models.files.tower import is_tower
+from models.parallel.regions import is_in_layer
 from models.parallel.spans import Span
 
 type Spans = Sequence[tuple[str, Span]]  # a name may come several times, for a tensor that is stored fused
@@ -71,6 +73,17 @@ def leave_unsummed(parameter: Tensor) -> list[Piece]:
 
 def pieces_of(parameter: Tensor) -> list[Piece]:
     return vars(parameter)["pieces"]
+
+
+def holds_layer_matrices(parameter: Tensor) -> bool:
+    """Whether it holds weights of the decoder layers, and no embedding, head, norm, bias or convolution."""
+    return any(
+        len(x.shape) == 2 and is_in_layer(x.name) and not is_tower(x.name) for x in pieces_of(parameter)
+    )
+
+
+def block_of(whole: Tensor, origin: tuple[int, ...], shape: Sequence[int]) -> Tensor:
+    return whole[tuple(slice(start, start + size) for start, size in zip(origin, shape, strict=True))]
 
 
 def all_pieces(

@@ -52,7 +52,7 @@ def held_after_an_update(spec):
             gradients = storages(each.main_grad for each in parameters if each.requires_grad)
             gradients |= storages(master.grad for master, _ in states)
             optimizer = storages(
-                x for master, each in states for x in (master, each["exp_avg"], each["exp_avg_sq"])
+                x for master, each in states for x in (master, *(each[key] for key in each if key != "step"))
             )
         held[name] = [
             sum(each.values()) for each in (weights, gradients, dict(optimizer.items() - weights.items()))
@@ -71,7 +71,7 @@ def test_weights_gradients_and_optimizer_equal_every_real_ranks(name, tiny):
     roles = {
         "actor": replace(oracle.role_of(folder, optimizer=AdamSettings()), adapter=adapter),
         "reference": oracle.role_of(folder),
-        "critic": oracle.role_of(folder, "value", AdamSettings()),
+        "critic": oracle.role_of(folder, "value", AdamSettings(optimizer="muon")),
     }
     spec, counter = (
         WorkerSpec(roles, ParallelSettings(**layout), dtype),

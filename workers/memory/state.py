@@ -8,6 +8,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import nn
 
 from models.parallel.grouped import of_experts
+from models.parallel.shards import holds_layer_matrices
 from models.parallel.spans import split
 from workers.memory.activations import Shape
 from workers.memory.rank_parameters import parameters_of
@@ -63,9 +64,8 @@ class ByteCounter:
             True: (workers // (ep * layout.pp), place.expert_dp),
         }
         held = len(split(experts.count, ep)[place.ep]) if experts else 0
-        if (
-            key := (model, bool(role.optimizer), *sharing.values(), held, layout.bucket_mb)
-        ) not in self._counted:
+        optimizer = role.optimizer and role.optimizer.optimizer
+        if (key := (model, optimizer, *sharing.values(), held, layout.bucket_mb)) not in self._counted:
             if model not in self._built:
                 self._built[model] = parameters_of(role, layout, place.tp, place.pp)
             chunks = [
@@ -75,7 +75,9 @@ class ByteCounter:
             bucket = (
                 max(1, layout.bucket_bytes // _FLOAT32) if sharing[False][0] > 1 and not place.pp else None
             )
-            self._counted[key] = self._count(chunks, sharing if role.optimizer else {}, bucket)
+            self._counted[key] = self._count(
+                chunks, sharing if role.optimizer else {}, bucket, optimizer == "muon"
+            )
         return self._counted[key]
 
     def whole(self, role: Role, tp: int = 1) -> State:
@@ -96,7 +98,11 @@ class ByteCounter:
         return (6 if role.optimizer else 2) * self.active(role)
 
     def _count(
-        self, chunks: list[list[nn.Parameter]], sharing: dict[bool, tuple[int, int]], bucket: int | None
+        self,
+        chunks: list[list[nn.Parameter]],
+        sharing: dict[bool, tuple[int, int]],
+        bucket: int | None,
+        muon: bool,
     ) -> State:
         everything = [each for chunk in chunks for each in chunk]
         frozen = [each.numel() for each in everything if not (sharing and each.requires_grad)]
@@ -109,15 +115,18 @@ class ByteCounter:
             ).layouts.items():
                 buffers.append(buffer.bucket_indices[-1][1])
                 shards += _shards(buffer, *sharing[kind.is_expert_parallel])
-        copies = 2 if self.itemsize == _FLOAT32 else 3  # Adam's moments, and a master unless the weights are
+        trained_here = sum(size for _, size in shards)
+        by_muon = sum(size for x, size in shards if muon and (_is_expert(x) or holds_layer_matrices(x)))
+        # Adam's two moments or Muon's one, and a master unless the weights are one.
+        copies = 2 if self.itemsize == _FLOAT32 else 3
         return State(
             weights=self.itemsize * sum(frozen + buffers),
             gradients=_FLOAT32 * sum(buffers),
-            optimizer=copies * _FLOAT32 * sum(shards),
+            optimizer=_FLOAT32 * (copies * trained_here - by_muon),
             largest=self.itemsize * max(each.numel() for each in everything),
             largest_dense=self.itemsize * max(each.numel() for each in everything if not _is_expert(each)),
             parameters=sum(each.numel() for each in everything),
-            trained=sum(shards),
+            trained=trained_here,
         )
 
 
@@ -131,11 +140,11 @@ def _times(count: int, expert: nn.Parameter) -> nn.Parameter:
     )
 
 
-def _shards(buffer: Any, sharers: int, rank: int) -> list[int]:
+def _shards(buffer: Any, sharers: int, rank: int) -> list[tuple[nn.Parameter, int]]:
     """Each bucket is cut into equal runs. These are the parameters' parts within this rank's."""
     sizes = []
-    for start, stop, bucket in buffer.param_index_map.values():
+    for parameter, (start, stop, bucket) in buffer.param_index_map.items():
         first, last = buffer.bucket_indices[bucket]
         low, high = (first + (last - first) // sharers * edge for edge in (rank, rank + 1))
-        sizes.append(min(stop, high) - max(start, low))
-    return [size for size in sizes if size > 0]
+        sizes.append((parameter, min(stop, high) - max(start, low)))
+    return [(parameter, size) for parameter, size in sizes if size > 0]

@@ -110,8 +110,8 @@ def load(optimizer: Optimizer | FrozenWeights, folder: Path) -> None:
         for key, (piece, _, _) in optimizer.state_blocks:
             if stored.shapes.get(key) != piece.shape:
                 raise UserError(
-                    f"{folder} has no {piece.name} of the shape {piece.shape}. "
-                    "Load it with the model, model.lora and model.soft_prompt that it was saved with"
+                    f"{folder} has no {key} of the shape {piece.shape}. Load it with the model, "
+                    "model.lora, model.soft_prompt and optimizer that it was saved with"
                 )
         with optimizer.resident():
             for key, (_, origin, values) in optimizer.state_blocks:

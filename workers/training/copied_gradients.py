@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from models.parallel.buckets import names_by_bucket
-from models.parallel.shards import Piece, leave_unsummed
+from models.parallel.shards import Piece, block_of, leave_unsummed
 
 
 class CopiedGradients:
@@ -39,7 +39,7 @@ class CopiedGradients:
             bucket = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=self._device)
             wholes = dict(zip(sizes, bucket.split(list(sizes.values())), strict=True))
             pairs = [
-                (values, _block_of(wholes[name].view(self._shapes[name]), origin, values.shape))
+                (values, block_of(wholes[name].view(self._shapes[name]), origin, values.shape))
                 for name, origin, values in copied
                 if name in sizes
             ]
@@ -48,10 +48,6 @@ class CopiedGradients:
             _all_reduce_over_stage(bucket)
             for values, place in pairs:
                 values.copy_(place)
-
-
-def _block_of(whole: Tensor, origin: tuple[int, ...], shape: torch.Size) -> Tensor:
-    return whole[tuple(slice(start, start + size) for start, size in zip(origin, shape, strict=True))]
 
 
 def _all_reduce_over_stage(tensor: Tensor) -> None:

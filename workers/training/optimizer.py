@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from math import isfinite, prod
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from models.parallel.shards import Piece, pieces_of
+from models.parallel.shards import Piece, holds_layer_matrices, pieces_of
 from workers.offload import Offload
 from workers.settings import AdamSettings, ParallelSettings
 from workers.training.copied_gradients import CopiedGradients
+from workers.training.muon import Orthogonaliser
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATE = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum",)}  # each as large as the weights
 
 
 class Block(NamedTuple):
@@ -26,7 +28,7 @@ class Block(NamedTuple):
 class _Run(NamedTuple):
     start: int  # in the flattened parameter
     master: Any
-    state: dict[str, Tensor]  # Adam's
+    state: dict[str, Tensor]  # its optimizer's
 
 
 class Optimizer:
@@ -52,22 +54,32 @@ class Optimizer:
         self._runs: dict[Tensor, _Run] = {}
         state: list[Tensor] = []
         for sharded in self._sharded:
-            adam = self._replace_adam(sharded)
-            for parameter, (group, place) in sharded.model_param_group_index_map.items():
-                master = adam.param_groups[group]["params"][place]
-                moments = {name: torch.zeros_like(master) for name in MOMENTS}
-                adam.state[master] = {"step": master.new_zeros(()), **moments}
+            groups = sharded.optimizer.param_groups
+            masters = {
+                x: groups[group]["params"][at]
+                for x, (group, at) in sharded.model_param_group_index_map.items()
+            }
+            adam = self._replace_adam(sharded, {masters[x] for x in masters if not self._takes_muon(x)})
+            for parameter, master in masters.items():
+                kind = "muon" if self._takes_muon(parameter) else "adamw"
+                moments = {name: torch.zeros_like(master) for name in _STATE[kind]}
+                own = {"step": master.new_zeros(()), **moments}
+                if kind == "adamw":
+                    adam.state[master] = own
                 start = sharded._get_model_param_range_map(parameter)["param"].start
-                self._runs[parameter] = _Run(start, master, adam.state[master])
+                self._runs[parameter] = _Run(start, master, own)
                 # In float32 the master is a view of the weights themselves.
                 state += moments.values() if parameter.dtype == torch.float32 else [master, *moments.values()]
         self.state = Offload(state)
         self.host_copy = lambda view: self.state.host_copy(view).float()
         self._copied = CopiedGradients(chunks, layout.bucket_bytes)
+        if settings.optimizer == "muon":
+            trained = [x for chunk in chunks for x in chunk.parameters() if x.requires_grad]
+            self._orthogonaliser = Orthogonaliser([*filter(self._takes_muon, trained)], layout.bucket_bytes)
         # What a checkpoint holds, each block under the kind of state and its tensor's name.
         self.state_blocks = [
             (f"{kind}.{block.piece.name}", block)
-            for kind in ("weights", *MOMENTS)
+            for kind in ("weights", *chain(*_STATE.values()))
             for block in self.blocks(kind)
         ] + list(constants)
         # The keys of the blocks that are views of the weights.
@@ -80,11 +92,17 @@ class Optimizer:
         self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading those
         self._rest()
 
-    def _replace_adam(self, sharded: Any) -> torch.optim.AdamW:
+    def _takes_muon(self, parameter: Tensor) -> bool:
+        return self._settings.optimizer == "muon" and holds_layer_matrices(parameter)
+
+    def _replace_adam(self, sharded: Any, masters: set[Tensor]) -> torch.optim.AdamW:
         """Megatron picks its Adam by what is installed. Torch's fused one behaves alike everywhere."""
         settings = self._settings
         groups = [
-            {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
+            {
+                "params": [each for each in group["params"] if each in masters],
+                "weight_decay": settings.weight_decay * group["wd_mult"],
+            }
             for group in sharded.optimizer.param_groups
         ]
         betas = (settings.adam_beta1, settings.adam_beta2)
@@ -135,19 +153,15 @@ class Optimizer:
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Clip and apply the gradients, unless their norm, which is returned, is not finite."""
-        if not self._buffers_count:
-            self.prepare_backward()
-        self._add_parked()
-        with self.resident():
-            for sharded in self._sharded:
-                sharded.prepare_grads()
-            self._copied.sum(self.blocks("gradient"))
+        with self.summed_gradients():
             norm = self._gradient_norm()
             if not isfinite(norm):
                 return norm
             if norm > self._settings.max_grad_norm and self._runs:
                 gradients = [run.master.grad for run in self._runs.values()]
                 torch._foreach_mul_(gradients, self._settings.max_grad_norm / (norm + 1e-6))
+            if self._settings.optimizer == "muon":
+                self._muon_step(lr)
             for sharded in self._sharded:
                 for group in sharded.optimizer.param_groups:
                     group["lr"] = lr
@@ -155,6 +169,29 @@ class Optimizer:
             self._gather_weights()
             self.updates += 1
             return norm
+
+    @contextmanager
+    def summed_gradients(self) -> Iterator[None]:
+        """Within the block, each master weight has its whole gradient. After it there is none."""
+        if not self._buffers_count:
+            self.prepare_backward()
+        self._add_parked()
+        with self.resident():
+            for sharded in self._sharded:
+                sharded.prepare_grads()
+            self._copied.sum(self.blocks("gradient"))
+            yield
+
+    def _muon_step(self, lr: float) -> None:
+        """Each gradient is overwritten, by Nesterov's direction and then by the update."""
+        settings = self._settings
+        runs = {parameter: run for parameter, run in self._runs.items() if "momentum" in run.state}
+        for _, master, state in runs.values():
+            state["momentum"].lerp_(master.grad, 1 - settings.muon_momentum)
+            master.grad.lerp_(state["momentum"], settings.muon_momentum)
+        self._orthogonaliser.replace(self.blocks("gradient"))
+        for _, master, _ in runs.values():
+            master.mul_(1 - lr * settings.weight_decay).sub_(master.grad, alpha=lr)
 
     def _gradient_norm(self) -> float:
         """Megatron's own counts whole parameters or none of them, so it would count copied KV heads twice."""
@@ -168,7 +205,8 @@ class Optimizer:
     def blocks(self, kind: str) -> Iterator[Block]:
         """This rank's share of the `weights`, the `gradient` or one of the moments."""
         for parameter, (start, master, state) in self._runs.items():
-            flat = {"weights": master, "gradient": master.grad, **state}[kind]
+            if (flat := {"weights": master, "gradient": master.grad, **state}.get(kind)) is None:
+                continue
             for first, rectangle in _rectangles(flat.detach(), start, parameter.shape):
                 for piece in pieces_of(parameter):
                     origin, values = (first[::-1], rectangle.T) if piece.transposed else (first, rectangle)
