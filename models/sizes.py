@@ -17,7 +17,10 @@ class Sizes:
     mlp_width: int
 
 
-def sizes_of(config: "PreTrainedConfig") -> Sizes:
+def sizes_of(config: "PreTrainedConfig", layer: int = 0) -> Sizes:
+    """Of this layer, in a model whose layers differ."""
+    config = config.per_layer_config[layer] if config.is_heterogeneous else config
+
     def stated(*names: str) -> Any:
         return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
@@ -29,6 +32,12 @@ def sizes_of(config: "PreTrainedConfig") -> Sizes:
         head_dim=stated("qk_head_dim", "head_dim") or hidden // heads,
         mlp_width=max(mlp_width) if isinstance(mlp_width, list) else mlp_width or 4 * hidden,
     )
+
+
+def sizes_by_layer(config: "PreTrainedConfig") -> list[Sizes]:
+    if not config.is_heterogeneous:
+        return [sizes_of(config)] * config.num_hidden_layers
+    return [sizes_of(config, layer) for layer in range(config.num_hidden_layers)]
 
 
 def context_of(config: "PreTrainedConfig") -> int:

@@ -38,6 +38,7 @@ class Names:
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one, without a gate
     mlp_out: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
+    layer_scale: str | None = None  # a stored constant, by which the layer's output is multiplied
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Experts:
     block: str = "mlp"  # holds `experts.N` and all that is named below; empty if the layer itself does
     router: str = "gate"
     router_bias: str = f"gate.{ROUTER_BIAS}"  # only with `groups`
+    router_gain: str | None = None  # of a norm that only the router's input takes
     scales: str | None = None  # a trained factor for each expert
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # or two, without a gate
     latent_width: int | None = None  # the experts work at this width, between `latent_projections`
@@ -60,6 +62,9 @@ class Experts:
     shared_projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     shared_width: int = 0
     shared_gate: str | None = None
+    # If the feed-forward block stays, at `shared_width`: the norms before and after it, and the experts' two.
+    beside_mlp: tuple[str, ...] = ()
+    fused_in_files: bool = False  # transformers reads them only as one tensor for all
     # With `groups`, scores are sigmoids, and a stored bias steers the choice from the best groups of experts.
     groups: int = 0
     chosen_groups: int = 0
@@ -68,6 +73,17 @@ class Experts:
     def within(self, layer: str) -> str:
         """The block's whole name, from its layer's."""
         return f"{layer}.{self.block}" if self.block else layer
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Latent attention in which an indexer selects the keys that each token sees."""
+
+    selected: int
+    heads: int  # this and the next are the indexer's
+    width: int
+    layers: tuple[int, ...]  # those with an indexer. Any other takes the selection of the layer before it
+    rotates_pairs: bool  # its RoPE turns neighbours, and not the two halves
 
 
 @dataclass(frozen=True)
@@ -129,7 +145,13 @@ class Blueprint:
     qk_norms_span_heads: bool = False
     gated_attention: bool = False  # each query is followed by a gate for its head's output
     query_growth: tuple[float, int] | None = None  # (b, n): queries grow by 1 + b log(1 + position // n)
+    value_norm: bool = False  # without a weight
+    values_from_keys: bool = False  # in layers of full attention, one projection gives both
+    kv_sources: tuple[int, ...] = ()  # for each layer, the one whose keys and values it attends to
+    wide_layers: tuple[int, ...] = ()  # whose feed-forward block has twice the width
+    layer_input_width: int = 0  # of an embedding that each layer gets for itself
     latent: Latent | None = None
+    sparse: Sparse | None = None
     recurrence: Recurrence | None = None  # in the layers of the type `linear_attention`
     experts: Experts | None = None
     parallel_residual: bool = False
@@ -152,6 +174,19 @@ class Blueprint:
     def has_mlp(self, layer: int) -> bool:
         """Or experts in its place."""
         return not self.single_blocks or self.layer_type(layer) in ("mlp", "moe")
+
+    def kv_source(self, layer: int) -> int:
+        return self.kv_sources[layer] if self.kv_sources else layer
+
+    def selection_source(self, layer: int) -> int:
+        """The layer whose indexer selects for this one."""
+        return max(each for each in self.sparse.layers if each <= layer) if self.sparse else layer
+
+    def projections(self, layer: int) -> int:
+        """Whether a layer projects only queries (1), keys too (2), or values as well (3)."""
+        if self.kv_source(layer) != layer:
+            return 1
+        return 2 if self.values_from_keys and self.layer_type(layer) == "full_attention" else 3
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.families import llama
-from models.families.blueprint import Blueprint, Experts, Latent, Names, require
+from models.families.blueprint import Blueprint, Experts, Latent, Names, Sparse, require
 from models.files.weights import ROUTER_BIAS
 
 if TYPE_CHECKING:
@@ -56,12 +56,38 @@ def glm4_moe(config: "PreTrainedConfig") -> Blueprint:
 
 def deepseek_v3(config: "PreTrainedConfig") -> Blueprint:
     require(config, "rope_interleave", True)
+    require(config, "index_topk", None)  # with which vLLM's attention would be sparse
     return _with_latent_attention(config, config.first_k_dense_replace)
 
 
 def glm4_moe_lite(config: "PreTrainedConfig") -> Blueprint:
+    require(config, "index_topk", None)
     require(config, "tie_word_embeddings", False)
     return _with_latent_attention(config, dense_layers_of(config))
+
+
+def deepseek_v32(config: "PreTrainedConfig") -> Blueprint:
+    # vLLM follows these two, and in this family transformers does not.
+    require(config, "index_topk_freq", 1, None)
+    require(config, "index_topk_pattern", None)
+    return _with_sparse_attention(config, tuple(range(config.num_hidden_layers)), rotates_pairs=False)
+
+
+def glm_moe_dsa(config: "PreTrainedConfig") -> Blueprint:
+    kinds = config.indexer_types[: config.num_hidden_layers]
+    if len(kinds) < config.num_hidden_layers or kinds[0] == "shared":
+        raise UserError("indexer_types must name every layer, and the first must be full")
+    layers = tuple(layer for layer, kind in enumerate(kinds) if kind != "shared")
+    return _with_sparse_attention(config, layers, rotates_pairs=True)
+
+
+def _with_sparse_attention(
+    config: "PreTrainedConfig", layers: tuple[int, ...], rotates_pairs: bool
+) -> Blueprint:
+    require(config, "tie_word_embeddings", False)
+    require(config, "indexer_rope_interleave", rotates_pairs, None)
+    sparse = Sparse(config.index_topk, config.index_n_heads, config.index_head_dim, layers, rotates_pairs)
+    return replace(_with_latent_attention(config, dense_layers_of(config)), sparse=sparse)
 
 
 def _with_latent_attention(config: "PreTrainedConfig", dense_layers: int) -> Blueprint:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from models.families import is_ported
+from models.families import blueprint_of, is_ported
 from models.files.export import named_base
-from models.files.language_model import language_weights, write_model
+from models.files.language_model import fused, language_weights, write_model
 from models.files.untrained import untrained_weights
 from models.files.weights import copy_for
 
@@ -43,12 +43,23 @@ def write_export(
 
     def complete() -> Iterator[tuple[str, Tensor]]:
         rest = untrained_weights(config, base()) if named_base(folder) else {}
-        for name, tensor in stored_form(config)(tensors):
+        for name, tensor in fused(stored_form(config)(tensors), _fused_shapes(config)):
             rest.pop(name, None)
             yield name, tensor
         yield from ((name, copy_for(folder, stored)) for name, stored in rest.items())
 
     write_model(folder, complete(), base)
+
+
+def _fused_shapes(config: "PreTrainedConfig") -> dict[str, list[int]]:
+    """Of the tensors in which an export must hold all of a layer's experts."""
+    family = blueprint_of(config)
+    if not (family and (experts := family.experts) and experts.fused_in_files):
+        return {}
+    count, width, hidden = experts.count, experts.width, config.hidden_size
+    shapes = {"gate_up_proj": [count, 2 * width, hidden], "down_proj": [count, hidden, width]}
+    blocks = (experts.within(f"{family.names.layers}.{layer}") for layer in experts.layers)
+    return {f"{block}.experts.{name}": shape for block in blocks for name, shape in shapes.items()}
 
 
 def _outline(config: "PreTrainedConfig") -> Any:

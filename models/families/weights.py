@@ -75,6 +75,9 @@ def _ported_names(config: "PreTrainedConfig") -> set[str]:
     names = family.names
     used = _tensors([names.embedding, names.positions, names.head])
     used += _tensors([names.final_norm], bias=family.norm.startswith("layer"))
+    if family.layer_input_width:
+        own = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
+        used += _tensors(f"model.{name}" for name in own)
     for layer in range(config.num_hidden_layers):
         used += [f"{names.layers}.{layer}.{name}" for name in _in_layer(family, layer)]
     return set(used)
@@ -88,7 +91,9 @@ def _in_layer(family: Blueprint, layer: int) -> list[str]:
         )
     if family.has_mlp(layer):
         used += _tensors([names.mlp_norm, names.mlp_out_norm], bias) + _in_mlp(family, layer)
-    return used
+    if family.layer_input_width:
+        used += _tensors(["per_layer_input_gate", "per_layer_projection", "post_per_layer_input_norm"])
+    return [*used, *filter(None, [names.layer_scale])]
 
 
 def _in_attention(family: Blueprint, layer: int) -> list[str]:
@@ -98,8 +103,13 @@ def _in_attention(family: Blueprint, layer: int) -> list[str]:
     if family.latent:
         queries = ("q_a_proj", "q_a_layernorm", "q_b_proj") if family.latent.queries else ("q_proj",)
         modules = (*queries, "kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj")
-        return _tensors(f"self_attn.{name}" for name in modules)
-    used = _tensors(names.qk_norms) + _tensors(names.qkv, family.qkv_bias)
+        used = _tensors(modules)
+        if family.sparse and layer in family.sparse.layers:
+            own = _tensors(["wq_b", "wk", "weights_proj"]) + _tensors(["k_norm"], bias=True)
+            used += [f"indexer.{name}" for name in own]
+        return [f"self_attn.{name}" for name in used]
+    count = family.projections(layer)
+    used = _tensors(names.qk_norms[:count]) + _tensors(names.qkv[:count], family.qkv_bias)
     return used + _tensors([names.attention_out], family.attention_out_bias)
 
 
@@ -123,8 +133,10 @@ def _in_mlp(family: Blueprint, layer: int) -> list[str]:
     modules = [f"experts.{expert}.{name}" for expert in range(experts.count) for name in experts.projections]
     modules += [f"{experts.shared}.{name}" for name in experts.shared_projections if experts.shared]
     modules += experts.latent_projections if experts.latent_width else ()
+    if experts.beside_mlp:  # these lie in the layer itself, as its experts do
+        modules += [*experts.beside_mlp, *names.mlp_in, names.mlp_out]
     own = _tensors([experts.router, experts.shared_gate, *modules])
-    own += filter(None, [experts.groups and experts.router_bias, experts.scales])
+    own += filter(None, [experts.groups and experts.router_bias, experts.scales, experts.router_gain])
     return [f"{experts.block}.{name}".lstrip(".") for name in own]
 
 

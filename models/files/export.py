@@ -72,6 +72,8 @@ def _config_for_both(config: Json) -> Json:
         old["text_config"] = _config_for_both(config["text_config"])
     if config.get("model_type") == "qwen3_moe" and "num_local_experts" in config:
         old["num_experts"] = config["num_local_experts"]
+    if config.get("model_type") in ("gemma4_text", "gemma4_unified_text"):  # which transformers 4 lacks
+        return config | old | global_heads(config)
     rope = dict(config.get("rope_parameters") or {})
     if "full_attention" in rope or "sliding_attention" in rope:  # one for each kind of layer, as in Gemma 3
         local = rope.get("sliding_attention") or {}
@@ -84,6 +86,13 @@ def _config_for_both(config: Json) -> Json:
         if rope.get("rope_type", "default") != "default":
             old["rope_scaling"] = rope
     return config | old
+
+
+def global_heads(config: Json) -> Json:
+    """Gemma 4's published keys for full attention, which vLLM reads and transformers 5.17 does not save."""
+    by_layer = {int(layer): own for layer, own in (config.get("per_layer_config") or {}).items()}
+    full = config | by_layer.get(config["layer_types"].index("full_attention"), {})
+    return {"global_head_dim": full["head_dim"], "num_global_key_value_heads": full["num_key_value_heads"]}
 
 
 def _tokenizer_config_for_both(config: Json) -> Json:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # By model_type: those that leave text to their language model alone.
 MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
 MULTIMODAL += ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
-MULTIMODAL += ("gemma3n", "llama4")
+MULTIMODAL += ("gemma3n", "llama4", "gemma4", "gemma4_unified")
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 # For each way to store a multimodal model: how its names begin, by how the text-only model's do.
 _PREFIXES = (
@@ -32,7 +32,7 @@ _PREFIXES = (
     {"model.": "model.text_model.", "lm_head.": "lm_head."},
     {"model.": "model.", "lm_head.": "lm_head."},
 )
-_FUSED_EXPERTS = re.compile(r"(.*)\.mlp\.experts\.(gate_up|down)_proj")
+_FUSED_EXPERTS = re.compile(r"(.*\.(?:mlp|\d+))\.experts\.(gate_up|down)_proj")
 _KIMI_DENSE = re.compile(r"block_sparse_moe(?=\.\w+_proj)")
 _MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -107,27 +107,28 @@ def _with_other_weights(
         start, _, rest = name.partition(".")
         return others.pop(name) if is_tower(name) else prefixes[f"{start}."] + rest
 
-    named = ((renamed(name), tensor) for name, tensor in tensors)
+    named: Iterator[tuple[str, Tensor]] = ((renamed(name), tensor) for name, tensor in tensors)
     # transformers 5.17 reads this family's experts only if they are fused.
-    yield from _fused(named, stored, base) if _model_type(base) == "qwen3_vl_moe" else named
+    if _model_type(base) == "qwen3_vl_moe":
+        named = fused(named, {name: each.get_shape() for name, each in stored.items()}, _hidden_size(base))
+    yield from named
     yield from ((name, copy_for(folder, stored[name])) for name in others.values())
 
 
-def _fused(
-    tensors: Iterable[tuple[str, Tensor]], stored: dict[str, Any], base: Path
+def fused(
+    tensors: Iterable[tuple[str, Tensor]], shapes: dict[str, list[int]], hidden: int | None = None
 ) -> Iterator[tuple[str, Tensor]]:
-    """The tensors, with the experts gathered as they lie in `stored`. One layer's must come together."""
-    hidden = _hidden_size(base)
-    places = {own: (name, x) for name, each in stored.items() for own, x in _by_expert(name, each, hidden)}
+    """The tensors, with the experts gathered in tensors of these shapes. A layer's should come together."""
+    places = {own: (name, x) for name, shape in shapes.items() for own, x in _experts_in(name, shape, hidden)}
     missing = Counter(name for name, _ in places.values())
     wholes: dict[str, Tensor] = {}
     for own, tensor in tensors:
         name, expert = places.get(own, (own, None))
-        if not isinstance(expert, _Expert):
+        if not expert:
             yield own, tensor
             continue
         if name not in wholes:
-            wholes[name] = tensor.new_empty(stored[name].get_shape(), device="cpu")
+            wholes[name] = tensor.new_empty(shapes[name], device="cpu")
         replace(expert, stored=wholes[name])[...].copy_(tensor)
         missing[name] -= 1
         if not missing[name]:
@@ -172,17 +173,26 @@ class _Expert:
 
 
 def _by_expert(name: str, stored: Any, hidden: int | None) -> Iterator[tuple[str, Any]]:
-    if not (match := _FUSED_EXPERTS.fullmatch(name)):
+    if _FUSED_EXPERTS.fullmatch(name):
+        yield from (
+            (own, replace(x, stored=stored)) for own, x in _experts_in(name, stored.get_shape(), hidden)
+        )
+    else:
         yield name, stored
+
+
+def _experts_in(name: str, shape: list[int], hidden: int | None) -> Iterator[tuple[str, _Expert]]:
+    """Where each expert's matrices lie, if this tensor holds any."""
+    if not (match := _FUSED_EXPERTS.fullmatch(name)):
         return
-    (count, outputs, inputs), parts = stored.get_shape(), match[2].split("_")
+    (count, outputs, inputs), parts = shape, match[2].split("_")
     transposed = hidden not in (None, outputs if parts == ["down"] else inputs)
     rows = (inputs if transposed else outputs) // len(parts)
     for expert in range(count):
         for at, part in enumerate(parts):
             yield (
-                f"{match[1]}.mlp.experts.{expert}.{part}_proj.weight",
-                _Expert(stored, expert, at * rows, rows, transposed),
+                f"{match[1]}.experts.{expert}.{part}_proj.weight",
+                _Expert(None, expert, at * rows, rows, transposed),
             )
 
 

@@ -48,7 +48,7 @@ class ParallelKimiAttention(RecurrentLayer):
         self.norm = RMSNorm(parallel, f"{name}.o_norm", sizes.value_dim, family.norm_eps, is_divided)
         self.out = RowLinear(parallel, f"{name}.o_proj", self.values, hidden, False)
 
-    def forward(self, hidden: Tensor, pack: Pack, rotation: None) -> Tensor:
+    def forward(self, hidden: Tensor, pack: Pack, *_: object) -> Tensor:
         *qkv, strength, step, gate = self.inputs(hidden).split(self.widths, 2)
         step = self.step_up(join_parts(step, self.bottleneck))
         gate = self.gate_up(join_parts(gate, self.bottleneck))

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from models.families.blueprint import Blueprint
-from models.llama.rotary import Rotation, rotate
+from models.llama.indexer import Indexer, of_all_ranks
+from models.llama.rotary import Rotation, pairs_apart, rotate
+from models.llama.shared import SELECTION, Shared, is_sparse
 from models.parallel.attention import attend
 from models.parallel.layers import ColumnLinear, RowLinear, join_parts, own_part
 from models.parallel.norms import RMSNorm
@@ -20,12 +22,12 @@ LATENT_EPS = 1e-6  # of the latents' norms, whatever the config says of the othe
 
 class ParallelLatentAttention(nn.Module):
     def __init__(
-        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, layer: str
+        self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, index: int
     ) -> None:
         super().__init__()
         assert family.latent
         sizes = self.sizes = family.latent
-        self.scale = family.attention_scale
+        self.family, layer = family, f"{family.names.layers}.{index}"
         hidden, heads, name = config.hidden_size, own_part(config.num_attention_heads), f"{layer}.self_attn"
         joined = copy.copy(parallel)  # for the layers that read a latent, of which every rank has all tokens
         joined.sequence_parallel = False
@@ -44,12 +46,14 @@ class ParallelLatentAttention(nn.Module):
         else:
             self.q_up = ColumnLinear(parallel, hidden, [(f"{name}.q_proj", queries)], False)
         self.out = RowLinear(parallel, f"{name}.o_proj", heads * sizes.value, hidden, False)
+        self.source, self.indexer = (SELECTION, family.selection_source(index)), None
+        if family.sparse and index in family.sparse.layers:
+            self.indexer = Indexer(family, parallel, f"{name}.indexer", hidden)
 
-    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation | None) -> Tensor:
+    def forward(self, hidden: Tensor, pack: Pack, rotation: Rotation | None, shared: Shared) -> Tensor:
         sizes, width = self.sizes, self.sizes.unrotated + self.sizes.rotated
-        query = self.q_up(
-            self.q_norm(join_parts(self.q_down(hidden), self.q_part)) if sizes.queries else hidden
-        )
+        query_latent = self.q_norm(join_parts(self.q_down(hidden), self.q_part)) if sizes.queries else hidden
+        query = self.q_up(query_latent)
         query, query_pairs = query.view(len(query), -1, width).split([sizes.unrotated, sizes.rotated], 2)
         latent, key_pairs = join_parts(self.kv_down(hidden), self.kv_part).split(
             [sizes.keys, sizes.rotated], 2
@@ -58,13 +62,15 @@ class ParallelLatentAttention(nn.Module):
         key, value = keys_and_values.split([sizes.unrotated, sizes.value], 2)
         # All heads share the rotated part of the key, so its gradient is summed over the ranks.
         key_pairs = tensor_parallel.copy_to_tensor_model_parallel_region(key_pairs).expand_as(query_pairs)
-        query, key = _rotated_first(query_pairs, query), _rotated_first(key_pairs, key)
+        query, key = pairs_apart(query_pairs, query), pairs_apart(key_pairs, key)
         if rotation:
             query, key = rotate(query, key, *rotation)
-        output = attend(query, key, value, pack, self.scale, None)
+        selected = None
+        if is_sparse(self.family, pack):
+            if self.indexer and self.source not in shared:  # as it is when the layer is computed again
+                if not torch.is_grad_enabled():
+                    shared.clear()  # no layer will ask for an earlier selection
+                shared[self.source] = self.indexer(hidden, query_latent, pack, rotation)
+            selected = of_all_ranks(shared[self.source])
+        output = attend(query, key, value, pack, self.family.attention_scale, None, selected)
         return self.out(output.reshape(len(output), 1, -1))
-
-
-def _rotated_first(pairs: Tensor, rest: Tensor) -> Tensor:
-    """A head in the order that `rotate` takes. Scores do not change, as queries and keys get the same."""
-    return torch.cat([pairs[:, :, ::2], pairs[:, :, 1::2], rest], 2)

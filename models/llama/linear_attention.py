@@ -37,7 +37,7 @@ class ParallelLinearAttention(RecurrentLayer):
         self.norm = RMSNorm(parallel, f"{name}.norm", sizes.value_dim, family.norm_eps, is_divided)
         self.out = RowLinear(parallel, f"{name}.out_proj", self.values, hidden, False)
 
-    def forward(self, hidden: Tensor, pack: Pack, rotation: None) -> Tensor:
+    def forward(self, hidden: Tensor, pack: Pack, *_: object) -> Tensor:
         parts = self.inputs(hidden)[:, 0].split(self.widths, 1)
         *qkv, strength, step, gate = self._unfused(*parts) if self.sizes.by_key_head else parts
         decay = -self.log_decay.float().exp() * F.softplus(step.float() + self.step_bias)

@@ -35,7 +35,7 @@ class ParallelMamba(RecurrentLayer):
         self.gain = new_parameter(parallel, f"{name}.norm.weight", self.values)
         self.out = RowLinear(parallel, f"{name}.out_proj", self.values, hidden, sizes.bias)
 
-    def forward(self, hidden: Tensor, pack: Pack, rotation: None) -> Tensor:
+    def forward(self, hidden: Tensor, pack: Pack, *_: object) -> Tensor:
         gate, *convolved, step = self.inputs(hidden)[:, 0].split(self.widths, 1)
         # transformers 5.17 clamps it at `time_step_min`, which the models' own code and vLLM do not.
         step = F.softplus(step.float() + self.step_bias)

@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from models.families import FAMILIES
 from models.files.weights import VALUE_HEAD
 from models.llama.layer import ParallelLlamaDecoderLayer
+from models.llama.layer_inputs import LayerInputs
 from models.llama.rotary import Rotary, Rotation
+from models.llama.shared import Handover
 from models.parallel.embedding import Embedding, tied_copy
 from models.parallel.heads import logprobs_and_entropy
 from models.parallel.layers import join_parts, new_parameter, own_part, replicated
@@ -39,6 +41,7 @@ class ParallelLlamaModel(Stage):
                 family.embedding_multiplier,
                 family.embedding_scale,
             )
+            self.layer_inputs = LayerInputs(config, family, parallel) if family.layer_input_width else None
             if names.positions:
                 self.embedding.add_learned_positions(
                     f"{names.positions}.weight", config.max_position_embeddings
@@ -48,6 +51,7 @@ class ParallelLlamaModel(Stage):
             ParallelLlamaDecoderLayer(config, family, parallel, at) for at in range(own.start, own.stop)
         ]
         self.layers = nn.ModuleList(layers)
+        self.arriving, self.leaving = (Handover(config, family, parallel, at) for at in (own.start, own.stop))
         kinds = {layer.rotated_as for layer in layers if layer.rotated_as}
         self.rotaries = {kind: Rotary(config, family, kind) for kind in kinds}
         if self.post_process:
@@ -116,14 +120,17 @@ class ParallelLlamaModel(Stage):
         )
         if self.head == "language":
             logits = (join_parts(logits, self.vocab) if gather else logits) / self.family.logits_divisor
+            logits = cap * (logits / cap).tanh() if (cap := self.family.logits_cap) else logits
         padded = logits.new_zeros(*ids.shape, logits.shape[1])
         return padded.index_put((mask.to(logits.device),), logits[: sum(lengths)])
 
     def _decode(self, pack: Pack) -> Tensor:
         if self.pre_process:
             hidden = self.embedding(pack.ids, pack.positions, prefix=self.prefix if self.adapted else None)
+            shared = self.layer_inputs(hidden, pack) if self.layer_inputs else {}
         else:
-            hidden = self.take_input() if self.idle is None else self.take_input() + 0 * self.idle
+            hidden, shared = self.arriving.split(self.take_input(), pack)
+            hidden = hidden if self.idle is None else hidden + 0 * self.idle
         # An image's first features take its embeddings' place. DeepStack adds the others after a layer each.
         levels = [] if pack.features is None else list(pack.features[:, None].split(hidden.shape[2], 2))
         if levels:
@@ -134,13 +141,13 @@ class ParallelLlamaModel(Stage):
             rotation = rotations.get(layer.rotated_as)
             if self.recomputes(place) and torch.is_grad_enabled():
                 hidden = checkpoint(
-                    layer, hidden, pack, rotation, use_reentrant=False, preserve_rng_state=False
+                    layer, hidden, pack, rotation, shared, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                hidden = layer(hidden, pack, rotation)
+                hidden = layer(hidden, pack, rotation, shared)
             if levels:
                 hidden = hidden.index_add(0, pack.image_rows, levels.pop(0))
-        return hidden
+        return self.leaving.join(hidden, shared, pack)
 
     def _head_input(self, hidden: Tensor) -> Tensor:
         """(tokens / cp, hidden). Ranks hold parts of a language head, so its input gradient is summed."""

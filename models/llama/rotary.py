@@ -15,6 +15,7 @@ type Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (tokens, 1, rot
 class Rotary:
     def __init__(self, config: PreTrainedConfig, family: Blueprint, layer_type: str) -> None:
         """Some families have other frequencies for each type of layer."""
+        config = config.per_layer_config[layer_type] if config.is_heterogeneous else config
         own = {"layer_type": layer_type} if layer_type in config.rope_parameters else {}
         rope = config.rope_parameters[layer_type] if own else config.rope_parameters
         width = (
@@ -32,6 +33,11 @@ class Rotary:
         positions = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
         angles = positions.float()[:, None] * self._frequencies
         return angles.cos() * self._gain, angles.sin() * self._gain
+
+
+def pairs_apart(pairs: Tensor, rest: Tensor) -> Tensor:
+    """A head in the order that `rotate` takes. Scores do not change, as queries and keys get the same."""
+    return torch.cat([pairs[:, :, ::2], pairs[:, :, 1::2], rest], 2)
 
 
 @fused

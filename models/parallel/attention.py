@@ -1,6 +1,7 @@
 """Causal attention over a pack, with shared prompts and Ulysses context parallelism."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -8,20 +9,33 @@ from torch import Tensor
 
 from models.parallel.packing import Pack
 from models.parallel.spans import split_heads
+from models.parallel.sparse_attention import attend_to_selected
 from models.parallel.tree_attention import attend_to_ancestors
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, pack: Pack, scale: float | None, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pack: Pack,
+    scale: float | None,
+    window: int | None,
+    selected: Tensor | None = None,
 ) -> Tensor:
     """Inputs and output are (tokens / cp, this tensor-parallel rank's heads, width).
 
     The values, and so the output, may have a width of their own. With a `window`, a token sees so many
-    tokens, itself included.
+    tokens, itself included. With `selected`, which has a row for every token of the pack, it sees those.
     """
+
+    def attend_here(*inputs: Any) -> Tensor:
+        if selected is not None:
+            return attend_to_selected(inputs, pack.segments, scale, selected)
+        return attend_to_ancestors(inputs, pack.segments, scale, window)
+
     group = parallel_state.get_context_parallel_group()
     if group.size() == 1:
-        return attend_to_ancestors((query, key, value), pack.segments, scale, window)
+        return attend_here(query, key, value)
 
     shares = split_heads(query.shape[1], key.shape[1], group.size())
     outgoing = [
@@ -32,7 +46,7 @@ def attend(
     incoming = to_all_tokens([torch.cat([part.flatten(1) for part in parts], 1) for parts in outgoing])
     parts = incoming.split([shape.numel() for shape in shapes], 1)
     query, key, value = (part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
-    output = attend_to_ancestors((query, key, value), pack.segments, scale, window)
+    output = attend_here(query, key, value)
     return to_all_heads(output, [len(q) for q, _ in shares])
 
 

@@ -34,7 +34,7 @@ class RMSNorm(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if self.offset:
             return _offset_rms_norm(hidden, self.weight, self.eps, self.offset)
-        return _rms_norm(hidden, self.weight, self.eps)
+        return rms_norm(hidden, self.weight, self.eps)
 
 
 class HeadsRMSNorm(nn.Module):
@@ -76,8 +76,8 @@ NORMS: dict[str, Callable[..., nn.Module]] = {
 
 
 @fused
-def _rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(hidden, weight.shape, weight, eps)
+def rms_norm(hidden: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return F.rms_norm(hidden, hidden.shape[-1:], weight, eps)
 
 
 @fused

@@ -92,7 +92,7 @@ def saved_by_one_layer(role, tokens):
     from workers.training.model import MegatronModel
 
     torch.compiler.set_stance("default")
-    for module, name in (attention, "rotate"), (mlp, "activate"), (norms, "_rms_norm"):
+    for module, name in (attention, "rotate"), (mlp, "activate"), (norms, "rms_norm"):
         setattr(module, name, torch.compile(getattr(module, name), backend="aot_eager_decomp_partition"))
     (stage,) = MegatronModel(role, ParallelSettings(), torch.bfloat16, tokens).stages
     batch = Batch.of([[5]], [[5] * (tokens - 1)], [0])
@@ -100,7 +100,7 @@ def saved_by_one_layer(role, tokens):
     hidden = torch.zeros(tokens, 1, len(stage.norm.weight), dtype=torch.bfloat16, requires_grad=True)
     rotation = stage.rotaries["full_attention"](packed.positions)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
-        stage.requires_grad_().layers[0](hidden, packed, rotation)
+        stage.requires_grad_().layers[0](hidden, packed, rotation, {})
     shared = storages([*stage.parameters(), *rotation])
     return sum(size for address, size in storages(saved).items() if address not in shared)
 
