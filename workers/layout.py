@@ -112,6 +112,8 @@ def _obstacle(
         heads, layers = sizes_of(role.config).heads, role.config.num_hidden_layers
         if layout.pp * layout.vpp > layers:
             return f"{key}.pp x vpp is {layout.pp * layout.vpp}, but {role.key} has only {layers} layers"
+        if role.vision and (deep := role.vision.deepstack_layers) > -(-layers // (layout.pp * layout.vpp)):
+            return f"{key}.pp x vpp is too large: with images, {role.key}'s first stage needs {deep} layers"
         if layout.tp > heads:
             return f"{key}.tp is {layout.tp}, but {role.key} has only {heads} attention heads"
         fewest = min(

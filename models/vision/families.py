@@ -23,6 +23,7 @@ class VisionFamily:
     fixed: Options = field(default_factory=dict)  # the same for the other settings that `expand` reads
     tile_tokens: Callable[[Any], int] = lambda config: 1
     grid: Callable[[Size, Options], Size] | None = None  # an image's rows and columns of tokens, for M-RoPE
+    varlen: bool = False  # its tower gives FlashAttention the `cu_seqlens` of its runs of patches
     bidirectional: bool = False  # the tokens of a tile see each other
 
 
@@ -94,6 +95,7 @@ _QWEN = VisionFamily(
     adjustable={"size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}},
     fixed={"patch_size": 14, "merge_size": 2},
     grid=_qwen_grid,
+    varlen=True,
 )
 # By the model_type of the whole model.
 VISION_FAMILIES = dict.fromkeys(

@@ -3,16 +3,31 @@
 import copy
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel
+from torch.nn.attention import varlen
+from transformers import AttentionInterface, AutoModel
 from transformers.initialization import no_init_weights
 
 from models.errors import UserError
 from models.files.tower import TOWER, tower_weights
 from models.images import Image
 from models.vision import Vision
+
+# With "flash" in the name, transformers passes all of Qwen's windows at once, and else makes a call for each.
+FLASH = "rlhf_flash"
+
+
+def _flash(_: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
+    """From queries, keys and values, each (1, heads, patches, width), to (patches, heads, width)."""
+    bounds = (options[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+    inputs = (each[0].transpose(0, 1).contiguous() for each in heads)
+    return varlen.varlen_attn(*inputs, *bounds, scale=options["scaling"]), None
+
+
+AttentionInterface.register(FLASH, _flash)
 
 
 class Tower(nn.Module):
@@ -37,7 +52,14 @@ class Tower(nn.Module):
                 own, shape = name.removeprefix(TOWER), tuple(weight.shape)
                 raise UserError(f"the weights in {folder} lack {own} of the shape {shape}")
             weight.detach().copy_(stored[name][...])
-        return tower.to("cuda" if torch.cuda.is_available() else "cpu")
+        return tower.to_device()
+
+    def to_device(self) -> "Tower":
+        if not torch.cuda.is_available():
+            return self
+        if self.vision.processor.family.varlen and self.model.dtype == torch.bfloat16:
+            self.model.config.vision_config._attn_implementation = FLASH
+        return self.to(torch.cuda.current_device())
 
     def weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the names that checkpoints and the weight sync know them by."""

@@ -16,6 +16,7 @@ from workers.cluster import process
 from workers.cluster.actors import Actors, Pending
 from workers.spec import Update, WorkerSpec
 from workers.training.checkpoint_files import index_files
+from workers.training.image_checks import check_images
 from workers.training.top_k import top_id_columns
 from workers.training.transfer import RaggedColumn, Share, in_row_order, ragged_columns
 
@@ -130,6 +131,7 @@ class TrainerGroup:
 
     def _share(self, role: str, batch: Batch) -> tuple[list[list[int]], Iterator[Any]]:
         """Each replica's rows, and each rank's share. Shares are made lazily, so the first starts early."""
+        check_images(batch, self.spec.roles[role])
         batch = batch if role == "actor" else batch.without_routes()  # other models route for themselves
         replicas = self._replicas[role]
         rows = rank_shares(batch, max(replicas) + 1)
