@@ -27,6 +27,7 @@ ALLOWED = {
     "workers/rollout/architectures.py": "vLLM's model classes",
     "workers/rollout/core.py": "steps vLLM's engine core directly",
     "workers/rollout/gpu_worker.py": "mends vLLM's GPU worker",
+    "workers/rollout/image_model.py": "gives vLLM's language models the features of images",
     "workers/rollout/loader.py": "vLLM's model loaders",
     "workers/rollout/reads.py": "torch's dispatcher, to see what vLLM's loaders read",
     "workers/rollout/sampler.py": "gives vLLM's older model runner the newer one's sampler",

@@ -92,6 +92,7 @@ def build_rank(spec: WorkerSpec) -> tuple["TrainerRank", "Engine | None"]:
 
 def _build_engine(spec: WorkerSpec) -> "Engine":
     from workers.rollout.engine import Engine
+    from workers.rollout.tower import EngineTower
 
     assert spec.rollout
     actor, dtype = spec.roles["actor"], getattr(torch, spec.dtype_on(torch.cuda.is_available()))
@@ -103,6 +104,7 @@ def _build_engine(spec: WorkerSpec) -> "Engine":
         prefix_length(actor.adapter),
         lambda: load_tokenizer(actor.local_folder(), actor.key),
         folder=actor.local_folder() if spec.rollout.speculate == "mtp" else None,
+        tower=EngineTower(actor.vision, actor.local_folder(), dtype) if actor.vision else None,
     )
 
 

@@ -20,9 +20,19 @@ HOMES = {
     "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
     "vllm.model_executor.model_loader.reload": "finalize_layerwise_reload initialize_layerwise_reload",
     "vllm.model_executor.models": "config kimi_linear qwen3_5 registry",
+    "vllm.model_executor.models.interfaces": "SupportsMRoPE SupportsMultiModal",
+    "vllm.model_executor.models.qwen3_vl": "Qwen3LLMForCausalLM",
+    "vllm.model_executor.models.qwen3_vl_moe": "Qwen3MoeLLMForCausalLM",
     "vllm.model_executor.warmup": "kernel_warmup",
+    "vllm.multimodal": "MULTIMODAL_REGISTRY",
+    "vllm.multimodal.inputs": (
+        "MultiModalBatchedField MultiModalFeatureSpec MultiModalFieldElem MultiModalKwargsItem "
+        "PlaceholderRange"
+    ),
+    "vllm.multimodal.processing": "BaseProcessingInfo",
     "vllm.platforms": "current_platform",
     "vllm.platforms.cpu": "CpuPlatform",
+    "vllm.sequence": "IntermediateTensors",
     "vllm.tool_parsers": "ToolParserManager",
     "vllm.utils": "flashinfer",
     "vllm.utils.torch_utils": "async_tensor_h2d",

@@ -10,14 +10,25 @@ from models.errors import UserError
 from models.families import blueprint_of
 from models.families.blueprint import Blueprint
 from models.files.source import without_quantization
+from models.vision import Vision
 from workers.vllm_internals import UnquantizedLinearMethod, registry
 
 _LATENT_EPS = 1e-6  # transformers' norms of the latents ignore `rms_norm_eps`
+# By model_type: vLLM's text-only class for a language model that transformers has only within a larger one.
+_TEXT_CLASSES = {
+    "qwen2_5_vl_text": "Qwen2ForCausalLM",
+    "qwen3_vl_text": "Qwen3ForCausalLM",
+    "qwen3_vl_moe_text": "Qwen3MoeForCausalLM",
+}
 
 
-def engine_config(config: PreTrainedConfig) -> PreTrainedConfig:
+def engine_config(config: PreTrainedConfig, vision: Vision | None = None) -> PreTrainedConfig:
     """The trainer's config, with vLLM's spelling of what transformers implies."""
     config, family = without_quantization(config), blueprint_of(config)
+    if config.model_type in _TEXT_CLASSES:
+        config.architectures = [_TEXT_CLASSES[config.model_type]]
+    if config.model_type == "qwen3_vl_moe_text":
+        config.update({"norm_topk_prob": True})
     if config.model_type == "hunyuan_v1_dense":
         config.update({"use_qk_norm": True})
     if config.model_type == "phi":
@@ -35,10 +46,17 @@ def engine_config(config: PreTrainedConfig) -> PreTrainedConfig:
         config.rope_parameters["apply_yarn_scaling"] = not config.rope_parameters.get("mscale")
     if family and config.model_type == "kimi_linear":
         vars(config).update(_as_kimi_publishes(family))  # transformers would rename some of these
-    if family and family.recurrence and family.rotary_share:
+    if family and (mrope := family.mrope):
+        stated = {"mrope_section": list(mrope.section), "mrope_interleaved": mrope.interleaved}
+        plain = {key: value for key, value in config.rope_parameters.items() if key not in stated}
         # For text these change nothing, and vLLM would ask for images' positions.
-        for key in "mrope_section", "mrope_interleaved":
-            config.rope_parameters.pop(key, None)
+        config.rope_parameters = plain | stated if vision else plain
+    if vision:
+        config.architectures = [f"Images{name}" for name in config.architectures or ()]
+        config.update(
+            {"deepstack_layers": vision.deepstack_layers, "image_token_index": vision.processor.token_id}
+        )
+        config.update({"is_mm_prefix_lm": vision.processor.family.bidirectional})
     return config
 
 
@@ -69,11 +87,11 @@ def _as_kimi_publishes(family: Blueprint) -> dict[str, Any]:
     }
 
 
-def register_model_class(config: PreTrainedConfig) -> None:
+def register_model_class(config: PreTrainedConfig, vision: Vision | None = None) -> None:
     """vLLM would inspect it in a new process, which imports all of vLLM again."""
     if config.model_type in ("qwen3_5_text", "qwen3_5_moe_text"):
         _register_qwen3_5_for_text()
-    names = ModelRegistry.models.keys() & (config.architectures or ())
+    names = ModelRegistry.models.keys() & (engine_config(config).architectures or ())
     if config.architectures and not names:
         raise UserError(
             f"model.path: vLLM has none of the architectures in its config.json, {config.architectures}, "
@@ -86,11 +104,15 @@ def register_model_class(config: PreTrainedConfig) -> None:
             # The transformers back end would patch transformers' own class, which no trainer could build.
             kind._decorate_for_torch_compile = lambda *_, **__: None
         ModelRegistry.register_model(name, kind)
+        if vision:
+            _register_with_images(name, kind, vision)
 
 
 def mend_layers(model: nn.Module) -> None:
     """Before anything is compiled."""
     for name, module in model.named_modules():
+        if getattr(module, "mrope_section", None) and module.scaling_factor:
+            _mend_yarn(module)
         if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
             module.variance_epsilon = _LATENT_EPS
         if type(module).__name__ == "KimiGatedDeltaNetAttention":
@@ -99,6 +121,25 @@ def mend_layers(model: nn.Module) -> None:
             module.gate.e_score_correction_bias.data = module.gate.e_score_correction_bias.data.float()
         if getattr(module, "_use_min_latency_gemm", False):  # DeepSeek's would take FP8 weights for bfloat16
             module._use_min_latency_gemm = isinstance(module.quant_method, UnquantizedLinearMethod)
+
+
+def _mend_yarn(rotary: Any) -> None:
+    """M-RoPE makes room for four times the positions, and YaRN then takes that for the original context."""
+    rotary.max_position_embeddings = rotary.cache_max_position_num // 4
+    rotary.cos_sin_cache = rotary._compute_cos_sin_cache().to(rotary.cos_sin_cache)
+
+
+def _register_with_images(name: str, kind: Any, vision: Vision) -> None:
+    from workers.rollout.image_model import with_images
+    from workers.vllm_internals import config as configs
+
+    if vision.deepstack_layers:
+        from workers.vllm_internals import Qwen3LLMForCausalLM, Qwen3MoeLLMForCausalLM
+
+        kind = {"Qwen3ForCausalLM": Qwen3LLMForCausalLM, "Qwen3MoeForCausalLM": Qwen3MoeLLMForCausalLM}[name]
+    ModelRegistry.register_model(f"Images{name}", with_images(kind))
+    if name in configs.MODELS_CONFIG_MAP:
+        configs.MODELS_CONFIG_MAP[f"Images{name}"] = configs.MODELS_CONFIG_MAP[name]
 
 
 def _register_qwen3_5_for_text() -> None:

@@ -5,6 +5,7 @@ import uuid
 from dataclasses import fields
 from difflib import get_close_matches
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from models.errors import UserError
 from models.families import blueprint_of
 from models.families.engines import require_exact_drafts
 from models.sizes import context_of, is_mixture, sizes_of
+from models.vision import Vision
 from workers.rollout.architectures import engine_config, head_config
 from workers.rollout.loader import LOAD_FORMAT
 from workers.rollout.speculation import speculative_config
@@ -33,6 +35,7 @@ def engine_arguments(
     context: int,
     prefix: int,
     folder: Path | None = None,
+    vision: Vision | None = None,
 ) -> dict[str, Any]:
     """`prefix` is the length of a soft prompt, which comes on top of the `context`."""
     _require_usable(config, settings, dtype, prefix)
@@ -44,6 +47,8 @@ def engine_arguments(
     defaults = _gpu_defaults(config, settings) if on_gpu else _cpu_defaults(config, dtype, context)
     if prefix:
         defaults["enable_prompt_embeds"] = True
+    if vision:
+        defaults |= _image_arguments(config, vision, settings, on_gpu)
     if settings.fp8:
         defaults |= {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     if speculation := speculative_config(settings, config, folder):
@@ -56,7 +61,7 @@ def engine_arguments(
         defaults |= {"enable_prefix_caching": True, "enable_chunked_prefill": True}
         defaults["mamba_cache_mode"] = "align"  # Mamba's default keeps a state for every block
     return merged_arguments(defaults, settings.engine) | {
-        "model": _config_folder(engine_config(config)),
+        "model": _config_folder(engine_config(config, vision)),
         "dtype": dtype,
         "hf_overrides": {"head_dtype": "float32"},  # as the trainer's logits are
         "tensor_parallel_size": settings.tp,
@@ -83,6 +88,30 @@ def _require_usable(
     if settings.fp8 and dtype == torch.float32:
         raise UserError(FP8_NEEDS_BFLOAT16)
     require_exact_drafts(config, settings.speculate)
+
+
+def _image_arguments(
+    config: PreTrainedConfig, vision: Vision, settings: RolloutSettings, on_gpu: bool
+) -> dict[str, Any]:
+    """vLLM is given features, so it has no pixels to cache and no tower to measure."""
+    for name in (
+        name for name in settings.engine if "mm" in name.split("_") or name == "language_model_only"
+    ):
+        raise UserError(
+            f"rollout.engine.{name} is for vLLM's own towers, which are not used; see model.image_processor"
+        )
+    processor, family = vision.processor, blueprint_of(config)
+    assert family
+    if family.mrope and (kind := config.rope_parameters["rope_type"]) not in ("default", "yarn"):
+        raise UserError(
+            f"model.config.rope_parameters: vLLM has no M-RoPE, which images need, of type {kind}"
+        )
+    if on_gpu and processor.family.bidirectional and processor.tile_tokens > (family.window or inf):
+        raise UserError(
+            f"model.config.sliding_window must hold an image's {processor.tile_tokens} tokens, "
+            "or vLLM would not let them see each other"
+        )
+    return {"mm_processor_cache_gb": 0, "skip_mm_profiling": True}
 
 
 def merged_arguments(ours: dict[str, Any], users: dict[str, Any], key: str = "rollout.engine") -> dict:

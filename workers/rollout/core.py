@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from vllm import LLM, SamplingParams
 
 from workers.completion import Completion
+from workers.rollout.image_model import image_inputs, keep_images_whole
 from workers.rollout.stop import StopStrings
+from workers.rollout.tower import EngineTower
 from workers.spec import Request
 from workers.vllm_internals import (
     FinishReason,
@@ -31,9 +33,9 @@ from workers.vllm_internals import (
 
 
 class Core:
-    def __init__(self, llm: LLM, tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, llm: LLM, tokenizer: Callable[[], Any], tower: EngineTower | None = None) -> None:
         """The tokenizer is loaded only for stop strings."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self._tower = tokenizer, tower
         self._stop_strings: dict[str, StopStrings] = {}
         self._llm, self._client = llm, llm.llm_engine.engine_core
         self._core = self._client.engine_core
@@ -45,12 +47,19 @@ class Core:
         if llm.llm_engine.vllm_config.speculative_config is None:  # a draft needs room beyond its token
             _skip_needless_allocations(self._core.scheduler)
         _clear_recurrent_states(self._core.scheduler)
+        if tower and tower.vision.processor.family.bidirectional:
+            keep_images_whole(self._core.scheduler)
 
     def add(self, request: Request, prefix: Tensor | None) -> None:
         """`prefix` is a soft prompt."""
         gc.disable()  # until the last response has ended
         prompt = np.asarray(request.prompt).tolist()
         inputs = _inputs(prompt, prefix)
+        if request.images:
+            assert self._tower, "the engine was built without a tower"
+            inputs["images"] = image_inputs(
+                self._tower, prompt, request.images, 0 if prefix is None else len(prefix)
+            )
         for index in range(request.sampling.samples):
             # Never the same twice: vLLM may remember where an ended request had its recurrent state.
             name = f"{request.number + index}/{next(self._admitted)}"
@@ -226,7 +235,7 @@ def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, asked: Reque
     request = llm.llm_engine.input_processor.process_inputs(
         name, inputs, parameters, supported_tasks=("generate",)
     )
-    request.external_req_id = name
+    request.external_req_id, request.mm_features = name, inputs.get("images")
     # The scheduler searches these for every token; vLLM's own validation insists on a list.
     request.sampling_params.stop_token_ids = frozenset(sampling.stop_ids)
     llm.llm_engine.engine_core.add_request(request)

@@ -14,12 +14,14 @@ from vllm import LLM
 
 from models.families.stored import stored_form
 from models.files.adapters import SOFT_PROMPT
+from models.files.tower import is_tower
 from models.parallel.regions import Bucket, Part, Regions
 from workers.completion import Completions
 from workers.rollout.architectures import register_model_class
 from workers.rollout.arguments import engine_arguments
 from workers.rollout.core import Core, derive_weights, draft_tensors, loose_tensors, quantising
 from workers.rollout.reads import Reads
+from workers.rollout.tower import EngineTower
 from workers.settings import RolloutSettings
 from workers.spec import Request
 
@@ -34,18 +36,21 @@ class Engine:
         prefix: int = 0,
         tokenizer: Callable[[], Any] = lambda: None,
         folder: Path | None = None,
+        tower: EngineTower | None = None,
     ) -> None:
         """`prefix` is the length of a soft prompt, which comes on top of the `context`.
 
         `tokenizer` is called once a request has stop strings. `folder` has the files of a prediction head.
+        With a `tower`, requests may have images.
         """
-        arguments = engine_arguments(config, settings, dtype, context, prefix, folder)
+        self._tower, vision = tower, tower.vision if tower else None
+        arguments = engine_arguments(config, settings, dtype, context, prefix, folder, vision)
         self.dtype, self._is_quantised = dtype, settings.fp8
         self._prefix: Tensor | None = None
-        register_model_class(config)
+        register_model_class(config, vision)
         self._as_stored = stored_form(config)
         self.llm = LLM(**arguments)
-        self._core = Core(self.llm, cache(tokenizer))
+        self._core = Core(self.llm, cache(tokenizer), tower)
         (self._model,) = self.llm.apply_model(lambda model: model)
         never_synced = [*loose_tensors(self._model), *draft_tensors(self.llm, self._model)]
         self._kept = [(tensor, tensor.to("cpu", copy=True)) for tensor in never_synced]
@@ -55,10 +60,12 @@ class Engine:
         self.llm.sleep(level=2)
 
     def sleep(self) -> None:
-        """Give up the weights and the KV cache."""
+        """Give up the weights, the KV cache and vLLM's cache of images' features."""
         if self.version is not None:
             self.llm.sleep(level=2)
             self._core.forget()
+            if self._tower:
+                self._tower.sleep()
             self.version = None
 
     def load(self, buckets: Iterable[Bucket]) -> None:
@@ -73,7 +80,7 @@ class Engine:
                 with reads or nullcontext():
                     loaded |= self._model.load_weights(self._as_stored(self._for_loaders(bucket, reads)))
         loaded |= derive_weights(self._model, self.dtype)
-        if missing := _not_loaded(self._model, loaded):
+        if missing := _not_loaded(self._model, loaded) + (self._tower.not_loaded() if self._tower else []):
             raise RuntimeError(f"the trainer gave the engine no weights for {missing}")
         self.regions = reads.regions if reads else self.regions
 
@@ -84,6 +91,9 @@ class Engine:
             tensor = given.padded() if isinstance(given, Part) else given
             if name == SOFT_PROMPT:
                 self._prefix = tensor.to("cpu", copy=True)
+                continue
+            if self._tower and is_tower(name):
+                self._tower.load(name, tensor)
                 continue
             # To quantise, vLLM holds on to a tensor until its layer is whole, and a bucket is reused.
             if reads or self._is_quantised:
