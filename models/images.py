@@ -1,32 +1,21 @@
 """One image, and its place among tokens. Processes without torch need both."""
 
 import hashlib
-import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from models import pixels
 from models.errors import UserError
 
 if TYPE_CHECKING:
     import PIL.Image
 
 MAX_PIXELS = 64_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # others, as EPS, may run a program
-_ORIENTATION = 0x0112  # EXIF's tag
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 _received: "WeakValueDictionary[str, Image]" = WeakValueDictionary()
 
 
@@ -42,44 +31,51 @@ class Image:
     width: int  # of what `open` returns
     height: int
     options: tuple[tuple[str, int], ...] = ()  # its own settings for the image processor, as `min_pixels`
-    source: bytes | Callable[[], bytes] = field(default=b"", compare=False, repr=False)
+    source: bytes | Path | Callable[[], bytes] = field(default=b"", compare=False, repr=False)
 
     @staticmethod
-    def of(content: bytes, options: Mapping[str, int] = {}, max_pixels: int = MAX_PIXELS) -> "Image":
-        """The image in a file's bytes. It is refused if it is broken, or from its header if too large."""
-        with _opened(content) as picture:
-            width, height = picture.size
-            if width * height > max_pixels:
-                raise UserError(
-                    f"the image has {width:,} x {height:,} pixels; data.max_image_pixels is {max_pixels:,}"
-                )
-            is_reduced = picture.draft(None, (1, 1))  # a JPEG's faults also show at an eighth of its size
-            picture.load()
-            if not is_reduced:
-                width, height = picture.size  # Pillow turns a TIFF as it loads it
-            if _orientation(picture) >= 5:
-                width, height = height, width
-        ordered = tuple(sorted(options.items()))
-        digest = hashlib.sha256(content)
-        digest.update(repr(ordered).encode())
-        return Image(digest.hexdigest(), width, height, ordered, content)
+    def of(
+        content: bytes,
+        options: Mapping[str, int] = {},
+        max_pixels: int = MAX_PIXELS,
+        path: Path | None = None,
+    ) -> "Image":
+        """The image in a file's bytes. With that file's `path`, it does not hold them."""
+        width, height = pixels.measured(content, max_pixels)
+        return Image(
+            hash_of(content, options), width, height, tuple(sorted(options.items())), path or content
+        )
+
+    @staticmethod
+    def received(*fields: Any) -> "Image":
+        """The image with these `fields`, or the one of its hash that has arrived before."""
+        image = Image(*fields)
+        return _received.setdefault(image.hash, image)
+
+    def fields(self) -> tuple[Any, ...]:
+        return self.hash, self.width, self.height, self.options, self.read()
 
     def read(self) -> bytes:
         """The file's bytes."""
-        return self.source if isinstance(self.source, bytes) else self.source()
+        if not isinstance(self.source, Path):
+            return self.source if isinstance(self.source, bytes) else self.source()
+        try:
+            content = self.source.read_bytes()
+        except OSError as error:
+            raise UserError(f"cannot read the image {self.source} any more: {error.strerror}") from None
+        if hash_of(content, dict(self.options)) != self.hash:
+            raise UserError(f"the image {self.source} has changed since the data was read")
+        return content
 
     def open(self) -> "PIL.Image.Image":
         """Its RGB pixels as a viewer shows them: upright, on white, and the first frame of several."""
-        import PIL.Image
-
-        with _opened(self.read()) as picture:
-            picture.load()
-            turn, shown = _TURNS.get(_orientation(picture)), _on_white(_in_8_bits(picture))
-        shown.info.clear()  # or whoever saves it, or reads its EXIF, would turn it again
-        return shown.transpose(PIL.Image.Transpose[turn]) if turn else shown
+        return pixels.decoded(self.read())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self.hash, self.width, self.height, self.options, self.read())
+        return Image.received, self.fields()
+
+    def __deepcopy__(self, memo: object) -> "Image":
+        return self
 
 
 class ImageSpan(NamedTuple):
@@ -130,54 +126,7 @@ def identities(ids: Sequence[int] | np.ndarray, spans: ImageSpans) -> np.ndarray
     return marked
 
 
-def _receive(*fields: Any) -> Image:
-    image = Image(*fields)
-    return _received.setdefault(image.hash, image)
-
-
-@contextmanager
-def _opened(content: bytes) -> Iterator["PIL.Image.Image"]:
-    import PIL.Image
-
-    try:
-        with PIL.Image.open(io.BytesIO(content), formats=FORMATS) as picture:
-            yield picture
-    except (UserError, MemoryError):
-        raise
-    except PIL.Image.DecompressionBombError:
-        raise UserError("the image has far more pixels than data.max_image_pixels allows") from None
-    except PIL.UnidentifiedImageError:
-        raise UserError(f"the image is broken, or is none of {', '.join(FORMATS)}") from None
-    except Exception as error:  # each decoder has errors of its own
-        raise UserError(f"the image is broken: {error}") from None
-
-
-def _orientation(picture: "PIL.Image.Image") -> int:
-    try:
-        orientation = picture.getexif().get(_ORIENTATION)
-    except Exception:  # a viewer shows a photo with malformed EXIF as it is stored
-        return 1
-    return orientation if isinstance(orientation, int) and orientation in _TURNS else 1
-
-
-def _in_8_bits(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    """Pillow 13 clips deeper greys at 255 instead of scaling them."""
-    import PIL.Image
-
-    if picture.mode[0] not in "IF":
-        return picture
-    deep = np.nan_to_num(np.asarray(picture))
-    white = 65535 if picture.mode != "F" else 1 if deep.max() <= 1 else 255
-    grey = (deep.clip(0, white) * np.float32(255 / white)).round().astype(np.uint8)
-    if (transparent := picture.info.get("transparency")) is not None:
-        grey[deep == transparent] = 255
-    return PIL.Image.fromarray(grey)
-
-
-def _on_white(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    import PIL.Image
-
-    if not picture.has_transparency_data:
-        return picture.convert("RGB")
-    white = PIL.Image.new("RGBA", picture.size, "white")
-    return PIL.Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+def hash_of(content: bytes, options: Mapping[str, int]) -> str:
+    digest = hashlib.sha256(content)
+    digest.update(repr(tuple(sorted(options.items()))).encode())
+    return digest.hexdigest()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from rich.console import Console
 from rich.status import Status
@@ -16,6 +16,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rlhf.secrets import redacted
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 class _Console(Console):
@@ -62,6 +65,21 @@ def printable(text: str) -> str:
 
 def say(text: str, style: str = "") -> None:
     _console.print(Text(printable(text), style))
+
+
+def picture(image: "Image", columns: int = 48) -> None:
+    """A small copy in half blocks, two pixels to a character, where the output has colours."""
+    if not _console.color_system or _console.no_color:
+        return
+    scale = min(columns, _console.width) / max(image.size)
+    width, lines = max(round(image.width * scale), 1), max(round(image.height * scale / 2), 1)
+    pixel = image.resize((width, 2 * lines)).getpixel
+    for line in range(lines):
+        cells = (
+            ("\u2580", f"rgb{pixel((x, 2 * line))} on rgb{pixel((x, 2 * line + 1))}".replace(", ", ","))
+            for x in range(width)
+        )
+        _console.print(Text.assemble(*cells))
 
 
 def warn(text: str) -> None:

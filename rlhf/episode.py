@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from models.images import ImageSpans
+from models.images import Image, ImageSpans, identities
 from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
 from workers.completion import NO_IDS, Completion
@@ -40,6 +40,16 @@ class Turn:
     @property
     def tokens(self) -> np.ndarray:
         return np.concatenate([self.context, self.sampled])
+
+    @property
+    def context_identities(self) -> np.ndarray:
+        """The context, in a form that also tells its images apart. Compare these, and not the ids."""
+        return identities(self.context, self.images)
+
+    @property
+    def identities(self) -> np.ndarray:
+        """The same for all its `tokens`."""
+        return identities(self.tokens, self.images)
 
     @property
     def has_ended(self) -> bool:
@@ -91,6 +101,7 @@ class Episode:
     # What an agent's episode has besides.
     messages: list[dict[str, Any]] | None = None
     prompt_messages: int = 0  # how many of them came before the model's first reply
+    message_images: tuple[Image, ...] = ()  # those that stand in the messages as tags
     transcript: Sequence[int] = ()  # the ids of the messages after those, tool results included
     grade: Grade | Failure | None = None  # the agent's or the environment's own
     is_final: bool = False  # that grade is the whole reward

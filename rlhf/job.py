@@ -16,6 +16,7 @@ from rlhf.agents.episodes import Setup
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.schemas import Config
+from rlhf.data.images import rules_of
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
@@ -56,14 +57,23 @@ class Job(BaseJob):
             optional=bool(config.agent.env),
             vocab_size=policy.config.vocab_size,
             by_source=bool(config.reward.sources),
+            images=rules_of(config.data, policy.vision),
         )
         prompts = read("train" if training else "val")
         val_prompts = read("val") if training and config.data.val else None
         data_sets = [each for each in (prompts, val_prompts) if each]
         if any(each.has_messages for each in data_sets):  # a base model's EOS may not be what ends a turn
-            ends = Renderer(policy.tokenizer, config.data.chat_template_kwargs, policy.started).ends
+            ends = Renderer(
+                policy.tokenizer,
+                config.data.chat_template_kwargs,
+                policy.started,
+                processor=policy.vision and policy.vision.processor,
+            ).ends
             with suppress(UserError):  # it may refuse every conversation that ends with a reply
                 policy = replace(policy, turn_end_ids=ends.closing_ids())
+
+        if not (config.agent.is_set or any(each.with_images for each in data_sets)):
+            policy = policy.without_images()
 
         longest = max(each.longest for each in data_sets)
         if config.agent.is_set:
@@ -138,6 +148,7 @@ def _agents_setup(config: Config, policy: Policy, longest_prompt: int) -> Setup:
         config.rollout.segments > 1,
         vocab_size=policy.config.vocab_size,
         user=config.user,
+        images=rules_of(config.data, policy.vision),
     )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from models.images import ImageSpans
 from rlhf.agents.episodes import FailedEpisode, Setup, Task, TurnRequest
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
@@ -42,16 +43,17 @@ class _Playing:
     recorded: dict[tuple[int, ...], Turn]  # the episode's turns, by `_key`
     calls: list[tuple[TurnRequest, Turn]] = field(default_factory=list)  # of the last attempt that made any
     context: np.ndarray = field(default_factory=NO_IDS.copy)  # of the last of those
+    images: ImageSpans = ()  # in that
     attempts: int = 0  # that have called the model
 
     def turn_for(self, call: TurnRequest) -> Turn:
         """The recorded turn that this call asks for, or else a new one."""
-        self.context = np.concatenate([self.context[: call.shared], call.rest])
-        asked = Turn(self.context, Completion(), *call.options)
+        self.context, self.images = call.after(self.context, self.images)
+        asked = Turn(self.context, Completion(), *call.options, images=self.images)
         if (turn := self.recorded.setdefault(_key(asked), asked)) is asked:
             self.episode.turns.append(turn)
         elif not turn.has_ended:
-            turn.context, turn.spent = asked.context, asked.spent
+            turn.context, turn.images, turn.spent = asked.context, asked.images, asked.spent
         if call.is_first:
             self.calls, self.attempts = [], self.attempts + 1
         self.calls.append((call, turn))
@@ -60,9 +62,10 @@ class _Playing:
     def failed(self, failure: Failure) -> Episode:
         """The episode as far as the engines have served it, since its process could not report it."""
         context, turns = NO_IDS, []
+        images: ImageSpans = ()
         for call, turn in self.calls:
-            context = np.concatenate([context[: call.shared], call.rest])
-            turns += [replace(turn, context=context)] if turn.has_ended else []
+            context, images = call.after(context, images)
+            turns += [replace(turn, context=context, images=images)] if turn.has_ended else []
         if failure.outage or not turns:
             return Episode.left_out(self.task.prompt, failure)
         turns.sort(key=lambda turn: (len(turn.context), turn.seed))  # so that no race shows
@@ -145,7 +148,7 @@ class Agents:
         """Give its agent a turn that has ended."""
         # Not as a `Completion`: over there, `workers` may be a package of the user's.
         self._waiting.pop(turn)[1].reply(tuple(turn.completion))
-        turn.context = NO_IDS  # or a long episode's memory would grow with the square of its turns
+        turn.context, turn.images = NO_IDS, ()  # or memory would grow with the square of the turns
 
     def give_up(self) -> None:
         """End all episodes that are under way."""

@@ -11,7 +11,10 @@ from rlhf.episode import Turn
 
 
 class Budget:
-    """A call costs the tokens that it adds to the episode's tree. The first call's context is free."""
+    """A call costs the tokens that it adds to the episode's tree. The first call's context is free.
+
+    A `context` is given as its `identities`, so that another image of the same size costs its tokens.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self.branches = setup, Branches()
@@ -48,14 +51,14 @@ class Budget:
 
     def begin(self, turn: Turn) -> None:
         self._seeds.add(turn.seed)
-        self._reserved[turn] = self._unshared(turn.context) + turn.max_tokens
+        self._reserved[turn] = self._unshared(turn.context_identities) + turn.max_tokens
         self.under_way[turn] = Future()
         self.under_way[turn].set_running_or_notify_cancel()  # so that no waiting call cancels it
 
     def end(self, turn: Turn) -> None:
         """Charge what the turn has cost, which is nothing if it was given up."""
         if len(turn.sampled):
-            self._used = self.spent(turn.context) + len(turn.sampled)
+            self._used = self.spent(turn.context_identities) + len(turn.sampled)
             self.branches.add(turn)
         del self._reserved[turn]
         self.under_way.pop(turn).set_result(None)

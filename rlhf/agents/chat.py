@@ -17,10 +17,12 @@ from pydantic import BaseModel, Field, PositiveInt
 from transformers import PreTrainedTokenizerBase
 
 from models.files.vocabulary import beyond_embedding
+from models.images import ImageSpans, identities
 from rlhf.agents.budget import Budget
 from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.history import Call, Context, History
 from rlhf.chat.formats import Schemas
+from rlhf.chat.images import ImageReader
 from rlhf.chat.messages import Message
 from rlhf.chat.plain import MAX_CHARACTERS, plain_json
 from rlhf.chat.renderer import Renderer
@@ -63,7 +65,8 @@ class Chat:
     ) -> None:
         self.renderer, self.setup, self.user = renderer, setup, setup.user
         self._task, self._sample, self._server = task, sample, server
-        self.history, self.budget = History(renderer, task.prompt.messages or []), Budget(setup)
+        reader = ImageReader(setup.images, known=task.prompt.message_images)
+        self.history, self.budget = History(renderer, task.prompt.messages or [], reader), Budget(setup)
         self._lock = threading.Lock()
         self._seeds: set[int] = set()  # of the calls that are under way or answered
         self._callers: set[object] = set()
@@ -117,13 +120,13 @@ class Chat:
         context = self._render(messages, tools, template_kwargs)
         while True:
             with self._lock:
-                ids = self._encode(context)
-                if not (earlier := self.budget.call_to_wait_for(ids, max_tokens)):
-                    seed = self._seed(ids, stops, max_tokens)
-                    if not (room := self.budget.room(ids, seed)):
+                ids, images = self._encode(context)
+                if not (earlier := self.budget.call_to_wait_for(own := identities(ids, images), max_tokens)):
+                    seed = self._seed(own, stops, max_tokens)
+                    if not (room := self.budget.room(own, seed)):
                         self._refuse()
                         return None
-                    turn = self._begin(context, ids, seed, min(room, max_tokens or room), stops)
+                    turn = self._begin(context, ids, images, seed, min(room, max_tokens or room), stops)
                     sampling = self._sample(turn, context.tools)  # within the lock, so that the order holds
                     break
             await asyncio.wrap_future(earlier)
@@ -147,7 +150,7 @@ class Chat:
         """The length of the context that such a call would have."""
         context = self._render(messages, tools, template_kwargs)
         with self._lock:
-            return len(self.history.encode(context, MAX_CHARACTERS))
+            return len(self.history.encode(context, MAX_CHARACTERS)[0])
 
     def calls_in_order(self) -> list[Call]:
         """One task's calls keep their order. Those of several are sorted, so that no race shows."""
@@ -155,7 +158,7 @@ class Chat:
             return list(self.history.calls)
 
         def order(call: Call) -> tuple[int, int, list[int]]:
-            return len(call.messages), len(call.turn.context), call.turn.tokens.tolist()
+            return len(call.messages), len(call.turn.context), call.turn.identities.tolist()
 
         return sorted(self.history.calls, key=order)
 
@@ -165,14 +168,15 @@ class Chat:
             self.renderer.format.require_tools()
         return self.history.render(self.history.normalised(messages), variables)
 
-    def _encode(self, context: Context) -> np.ndarray:
+    def _encode(self, context: Context) -> tuple[np.ndarray, ImageSpans]:
         if self._is_closed:
             raise EpisodeOver("the episode has ended")
-        ids = self.history.encode(context, self.setup.max_prompt_tokens + self.setup.max_response_tokens)
+        most = self.setup.max_prompt_tokens + self.setup.max_response_tokens
+        ids, images = self.history.encode(context, most)
         highest, embedded = [int(ids.max(initial=0))], self.setup.vocab_size
         if embedded and (reason := beyond_embedding(highest, embedded, self.renderer.tokenizer)):
             raise ValueError(f"the model call {reason}")
-        return ids
+        return ids, images
 
     def _seed(self, ids: np.ndarray, stops: tuple[str, ...], max_tokens: int | None) -> int:
         """It follows from the call itself, so neither a tool's speed nor the order of calls changes it."""
@@ -185,13 +189,20 @@ class Chat:
             raise EpisodeOver("it went on after agent.max_turns or rollout.max_response_tokens")
 
     def _begin(
-        self, context: Context, ids: np.ndarray, seed: int, tokens: int, stops: tuple[str, ...]
+        self,
+        context: Context,
+        ids: np.ndarray,
+        images: ImageSpans,
+        seed: int,
+        tokens: int,
+        stops: tuple[str, ...],
     ) -> Turn:
         self._has_overlapped |= self.waiting
         if threading.current_thread() is threading.main_thread():  # the endpoint has a task for each request
             self._callers.add(asyncio.current_task())
-        spent, known = self.budget.spent(ids), self.history.known_tokens(context, ids)
-        turn = Turn(ids, Completion(), seed, tokens, (*self.setup.stop, *stops), spent, known)
+        own = identities(ids, images)
+        spent, known = self.budget.spent(own), self.history.known_tokens(context, own)
+        turn = Turn(ids, Completion(), seed, tokens, (*self.setup.stop, *stops), spent, known, images=images)
         self._seeds.add(seed)
         self.budget.begin(turn)
         return turn

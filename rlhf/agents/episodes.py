@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from models.images import ImageSpans, spans_within
 from rlhf.agents.tree import shared_length
+from rlhf.chat.images import ImageRules
 from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
@@ -35,6 +37,7 @@ class Setup:
     live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
     vocab_size: int | None = None  # the tokens that the model embeds
     user: dict[str, Any] = field(default_factory=dict)
+    images: ImageRules = field(default_factory=ImageRules)
     # What each MCP or OpenEnv server has told the first processes. A process that replaces one then shows
     # the model the same tools, and can start while the server is down.
     server_schemas: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
@@ -61,6 +64,12 @@ class TurnRequest(NamedTuple):
     shared: int  # its context begins with so many tokens of the context of the call before it
     rest: np.ndarray  # and goes on with these
     options: tuple[int, int, tuple[str, ...], int, int]  # its `Turn`'s fields from `seed` on
+    images: ImageSpans = ()  # in `rest`
+
+    def after(self, context: np.ndarray, images: ImageSpans) -> tuple[np.ndarray, ImageSpans]:
+        """Its whole context and the spans in it, given those of the call before it."""
+        spans = spans_within(images, 0, self.shared) + spans_within(self.images, 0, to=self.shared)
+        return np.concatenate([context[: self.shared], self.rest]), spans
 
 
 class Caller:
@@ -71,10 +80,13 @@ class Caller:
 
     def send(self, turn: Turn, _tools: object = None) -> Future:
         """The future of its completion's fields, or of None if the episode has been given up."""
-        is_first, shared = not len(self._previous), shared_length(self._previous, turn.context)
+        own = turn.context_identities
+        is_first, shared = not len(self._previous), shared_length(self._previous, own)
         options = turn.seed, turn.max_tokens, turn.stop, turn.spent, turn.known_tokens
-        self._previous = turn.context
-        return controller.ask(TurnRequest(self._task, is_first, shared, turn.context[shared:], options))
+        self._previous, images = own, spans_within(turn.images, shared)
+        return controller.ask(
+            TurnRequest(self._task, is_first, shared, turn.context[shared:], options, images)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

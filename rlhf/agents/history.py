@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from models.errors import UserError
+from models.images import ImageSpans, spans_within
 from rlhf.agents.tree import shared_length
 from rlhf.chat.formats import MalformedCall, Schemas
+from rlhf.chat.images import ImageReader
 from rlhf.chat.messages import REASONING_TAGS, Message, Messages, normalised, with_tool_names
 from rlhf.chat.plain import json_text
 from rlhf.chat.renderer import Renderer
-from rlhf.chat.template import Variables
+from rlhf.chat.template import Text, Variables
 from rlhf.episode import Turn
 from workers.completion import NO_IDS
 
@@ -71,9 +73,10 @@ class Call(NamedTuple):
 
 
 class History:
-    def __init__(self, renderer: Renderer, of_data: Messages) -> None:
+    def __init__(self, renderer: Renderer, of_data: Messages, reader: ImageReader) -> None:
         """`of_data` is the row's prompt, whose texts may hold control tokens."""
         self._renderer, self._trusted = renderer, [message["content"] for message in of_data]
+        self.reader = reader  # has the episode's images
         self.calls: list[Call] = []
         # Texts that the model knows as the first so many tokens of a turn, the shortest first.
         self._spellings: list[tuple[Fingerprint, Turn, int]] = []
@@ -81,6 +84,7 @@ class History:
 
     def normalised(self, given: Any) -> Messages:
         """An agent's messages in the one form. Where they extend the last call's, only the new are read."""
+        given = self.reader.tagged(given)
         text, (last, messages) = json_text(given, "messages"), self._last_given
         if last and text.startswith(start := f"{last[:-1]}, "):
             messages = with_tool_names(messages + normalised(json.loads(f"[{text[len(start) :]}")))
@@ -104,22 +108,25 @@ class History:
         ]
         return Context(messages, variables, prompt(guarded, variables).text)
 
-    def encode(self, context: Context, most: int) -> np.ndarray:
-        """The context's ids. Of one with far more than `most`, only a start that is too long as well."""
+    def encode(self, context: Context, most: int) -> tuple[np.ndarray, ImageSpans]:
+        """The context's ids and images. Of one with far more than `most` ids, only an overlong start."""
         self._learn_last_reply(context)
-        start, known = self._known_start(context.text)
-        rest, reach = context.text[start:], 8 * most  # characters
+        start, known, images = self._known_start(context.text)
+        expanded = self._renderer.expand(Text(context.text[start:]), self.reader.images)
+        rest, reach = expanded.text.text, 8 * most  # characters
         while True:
             ids = self._renderer.encode_part(rest[:reach], follows=bool(start))
             if reach >= len(rest) or len(ids) > 2 * most:
-                return np.concatenate([known, np.array(ids, np.int32)])
+                return np.concatenate([known, np.array(ids, np.int32)]), images + expanded.spans(
+                    ids, len(known)
+                )
             reach *= 4
 
     def known_tokens(self, context: Context, ids: np.ndarray) -> int:
-        """For how many of the ids the last call has columns, if it is sure to come first in the tree."""
+        """For how many of these identities the last call has columns, if it must come first in the tree."""
         if not self.calls or len(context.messages) <= len((last := self.calls[-1]).messages):
             return 0
-        shared = shared_length(ids, last.turn.tokens)
+        shared = shared_length(ids, last.turn.identities)
         return shared - 1 if shared > len(last.turn.context) else 0
 
     def record(self, context: Context, turn: Turn, stops: Sequence[str]) -> Call:
@@ -151,7 +158,8 @@ class History:
             messages[:0] = [*call.messages[place + 1 :], call.reply]
             ids += [call.turn.sampled, self._between(calls[index].turn, call, place)]
             call = calls[index]
-        ids.append(call.turn.tokens[shared_length(calls[0].turn.context, call.turn.context) :])
+        shared = shared_length(calls[0].turn.context_identities, call.turn.context_identities)
+        ids.append(call.turn.tokens[shared:])
         return [*call.messages, call.reply, *messages], np.concatenate(ids[::-1]).tolist()
 
     def _read(self, context: Context, turn: Turn, stops: Sequence[str]) -> tuple[str, str | None]:
@@ -179,12 +187,12 @@ class History:
     def _learn(self, text: str, turn: Turn, tokens: int) -> None:
         insort_left(self._spellings, (Fingerprint.of(text), turn, tokens), key=lambda each: each[0].length)
 
-    def _known_start(self, text: str) -> tuple[int, np.ndarray]:
-        """The length of the longest known text that this one begins with, and its ids."""
+    def _known_start(self, text: str) -> tuple[int, np.ndarray, ImageSpans]:
+        """The length of the longest known text that this one begins with, its ids and its images."""
         for known, turn, tokens in reversed(self._spellings):
             if known.begins(text):
-                return known.length, turn.tokens[:tokens]
-        return 0, NO_IDS
+                return known.length, turn.tokens[:tokens], spans_within(turn.images, 0, tokens)
+        return 0, NO_IDS, ()
 
     def _learn_last_reply(self, context: Context) -> None:
         """Let the template's spelling of the last reply in a context stand for the ids that were sampled."""
@@ -200,7 +208,7 @@ class History:
         )
         if not (call := next(echoed, None)):
             return
-        tokens, (start, known) = len(call.turn.tokens) - 1, self._known_start(text)
+        tokens, (start, known, _) = len(call.turn.tokens) - 1, self._known_start(text)
         if len(known) >= tokens and start >= call.text.length:
             return
         if not (rest := self._after_reply(context, place)) or not text.endswith(rest):
@@ -229,9 +237,10 @@ class History:
     def _between(self, turn: Turn, later: Call, place: int) -> np.ndarray:
         """The tokens between the turn's reply, which is at `place` in the later call, and that call's own."""
         tokens, context, stop_ids = turn.tokens, later.turn.context, self._renderer.stop_ids
-        if shared_length(tokens, context) == len(tokens):
+        if shared_length(turn.identities, later.turn.context_identities) == len(tokens):
             return context[len(tokens) :]
-        ids = self._renderer.encode_part(self._after_reply(later, place))
+        rest = self._renderer.expand(Text(self._after_reply(later, place)), self.reader.images)
+        ids = self._renderer.encode_part(rest.text.text)
         has_ended = bool(ids) and ids[0] in stop_ids and tokens[-1] in stop_ids
         return np.array(ids[has_ended:], np.int32)
 
@@ -247,7 +256,8 @@ def _continued(call: Call, earlier: Sequence[Call]) -> tuple[int, int] | None:
         likeness = [(each.messages == before, _said_in(each.reply) == said) for each in earlier]
         if any(best := max(likeness, default=())):
             alike = [index for index, each in enumerate(likeness) if each == best][::-1]
-            return max(alike, key=lambda at: shared_length(earlier[at].turn.tokens, call.turn.context)), place
+            context = call.turn.context_identities
+            return max(alike, key=lambda at: shared_length(earlier[at].turn.identities, context)), place
     return None
 
 

@@ -10,7 +10,8 @@ from rlhf.agents.chat import Chat
 from rlhf.agents.environments.base import Environment, InvalidAction
 from rlhf.agents.episodes import StateLost
 from rlhf.agents.tools.base import Tool, ToolContext, by_name
-from rlhf.chat.messages import Message, text_of
+from rlhf.chat.images import TAG, UNSHOWN, is_text_part
+from rlhf.chat.messages import Message, Output, text_of
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.secrets import redacted
 
@@ -20,6 +21,7 @@ class Loop:
 
     def __init__(self, chat: Chat, context: ToolContext, tools: list[Tool], environment: Environment) -> None:
         self._chat, self._context, self._environment = chat, context, environment
+        self._reader = chat.history.reader
         self._tools = by_name([*tools, *environment.tools])
         if self._tools:
             chat.renderer.format.require_shown_tools()
@@ -31,7 +33,7 @@ class Loop:
             if not messages:
                 messages.append({"role": "user", "content": ""})
             separator = environment.separator if messages[-1]["content"] else ""
-            messages[-1]["content"] += separator + redacted(environment.opening)
+            messages[-1]["content"] += separator + redacted(self._text(environment.opening))
         while not environment.done:
             made = await self._chat.call(messages, [tool.schema for tool in self._tools.values()] or None)
             if not made:
@@ -52,8 +54,24 @@ class Loop:
 
     def _answer(self, head: Message, text: str) -> None:
         limit = self._chat.setup.settings.max_tool_output_tokens
-        content = self._chat.renderer.shortened(redacted(text_of(text)), limit)
-        self._context.messages.append(head | {"content": content})
+        pieces = TAG.split(text)  # texts, with an image's hash between each two. The texts share the limit
+        share = max(limit // max(sum(map(bool, pieces[::2])), 1), 1)
+        pieces[::2] = [self._chat.renderer.shortened(redacted(text_of(each)), share) for each in pieces[::2]]
+        pieces[1::2] = [
+            f"<image:{each}>" if each in self._reader.images else UNSHOWN for each in pieces[1::2]
+        ]
+        self._context.messages.append(head | {"content": "".join(pieces)})
+
+    def _text(self, output: Output) -> str:
+        """With a tag for each image. A model that reads only text is told that there was one."""
+        if isinstance(output, str):
+            return output
+        if not self._reader.rules.processor:
+            return "".join(part["text"] if is_text_part(part) else UNSHOWN for part in output)
+        try:
+            return self._reader.text_of(output)
+        except UserError as error:  # as of an empty crop, which is the model's to mend
+            raise ValueError(str(error)) from None
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         if name not in self._tools:
@@ -66,7 +84,7 @@ class Loop:
         """What the model reads. It reads the tool's own errors, and never an outage."""
         name, counts, started, failed = tool.name, self._chat.counts, time.perf_counter(), False
         try:
-            text = await tool.call(deepcopy(arguments), self._context)  # the call is on record
+            text = self._text(await tool.call(deepcopy(arguments), self._context))  # the call is on record
         except (UserError, Unavailable, StateLost):  # about what surrounds the tool
             raise
         except Exception as error:
@@ -80,10 +98,11 @@ class Loop:
 
     async def _step(self, reply: str) -> str | None:
         try:
-            return await self._environment.step(reply)
+            observation = await self._environment.step(reply)
         except InvalidAction as error:
             self._chat.counts["malformed_calls"] += 1
             return _error(str(error))
+        return None if observation is None else self._text(observation)
 
 
 def _error(text: str) -> str:

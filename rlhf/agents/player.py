@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from models.errors import UserError
+from models.images import Image
 from rlhf.agents.chat import Chat, EpisodeOver
 from rlhf.agents.endpoint.server import Endpoint, keep_clients_local
 from rlhf.agents.environments.base import Environment
@@ -22,9 +23,12 @@ from rlhf.agents.tools.base import ToolContext
 from rlhf.agents.tools.loading import load_tools
 from rlhf.agents.tools.verl import selected_by
 from rlhf.agents.tree import episode_of
+from rlhf.chat.images import data_url, images_in, with_data_urls, with_images_as, with_parts
 from rlhf.chat.messages import Messages, normalised, text_of
 from rlhf.chat.renderer import Renderer
+from rlhf.config.agent import is_url
 from rlhf.data.columns import Row
+from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
 from rlhf.grade import BadReturn, Grade
 from rlhf.plugins.outages import Unavailable, host, outage_in
@@ -49,7 +53,12 @@ class Player:
     def __init__(self, setup: Setup) -> None:
         self._setup, settings = setup, setup.settings
         self._renderer = Renderer(
-            setup.tokenizer, setup.template_variables, setup.started, settings.format, setup.stop_ids
+            setup.tokenizer,
+            setup.template_variables,
+            setup.started,
+            settings.format,
+            setup.stop_ids,
+            setup.images.processor,
         )
         self._tools = load_tools(setup)
         if self._tools:
@@ -82,8 +91,8 @@ class Player:
         """Raises `Unavailable` if an outage calls for another attempt."""
         sample = Script(self._renderer, task.prompt) if task.scripted else Caller(task.number).send
         chat = Chat(self._renderer, self._setup, task, sample, self._endpoint)
-        row = deepcopy({**(task.prompt.columns or {}), "prompt": task.prompt.messages or []})
         try:
+            row = self._row_of(task.prompt)
             play = self._play_users_loop if self._function else self._play_built_in_loop
             return await play(task, chat, row)
         except StateLost as error:
@@ -102,6 +111,17 @@ class Player:
         if chat.history.calls:
             episode = _episode(task, chat, None, grade=failure, is_final=True)
         return FailedEpisode(failure.text, failure.timed_out, episode=episode)
+
+    def _row_of(self, prompt: Prompt) -> Row:
+        """The row for the user's code. An agent's prompt has its images as any client can send them."""
+        row = deepcopy({**(prompt.columns or {}), "prompt": prompt.messages or []})
+        images = {each.hash: each for each in prompt.message_images}
+        if not images or not (self._function or self._environments):
+            return row
+        settings = self._setup.settings
+        is_json = settings.python or is_url(settings.env or "")
+        row["prompt"] = (with_data_urls if self._function or is_json else with_parts)(row["prompt"], images)
+        return with_images_as(row, data_url if is_json else Image.open)
 
     async def _require_free_loop(self, chat: Chat) -> None:
         """A call that pauses while it holds the event loop would keep the segment from ever ending."""
@@ -134,7 +154,10 @@ class Player:
             if self._environments:
                 opened = self._environments.open(row, task.group_seed % 2**31, timeout)
                 environment = await cleanup.enter_async_context(opened)
-            context = ToolContext(row, list(map(dict, row["prompt"])), timeout, cleanup)
+            messages = task.prompt.messages if task.prompt.message_images else row["prompt"]
+            context = ToolContext(
+                row, list(map(dict, messages or ())), timeout, cleanup, chat.history.reader.images
+            )
             await Loop(chat, context, selected_by(row, self._tools), environment).play()
             reward = await environment.reward()
             grade = None if reward is None else Grade(reward)
@@ -150,12 +173,14 @@ def _episode(task: Task, chat: Chat, messages: Messages | None, **outcome: Any) 
     if not (calls := chat.calls_in_order()):
         raise UserError("the episode has called no model")
     said, ids = chat.history.transcript(calls)
+    messages = normalised(messages) if messages else said
     return episode_of(
         task.prompt,
         [call.turn for call in calls],
         {**chat.counts, "branches": len(chat.budget.branches) - 1},
         truncated=chat.truncated,
-        messages=normalised(messages) if messages else said,
+        messages=messages,
+        message_images=images_in(messages, chat.history.reader.images),
         prompt_messages=common_length([calls[0].messages, said]),
         transcript=ids,
         **outcome,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from models.images import ImageSpans, spans_within
 from rlhf.episode import Episode, Turn
 
 if TYPE_CHECKING:
@@ -29,12 +30,12 @@ class Branches:
         return len(self._tokens)
 
     def shared_start(self, context: np.ndarray) -> tuple[int, int]:
-        """How many of the context's tokens an earlier call has already, and the latest such call."""
+        """How many of a turn's `context_identities` an earlier call has already, and the latest such call."""
         lengths = ((shared_length(context, tokens), index) for index, tokens in self._tokens.items())
         return max(lengths, default=(0, -1))
 
     def add(self, turn: Turn) -> None:
-        new = turn.tokens
+        new = turn.identities
         others = {index: old for index, old in self._tokens.items() if shared_length(old, new) < len(old)}
         self._tokens, self._calls = others | {self._calls: new}, self._calls + 1
 
@@ -48,13 +49,15 @@ def episode_of(
     """
     paths: list[np.ndarray] = []  # for each turn, where its tokens are in the tree
     ids, after, branches, size = [], [], Branches(), 0
+    images: ImageSpans = ()
     for turn in turns:
-        shared, owner = branches.shared_start(turn.context)
+        shared, owner = branches.shared_start(turn.context_identities)
         branches.add(turn)
         ids.append(new := turn.tokens[shared:])
         above = paths[owner][:shared] if shared else np.empty(0, int)
         paths.append(path := np.concatenate([above, np.arange(size, size + len(new))]))
         after.append(np.concatenate([[-1], path])[shared:-1])
+        images += spans_within(turn.images, shared, to=size)
         size += len(new)
     mask, start = np.zeros(size, bool), len(turns[0].context)
     for turn, path in zip(turns, paths, strict=True):
@@ -69,6 +72,7 @@ def episode_of(
         columns={name: _column(name, turns, paths, size) for name in names},
         mask=mask[start:],
         after=np.concatenate(after)[start:].astype(np.int32),
+        images=images,
         turn_ends=[end for _, end in ends],
         counts={**counts, "turns": len(turns), "tokens_apart": sum(map(len, paths))},
         **fields,

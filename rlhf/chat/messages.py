@@ -8,6 +8,7 @@ from rlhf.chat.plain import from_json, plain_json
 type Message = dict[str, Any]
 type Messages = list[Message]
 type Content = str | Messages
+type Output = str | list[Any]  # of a tool or an environment: text, or content parts with images among them
 
 SYSTEM_ROLES = ("system", "developer")  # the second is OpenAI's newer name
 REASONING = ("reasoning_content", "reasoning", "thinking")  # Qwen's and GLM's, vLLM's, gpt-oss's

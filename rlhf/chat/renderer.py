@@ -1,6 +1,6 @@
 """The one way from conversations to tokens and back, for prompts, agents, SFT, DPO and reward models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from models.errors import UserError
+from models.images import Image, ImageSpans
+from models.vision.processor import ImageProcessor
 from rlhf.chat.control_tokens import BREAK, Guard, drop_breaks
 from rlhf.chat.decoding import continuation
+from rlhf.chat.expansion import Expanded, expanded
 from rlhf.chat.formats import Format
 from rlhf.chat.messages import Content, joined
 from rlhf.chat.template import ChatTemplate, Text, Variables
@@ -19,11 +22,13 @@ from rlhf.chat.turn_ends import TurnEnds
 from rlhf.chat.turns import trained_texts
 
 _NO_VARIABLES: Variables = MappingProxyType({})
+_NO_IMAGES: Mapping[str, Image] = MappingProxyType({})
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     mask: list[bool]  # which of them are trained; empty if none is meant to be
+    images: ImageSpans = ()
 
 
 class Renderer:
@@ -45,10 +50,11 @@ class Renderer:
         now: datetime | None = None,
         format: str | None = None,
         stop_ids: Sequence[int] = (),
+        processor: ImageProcessor | None = None,
     ) -> None:
         """`variables` is `data.chat_template_kwargs`, `format` is `agent.format`, `now` the date."""
-        self.tokenizer, self.stop_ids = tokenizer, stop_ids
-        self.template = ChatTemplate(tokenizer, variables, now)
+        self.tokenizer, self.stop_ids, self.processor = tokenizer, stop_ids, processor
+        self.template = ChatTemplate(tokenizer, variables, now, processor.marker if processor else "")
         self.ends = TurnEnds(self.template)
         stops = filter(None, map(tokenizer.convert_ids_to_tokens, stop_ids))
         self.format = Format(self.template, format, list(stops))
@@ -78,8 +84,16 @@ class Renderer:
             return Text(f"{prompt}{response}", is_plain=True)
         return Text(self.template.render(joined(prompt, response), variables))
 
-    def encode(self, texts: Sequence[Text]) -> list[Tokens]:
+    def expand(self, text: Text, images: Mapping[str, Image]) -> Expanded:
+        """The text with the tokens of these images in the place of their tags."""
+        return expanded(text, images, self.processor, self.tokenizer)
+
+    def encode(self, texts: Sequence[Text], images: Mapping[str, Image] = _NO_IMAGES) -> list[Tokens]:
         """Each text is tokenised as a whole, and a token is trained if any of its characters is."""
+        if images:
+            whole = [self.expand(each, images) for each in texts]
+            tokens = self.encode([each.text for each in whole])
+            return [x._replace(images=each.spans(x.ids)) for x, each in zip(tokens, whole, strict=True)]
         tokenizer, start = self._tokenizer_for(*(each.text for each in texts)), self.tokenizer.bos_token
         # What a chat template wrote has its special tokens already.
         kinds = [each.is_plain and not (start and each.text.startswith(start)) for each in texts]

@@ -10,13 +10,15 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf import console
+from rlhf.chat.images import TAG, parts_of
 from rlhf.chat.messages import SYSTEM_ROLES, Message, Messages, name_of, with_all_spellings, with_tool_names
-from rlhf.chat.plain import MAX_CHARACTERS, from_json
+from rlhf.chat.plain import MAX_CHARACTERS, each_text, from_json
 
 type Variables = Mapping[str, Any]
 
 _QUESTION = {"role": "user", "content": "?"}
 _CALL_ID = "123456789"
+_HIDDEN = "m4b9d7e21"  # stands for a marker in a message's text, and survives any escaping
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ class Text:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, variables: Variables, now: datetime | None, marker: str = "") -> None:
+        """`marker` is what it writes for an image, if the model reads any."""
+        self.tokenizer, self._marker = tokenizer, marker
         self._variables = {"strftime_now": (now or datetime.now()).strftime, **variables}
         template = variables.get("chat_template", tokenizer.chat_template)
         named = tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {}
@@ -110,9 +113,45 @@ class ChatTemplate:
         return "probe" not in (self.tried([{"role": role, "content": "probe"}, _QUESTION]) or "probe")
 
     def _apply(self, messages: Messages, variables: Variables) -> str:
+        """Each image's tag comes to stand after the marker that the template writes for it."""
+        if not (marker := self._marker):
+            return self._written(messages, variables)
+        tags = [tag[0] for x in messages if _shows_images(x) for tag in TAG.finditer(x["content"])]
+        if tags and marker in repr([messages, variables]):  # as text, where it marks no image
+            messages, variables = each_text([messages, variables], lambda text: text.replace(marker, _HIDDEN))
+        messages = [
+            x | {"content": parts_of(x["content"], lambda _: {"type": "image"})}
+            if self._needs_parts or _shows_images(x)
+            else x
+            for x in messages
+        ]
+        text = self._written(messages, variables)
+        if not tags:
+            return text
+        first, *pieces = text.split(marker)
+        if len(pieces) != len(tags):
+            roles = ", ".join(
+                dict.fromkeys(x["role"] for x in messages if {"type": "image"} in list(x["content"]))
+            )
+            raise ValueError(
+                f"it writes {marker} {len(pieces)} times for {len(tags)} images of the roles {roles}. "
+                "Give one that shows them as data.chat_template_kwargs.chat_template"
+            )
+        text = first + "".join(marker + tag + piece for tag, piece in zip(tags, pieces, strict=True))
+        return text.replace(_HIDDEN, marker)
+
+    def _written(self, messages: Messages, variables: Variables) -> str:
         return self.tokenizer.apply_chat_template(
             messages, tokenize=False, **{**self._variables, **variables}
         )
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Idefics3's writes nothing for content that is a string."""
+        try:
+            return "probe" not in self._written([{"role": "user", "content": "probe"}], {})
+        except Exception:
+            return True
 
     def _with_writable_calls(self, message: Message) -> Message:
         def readable(call: dict[str, Any]) -> dict[str, Any]:
@@ -185,6 +224,10 @@ class ChatTemplate:
             return self._apply(messages, variables)
         except Exception:
             return ""
+
+
+def _shows_images(message: Message) -> bool:
+    return message["role"] != "assistant" and bool(TAG.search(message["content"]))
 
 
 def _calling(*names: str, arguments: object = None) -> Message:

@@ -1,6 +1,8 @@
 """What can be found wrong with a run before any worker starts."""
 
+import re
 import sys
+from collections.abc import Iterable
 from itertools import groupby
 from math import ceil
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 
 from models.errors import UserError
+from models.images import ImageSpan
 from models.trees import runs_of
 from rlhf import console
 from rlhf.agents.episodes import Task
@@ -30,6 +33,9 @@ from workers.balance import micro_batches, rank_shares
 from workers.batch import Batch
 from workers.layout import check_layout, count_workers
 
+_SHOWN_IMAGES = 4
+_REPEATED = re.compile(r"(<[^<>\s]+>)\1{7,}")  # as an image's placeholders are
+
 
 def check(config: Config | SupervisedConfig) -> None:
     """`rlhf check`: what training checks first, shown in words, with no Ray, weights or GPU."""
@@ -49,6 +55,8 @@ def check(config: Config | SupervisedConfig) -> None:
             dropped = f", and {prompts.dropped:,} more that are too long and left out" * bool(prompts.dropped)
             noun, tokens = ("prompts", _lengths) if isinstance(job, Job) else ("rows", _counts)
             console.say(f"{key}: {len(prompts):,} {noun}{dropped}. {tokens(prompts)}")
+            if prompts.with_images:
+                console.say(f"{key}: {prompts.with_images:,} of them have images, whose tokens are counted.")
     if isinstance(job, Job):
         _show_prompt_and_rewards(job)
         console.say(f"\n{_step_in_words(job, workers)}")
@@ -64,6 +72,7 @@ def _show_prompt_and_rewards(job: Job) -> None:
     first = job.prompts[0]
     console.say(f"\nThe prompt of {first.where}, as the model reads it:", "bold")
     console.say(_shortened(first.text, 2000))
+    _show_images(first.images)
     if first.answer is not None:
         console.say(f"Its answer: {first.answer!r:.300}")
 
@@ -76,6 +85,13 @@ def _show_prompt_and_rewards(job: Job) -> None:
         show_scores([each.prompt.where for each in trial], trial)
     if job.config.reward.model:
         console.say("\nreward.model has been read, but not run.")
+
+
+def _show_images(spans: Iterable[ImageSpan]) -> None:
+    """The first few, each as the model is given it."""
+    for image, length in list({span.image: span.length for span in spans}.items())[:_SHOWN_IMAGES]:
+        console.say(f"An image of {image.width:,} x {image.height:,} pixels, in {length:,} tokens")
+        console.picture(image.open())
 
 
 def _show_an_episode(job: Job) -> None:
@@ -98,6 +114,7 @@ def _show_an_episode(job: Job) -> None:
         console.say(
             _bracketed([int(ids[at]) for at in run], [mask[at] for at in run], tokenizer, sys.maxsize)
         )
+    _show_images(span for span in episode.images if span not in prompt.images)
     if not (job.rewards.functions or episode.grade):
         if job.config.reward.model:
             return
@@ -166,6 +183,7 @@ def _show_example(job: SupervisedJob) -> None:
             ids = sequences[index]
             mask = masks[index] if masks else [False] * (len(ids) - 1) + [True]
             console.say(_bracketed(example.ids + ids, [False] * len(example.ids) + mask, tokenizer, 1000))
+    _show_images([*example.images, *(span for own in example.answer.images for span in own)])
     if masks:
         stops = ", ".join(tokenizer.convert_ids_to_tokens(list(job.policy.stop_ids)))
         console.say(f"\nThe exported model stops at: {stops}")
@@ -178,9 +196,13 @@ def _bracketed(ids: list[int], mask: list[bool], tokenizer: Any, limit: int) -> 
         stop += len(list(stretch))
         # Decoded alone, a stretch would lose the space before its first word.
         text = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
-        piece, shown = _shortened(text[shown:], limit), len(text)
+        piece, shown = _shortened(_REPEATED.sub(_counted, text[shown:]), limit), len(text)
         pieces.append(f"⟦{piece}⟧" if trained else piece)
     return "".join(pieces)
+
+
+def _counted(repeated: re.Match[str]) -> str:
+    return f"[{len(repeated[0]) // len(repeated[1])} x {repeated[1]}]"
 
 
 def _shortened(text: str, limit: int) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -17,15 +18,18 @@ from models.errors import RunError, UserError, naming
 from models.families import is_quantised
 from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
+from rlhf.chat.images import TAG, ImageRules, images_in
 from rlhf.cli.stored import run_holding
 from rlhf.config.schemas import ScoreConfig
 from rlhf.data.columns import Row, find, require
+from rlhf.data.images import rules_of
 from rlhf.data.prompts import Prompt, Prompts, load_prompts
 from rlhf.data.rows import read_rows
 from rlhf.episode import Episode
 from rlhf.rewards.model import Classify
 from rlhf.rewards.scoring import Rewards, groups_of
 from rlhf.rewards.summary import failures_of, reward_metrics, show_scores
+from rlhf.roles.vision import open_vision
 from rlhf.runs.checkpoints import newest_of
 from rlhf.sandbox.plugins import sandbox_defaults
 from workers.batch import Batch
@@ -41,7 +45,9 @@ def score(file: str, config: ScoreConfig) -> None:
     tokenizer = _tokenizer(config)
     texts = [_response(where, row) for where, row in rows]
     now = checkpoint.started if checkpoint else datetime.now()
-    read = partial(load_prompts, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True)
+    read = partial(
+        load_prompts, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True, images=_image_rules(config)
+    )
     if config.data.train or config.data.val:
         read = partial(read, config.data, by_source=bool(config.reward.sources))
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
@@ -55,7 +61,9 @@ def score(file: str, config: ScoreConfig) -> None:
         for prompt, (_, row), text in zip(prompts, rows, texts, strict=True)
     ]
     # Responses to one prompt reach a batched function together, as they do in training.
-    groups = groups_of(episodes, [repr((each.text, each.answer, _others(each))) for each in prompts])
+    groups = groups_of(
+        episodes, [repr((each.text, each.answer, _others(each), each.message_images)) for each in prompts]
+    )
     limit = config.rollout.max_response_tokens
     rewards = Rewards(config.reward, data, tokenizer, limit, None, debug=True, user=config.user)
     with sandbox_defaults(config.sandbox), rewards:
@@ -79,6 +87,15 @@ def _tokenizer(config: ScoreConfig) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
 
 
+def _image_rules(config: ScoreConfig) -> ImageRules:
+    """With a model, a prompt's text is as in training. Without one, any image is taken."""
+    if not config.model.path:
+        return replace(rules_of(config.data, None), needs_processor=False)
+    folder = locate(config.model.path, "model.path", weights=False)
+    has_config = (folder / "config.json").exists()  # a tokenizer alone will do
+    return rules_of(config.data, open_vision(folder, config.model) if has_config else None)
+
+
 def _response(where: str, row: Row) -> str:
     with naming(f"FILE: {where}"):
         response = require(row, "response", "the text to grade")
@@ -93,6 +110,13 @@ def _episode(prompt: Prompt, row: Row, text: str, tokenizer: Any) -> Episode:
     if isinstance(row.get("messages"), list) and isinstance(row.get("prompt_messages"), int):  # an agent's
         episode.messages, episode.prompt_messages = row["messages"], row["prompt_messages"]
         episode.transcript, episode.tool_rewards = ids.tolist(), row.get("tool_rewards") or []
+        episode.message_images = images_in(
+            episode.messages, {each.hash: each for each in prompt.message_images}
+        )
+        if len(row.get("thumbnails") or ()) > len(episode.message_images):
+            console.warn(
+                f"{prompt.where}: the images from this episode's tools were not saved, so no reward sees them"
+            )
     return episode
 
 
@@ -115,7 +139,9 @@ def _looked_up(rows: list[tuple[str, Row]], data: list[Prompts]) -> list[Prompt]
     wanted = {str(find(row, "prompt", "")) for _, row in rows}
     found = defaultdict(list)
     for prompt in (each for prompts in data for each in prompts):
-        asked = [message["content"] for message in prompt.messages or () if message["role"] == "user"]
+        asked = [
+            TAG.sub("", message["content"]) for message in prompt.messages or () if message["role"] == "user"
+        ]
         for text in {prompt.text, *asked[-1:]} & wanted:
             found[text].append(prompt)
     prompts = []
@@ -127,9 +153,11 @@ def _looked_up(rows: list[tuple[str, Row]], data: list[Prompts]) -> list[Prompt]
                 f"FILE: {where}: its prompt is not in data.train or data.val. If the file has the answers "
                 "itself, set those keys to null"
             )
-        if any(each.answer != matches[0].answer for each in matches):
+        if any(
+            (x.answer, x.message_images) != (matches[0].answer, matches[0].message_images) for x in matches
+        ):
             raise UserError(
-                f"FILE: {where}: the data has this prompt with several answers: {matches[0].where}"
+                f"FILE: {where}: the data has this prompt with several answers or images: {matches[0].where}"
             )
         prompts.append(matches[0])
     return prompts

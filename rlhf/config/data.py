@@ -64,6 +64,12 @@ class DataSettings(Settings):
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`. `chat_template` replaces the
     template by this text or file."""
+    image_key: Name | None = "auto"
+    """The column of a row's images; `auto` is `images`, else `image`. With `null` no column is."""
+    max_image_pixels: int = Field(64_000_000, ge=1, le=178_000_000)
+    """An image with more pixels is refused, in the data and in an episode."""
+    allow_image_urls: bool = False
+    """Fetch the images that the data, a tool or an agent gives as URLs."""
     shuffle: bool = True
     """Give each epoch its own order, from `run.seed`. Otherwise the order is that of the files."""
 

@@ -26,6 +26,8 @@ class JudgeSettings(Settings):
     """`[worst, best]` of the judge's scores, which become rewards from 0 to 1."""
     request: dict[str, Any] = {}
     """Further fields of each request, such as `temperature` or `max_tokens`."""
+    show_images: bool = True
+    """Send the judge an episode's images. Turn it off for a judge that reads only text."""
 
 
 class RewardSettings(Settings):

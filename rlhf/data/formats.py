@@ -14,7 +14,7 @@ from rlhf.data.opening import MAX_ROW_CHARACTERS, TOO_LONG, decoded, format_of, 
 from rlhf.data.tables import read_table
 
 _CHUNK = 1 << 20
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 16 << 20  # rows may hold images
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
@@ -26,16 +26,26 @@ def read_arrow(path: Path, columns: Sequence[str]) -> Rows:
     with opened(path) as file:
         if format_of(path) == ".parquet":
             # Without a buffer size a whole row group, often the whole file, is read at once.
-            batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK).iter_batches(_ROWS_AT_ONCE)
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK)
+            groups = map(table.metadata.row_group, range(table.num_row_groups))
+            batches = table.iter_batches(
+                min((_at_once(x.num_rows, x.total_byte_size) for x in groups), default=1)
+            )
         elif file.peek(6).startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(file)
-        slices = (x.slice(at, _ROWS_AT_ONCE) for x in batches for at in range(0, len(x), _ROWS_AT_ONCE))
+        sized = ((each, _at_once(len(each), each.nbytes)) for each in batches)
+        slices = (each.slice(at, size) for each, size in sized for at in range(0, len(each), size))
         rows = chain.from_iterable(each.to_pylist(maps_as_pydicts="strict") for each in slices)
         for number, row in enumerate(rows, 1):
             yield f"row {number}", ArrowRow(row)
+
+
+def _at_once(rows: int, size: int) -> int:
+    """How many to read at once of so many rows, which have so many bytes in all."""
+    return min(_ROWS_AT_ONCE, 1 + _BYTES_AT_ONCE * rows // size) if rows and size else _ROWS_AT_ONCE
 
 
 def read_text(path: Path, columns: Sequence[str]) -> Rows:

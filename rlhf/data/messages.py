@@ -6,9 +6,11 @@ from functools import lru_cache
 from typing import Any
 
 from models.errors import UserError
+from rlhf.chat.images import is_image, require_no_reply
 from rlhf.chat.messages import Content, Message
 from rlhf.chat.plain import from_json
 from rlhf.data.columns import ABSENT, ArrowRow, Row, find, is_blank, listed, require
+from rlhf.data.images import RowImages
 
 _SHAREGPT_ROLES = {
     "system": "system",
@@ -21,7 +23,7 @@ _BEGINS_AS_JSON = re.compile(r'\s*"?(\[\s*"?)?\{')
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_SHAREGPT_ROLES)})["']""")
 
 
-def content_of(row: Row, column: str, key: str) -> Content:
+def content_of(row: Row, column: str, key: str, images: RowImages) -> Content:
     """The text or the messages in a column. `key` is the setting that names it."""
     value = require(row, column, key)
     if is_blank(value):
@@ -35,7 +37,7 @@ def content_of(row: Row, column: str, key: str) -> Content:
     given = [value] if _is_message(value) else value
     if not isinstance(given, list) or not given:
         raise UserError(f"the column {column!r} must hold text or a list of messages, not {value!r:.80}")
-    return [_message(from_json(each), column) for each in given]
+    return [_message(from_json(each), column, images) for each in given]
 
 
 def tools_of(row: Row) -> list[dict[str, Any]]:
@@ -82,7 +84,7 @@ def _is_message(value: Any) -> bool:
     return said and isinstance(speaker, str) and speaker.strip().lower() in {*_SHAREGPT_ROLES, "developer"}
 
 
-def _message(given: Any, column: str) -> Message:
+def _message(given: Any, column: str, images: RowImages) -> Message:
     """The message as chat templates expect it: a plain role, text as content, and parsed tool calls."""
     role = find(given, "role", None)
     if role is None and isinstance(find(given, "from"), str):
@@ -91,10 +93,15 @@ def _message(given: Any, column: str) -> Message:
     content, calls = find(given, "content", None), from_json(find(given, "tool_calls", None))
     if not calls and (call := from_json(find(given, "function_call", None))):  # OpenAI's older form
         calls = [{"type": "function", "function": call}]
-    if isinstance(content, list) and all(map(_is_text, map(from_json, content))):
-        content = "".join(_text_in(from_json(part)) for part in content)
+    parts = list(map(from_json, content)) if isinstance(content, list) else [None]
+    if all(is_image(part) or _is_text(part) for part in parts):
+        if isinstance(role, str) and any(map(is_image, parts)):
+            require_no_reply(_role(role))
+        content = "".join(images.text_of_part(x) if is_image(x) else _text_in(x) for x in parts)
     if not isinstance(role, str) or not (isinstance(content, str) or calls):
-        raise UserError(f"a message in {column!r} needs a role and text as its content: {given!r:.120}")
+        raise UserError(
+            f"a message in {column!r} needs a role, and text or images as its content: {given!r:.120}"
+        )
     # Templates test for a key's presence, so `"tool_calls": null` must mean what no such key means.
     message = {name: each for name, each in given.items() if each is not None and name != "tool_calls"}
     if calls and not is_blank(calls):

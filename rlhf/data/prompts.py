@@ -2,10 +2,7 @@
 
 import hashlib
 import json
-import os
-import pickle
 import tempfile
-import weakref
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,14 +16,18 @@ import numpy as np
 
 from models.errors import UserError, naming
 from models.files.vocabulary import beyond_embedding
+from models.images import Image, ImageSpans, spans_within
+from rlhf.chat.images import TAG, ImageRules
 from rlhf.chat.messages import Messages
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text, Variables
 from rlhf.config.data import DataSettings
-from rlhf.data.columns import Row, find, folded, is_blank, listed, require
+from rlhf.data.columns import Row, find, folded, is_blank, listed, require, spelling
+from rlhf.data.images import RowImages
 from rlhf.data.mixing import interleaved, source_names
 from rlhf.data.rendering import prompt_content, template_variables, with_system_turn
-from rlhf.data.rows import read_rows
+from rlhf.data.rows import rows_with_folders
+from rlhf.data.spool import Spool
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
 _TOKENISED_AT_ONCE = 250_000  # characters
@@ -35,7 +36,7 @@ _TOKENISED_AT_ONCE = 250_000  # characters
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    text: str  # as the model reads it
+    text: str  # as the model reads it, with one marker for all the tokens of an image
     source: str | None = None  # the row's data_source
     answer: Any = None
     messages: Messages | None = None  # what `text` was rendered from, for a conversation
@@ -43,6 +44,8 @@ class Prompt:
     where: str = ""  # file and row
     variables: Variables | None = None  # what the row gave the chat template, such as `tools`
     entry: int = 0  # which entry of `data.train` or `data.val` it is from
+    images: ImageSpans = ()  # in `ids`
+    message_images: tuple[Image, ...] = ()  # all of the row's, which stand in `messages` as tags
 
 
 class Prompts:
@@ -55,36 +58,41 @@ class Prompts:
         self.sources: dict[str | None, int] = {}  # the index of each data_source's first row
         self.unanswered: dict[str | None, str] = {}  # where each source first lacks an answer
         self.has_messages = False
+        self.with_images = 0  # how many rows have any
         self._shuffle = shuffle
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._offsets, lengths, digest = array("q", [0]), array("q"), hashlib.sha256()
+        self._spool, lengths, digest = Spool(), array("q"), hashlib.sha256()
         for prompt in prompts:
             if prompt is None:
                 self.dropped += 1
                 continue
-            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(prompt)))
+            self._spool.append(prompt, prompt.message_images)
             lengths.append(len(prompt.ids))
             digest.update(array("i", prompt.ids))
-            digest.update(_canonical([prompt.answer, prompt.columns]).encode())
+            digest.update(_canonical(self._fingerprinted(prompt)).encode())
+            if prompt.message_images:
+                digest.update(repr([prompt.images, prompt.message_images]).encode())
+                self.with_images += 1
             self.columns |= dict.fromkeys(prompt.columns or ())
             self.sources.setdefault(prompt.source, len(lengths) - 1)
             self.has_messages |= prompt.messages is not None
             if prompt.answer in (None, ""):
                 self.unanswered.setdefault(prompt.source, prompt.where)
-        self._file.flush()
+        self._spool.flush()
         self.lengths = np.asarray(lengths)
         self.longest = int(self.lengths.max(initial=0))
         self.fingerprint = digest.hexdigest()
         self._mix: list[tuple[float, Sequence[int]]] = [(1, range(len(self)))]  # each weight and its rows
 
+    @staticmethod
+    def _fingerprinted(prompt: Prompt) -> list[Any]:
+        """What tells a row from another with the same ids and images. Checkpoints hold its digest."""
+        return [prompt.answer, prompt.columns]
+
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Prompt:
-        index = range(len(self))[index]
-        start, stop = self._offsets[index : index + 2]
-        return pickle.loads(os.pread(self._file.fileno(), stop - start, start))
+        return self._spool[range(len(self))[index]]
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
@@ -140,6 +148,7 @@ def load_prompts(
     optional: bool = False,
     vocab_size: int | None = None,
     by_source: bool = False,
+    images: ImageRules = ImageRules(),  # noqa: B008 (it is frozen)
 ) -> Prompts:
     """The tokenised prompts of `data.train` or `data.val`.
 
@@ -154,7 +163,7 @@ def load_prompts(
             f"data.max_prompt_tokens is {limit}, but the model's context leaves {room} tokens for a prompt. "
             "Lower it, or rollout.max_response_tokens"
         )
-    renderer = Renderer(tokenizer, settings.chat_template_kwargs, now)
+    renderer = Renderer(tokenizer, settings.chat_template_kwargs, now, processor=images.processor)
     _require_hidden_answer(settings)
 
     def fitted(prompt: Prompt) -> Prompt | None:
@@ -166,7 +175,8 @@ def load_prompts(
         if length <= limit or (split == "val" and settings.overlong == "drop" and length <= room):
             return prompt
         if settings.overlong == "truncate":
-            return _truncated(prompt, limit, tokenizer)
+            with naming(f"{key}: {prompt.where}"):
+                return _truncated(prompt, limit, tokenizer)
         if settings.overlong == "drop" and split == "train":
             return None
         raise UserError(
@@ -175,7 +185,7 @@ def load_prompts(
         )
 
     entries = getattr(settings, split)
-    read = partial(_read, settings, key, renderer, quiet, optional)
+    read = partial(_read, settings, key, renderer, images, quiet, optional)
     untokenised = read(entries)
     if by_source or settings.weights:
         entries = [entries] if isinstance(entries, str) else entries
@@ -215,23 +225,47 @@ def _require_hidden_answer(settings: DataSettings) -> None:
 
 
 def _read(
-    settings: DataSettings, key: str, renderer: Renderer, quiet: bool, optional: bool, entries: Any
+    settings: DataSettings,
+    key: str,
+    renderer: Renderer,
+    rules: ImageRules,
+    quiet: bool,
+    optional: bool,
+    entries: Any,
 ) -> Iterator[Prompt]:
     prompt_key = folded(settings.prompt_key)
-    for where, row in read_rows(entries, key, settings.template_columns()[0], quiet=quiet):
+    for where, row, folder in rows_with_folders(entries, key, settings.template_columns()[0], quiet=quiet):
         with naming(f"{key}: {where}"):
+            images = RowImages(row, folder, settings, rules)
             is_absent = (
                 optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None))
             )
-            content = with_system_turn([], row, settings) if is_absent else prompt_content(row, settings)
+            content = (
+                with_system_turn([], row, settings) if is_absent else prompt_content(row, settings, images)
+            )
+            if not is_absent:
+                content, _ = images.placed(content)
+            row, shown = images.row, tuple(images.images.values())
             variables = template_variables(row, content, settings, renderer.template)
             text = "" if is_absent else renderer.prompt(content, variables).text
+            ids, spans = [], ()
+            if shown:  # here, where an error can name the row, and so that few rows' bytes are held at once
+                ((ids, _, spans),) = renderer.encode([Text(text)], images.images)
+                text = TAG.sub("", text)
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
         # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
         columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
         source = "" if source is None else str(source).strip()
         messages = None if isinstance(content, str) else content
-        yield Prompt([], text, source or None, answer, messages, columns, where, variables or None)
+        if (
+            shown
+            and (name := spelling(settings.prompt_key, tuple(columns)))
+            and isinstance(columns[name], list)
+        ):
+            columns[name] = messages  # its parts may hold the images' bytes
+        yield Prompt(
+            ids, text, source or None, answer, messages, columns, where, variables or None, 0, spans, shown
+        )
 
 
 def _answer(row: Row, column: str | None) -> Any:
@@ -242,22 +276,31 @@ def _answer(row: Row, column: str | None) -> Any:
 
 def _tokenised(prompts: Iterator[Prompt], renderer: Renderer) -> Iterator[Prompt]:
     while chunk := _next_chunk(prompts):
-        encoded = renderer.encode([Text(each.text, is_plain=not each.messages) for each in chunk])
-        for prompt, tokens in zip(chunk, encoded, strict=True):
+        texts = [each for each in chunk if not each.message_images]
+        encoded = renderer.encode([Text(each.text, is_plain=not each.messages) for each in texts])
+        for prompt, tokens in zip(texts, encoded, strict=True):
             prompt.ids.extend(tokens.ids)
-            yield prompt
+        yield from chunk
 
 
 def _next_chunk(prompts: Iterator[Prompt]) -> list[Prompt]:
     chunk, size = [], 0
     while size < _TOKENISED_AT_ONCE and (prompt := next(prompts, None)):
         chunk.append(prompt)
-        size += len(prompt.text)
+        size += _TOKENISED_AT_ONCE if prompt.message_images else len(prompt.text)
     return chunk
 
 
 def _truncated(prompt: Prompt, limit: int, tokenizer: Any) -> Prompt:
     # The end holds the question and the assistant's cue; models also rely on their start token.
     start = prompt.ids[:1] if prompt.ids[0] == tokenizer.bos_token_id and limit > 1 else []
-    end = prompt.ids[len(start) - limit :]
-    return replace(prompt, ids=start + end, text=tokenizer.decode(end))
+    cut = len(prompt.ids) + len(start) - limit
+    for span in prompt.images:
+        if span.start <= cut <= span.stop:  # the whole image goes, with the marker that closes it
+            cut = span.stop + 1
+    if not (end := prompt.ids[cut:]):
+        raise UserError(f"the prompt ends with an image of more than the {limit} tokens that it may have")
+    images = spans_within(prompt.images, cut, to=len(start))
+    inner = {at for span in prompt.images for at in range(span.start + 1, span.stop)}
+    text = tokenizer.decode([token for at, token in enumerate(end, cut) if at not in inner])
+    return replace(prompt, ids=start + end, text=text, images=images)

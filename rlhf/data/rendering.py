@@ -8,10 +8,13 @@ from rlhf.chat.plain import from_json
 from rlhf.chat.template import ChatTemplate, Variables
 from rlhf.config.data import PLACEHOLDER, DataSettings
 from rlhf.data.columns import Row, find, folded, is_blank, require
+from rlhf.data.images import RowImages
 from rlhf.data.messages import content_of, tools_of
 
 
-def prompt_content(row: Row, settings: DataSettings, content: Content | None = None) -> Content:
+def prompt_content(
+    row: Row, settings: DataSettings, images: RowImages, content: Content | None = None
+) -> Content:
     """The row's prompt after `data.prompt_template`, `data.as_chat` and `data.system_prompt`.
 
     `content` stands in for the prompt's column.
@@ -20,7 +23,7 @@ def prompt_content(row: Row, settings: DataSettings, content: Content | None = N
     if template is not None and settings.prompt_key not in settings.template_columns():
         content = ""
     elif content is None:
-        content = content_of(row, settings.prompt_key, "data.prompt_key")
+        content = content_of(row, settings.prompt_key, "data.prompt_key", images)
     if isinstance(content, str):
         content = _filled(template, content, row) if template else content
         if not (settings.as_chat or settings.system_prompt):

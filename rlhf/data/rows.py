@@ -3,16 +3,18 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from models.errors import UserError
 from models.files import storage
 from rlhf import console
 from rlhf.config.data import Sources
 from rlhf.config.python_object import PythonObject
-from rlhf.data.columns import ArrowRow, Rows, listed
+from rlhf.data.columns import ArrowRow, Row, Rows, listed
 from rlhf.data.formats import READERS
 from rlhf.data.opening import format_of
 from rlhf.data.sources import HUB_FORM, Selection, select_files
@@ -27,6 +29,13 @@ def read_rows(sources: Sources | None, key: str, *columns: str, quiet: bool = Fa
     The rows should have one of `columns`. Any marks a table's header, and the first names a text file's
     lines. Unless `quiet`, it prints each file's count of rows, and the files that it leaves out.
     """
+    return ((where, row) for where, row, _ in rows_with_folders(sources, key, *columns, quiet=quiet))
+
+
+def rows_with_folders(
+    sources: Sources | None, key: str, *columns: str, quiet: bool = False
+) -> Iterator[tuple[str, Row, Path]]:
+    """As `read_rows`, with the folder that each row's paths are relative to."""
     if sources is None:
         raise UserError(f"{key} is required")
     entries = [sources] if isinstance(sources, str) else sources
@@ -36,22 +45,26 @@ def read_rows(sources: Sources | None, key: str, *columns: str, quiet: bool = Fa
     shown = partial(_by_its_url, copies)
     try:
         # Every name is resolved before any file is read, so that a mistake in the last shows at once.
-        parts: list[tuple[object, Rows]] = []
+        parts: list[tuple[object, Rows, Path]] = []
         for entry in entries:
             if isinstance(entry, PythonObject):
-                parts.append((entry, _given_rows(entry, columns)))
+                parts.append((entry, _given_rows(entry, columns), Path()))
             elif entry.startswith("hf:") and entry not in copies:
-                parts.append((entry, _hub_rows(entry)))
+                parts.append((entry, _hub_rows(entry), Path()))
             else:
                 selection = select_files(str(copies.get(entry, entry.removeprefix("file://"))), split)
-                parts += [(shown(x), _file_rows(x, columns)) for x, reason in selection.items() if not reason]
+                parts += [
+                    (shown(x), _file_rows(x, columns), x.parent)
+                    for x, reason in selection.items()
+                    if not reason
+                ]
                 if not quiet:
                     _show_left_out(key, selection, shown)
-        for source, rows in parts:
+        for source, rows, folder in parts:
             count, prefix = 0, f"{source}, "
             for place, row in rows:
                 count += 1
-                yield prefix + place, row
+                yield prefix + place, row, folder
             if not count:
                 raise UserError(f"{source} has no rows")
             if not quiet:
@@ -90,7 +103,7 @@ def _file_rows(path: Path, columns: tuple[str, ...]) -> Rows:
 
 def _given_rows(given: PythonObject, columns: tuple[str, ...]) -> Rows:
     """In a list, a text or a conversation is a row with that as its first column."""
-    for number, row in enumerate(given.value, 1):
+    for number, row in enumerate(_with_undecoded_images(given.value), 1):
         if isinstance(row, str | list):
             row = {columns[0]: row}
         if not isinstance(row, Mapping):
@@ -108,5 +121,26 @@ def _hub_rows(name: str) -> Rows:
         rows = datasets.load_dataset(match[1], match[2], split=match[3])
     except Exception as error:  # the hub's, the network's and each builder's errors share no base
         raise UserError(f"cannot load {name}: {error}") from None
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(_with_undecoded_images(rows), 1):
         yield f"row {number}", ArrowRow(row)
+
+
+def _with_undecoded_images(rows: Any) -> Any:
+    """A `Dataset` that gives each image's bytes or path. To decode one, it would fetch any URL.
+
+    One with a transform stays as it is, since that expects pixels.
+    """
+    if "Image(" not in repr(getattr(rows, "features", None)) or getattr(rows, "format", {}).get("type"):
+        return rows
+    import datasets
+
+    rows = deepcopy(rows)  # which shares its tables
+    features = list(rows.info.features.values())
+    for feature in features:
+        if isinstance(feature, datasets.Image):
+            feature.decode = False
+        elif isinstance(feature, dict):
+            features += feature.values()
+        elif isinstance(feature, datasets.List | datasets.LargeList):
+            features.append(feature.feature)
+    return rows

@@ -1,10 +1,13 @@
 """What a reward's arguments are made from, besides the episodes themselves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from models.images import Image
 from rlhf.chat.decoding import continuation, decode
+from rlhf.chat.images import images_in, with_images_as, with_parts
+from rlhf.chat.messages import Messages
 from rlhf.data.columns import find
 from rlhf.episode import Episode
 
@@ -19,6 +22,26 @@ class Context:
 
     def column(self, episode: Episode, name: str, default: Any = None) -> Any:
         return find(episode.prompt.columns, name, default)
+
+    def images(self, episode: Episode) -> list[Image]:
+        """Those of its messages, each once and in their order."""
+        if episode.messages is not None:
+            return list(episode.message_images)
+        images = {each.hash: each for each in episode.prompt.message_images}
+        return list(images_in(episode.prompt.messages or [], images))
+
+    def with_parts(self, messages: Messages, episode: Episode) -> Messages:
+        """The messages with lists of parts as their contents, if one has an image."""
+        images = {each.hash: each for each in self.images(episode)}
+        return with_parts(messages, images) if images_in(messages, images) else messages
+
+    def with_pictures(
+        self, arguments: Any, episodes: Sequence[Episode], picture: Callable[[bytes], Any]
+    ) -> Any:
+        """The arguments with `picture` of its bytes in the place of each image's record."""
+        if not any(each.message_images or each.prompt.message_images for each in episodes):
+            return arguments
+        return with_images_as(arguments, lambda image: picture(image.read()))
 
     def with_prompt(self, episode: Episode) -> str:
         """The prompt and the response, with special tokens."""

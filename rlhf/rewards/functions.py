@@ -152,7 +152,7 @@ def _share_kwargs(settings: RewardSettings, rewards: Sequence[Reward]) -> list[A
 
 def _check_arguments(function: Function, data: Sequence[Prompts]) -> None:
     entry, reward, sources = function.entry, function.reward, function.sources
-    supplied = {*reward.given, *function.kwargs, *(["environments"] if function.is_live else [])}
+    supplied = {*reward.given, "images", *function.kwargs, *(["environments"] if function.is_live else [])}
     for prompts in data:
         for name in reward.required:
             if name in supplied or name in columns_for(reward, list(prompts.columns)):

@@ -1,8 +1,11 @@
 """A language model as the judge, behind any OpenAI-compatible endpoint."""
 
+import asyncio
+import io
 import json
 import os
 import re
+from base64 import b64encode
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,6 +29,7 @@ _VERDICT = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _OPENAI = re.compile(r"([a-z]+\.)?api\.openai\.com")
+_IMAGE_SIDE = 2048  # pixels; servers shrink or refuse larger images
 _END = 20_000  # characters of a reply in which its verdict is looked for
 
 
@@ -47,11 +51,15 @@ class Judge(Server):
         self, solution_str: str, ground_truth: Any, prompt: Any = None
     ) -> float:
         settings, (low, high) = self._settings, self._settings.scale
+        prompt, pictures = _numbered(prompt) if isinstance(prompt, list) else (prompt, [])
         material = {"prompt": prompt, "response": solution_str}
         material |= {} if ground_truth in (None, "") else {"reference_answer": ground_truth}
+        content: Any = json.dumps(material, ensure_ascii=False, indent=1, default=str)
+        if pictures and settings.show_images:
+            content = [*await asyncio.to_thread(_image_parts, pictures), {"type": "text", "text": content}]
         messages = [
             {"role": "system", "content": _INSTRUCTION.format(rubric=settings.rubric, low=low, high=high)},
-            {"role": "user", "content": json.dumps(material, ensure_ascii=False, indent=1, default=str)},
+            {"role": "user", "content": content},
         ]
         text = _text_of(await self.ask(settings.request | {"model": settings.model, "messages": messages}))
         verdict = _VERDICT.search(_last_line(text[-_END:]))
@@ -60,6 +68,36 @@ class Judge(Server):
                 f"the judge's reply does not end with a score from {low:g} to {high:g}: {text[-300:]!r}"
             )
         return (float(verdict[1]) - low) / (high - low)
+
+
+def _numbered(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[Any]]:
+    """The messages with `[image 1]` and so on in their texts, and those images."""
+    pictures: list[Any] = []
+
+    def text(part: dict[str, Any]) -> str:
+        if "image" not in part:
+            return part["text"]
+        pictures.append(part["image"])
+        return f"[image {len(pictures)}]"
+
+    return [
+        x if isinstance(x["content"], str) else x | {"content": "".join(map(text, x["content"]))}
+        for x in messages
+    ], pictures
+
+
+def _image_parts(pictures: list[Any]) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    for number, picture in enumerate(pictures, 1):
+        picture.thumbnail((_IMAGE_SIDE, _IMAGE_SIDE))
+        kind = "png" if picture.width * picture.height <= 1_000_000 else "jpeg"
+        picture.save(file := io.BytesIO(), kind, quality=90)
+        url = f"data:image/{kind};base64,{b64encode(file.getvalue()).decode()}"
+        parts += [
+            {"type": "text", "text": f"[image {number}]"},
+            {"type": "image_url", "image_url": {"url": url}},
+        ]
+    return parts
 
 
 def _text_of(reply: Any) -> str:

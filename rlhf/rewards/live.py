@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
+from models.pixels import decoded
 from rlhf.config.reward import RewardSettings
 from rlhf.episode import Episode
 from rlhf.plugins.outages import Unavailable, host, outage_in
@@ -26,7 +27,7 @@ class LiveRewards:
         for at, plugin in self._plugins.items():
             reward = plugin.description
             columns = columns_for(reward, list(episode.prompt.columns or ()))
-            arguments = reward.question([episode], context, columns)
+            arguments = reward.question([episode], context, columns, decoded)
             arguments |= reward.taken({"environments": [environment]} | self._kwargs[at])
             request = partial(call, plugin.call, (arguments, 1))
             for _ in range(2):  # the episode is blamed only for a failure that repeats

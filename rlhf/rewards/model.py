@@ -9,6 +9,7 @@ from models.errors import UserError
 from models.families import unsupported
 from models.files.source import load_tokenizer, locate, read_config
 from models.files.vocabulary import beyond_embedding
+from rlhf.chat.images import without_tags
 from rlhf.chat.messages import Message, joined, text_of
 from rlhf.chat.plain import each_text
 from rlhf.chat.renderer import Renderer
@@ -51,7 +52,7 @@ class RewardModel:
                 texts[episode] = self._text(episode, policy_tokenizer)
             except UserError as error:
                 results[episode] = Failure(str(error))
-        for episode, (ids, _) in zip(texts, self._renderer.encode(list(texts.values())), strict=True):
+        for episode, (ids, *_) in zip(texts, self._renderer.encode(list(texts.values())), strict=True):
             if reason := beyond_embedding(ids, self._vocab_size, self._tokenizer):
                 results[episode] = Failure(f"the input {reason}")
             elif 0 < len(ids) <= self._limit:
@@ -79,6 +80,9 @@ class RewardModel:
             if not of_data:
                 return renderer.scored(episode.prompt.text, reply)
             messages = joined(of_data, reply)
+        if episode.message_images or episode.prompt.message_images:
+            renderer.template.warn_once("reward.model reads only text, and so does not see the images")
+            messages = without_tags(messages)
         if not self._tokenizer.chat_template:
             return renderer.scored("\n\n".join(message["content"] for message in messages), "")
         return renderer.scored(messages, [], episode.prompt.variables or {})

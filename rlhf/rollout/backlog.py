@@ -11,6 +11,7 @@ from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Group, episodes_of, seed_of
 from rlhf.job import Job
 from rlhf.rollout.stored import as_json, from_json, restore_group, stored_group
+from rlhf.runs.stored_images import restored_images
 from rlhf.secrets import masked
 
 
@@ -63,7 +64,8 @@ class Backlog:
             | {"groups": list(map(stored_group, _with_baselines([each])))}
             for each in self._admitted
         ]
-        return partial(as_json, {"source": self._source(), "round": self._latest_segment, "prompts": prompts})
+        state = {"source": self._source(), "round": self._latest_segment, "prompts": prompts}
+        return partial(as_json, state, {x for each in self._admitted for x in each.prompt.message_images})
 
     def restore(self, snapshot: bytes) -> None:
         state = from_json(snapshot)
@@ -76,8 +78,10 @@ class Backlog:
             console.warn("the data or the sampling has changed, so the carried prompts are sampled afresh")
             return
         stored_groups = (group for each in state["prompts"] for group in each["groups"])
+        images = restored_images(state.get("images", ()))
+        images |= {x.hash: x for each in self._admitted for x in each.prompt.message_images}
         for group, stored in zip(self.groups, stored_groups, strict=True):
-            restore_group(group, stored, self._config.rollout.segment_tokens)
+            restore_group(group, stored, self._config.rollout.segment_tokens, images)
         self._forget_failures()
 
     def _forget_failures(self) -> None:

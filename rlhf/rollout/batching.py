@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from models.images import ImageSpans, identities, spans_within
 from rlhf.agents.tree import shared_length
 from rlhf.episode import Episode, Group, Score, episodes_of
 from workers.batch import Batch
@@ -27,6 +28,8 @@ def batch_of(groups: Sequence[Group]) -> Batch:
         np.concatenate([head, x.ids]) if len(head) else x.ids for head, x in zip(heads, episodes, strict=True)
     ]
     batch = replace(Batch.of(prompts, responses, indices), episodes=tuple(episodes))
+    if any(each.images for each in episodes):
+        batch = _with_images(batch)
     for name in dict.fromkeys(name for each in episodes for name in each.columns):
         batch = _with_column(batch, name)
     if any(each.after is not None for each in episodes):
@@ -37,9 +40,23 @@ def batch_of(groups: Sequence[Group]) -> Batch:
 
 def shared_context(episodes: Sequence[Episode]) -> np.ndarray:
     """A group's prompt in the batch: what the first turns of its episodes have in common."""
-    first, *others = [each.context for each in episodes if len(each.context)] or [NO_IDS]
-    lengths = [shared_length(first, other) for other in others if other is not first]
-    return first[: min(lengths)] if lengths else first
+    if not (begun := [each for each in episodes if len(each.context)]):
+        return NO_IDS
+    first, *others = begun
+    others = [each for each in others if each.context is not first.context or each.images != first.images]
+    own, *theirs = (
+        identities(x.context, spans_within(x.images, 0, len(x.context))) for x in (first, *others)
+    )
+    return first.context[: min(shared_length(own, other) for other in theirs)] if others else first.context
+
+
+def _with_images(batch: Batch) -> Batch:
+    lengths, responses = batch.prompt_lengths.tolist(), []
+    prompts: list[ImageSpans] = [()] * len(lengths)
+    for episode, group in zip(batch.episodes, batch.group.tolist(), strict=True):
+        prompts[group] = prompts[group] or spans_within(episode.images, 0, lengths[group])
+        responses.append(spans_within(episode.images, lengths[group]))
+    return batch.with_images(prompts, responses)
 
 
 def _with_column(batch: Batch, name: str) -> Batch:

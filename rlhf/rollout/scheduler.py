@@ -48,10 +48,10 @@ def request_for(turn: Turn, sampling: Sampling, tokens: float, number: int) -> R
     most = int(min(tokens, turn.max_tokens - sampled))
     sampling = replace(sampling, samples=1, max_tokens=most, stop=turn.stop)
     if not sampled:
-        return Request(number, turn.context, turn.seed, sampling, 0, turn.known_tokens)
+        return Request(number, turn.context, turn.seed, sampling, 0, turn.known_tokens, turn.images)
     # The first seed would bring back the noise that chose the first tokens, and so bias the rest.
     prompt, seed = turn.tokens, seed_of(turn.seed, sampled)
-    return Request(number, prompt, seed, sampling, sampled, known_tokens=len(prompt) - 1)
+    return Request(number, prompt, seed, sampling, sampled, known_tokens=len(prompt) - 1, images=turn.images)
 
 
 class _Segment:
@@ -101,10 +101,16 @@ class _Segment:
         prompt, sampling = np.array(group.prompt.ids, np.int32), group.sampling
         numbers = [next(_numbers) for _ in group.episodes]
         for at, (number, episode) in enumerate(zip(numbers, group.episodes, strict=True)):
-            turn = Turn(prompt, seed=group.seed + at, max_tokens=sampling.max_tokens, stop=sampling.stop)
+            turn = Turn(
+                prompt,
+                seed=group.seed + at,
+                max_tokens=sampling.max_tokens,
+                stop=sampling.stop,
+                images=group.prompt.images,
+            )
             episode.turns, self._decoding[number] = [turn], (group, episode, turn)
         first_segment = replace(sampling, max_tokens=min(group.allowance, sampling.max_tokens))
-        yield Request(numbers[0], prompt, group.seed, first_segment)
+        yield Request(numbers[0], prompt, group.seed, first_segment, images=group.prompt.images)
 
     def _request(self, group: Group, episode: Episode, turn: Turn, extra: float = 0) -> Request | None:
         """The request for as much of a turn as the allowance has room for. Without any, the episode waits."""

@@ -2,23 +2,27 @@
 
 import json
 from base64 import b64decode, b64encode
+from collections.abc import Mapping, Set
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from models.images import Image
 from rlhf.chat.plain import each_text
 from rlhf.console import printable
 from rlhf.episode import Episode, Group, Turn
 from rlhf.grade import Grade
 from rlhf.plugins.runner import Failure
+from rlhf.runs.stored_images import IMAGE, restored_spans, stored_images
 from rlhf.secrets import redacted
 from workers.completion import Completion
 
 type Stored = dict[str, Any]
 
 _ARRAY = "ndarray"  # the one key of an array's dict
+_LAST = object()  # is written when all images have been met
 _GRADES: TypeAdapter = TypeAdapter(tuple[Grade | Failure | None, dict[int, Grade | Failure]])
 
 
@@ -34,13 +38,21 @@ def _stored_episode(episode: Episode) -> Stored:
     return fields | {"messages": messages, "turns": [dict(vars(turn)) for turn in episode.turns]}
 
 
-def as_json(state: Stored) -> bytes:
-    def plain(value: np.ndarray | Failure) -> Stored:
+def as_json(state: Stored, of_data: Set[Image] = frozenset()) -> bytes:
+    """Under `images` it has the bytes of each image but those `of_data`, which a resume reads again."""
+    images: dict[Image, None] = {}
+
+    def plain(value: Any) -> Any:
+        if value is _LAST:
+            return stored_images(each for each in images if each not in of_data)
+        if isinstance(value, Image):
+            images[value] = None
+            return {IMAGE: value.hash}
         if isinstance(value, Failure):
             return asdict(value) | {"text": printable(value.text)}  # a traceback may quote a secret
         return {_ARRAY: [value.dtype.str, value.shape, b64encode(value.tobytes()).decode()]}
 
-    return json.dumps(state, default=plain).encode()
+    return json.dumps(state | {"images": _LAST}, default=plain).encode()
 
 
 def from_json(content: bytes) -> Stored:
@@ -49,22 +61,36 @@ def from_json(content: bytes) -> Stored:
     )
 
 
-def restore_group(group: Group, stored: Stored, segment_tokens: int) -> None:
-    """Give a new group the episodes that were stored of it."""
+def restore_group(
+    group: Group, stored: Stored, segment_tokens: int, images: Mapping[str, Image] = {}
+) -> None:
+    """Give a new group the episodes that were stored of it. `images` has all that they show."""
     is_old = "rounds" in stored
     group.allowance = stored["rounds"] * segment_tokens if is_old else stored["allowance"]
     for at, each in enumerate(stored["episodes"]):
-        episode = Episode(group.prompt, **(_from_format_2(each, group, at) if is_old else _fields(each)))
+        episode = Episode(
+            group.prompt, **(_from_format_2(each, group, at) if is_old else _fields(each, images))
+        )
         episode.grade, episode.live_grades = _GRADES.validate_python((episode.grade, episode.live_grades))
         group.episodes[at] = episode
 
 
-def _fields(stored: Stored) -> Stored:
+def _fields(stored: Stored, images: Mapping[str, Image]) -> Stored:
+    def with_spans(fields: Stored) -> Stored:
+        return fields | {"images": restored_spans(fields.get("images", ()), images)}
+
     turns = [
-        Turn(**each | {"completion": Completion(*each["completion"]), "stop": tuple(each["stop"])})
+        Turn(
+            **with_spans(each) | {"completion": Completion(*each["completion"]), "stop": tuple(each["stop"])}
+        )
         for each in stored["turns"]
     ]
-    return stored | {"turns": turns, "messages": json.loads(stored["messages"])}
+    shown = tuple(images[each[IMAGE]] for each in stored.get("message_images", ()))
+    return with_spans(stored) | {
+        "turns": turns,
+        "messages": json.loads(stored["messages"]),
+        "message_images": shown,
+    }
 
 
 def _array(dtype: str, shape: Any, content: str) -> np.ndarray:

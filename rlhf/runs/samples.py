@@ -9,6 +9,7 @@ from typing import Any
 from rlhf.chat.plain import each_text
 from rlhf.console import printable
 from rlhf.runs.files import by_step, json_line
+from rlhf.runs.thumbnails import Thumbnails
 from rlhf.secrets import redacted
 from workers.batch import Batch
 
@@ -21,6 +22,7 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
     """The batch's first episodes. `raw_reward` is their reward before normalisation and any KL penalty."""
     decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     rows, stop, prompts = [], 0, batch.prompts()
+    thumbnails = Thumbnails()
     for index, episode in enumerate(batch.episodes[:count]):
         start, stop = stop, stop + int(batch.response_lengths[index])
         if episode is None or ("replayed" in batch and batch["replayed"][index]):  # not sampled in this step
@@ -39,6 +41,11 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
         }
         if "token_rewards" in batch and (earned := batch["token_rewards"][start:stop]).any():
             row["token_rewards"] = earned.tolist()
+        if images := dict.fromkeys([*(x.image for x in episode.images), *episode.message_images]):
+            row["thumbnails"] = thumbnails.entries(images)
+            row["response_image_spans"] = (
+                [[x.start, x.stop] for x in batch.response_images[index]] if batch.response_images else []
+            )
         if failure := episode.score and episode.score.failure:
             row |= {"failure": "outage" if failure.outage else "code", "error": _writable(failure.text)}
         if is_agents:

@@ -2,13 +2,14 @@
 
 import json
 from base64 import b64decode, b64encode
-from dataclasses import asdict
 from typing import Any
 
 import safetensors.torch
 
+from models.images import Image, ImageSpan, ImageSpans
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
+from rlhf.runs.stored_images import IMAGE, restored_images, stored_images
 from workers.batch import Batch
 
 _TENSORS = ("prompt_ids", "prompt_lengths", "response_ids", "response_lengths", "group")
@@ -26,16 +27,40 @@ def stored_batch(batch: Batch) -> str:
     tensors = {name: getattr(batch, name) for name in _TENSORS}
     tensors |= {f"{kind}.{name}": x for kind in _COLUMNS for name, x in getattr(batch, kind).items()}
     content = safetensors.torch.save({name: x.detach().contiguous().clone() for name, x in tensors.items()})
-    prompts = [asdict(each) for each in prompts_of(batch)]
-    return json.dumps([b64encode(content).decode(), batch.unit, prompts], default=str)
+    images: dict[Image, None] = {}
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Image):
+            return str(value)
+        images[value] = None
+        return {IMAGE: value.hash}
+
+    fields = [b64encode(content).decode(), batch.unit, list(map(vars, prompts_of(batch)))]
+    spans = [batch.prompt_images, batch.response_images] if batch.prompt_images else []
+    text = json.dumps(fields + spans, default=plain)
+    return json.dumps({"images": stored_images(images), "batch": text}) if images else text
 
 
 def restored_batch(text: str) -> Batch:
-    content, unit, rows = json.loads(text)
-    tensors, prompts = safetensors.torch.load(b64decode(content)), [Prompt(**row) for row in rows]
+    stored = json.loads(text)
+    if isinstance(stored, dict):
+        images = restored_images(stored["images"])
+        stored = json.loads(stored["batch"], object_hook=lambda x: images[x[IMAGE]] if IMAGE in x else x)
+    content, unit, rows, *spans = stored
+    tensors, prompts = safetensors.torch.load(b64decode(content)), list(map(_prompt, rows))
     fields: dict[str, Any] = {kind: {} for kind in _COLUMNS}
     for key, tensor in tensors.items():
         kind, is_column, name = key.partition(".")
         fields[kind] = fields[kind] | {name: tensor} if is_column else tensor
     episodes = tuple(Episode(prompts[group], has_ended=True) for group in fields["group"].tolist())
-    return Batch(**fields, unit=unit, episodes=episodes)
+    batch = Batch(**fields, unit=unit, episodes=episodes)
+    return batch.with_images(*(list(map(_spans, each)) for each in spans)) if spans else batch
+
+
+def _prompt(row: dict[str, Any]) -> Prompt:
+    images = {"images": _spans(row.get("images", ())), "message_images": tuple(row.get("message_images", ()))}
+    return Prompt(**row | images)
+
+
+def _spans(stored: Any) -> ImageSpans:
+    return tuple(ImageSpan(*each) for each in stored)

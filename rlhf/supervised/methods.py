@@ -63,13 +63,15 @@ class SupervisedJob(BaseJob):
         policy = open_policy(config, weights)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
-        roles = _roles(config, policy, weights)
-        say_what_stays_whole(roles, config.parallel)
-        say_what_is_unused(roles)
-        masked, unit = roles["actor"].head == "language", 1 if isinstance(config, SFTConfig) else 2
+        masked, unit = not isinstance(config, RMConfig), 1 if isinstance(config, SFTConfig) else 2
         train = load_examples(config.data, "train", policy, masked)
         val = load_examples(config.data, "val", policy, masked) if config.data.val else None
         policy = replace(policy, turn_end_ids=frozenset(train.turn_end_ids))
+        if not (train.with_images or (val and val.with_images)):
+            policy = policy.without_images()
+        roles = _roles(config, policy, weights)
+        say_what_stays_whole(roles, config.parallel)
+        say_what_is_unused(roles)
         together: Callable[[Iterable[int]], int] = max if unit == 1 else sum
         longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in chain(train, val or ()))
         spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)

@@ -4,6 +4,7 @@ from models.errors import UserError
 from rlhf.chat.messages import Content, Messages
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings, SupervisedDataSettings
 from rlhf.data.columns import Row, find, is_blank, require
+from rlhf.data.images import RowImages
 from rlhf.data.messages import content_of
 from rlhf.data.rendering import prompt_content, with_system_turn
 from workers.prefixes import common_length
@@ -20,7 +21,7 @@ def expected_columns(settings: SupervisedDataSettings) -> tuple[str, ...]:
     return (settings.completion_key,) if settings.completion_key else (_TEXT, *_COMPLETIONS)
 
 
-def split_row(row: Row, settings: SupervisedDataSettings) -> tuple[Content, list[Content]]:
+def split_row(row: Row, settings: SupervisedDataSettings, images: RowImages) -> tuple[Content, list[Content]]:
     """The prompt, as `rlhf train` would read it, and one or two responses.
 
     The prompt is empty for a row that is only text, all of which is trained.
@@ -29,7 +30,7 @@ def split_row(row: Row, settings: SupervisedDataSettings) -> tuple[Content, list
         require(row, settings.prompt_key, "data.prompt_key")
     has_prompt = not is_blank(find(row, settings.prompt_key, None))
     columns = _response_columns(row, settings, has_prompt)
-    responses = [_response(row, column, key) for key, column in columns.items()]
+    responses = [_response(row, column, key, images) for key, column in columns.items()]
     texts = [each for each in responses if isinstance(each, str)]
     conversations = [each for each in responses if not isinstance(each, str)]
     if texts and conversations:
@@ -38,18 +39,18 @@ def split_row(row: Row, settings: SupervisedDataSettings) -> tuple[Content, list
     shared: Content = ""  # the start of the responses, where that is the prompt
     if conversations:
         if not has_prompt or _repeats(
-            conversations[0], content_of(row, settings.prompt_key, "data.prompt_key")
+            conversations[0], content_of(row, settings.prompt_key, "data.prompt_key", images)
         ):
             shared = _shared_turns(conversations)
     elif not (has_prompt or settings.prompt_template or settings.as_chat or settings.system_prompt):
         if list(columns.values()) == [_TEXT]:
-            return "", responses
+            return images.placed("", responses)
         if len(texts) == 2:
             shared = texts[0][: common_length(texts)].rstrip()  # a space goes with the next word
-    prompt = prompt_content(row, settings, shared or None)
+    prompt = prompt_content(row, settings, images, shared or None)
     if isinstance(prompt, str) and conversations:
         prompt = with_system_turn([{"role": "user", "content": prompt}], row, settings)
-    return prompt, [each[len(shared) :] for each in responses]
+    return images.placed(prompt, [each[len(shared) :] for each in responses])
 
 
 def _response_columns(row: Row, settings: SupervisedDataSettings, has_prompt: bool) -> dict[str, str]:
@@ -63,8 +64,8 @@ def _response_columns(row: Row, settings: SupervisedDataSettings, has_prompt: bo
     return {"data.completion_key": settings.completion_key or present}
 
 
-def _response(row: Row, column: str, key: str) -> Content:
-    content = content_of(row, column, key)
+def _response(row: Row, column: str, key: str, images: RowImages) -> Content:
+    content = content_of(row, column, key, images)
     if not isinstance(content, str) and all(message["role"] != "assistant" for message in content):
         raise UserError(f"the column {column!r} has no message with the role 'assistant'")
     return content

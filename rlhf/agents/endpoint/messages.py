@@ -2,14 +2,14 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
 from rlhf.agents.endpoint.request import Arguments, Json, Request, function_schema, outcome
 from rlhf.agents.history import Call
-from rlhf.chat.messages import Message, Messages
+from rlhf.chat.messages import Message, Messages, Output
 
 # Claude Code's first system block. It is meant for the server, and changes with every request.
 _BILLING_HEADER = "x-anthropic-billing-header:"
@@ -23,15 +23,21 @@ class _Text(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["image"]
+    source: Json
+
+
 class _Block(BaseModel):
-    type: Literal["text", "thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "thinking", "tool_use", "tool_result"]
+    source: Json | None = None
     text: str = ""
     thinking: str = ""
     id: str | None = None
     name: str | None = None
     input: Json = {}
     tool_use_id: str | None = None
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
 
 
 class _Message(BaseModel):
@@ -82,7 +88,7 @@ class MessagesRequest(Request):
     def arguments(self, stored: Json) -> Arguments:
         system = self.system
         if isinstance(system, list):
-            system = _text([block for block in system if not block.text.startswith(_BILLING_HEADER)])
+            system = "".join(block.text for block in system if not block.text.startswith(_BILLING_HEADER))
         messages = [{"role": "system", "content": system}] if system else []
         for message in self.messages:
             messages += _messages_of(message)
@@ -147,13 +153,13 @@ def _messages_of(given: _Message) -> Messages:
         return [{"role": given.role, "content": given.content}]
     results, calls, texts, thoughts = [], [], [], []
     for block in given.content:
-        if block.type == "text":
-            texts.append(block.text)
+        if block.type in ("text", "image"):
+            texts.append(block)
         elif given.role != ("user" if block.type == "tool_result" else "assistant"):
             raise ValueError(f"messages: the role {given.role!r} cannot have a {block.type} block")
         elif block.type == "tool_result":
             results.append(
-                {"role": "tool", "tool_call_id": block.tool_use_id, "content": _text(block.content)}
+                {"role": "tool", "tool_call_id": block.tool_use_id, "content": _content(block.content)}
             )
         elif block.type == "tool_use":
             calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
@@ -161,12 +167,15 @@ def _messages_of(given: _Message) -> Messages:
             thoughts.append(block.thinking)
     if results and not texts:
         return results
-    message = {"role": given.role, "content": "".join(texts), "tool_calls": calls}
+    message = {"role": given.role, "content": _content(texts), "tool_calls": calls}
     return [*results, message | {"reasoning_content": "".join(thoughts) or None}]
 
 
-def _text(content: str | list[_Text] | None) -> str:
-    return content if isinstance(content, str) else "".join(block.text for block in content or ())
+def _content(blocks: str | Sequence[_Text | _Image | _Block] | None) -> Output:
+    """Text, or content parts."""
+    if isinstance(blocks, str) or not blocks:
+        return blocks or ""
+    return [each.model_dump(include={"type", "text" if each.type == "text" else "source"}) for each in blocks]
 
 
 def _blocks_of(reply: Message) -> Iterator[Json]:

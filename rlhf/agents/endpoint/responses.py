@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from rlhf.agents.endpoint.request import Arguments, Json, Request, function_schema, outcome
 from rlhf.agents.history import Call
-from rlhf.chat.messages import Message, Messages
+from rlhf.chat.messages import Message, Messages, Output, text_of
 from workers.prefixes import common_length
 
 # Some clients send back only a reasoning item's `encrypted_content`. Ours is the text, after this.
@@ -31,6 +31,11 @@ class _Text(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["input_image"]
+    image_url: str  # no file is stored here, so none has a `file_id`
+
+
 class _Item(BaseModel):
     type: Literal[
         "message",
@@ -43,7 +48,7 @@ class _Item(BaseModel):
     ] = "message"
     id: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[_Text] | None = None
+    content: str | list[_Text | _Image] | None = None
     summary: list[_Text] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
@@ -51,7 +56,7 @@ class _Item(BaseModel):
     namespace: str | None = None
     arguments: str | None = None
     input: str | None = None
-    output: str | list[_Text] | None = None
+    output: str | list[_Text | _Image] | None = None
 
 
 class _Tool(BaseModel):
@@ -241,17 +246,17 @@ def _messages_of(items: list[_Item]) -> Messages:
             function = {"name": item.name and _full_name(item.namespace, item.name), "arguments": arguments}
             reply_without().setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         elif item.type != "message":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
         elif item.role == "assistant":
-            reply_without("content", "tool_calls")["content"] = _text(item.content)
+            reply_without("content", "tool_calls")["content"] = _content(item.content)
         else:
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": _content(item.content)})
     return messages
 
 
 def _reasoning(item: _Item) -> str:
     if item.content or not item.encrypted_content:
-        return _text(item.content or item.summary)
+        return text_of(_content(item.content or item.summary))
     if not item.encrypted_content.startswith(_UNENCRYPTED):
         raise ValueError(
             "input: a reasoning item's encrypted_content is another server's, and cannot be read"
@@ -259,8 +264,11 @@ def _reasoning(item: _Item) -> str:
     return item.encrypted_content.removeprefix(_UNENCRYPTED)
 
 
-def _text(content: str | list[_Text] | None) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content or ())
+def _content(content: str | Sequence[_Text | _Image] | None) -> Output:
+    """Text, or content parts."""
+    return (
+        content or "" if isinstance(content, str) or not content else [each.model_dump() for each in content]
+    )
 
 
 def _full_name(namespace: str | None, name: str) -> str:

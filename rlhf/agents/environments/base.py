@@ -7,6 +7,7 @@ from typing import Any
 from rlhf.agents.episodes import StateLost
 from rlhf.agents.timeouts import Timeout, awaited
 from rlhf.agents.tools.base import Tool
+from rlhf.chat.messages import Output
 from rlhf.plugins.outages import outage_in
 
 
@@ -16,13 +17,13 @@ class Environment:
 
     instance: Any  # the user's object
     timeout: Timeout
-    opening: str = ""  # is appended to the prompt's last message
+    opening: Output = ""  # is appended to the prompt's last message
     separator: str = ""  # comes between the two
     tools: list[Tool] = field(default_factory=list)
     done: bool = False
     rewards: list[float] = field(default_factory=list)
 
-    async def step(self, reply: str) -> str | None:
+    async def step(self, reply: str) -> Output | None:
         """The answer to a reply that calls no tool. None ends the episode."""
         return None
 

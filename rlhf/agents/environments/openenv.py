@@ -12,7 +12,10 @@ from pydantic import BaseModel, ValidationError
 
 from rlhf.agents.environments.base import Environment, InvalidAction
 from rlhf.agents.tools.base import Tool, ToolContext
-from rlhf.agents.tools.mcp import schema_of_mcp_tool, text_of_mcp_result
+from rlhf.agents.tools.functions import parts_with_images
+from rlhf.agents.tools.mcp import output_of_mcp_result, schema_of_mcp_tool
+from rlhf.chat.images import is_encoded_image
+from rlhf.chat.messages import Output
 
 BOOKKEEPING = {"done", "reward", "metadata"}  # fields of OpenEnv's observations and actions
 
@@ -28,7 +31,7 @@ class OpenEnvEnvironment(Environment):
         else:
             self.separator, self.rewards = "\n\n", [0.0]
 
-    async def step(self, reply: str) -> str | None:
+    async def step(self, reply: str) -> Output | None:
         if hasattr(self.instance, "list_tools"):
             return None
         try:
@@ -39,17 +42,33 @@ class OpenEnvEnvironment(Environment):
         self.rewards.append(float(reward or 0))
         return text
 
-    async def _call_tool(self, name: str, arguments: dict[str, Any], _: ToolContext) -> str:
-        return text_of_mcp_result(await self.call(partial(self.instance.call_tool, name, **arguments)))
+    async def _call_tool(self, name: str, arguments: dict[str, Any], _: ToolContext) -> Output:
+        return output_of_mcp_result(await self.call(partial(self.instance.call_tool, name, **arguments)))
 
 
-def read_step(result: Any) -> tuple[str, float | None, bool]:
-    """The text, reward and end in an `Observation`, a `StepResult` or a tuple as Gymnasium's."""
+def read_step(result: Any) -> tuple[Output, float | None, bool]:
+    """The observation, reward and end in an `Observation`, a `StepResult` or a tuple as Gymnasium's."""
     if isinstance(result, tuple):
         observation, reward, *flags = result if len(result) > 2 else (result[0], None)
-        return _text_of(observation), reward, any(flag for flag in flags if not isinstance(flag, Mapping))
+        return _output_of(observation), reward, any(flag for flag in flags if not isinstance(flag, Mapping))
     fields = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
-    return _text_of(fields.get("observation", result)), fields.get("reward"), bool(fields.get("done"))
+    return _output_of(fields.get("observation", result)), fields.get("reward"), bool(fields.get("done"))
+
+
+def _output_of(observation: Any) -> Output:
+    """Its images, which are the observation itself or some of its fields, and then the text of the rest."""
+    if parts := _images_in(observation):
+        return parts
+    fields = observation if isinstance(observation, Mapping) else getattr(observation, "__dict__", {})
+    images = {name: x for name in fields if name not in BOOKKEEPING and (x := _images_in(fields[name]))}
+    if not images:
+        return _text_of(observation)
+    text = _text_of({name: value for name, value in fields.items() if name not in images})
+    return [*(part for own in images.values() for part in own), {"type": "text", "text": text}]
+
+
+def _images_in(value: Any) -> list[Any]:
+    return [{"type": "image", "image": value}] if is_encoded_image(value) else parts_with_images(value)
 
 
 def _text_of(observation: Any) -> str:

@@ -23,6 +23,8 @@ from rlhf.agents.environments.openenv import BOOKKEEPING, read_step
 from rlhf.agents.episodes import Setup, StateLost
 from rlhf.agents.timeouts import Timeout
 from rlhf.agents.tools.base import Tool, ToolContext
+from rlhf.chat.images import has_image
+from rlhf.chat.messages import Output
 from rlhf.data.columns import Row
 from rlhf.plugins.outages import FIRST_PAUSE_S, Unavailable
 from rlhf.rewards.remote import LOOPBACK, MAX_REPLY_BYTES
@@ -193,7 +195,7 @@ class _ServedEnvironment(Environment):
                 schema = {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
                 self.tools.append(Tool(schema, partial(self._call_tool, tool["name"])))
 
-    async def step(self, reply: str) -> str | None:
+    async def step(self, reply: str) -> Output | None:
         if self._has_tools:
             return None
         try:
@@ -207,7 +209,7 @@ class _ServedEnvironment(Environment):
     def _has_tools(self) -> bool:
         return {"type", "tool_name", "arguments"} <= self.action["properties"].keys()
 
-    async def _call_tool(self, name: str, arguments: dict[str, Any], _: ToolContext) -> str:
+    async def _call_tool(self, name: str, arguments: dict[str, Any], _: ToolContext) -> Output:
         step = await self._ask("step", {"type": "call_tool", "tool_name": name, "arguments": arguments})
         self._observed(step)
         if error := step["observation"].get("error"):
@@ -215,9 +217,11 @@ class _ServedEnvironment(Environment):
         result = step["observation"]["result"]
         if not (isinstance(result, dict) and "content" in result):
             return str(result)
+        if has_image(blocks := result["content"]):
+            return [x if x["type"] == "image" else {"text": x.get("text", f"[{x['type']}]")} for x in blocks]
         return "\n".join(block.get("text", f"[{block['type']}]") for block in result["content"])
 
-    def _observed(self, step: dict[str, Any]) -> str:
+    def _observed(self, step: dict[str, Any]) -> Output:
         text, reward, self.done = read_step(step)
         self.rewards.append(float(reward or 0))
         return text

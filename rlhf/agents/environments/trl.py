@@ -10,16 +10,17 @@ from rlhf.agents.environments.base import noticing_outages
 from rlhf.agents.timeouts import awaited
 from rlhf.agents.tools.base import Tool
 from rlhf.agents.tools.functions import function_tool, schema_of
+from rlhf.chat.images import has_image
 
 
 def has_trls_form(instance: Any, first: Any) -> bool:
-    """Whether `reset` has returned text or nothing, and any `step` has the schema of a tool."""
+    """Whether `reset` has returned text, images or nothing, and any `step` has the schema of a tool."""
     try:
         if hasattr(instance, "step"):
             schema_of(instance.step)
     except UserError:
         return False
-    return isinstance(first, str | None)
+    return isinstance(first, str | None) or (isinstance(first, list) and has_image(first))
 
 
 def tools_of(instance: Any) -> list[Tool]:

@@ -1,13 +1,14 @@
 """What a tool is to the built-in loop, and what it has of the episode that calls it."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from models.errors import UserError
+from models.images import Image
 from rlhf.agents.timeouts import Timeout
-from rlhf.chat.messages import Messages
+from rlhf.chat.messages import Messages, Output
 from rlhf.data.columns import Row
 
 
@@ -17,6 +18,7 @@ class ToolContext:
     messages: Messages  # the conversation so far
     timeout: Timeout  # which each tool applies to its own work
     cleanup: AsyncExitStack  # is left when the episode ends
+    images: Mapping[str, Image] = field(default_factory=dict)  # that stand in the messages as tags
     tool_rewards: list[float] = field(default_factory=list)  # reward functions get these
     _held: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -29,10 +31,10 @@ class ToolContext:
 
 @dataclass(frozen=True)
 class Tool:
-    """The model reads the text that `call` returns, or its error, unless that is an outage or a UserError."""
+    """The model reads what `call` returns, or its error, unless that is an outage or a UserError."""
 
     schema: dict[str, Any]  # OpenAI's
-    call: Callable[[dict[str, Any], ToolContext], Awaitable[str]]  # given the arguments
+    call: Callable[[dict[str, Any], ToolContext], Awaitable[Output]]  # given the arguments
     host: str | None = None  # the server that it shares with other tools, whose outage pauses them all
 
     @property

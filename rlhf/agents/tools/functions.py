@@ -5,17 +5,26 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf.agents.tools.base import Tool, ToolContext
-from rlhf.chat.messages import text_of
+from rlhf.chat.images import has_image, is_image
+from rlhf.chat.messages import Output, text_of
 from rlhf.chat.without_torch import json_schema
 
 
 def function_tool(function: Callable[..., Any]) -> Tool:
-    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+    async def call(arguments: dict[str, Any], context: ToolContext) -> Output:
         value = await context.timeout.call(function, **arguments)
+        if parts := parts_with_images(value):
+            return parts
         is_parts = isinstance(value, list) and value and all(map(_is_text_part, value))
         return text_of(value) if is_parts else str(value)
 
     return Tool(schema_of(function), call)
+
+
+def parts_with_images(value: Any) -> list[Any]:
+    """The content parts in an image, or in a list of images and texts. Any other value has none."""
+    parts = [value] if is_image(value) else value if has_image(value) else []
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:

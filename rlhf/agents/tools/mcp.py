@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any
 
 from models.errors import UserError
+from models.pixels import FORMATS
 from rlhf.agents.episodes import Setup, StateLost
 from rlhf.agents.timeouts import Timeout
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.agents.tools.mcp_config import ServerConfig, servers_in
 from rlhf.agents.tools.mcp_session import Session, TransportFailure
+from rlhf.chat.images import UNSHOWN
+from rlhf.chat.messages import Output
 
 _FORGOTTEN = (400, 404)  # what servers answer for a session that they do not know
 _TURNED_AWAY = (401, 403, 429, 503)  # so the call has not been made
@@ -77,10 +80,10 @@ class McpServer:
             return await _call_alone(alone, name, arguments, timeout)
 
 
-async def _call_tool(server: McpServer, name: str, arguments: dict[str, Any], context: ToolContext) -> str:
+async def _call_tool(server: McpServer, name: str, arguments: dict[str, Any], context: ToolContext) -> Output:
     if server.for_each_episode:
         server = await context.hold(server, lambda: aclosing(McpServer(server.config, for_each_episode=True)))
-    return text_of_mcp_result(await server.call(name, arguments, context.timeout))
+    return output_of_mcp_result(await server.call(name, arguments, context.timeout))
 
 
 async def _call_alone(session: Session, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
@@ -97,21 +100,29 @@ def schema_of_mcp_tool(tool: Any) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def text_of_mcp_result(result: Any) -> str:
+def output_of_mcp_result(result: Any) -> Output:
     """Raises the text if the tool has reported an error."""
     if not hasattr(result, "content"):  # OpenEnv's client has unwrapped it
         return str(result)
-    texts = list(filter(None, map(_text_of_block, result.content)))
+    said = list(filter(None, map(_read_block, result.content)))
     has_text = any(getattr(block, "text", None) for block in result.content)  # which repeats the JSON
     if not has_text and (structured := getattr(result, "structured_content", None)) is not None:
-        texts.append(json.dumps(structured, ensure_ascii=False))
+        said.append(json.dumps(structured, ensure_ascii=False))
+    text = "\n".join(each if isinstance(each, str) else UNSHOWN for each in said)
     if result.is_error:
-        raise RuntimeError("\n".join(texts))
-    return "\n".join(texts)
+        raise RuntimeError(text)
+    if all(isinstance(each, str) for each in said):
+        return text
+    lines = [each for own in said for each in ("\n", own)][1:]
+    return [{"type": "text", "text": each} if isinstance(each, str) else each for each in lines]
 
 
-def _text_of_block(block: Any) -> str:
+def _read_block(block: Any) -> str | dict[str, Any]:
+    """Its text, or a content part for its image."""
     part = block.resource if block.type == "resource" else block
+    is_picture = str(getattr(part, "mime_type", "")).removeprefix("image/").upper() in {*FORMATS, "JPG"}
+    if block.type == "image" or (is_picture and hasattr(part, "blob")):
+        return {"type": "image", "data": block.data if block.type == "image" else part.blob}
     if hasattr(part, "text"):
         return part.text
     return f"[{block.type}: {part.uri}]" if hasattr(part, "uri") else f"[{block.type}]"

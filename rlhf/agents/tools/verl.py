@@ -13,8 +13,11 @@ from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict
 
 from models.errors import UserError
+from models.images import Image
 from rlhf.agents.tools.base import Tool, ToolContext
-from rlhf.agents.tools.functions import schema_of
+from rlhf.agents.tools.functions import parts_with_images, schema_of
+from rlhf.chat.images import images_in
+from rlhf.chat.messages import Output
 from rlhf.data.columns import Row, find
 from rlhf.plugins.loading import load
 from rlhf.secrets import learn
@@ -26,6 +29,7 @@ class _Open(BaseModel):
 
 class ToolResponse(_Open):
     text: str | None = None
+    image: list[Any] | None = None
 
 
 class FunctionSchema(_Open):
@@ -57,7 +61,7 @@ def function_tool(name: Any = None, *, schema: Any = None) -> Callable[..., Any]
     """verl's decorator, with or without arguments. The function gets its tool as `verl_tool`."""
 
     def decorate(function: Any, name: str | None = name) -> Any:
-        async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+        async def call(arguments: dict[str, Any], context: ToolContext) -> Output:
             return _read(await context.timeout.call(function, **arguments), context)
 
         function.verl_tool = tool = Tool(_plain(schema) if schema else schema_of(function), call)
@@ -100,8 +104,11 @@ def _class_tool(entry: dict[str, Any]) -> Tool:
     except Exception as error:
         raise UserError(f"cannot make a {class_name} with a schema: {error!r}") from None
 
-    async def call(arguments: dict[str, Any], context: ToolContext) -> str:
+    async def call(arguments: dict[str, Any], context: ToolContext) -> Output:
         agent_data = await context.hold("agent_data", lambda: nullcontext(_agent_data(context)))
+        agent_data.image_data += map(
+            Image.open, images_in(context.messages, context.images)[len(agent_data.image_data) :]
+        )
         options = find(agent_data.tools_kwargs, f"{schema['function']['name']}.create_kwargs", None)
         instance, _ = await tool.create(create_kwargs=options or {})
         try:
@@ -128,20 +135,24 @@ def _agent_data(context: ToolContext) -> SimpleNamespace:
         messages=context.messages,
         tools_kwargs=find(context.row, "extra_info.tools_kwargs", None) or {},
         tool_rewards=context.tool_rewards,
+        image_data=[],
         extra_fields={},
         metrics={},
         request_id=uuid.uuid4().hex,
     )
 
 
-def _read(value: Any, context: ToolContext) -> str:
-    """The text in what a tool has returned. Its reward, if it gives one, is noted in the context."""
+def _read(value: Any, context: ToolContext) -> Output:
+    """The images and the text in what a tool has returned. Any reward is noted in the context."""
     response, reward = (*value, None)[:2] if isinstance(value, tuple) else (value, None)
-    response = (getattr(response, "text", None) or "") if hasattr(response, "text") else response
-    text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
     if reward is not None:
         context.tool_rewards.append(float(reward))
-    return text
+    if parts := parts_with_images(response):
+        return parts
+    images = [{"type": "image", "image": x} for x in getattr(response, "image", None) or () if x is not None]
+    response = (getattr(response, "text", None) or "") if hasattr(response, "text") else response
+    text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
+    return [*images, {"type": "text", "text": text}] if images else text
 
 
 def _plain(schema: Any) -> dict[str, Any]:

@@ -38,11 +38,22 @@ function addConversation(card, { opening, turns }) {
   if (turns.length) addMessages(add(card, "div", "", "turns"), turns);
 }
 
-function addCard(parent, sample, scale) {
+function addImages(card, images, jpegs) {
+  const row = add(card, "div", "", "images");
+  for (const { hash, width, height } of images) {
+    const figure = add(row, "figure");
+    const name = `image ${String(hash).slice(0, 8)}`;
+    if (Object.hasOwn(jpegs, hash)) Object.assign(add(figure, "img"), { src: `data:image/jpeg;base64,${jpegs[hash]}`, alt: name });
+    add(figure, "div", `${name}, ${width} × ${height}`, "note");
+  }
+}
+
+function addCard(parent, sample, scale, jpegs) {
   const card = add(parent, "div", "", "sample");
   add(card, "b", sample.reward === null ? "no reward" : `reward ${short(sample.reward)}`);
   add(card, "span", sample.truncated ? " truncated" : "", "note");
   if (sample.error) add(card, "div", sample.error, "error");
+  if (sample.images) addImages(card, sample.images, jpegs);
   if (sample.turns) {
     addConversation(card, sample);
     if (sample.tokens.length) add(card, "div", "Its tokens, with the trained ones underlined:", "note");
@@ -61,7 +72,7 @@ function addCard(parent, sample, scale) {
   }
 }
 
-function showSamples({ best, worst, failed, logged }) {
+function showSamples({ best, worst, failed, logged, jpegs = {} }) {
   const shown = [...best, ...worst, ...failed.flatMap((each) => each.samples)];
   const advantages = shown.flatMap((sample) => sample.tokens.map(([, advantage]) => advantage));
   const scale = advantages.filter(Number.isFinite).reduce((most, each) => Math.max(most, Math.abs(each)), 0);
@@ -73,15 +84,15 @@ function showSamples({ best, worst, failed, logged }) {
   ].join(" ");
   for (const id of ["best", "worst", "failed"]) byId(id).replaceChildren();
   byId("ranked").style.display = best.length ? "" : "none";
-  for (const sample of best) addCard(byId("best"), sample, scale);
-  for (const sample of worst) addCard(byId("worst"), sample, scale);
+  for (const sample of best) addCard(byId("best"), sample, scale, jpegs);
+  for (const sample of worst) addCard(byId("worst"), sample, scale, jpegs);
   for (const { kind, count, samples } of failed) {
     const [title, meaning] = Object.hasOwn(FAILURES, kind) ? FAILURES[kind] : [kind, ""];
     const column = add(byId("failed"), "div");
     column.dataset.kind = kind;
     add(column, "h3", `${title}: ${counted(count, "sample")}`);
     add(column, "div", meaning, "note");
-    for (const sample of samples) addCard(column, sample, scale);
+    for (const sample of samples) addCard(column, sample, scale, jpegs);
   }
 }
 

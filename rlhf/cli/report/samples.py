@@ -1,6 +1,7 @@
 """The best, the worst and the failed logged samples of some steps, cut into tokens."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from rlhf.runs.files import by_step, read_lines
 MAX_STEPS, FAILING_STEPS = 20, 5
 EACH_END = 3  # of a step's ranking, and of each kind of failure
 MAX_TOKENS, MAX_CHARACTERS, MAX_MESSAGES = 4096, 4000, 128  # beyond these, the middle is left out
+MAX_IMAGES = 12  # of one sample
+_TAG = re.compile(r"<image:([0-9a-f]{8})[0-9a-f]{56}>")
 
 type Token = tuple[str, float | str | None]  # its text, and its advantage if it is trained on
 
@@ -43,6 +46,7 @@ def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[
     for step in sorted({*spaced, *failing}):
         if not (rows := read_lines(files[step])):
             continue
+        jpegs = {x["hash"]: x["jpeg"] for row in rows for x in row.get("thumbnails", ()) if "jpeg" in x}
         by_failure: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
         for row in rows:
             by_failure[row.get("failure") or ("unscored" if finite(row["reward"]) is None else None)].append(
@@ -50,7 +54,7 @@ def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[
             )
         ranked = sorted(by_failure.pop(None, []), key=lambda row: -row["reward"])
         count = min(EACH_END, (len(ranked) + 1) // 2)
-        yield {
+        shown = {
             "step": step,
             "logged": len(rows),
             "best": [_shown(row, tokenizer) for row in ranked[:count]],
@@ -64,6 +68,20 @@ def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[
                 for kind, own in by_failure.items()
             ],
         }
+        cards = [
+            *ranked[:count],
+            *ranked[count:][::-1][:count],
+            *(x for own in by_failure.values() for x in own[:EACH_END]),
+        ]
+        used = {each["hash"] for row in cards for each in _images(row)}
+        yield shown | ({"jpegs": {each: jpegs[each] for each in jpegs if each in used}} if used else {})
+
+
+def _images(row: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {name: x[name] for name in ("hash", "width", "height")}
+        for x in row.get("thumbnails", ())[:MAX_IMAGES]
+    ]
 
 
 def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -80,19 +98,24 @@ def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     if is_agents:
         start = row.get("prompt_messages", 0)
         shown |= {"opening": _lines(row["messages"][:start]), "turns": _lines(row["messages"][start:])}
+    shown |= {"images": images} if (images := _images(row)) else {}
     return shown | {"reward": finite(row["reward"]), "truncated": row["truncated"]}
 
 
 def _tokens(row: dict[str, Any], tokenizer: Tokenizer) -> list[Token]:
     ids, tokens = row["response_ids"], list[Token]()
     advantages, mask = row.get("advantages", [0] * len(ids)), row.get("mask", [1] * len(ids))
+    spans = dict(row.get("response_image_spans", ()))
+    inner = {at for start, stop in spans.items() for at in range(start + 1, stop)}
     for at, (text, advantage, trained) in enumerate(
         zip(pieces(tokenizer, ids), advantages, mask, strict=True)
     ):
         if "after" in row and row["after"][at] != len(row["prompt_ids"]) + at - 1:
             tokens.append((f"\n[a branch after token {row['after'][at] + 1}]\n", None))
         rounded = "not finite" if finite(advantage) is None else float(f"{advantage:.3g}")
-        tokens.append((text, rounded if trained else None))
+        if at not in inner:
+            text = f"[an image of {spans[at] - at:,} tokens]" if at in spans else text
+            tokens.append((text, rounded if trained else None))
     if (surplus := len(tokens) - MAX_TOKENS) > 0:
         tokens[MAX_TOKENS // 2 : -MAX_TOKENS // 2] = [(f"\n[{surplus:,} tokens left out]\n", None)]
     return tokens
@@ -110,7 +133,7 @@ def _text_of(message: dict[str, Any]) -> str:
     calls = [each.get("function", each) for each in message.get("tool_calls") or ()]
     parts = filter(None, [message.get("reasoning_content"), message.get("content"), *calls])
     texts = (each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in parts)
-    return _shortened("\n".join(texts))
+    return _shortened(_TAG.sub(r"[image \1]", "\n".join(texts)))
 
 
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from rlhf.grade import BadReturn, Grade, numbers_in, plain
 from rlhf.plugins.runner import Failure
+from rlhf.rewards.conventions.pictures import Picture
 
 if TYPE_CHECKING:  # a function's process imports nothing beyond the standard library
     from rlhf.episode import Episode
@@ -56,13 +57,25 @@ class Reward(ABC):
         """Those of the arguments that the function accepts."""
         return {name: each for name, each in arguments.items() if self.takes_any or name in self.parameters}
 
-    def question(self, episodes: Sequence[Episode], context: Context, columns: Sequence[str]) -> Arguments:
-        """All that the function takes of what its convention offers, and of these columns of the data."""
+    def question(
+        self,
+        episodes: Sequence[Episode],
+        context: Context,
+        columns: Sequence[str],
+        picture: Callable[[bytes], Any] = Picture,
+    ) -> Arguments:
+        """All that the function takes of what its convention offers, and of these columns of the data.
+
+        Any function with a parameter `images` gets those of the whole episode, unless a column has that name.
+        """
         own = [
-            {x: context.column(each, x) for x in columns} | self.arguments(each, context) for each in episodes
+            ({"images": context.images(each)} if "images" in self.parameters else {})
+            | {x: context.column(each, x) for x in columns}
+            | self.arguments(each, context)
+            for each in episodes
         ]
         offered = {name: [each[name] for each in own] for name in own[0]} if self.batched else own[0]
-        return self.taken(offered | self.shared_arguments(context))
+        return context.with_pictures(self.taken(offered | self.shared_arguments(context)), episodes, picture)
 
     @abstractmethod
     def arguments(self, episode: Episode, context: Context) -> Arguments:

@@ -26,11 +26,14 @@ class Trl(Reward):
 
     def arguments(self, episode: Episode, context: Context) -> Arguments:
         prompt: Any = episode.prompt.messages or episode.prompt.text
-        completion = (
+        completion: Any = (
             [{"role": "assistant", "content": episode.text}] if episode.prompt.messages else episode.text
         )
         if (messages := episode.messages) is not None:
             prompt, completion = messages[: episode.prompt_messages], messages[episode.prompt_messages :]
+            completion = [own for each in completion for own in context.with_parts([each], episode)]
+        if not isinstance(prompt, str):
+            prompt = context.with_parts(prompt, episode)
         return {"prompts": prompt, "completions": completion, "completion_ids": episode.response_ids.tolist()}
 
     def shared_arguments(self, context: Context) -> Arguments:

@@ -58,6 +58,8 @@ class BuiltIn(Verl):
             answer, before = episode.last_reply, episode.messages[: max(replies, default=None)]
         elif self.name in ("math", "code") and episode.prompt.text.rstrip().endswith("<think>"):
             answer = f"<think>{answer}"  # the template wrote it. If it is never closed, all is reasoning
+        if not isinstance(before, str):
+            before = [own for each in before for own in context.with_parts([each], episode)]
         return super().arguments(episode, context) | {"solution_str": answer, "prompt": before}
 
 

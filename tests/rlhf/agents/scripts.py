@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from rlhf.agents.chat import Chat
 from rlhf.agents.endpoint.server import Endpoint
 from rlhf.agents.episodes import Setup, Task
+from rlhf.chat.images import ImageRules
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.agent import AgentSettings
@@ -22,6 +23,7 @@ from workers.completion import Completion
 END = "<|end|>"
 SPECIAL = ["<|start|>", END, "<|user|>", "<|assistant|>", "<|observation|>"]
 PLAIN = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # control tokens that are not special
+NO_IMAGES = ImageRules()
 SERVER = Endpoint(lambda chat: asyncio.sleep(0))
 
 # As Qwen3's: a line break follows each turn, and reasoning before the last user's turn is dropped.
@@ -64,13 +66,24 @@ def call_of(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, server=SERVER, **settings):
+def scripted_chat(
+    tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, server=SERVER, images=NO_IMAGES, **settings
+):
     """Its model gives these replies, each a text or ids, in turn. `chat.asks` has what it was asked."""
     replies, asks = iter(replies), []
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     agent = AgentSettings(fn="f.py:f", **settings)
     setup = Setup(
-        agent, RewardSettings(), BareTokenizer(tokenizer), {}, datetime.now(), stop_ids, (), 4000, tokens
+        agent,
+        RewardSettings(),
+        BareTokenizer(tokenizer),
+        {},
+        datetime.now(),
+        stop_ids,
+        (),
+        4000,
+        tokens,
+        images=images,
     )
 
     def sample(ask, tools):
@@ -83,8 +96,8 @@ def scripted_chat(tokenizer, replies, stops=(END,), tokens=1000, delay_s=0, serv
         asyncio.get_running_loop().call_later(delay_s, future.set_result, response)
         return future
 
-    renderer = Renderer(setup.tokenizer, format=agent.format, stop_ids=stop_ids)
-    prompt = SimpleNamespace(messages=[], variables={})
+    renderer = Renderer(setup.tokenizer, format=agent.format, stop_ids=stop_ids, processor=images.processor)
+    prompt = SimpleNamespace(messages=[], variables={}, message_images=())
     chat = Chat(renderer, setup, Task(0, prompt, 0, 0), sample, server)
     chat.asks = asks
     return chat

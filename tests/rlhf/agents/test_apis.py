@@ -141,7 +141,7 @@ def test_a_request_as_claude_code_sends_it():
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 REFUSED = [
-    ("responses", "input", [user([{"type": "input_image", "image_url": "data:,"}])]),
+    ("responses", "input", [user([{"type": "input_image", "file_id": "file-1"}])]),
     ("responses", "input", [{"type": "reasoning", "encrypted_content": "gAAA"}, *ASKED]),
     ("responses", "input", [{"type": "item_reference", "id": "other"}]),
     ("responses", "previous_response_id", "resp_other"),

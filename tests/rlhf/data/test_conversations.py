@@ -152,7 +152,7 @@ def test_nothing_of_a_conversation_is_lost(tmp_path):
         "<a\n\nb><c><d\n\ne>"
     ]
     messages[1]["content"] = [{"type": "thinking", "text": "w8"}, {"type": "text", "text": "w6"}]
-    with pytest.raises(UserError, match="needs a role and text"):
+    with pytest.raises(UserError, match="line 1"):
         texts(write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}]), template)
 
 

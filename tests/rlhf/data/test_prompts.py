@@ -140,7 +140,7 @@ def test_answers_and_sources(load):
         ({"prompt": [said("w6", "system"), said("w7")], "system": "w9"}, {}, "line 1: the column 'system'"),
         ({"prompt": [{"from": "alice", "value": "w7"}]}, {}, "line 1: .*is from 'alice'; it can be system"),
         ({"prompt": str([{"from": "human", "value": "w7"}])}, {}, "line 1: .*not JSON"),
-        ({"prompt": [said([{"type": "image"}])]}, {}, "line 1: .*text as its content"),
+        ({"prompt": [said([{"type": "audio"}])]}, {}, "line 1: .*as its content"),
         ({"prompt": str([said("w7")])}, {}, "line 1: .*not JSON"),
         ({"prompt": "w7 \ud83d"}, {}, "line 1: .*half a character"),
         ({"prompt": "w" * 4_000_001}, {}, "line 1: .*4,000,000 characters"),
