@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Cached bytecode makes every worker start three times faster.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env gpu-env demo demo-agent demo-code test test-quick test-gpu test-hosts test-integrations sweep gpu-report lint docs pins
+.PHONY: env gpu-env demo demo-agent demo-code demo-vision test test-quick test-gpu test-hosts test-integrations sweep gpu-report lint docs pins
 
 env: .venv/.installed
 
@@ -27,6 +27,9 @@ demo-agent: env
 
 demo-code: env
 	$(BIN)/rlhf train --config-name demo_code $(ARGS)
+
+demo-vision: env
+	$(BIN)/rlhf train --config-name demo_vision $(ARGS)
 
 # Threads that spin while they wait would starve the tests' many processes.
 test: env
