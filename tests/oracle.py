@@ -56,7 +56,9 @@ def outputs(model, batch, temperature=1.0):
             values = model.score(model.base_model(ids).last_hidden_state)[0, before:, 0]
             row = {"values": values[:-1], "scores": values[-1:]}
         else:
-            logits = model(ids).logits[0, -len(response) - 1 : -1]  # a soft prompt's come first
+            prefix = {"token_type_ids": (torch.arange(ids.shape[1]) <= before).long()[None]}  # HRM's
+            logits = model(ids, **prefix if getattr(model.config, "prefix_lm", False) else {}).logits
+            logits = logits[0, -len(response) - 1 : -1]  # a soft prompt's come first
             distribution = torch.distributions.Categorical(logits=logits / temperature)
             row = {"logprobs": distribution.log_prob(response), "entropy": distribution.entropy()}
         for name, column in row.items():

@@ -1,9 +1,10 @@
-"""GPTQ checkpoints, quantised and packed by vLLM's own utilities."""
+"""Quantised checkpoints: GPTQ by vLLM's own utilities, and FP8 and MXFP4 as they are published."""
 
 import json
 import shutil
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 
@@ -41,6 +42,42 @@ def write_gptq(source, folder, bits=4, group_size=32, act_order=True, symmetric=
     config["quantization_config"] = quantization | {"desc_act": act_order, "sym": symmetric}
     (folder / "gptq" / "config.json").write_text(json.dumps(config))
     return folder / "gptq", folder / "plain"
+
+
+def in_blocks(weight, block):
+    """FP8 codes, and a scale for each block. Those of the last rows and columns may be smaller."""
+    padded = F.pad(weight, (0, -weight.shape[1] % block[1], 0, -len(weight) % block[0]))
+    blocks = padded.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-6) / 448
+    codes = (blocks / scales).view(padded.shape)[: len(weight), : weight.shape[1]]
+    return codes.to(torch.float8_e4m3fn).contiguous(), scales[:, 0, :, 0].contiguous()
+
+
+def write_fp8(source, folder, block):
+    """A copy whose projections are in block-wise FP8."""
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name, each in tensors.items() if "_proj" in name and each.ndim == 2]:
+        tensors[name], tensors[f"{name}_scale_inv"] = in_blocks(tensors[name], block)
+    return write_quantised(source, folder, tensors, {"quant_method": "fp8", "weight_block_size": block})
+
+
+def write_mxfp4(source, folder):
+    """A copy of a gpt-oss with random experts in MXFP4."""
+    tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name, each in tensors.items() if each.ndim == 3]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator).byte()
+        tensors[f"{name}_scales"] = torch.randint(120, 123, shape, generator=generator).byte()
+    return write_quantised(source, folder, tensors, {"quant_method": "mxfp4"})
+
+
+def write_quantised(source, folder, tensors, quantization):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 # Every width is a multiple of the group size.

@@ -41,13 +41,33 @@ def surprise(folder, batch):
     return max(scores)
 
 
-def write_sticky_model(folder, seed):
-    """Its layers add little to the tied embedding, so a token repeats more often than not."""
-    write_tiny_model(folder, seed=seed, tie_word_embeddings=True)
+def write_sticky_model(folder, seed, **family):
+    """Its layers add little to the embedding, which is its head too. So a token mostly repeats."""
+    write_tiny_model(folder, seed=seed, tie_word_embeddings=not family, **family)
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():
         weight.mul_(0.55 if "embed" in name else 0.03 if "o_proj" in name or "down_proj" in name else 1)
+    if family:
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def add_prediction_head(folder):
+    """To a model of two layers, a third as DeepSeek and GLM store it. It proposes that a token repeats."""
+    weights, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    last = {name.partition("layers.1.")[2]: each for name, each in weights.items() if "layers.1." in name}
+    head = {
+        name: each * (1e-3 if "o_proj" in name or "down_proj" in name else 1) for name, each in last.items()
+    }
+    head |= {f"{name}.weight": torch.ones(WIDTH) for name in ("enorm", "hnorm", "shared_head.norm")}
+    head["eh_proj.weight"] = torch.eye(WIDTH, 2 * WIDTH)
+    weights |= {f"model.layers.2.{name}": each for name, each in head.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
     return folder
 
 
@@ -81,11 +101,12 @@ def through_one_buffer(folder):
         yield {name: buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)}
 
 
-def after_each_sync(config, folders, dtype, settings):
+def after_each_sync(config, folders, dtype, settings, base=None):
     """For each folder's weights: samples, the decode steps of a greedy response, and stopped samples."""
     from workers.rollout.engine import Engine
 
-    engine, results = Engine(config, RolloutSettings(**settings), dtype, 64, tokenizer=tiny_tokenizer), []
+    engine = Engine(config, RolloutSettings(**settings), dtype, 64, tokenizer=tiny_tokenizer, folder=base)
+    results = []
     for version, folder in enumerate(folders):
         engine.sleep()
         engine.load(through_one_buffer(folder))

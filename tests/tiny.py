@@ -145,8 +145,10 @@ def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, config
         gain = ("norm" in name.lower() or ".ln_" in name) and "weight" in name and parameter.ndim == 1
         parameter.data.normal_(float(gain and bool(parameter.any())), std, generator=generator)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, std, generator=generator)
+        if name.endswith("tid2eid"):  # each token's experts
+            buffer.random_(model.config.n_routed_experts, generator=generator)
     model.save_pretrained(folder)
     if model.config.model_type == "kimi_linear":
         file = Path(folder, "model.safetensors")

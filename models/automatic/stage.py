@@ -15,9 +15,10 @@ from models.automatic.conversion import open_for
 from models.automatic.meta_model import body_of, decoder_layers, meta_model
 from models.automatic.model import hold_constants, shard
 from models.files.weights import VALUE_HEAD
+from models.parallel.heads import from_logits
 from models.parallel.layers import new_parameter, replicated
 from models.parallel.packing import Pack
-from models.parallel.stage import Stage, values_of
+from models.parallel.stage import Stage, language_outputs, values_of
 
 
 class AutomaticModel(Stage):
@@ -52,31 +53,31 @@ class AutomaticModel(Stage):
         assert max(pack.segments.parents) < 0
         rows = pack.rows if self.head == "value" else pack.rows[: len(pack.targets)]
         found, places = [], []
+        is_read = torch.zeros_like(pack.ids).index_fill_(0, rows, 1)
         for token_index in _alike_in_length(pack.segments.lengths, pack.ids.device):
             is_token = token_index >= 0
             place_in_batch = torch.full_like(pack.ids, -1)  # for each of the pack's tokens; -1 if elsewhere
             place_in_batch[token_index[is_token]] = is_token.flatten().nonzero()[:, 0]
             wanted = (place_in_batch[rows] >= 0).nonzero()[:, 0]
             if len(wanted):  # the pack's own padding may be a batch of its own
-                padded_outputs = self._run(pack.ids[token_index], is_token).flatten(0, 1)
+                padded_outputs = self._run(pack.ids[token_index], is_token, is_read[token_index]).flatten(
+                    0, 1
+                )
                 found.append(padded_outputs[place_in_batch[rows[wanted]]])
                 places.append(wanted)
         outputs = torch.cat(found)[torch.cat(places).argsort()]
         if self.head == "value":
             return values_of(outputs, self.output, pack)
-        distribution = torch.distributions.Categorical(
-            logits=outputs.float() / temperature, validate_args=False
-        )
-        outputs = torch.stack([distribution.log_prob(pack.targets), distribution.entropy()], 1)
-        logprobs, entropy = pack.collect(outputs, pack.response_tokens).unbind(1)
-        return {"logprobs": logprobs, "entropy": entropy}
+        return language_outputs(from_logits(outputs.float() / temperature, pack.scored_ids, pack.top_k), pack)
 
-    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """Logits, or the last hidden states for a value head. Both inputs are (sequences, length)."""
+    def _run(self, ids: Tensor, mask: Tensor, is_read: Tensor) -> Tensor:
+        """Logits, or the last hidden states for a value head. All inputs are (sequences, length)."""
         inputs = {"input_ids": ids}
         if self.adapted and self.prefix is not None:
             rest = self.embed(ids[:, len(self.prefix) :])
             inputs = {"inputs_embeds": torch.cat([self.prefix.expand(len(ids), -1, -1), rest], 1)}
+        if getattr(self.architecture, "prefix_lm", False):  # HRM's prompt sees itself in both directions
+            inputs["token_type_ids"] = (is_read.cumsum(1) == is_read).long()  # up to the first that predicts
         model = next(self.model.children()) if self.head == "value" else self.model
         return model(**inputs, attention_mask=mask.long(), use_cache=False, return_dict=True)[0]
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families import blueprint_of
+from models.families import blueprint_of, experts_of
 from models.sizes import is_mixture
 
 if TYPE_CHECKING:
@@ -13,17 +13,22 @@ if TYPE_CHECKING:
 _NOWHERE = {
     "bamba": "vLLM does not have it",
     "dbrx": "vLLM cannot load its experts",
-    "gemma3n_text": "vLLM wants weights for the keys that its layers share, and transformers has none",
+    "deepseek_v4": "vLLM's attention for it takes only FP8 weights",
     "gpt_bigcode": "vLLM fails on its fused queries, keys and values",
+    "inkling_text": "vLLM knows its weights only by their names in the multimodal checkpoint",
 }
-_WITH_MAMBA = ("falcon_h1", "granitemoehybrid", "zamba2")
+# Those without a port. A blueprint says it of the others.
+_RECURRENT = (
+    *("falcon_h1", "falcon_mamba", "granitemoehybrid", "jamba"),
+    *("mamba", "mamba2", "olmo_hybrid", "zamba2"),
+)
 
 
 def unsamplable(config: "PreTrainedConfig", on_gpu: bool) -> str | None:
     if config.model_type == "phi" and config.num_key_value_heads != config.num_attention_heads:
         return "vLLM's Phi has as many key-value heads as heads"
-    if config.model_type in _WITH_MAMBA and not on_gpu:
-        return "vLLM's Mamba layers need a GPU"
+    if config.model_type == "mimo_v2_flash" and config.v_head_dim != config.head_dim and not on_gpu:
+        return "vLLM needs a GPU for values that are narrower than its keys"
     return _NOWHERE.get(config.model_type)
 
 
@@ -33,6 +38,13 @@ def require_samplable(config: "PreTrainedConfig", on_gpu: bool) -> None:
             f"model.path: model_type {config.model_type!r} cannot be sampled from, since {reason}. "
             "rlhf sft, rm and dpo take it"
         )
+
+
+def unreplayable(config: "PreTrainedConfig") -> str | None:
+    """Why the trainer cannot take the sampler's choice of experts, if so."""
+    if not ((family := blueprint_of(config)) and experts_of(config)):
+        return "the model is no ported mixture of experts"
+    return "vLLM records no routes in a model with a sliding_window" if family.window else None
 
 
 def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> None:
@@ -49,5 +61,6 @@ def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> N
 def require_cpu_kernels(config: "PreTrainedConfig", fp8: bool, speculates: bool) -> None:
     if fp8 and is_mixture(config):
         raise UserError("rollout.fp8 needs a GPU for a mixture of experts")
-    if speculates and (family := blueprint_of(config)) and family.recurrence:
+    family = blueprint_of(config)
+    if speculates and (config.model_type in _RECURRENT or (family and family.recurrence)):
         raise UserError("rollout.speculate needs a GPU for a model with linear attention")

@@ -61,10 +61,11 @@ class SleepingWorker(CPUWorker):
         CPUAttentionBackend.get_builder_cls = staticmethod(lambda: _MetadataBuilder)
         layers.prepare(self.model_config.hf_config.model_type)
         super().load_model(**options)
-        for module in self.model_runner.model.modules():
-            if hasattr(module, "cpu_linear"):
-                module.cpu_linear = _linear
-        layers.install(self.model_runner.model)
+        for model in filter(None, [self.get_model(), self.get_draft_model()]):
+            for module in model.modules():
+                if hasattr(module, "cpu_linear"):
+                    module.cpu_linear = _linear
+            layers.install(model)
         self.model_runner.warming_up_model = lambda: None  # nothing is compiled, and no memory is measured
         # vLLM 0.26's CPU sampler draws noise for every request, then replaces that of each seeded one.
         sampler = self.model_runner.sampler.topk_topp_sampler

@@ -56,6 +56,8 @@ def _experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Any = Non
         runner.router.capture_fn(chosen)
     own = (chosen if layer.expert_map is None else layer.expert_map[chosen]).flatten()  # -1 if elsewhere
     outputs = x.new_zeros(len(own), x.shape[1])
+    if layer.apply_router_weight_on_input:  # Llama 4, which chooses one expert
+        x, weights = (x * weights).to(x.dtype), weights.new_ones(weights.shape)
     _, *by_expert = own.argsort(stable=True).split((own + 1).bincount().tolist())
     for expert, places in enumerate(by_expert):
         if len(places):

@@ -23,19 +23,29 @@ def install(model: nn.Module) -> None:
                 vars(torch.ops.vllm)["cpu_gdn_attention_core"] = _delta_rule
             case "KimiGatedDeltaNetAttention":
                 layer._forward = partial(_kda, layer)
+            case "OlmoHybridGatedDeltaNetAttention":
+                layer.forward, layer._forward_core = layer._full_forward, partial(_olmo_delta_rule, layer)
+            case "MambaMixer" | "MambaMixer2" if layer.cache_config.mamba_cache_mode == "all":
+                raise UserError("rollout.engine.mamba_cache_mode must be align for prefix caching on a CPU")
+            case "MambaMixer":
+                layer.forward = partial(_mamba, layer)
             case "MambaMixer2":
-                if layer.cache_config.mamba_cache_mode == "all":
-                    raise UserError(
-                        "rollout.engine.mamba_cache_mode must be align for prefix caching on a CPU"
-                    )
                 layer.conv_ssm_forward = partial(_mamba2, layer)
 
 
 def _delta_rule(qkv: Tensor, strength: Tensor, step: Tensor, outputs: Tensor, name: Any) -> None:
     layer = get_forward_context().no_compile_layers[getattr(name, "value", name)]
+    _gated(layer, qkv, strength.float().sigmoid(), step, outputs)
+
+
+def _olmo_delta_rule(layer: Any, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+    _gated(layer, mixed_qkv, b.float().sigmoid() * (2 if layer.allow_neg_eigval else 1), a, core_attn_out)
+
+
+def _gated(layer: Any, qkv: Tensor, strength: Tensor, step: Tensor, outputs: Tensor) -> None:
     decay = (-layer.A_log.exp() * F.softplus(step.float() + layer.dt_bias)).exp()[:, :, None]
     heads = layer.num_k_heads // layer.tp_size, layer.head_k_dim
-    _correct(layer, qkv, layer.conv1d.weight, heads, decay, strength.float().sigmoid(), outputs)
+    _correct(layer, qkv, layer.conv1d.weight, heads, decay, strength, outputs)
 
 
 def _kda(layer: Any, g1: Tensor, beta: Tensor, core_attn_out: Tensor, **projected: Tensor) -> None:
@@ -72,21 +82,40 @@ def _correct(
         outputs[rows] = ((state @ query)[..., 0] * heads[1] ** -0.5).to(outputs.dtype)
 
 
-def _mamba2(layer: Any, projected_states: Tensor, output: Tensor) -> None:
-    if (metadata := _metadata(layer)) is None:
-        return
-    # The requests that decode come first.
+def _mamba_requests(metadata: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The last three arguments of `_convolved`. The requests that decode come first."""
     starts, slots = torch.arange(metadata.num_decodes + 1), metadata.state_indices_tensor_d[:, 0]
     fresh = slots[:0]
     if metadata.num_prefills:
         starts = torch.cat([starts, metadata.num_decodes + metadata.query_start_loc_p[1:]])
         slots = torch.cat([slots, metadata.state_indices_tensor_p])
         fresh = metadata.state_indices_tensor_p[~metadata.has_initial_states_p]
+    return starts, slots, fresh
+
+
+def _mamba(layer: Any, hidden_states: Tensor, output: Tensor) -> None:
+    """Its states are (slots, channels, state width)."""
+    if (metadata := _metadata(layer)) is None:
+        return
+    inputs, gate = layer.in_proj(hidden_states)[0].chunk(2, 1)
+    states, conv, scanned = layer.kv_cache[1], layer.conv1d, torch.zeros_like(inputs)
+    for rows, own, value in _convolved(layer, inputs, conv.weight, conv.bias, *_mamba_requests(metadata)):
+        step, key, query = (each.float() for each in layer._ssm_transform(value.to(inputs.dtype)))
+        step = F.softplus(step.T + layer.dt_proj.bias)[:, :, None]
+        state = states[own].float() * (layer.A * step).exp() + (value[:, :, None] * step) * key[:, None]
+        states[own] = state.to(states.dtype)
+        scanned[rows] = ((state @ query[:, :, None])[:, :, 0] + layer.D * value).to(scanned.dtype)
+    output.copy_(layer.out_proj(scanned * F.silu(gate))[0])
+
+
+def _mamba2(layer: Any, projected_states: Tensor, output: Tensor) -> None:
+    if (metadata := _metadata(layer)) is None:
+        return
     widths = [layer.tped_intermediate_size, layer.tped_conv_size, layer.tped_dt_size]
     _, inputs, step = projected_states.split(widths, 1)
     step = F.softplus(step.float() + layer.dt_bias)[:, :, None, None]
     decay, states, conv = (layer.A[:, None, None] * step).exp(), layer.kv_cache[1], layer.conv1d
-    for rows, own, convolved in _convolved(layer, inputs, conv.weight, conv.bias, starts, slots, fresh):
+    for rows, own, convolved in _convolved(layer, inputs, conv.weight, conv.bias, *_mamba_requests(metadata)):
         value, *pair = layer.split_hidden_states_B_C_fn(convolved)
         key, query = (_by_value_head(each, layer.ssm_state_size, states) for each in pair)
         value = value.view(len(rows), -1, layer.head_dim, 1)
