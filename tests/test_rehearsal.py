@@ -177,6 +177,16 @@ def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
     assert peak == max(rehearsed.values())  # no phase that the plan leaves out is the fullest
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(("workload", "workers"), [("235b-moe", "256"), ("671b-moe", "512")])
+def test_the_largest_models_take_the_planned_memory_in_the_proposed_layouts(workload, workers):
+    command = [sys.executable, "-m", "benchmarks.rehearsal.planned", workload, workers]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    print(output)
+    phases = ["start", "sync", "forward reference", "train actor", "update actor"]
+    assert [line[:20].strip() for line in output.splitlines()[-5:]] == phases
+
+
 def test_remembering_the_kernels_shapes_changes_no_figure(outcomes):
     assert outcomes["1b-replicas"].costs == outcomes["every kernel run"].costs
 

@@ -124,7 +124,7 @@ class OtherRanks:
         from workers.training import model, optimizer
 
         self._ledger = ledger
-        self.hidden_size, self.tp, self.shapes = 0, 1, {}  # `shapes` has the whole model's tensors
+        self.hidden_size, self.shapes = 0, {}  # `shapes` has the whole model's tensors
         self._packed: list[list[int]] = []  # the shape of each micro-batch's hidden states
         self._arriving: list[list[int]] = []  # those still to come from the stage before, and from the next
         self._returning: list[list[int]] = []
@@ -140,8 +140,10 @@ class OtherRanks:
         wrap(optimizer.Optimizer, "step", self._update)
 
     def _pack(self, pack: Callable, *args: Any) -> Any:
-        packed = pack(*args)
-        self._packed.append([len(packed.ids) // self.tp, 1, self.hidden_size])
+        from megatron.core import parallel_state
+
+        packed, tp = pack(*args), parallel_state.get_tensor_model_parallel_world_size()
+        self._packed.append([len(packed.ids) // tp, 1, self.hidden_size])
         return packed
 
     def _run(self, schedule: Callable, options: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from benchmarks.rehearsal.workloads import Episodes
 from benchmarks.workloads import Workload
 from workers.balance import micro_batches
 from workers.batch import Batch
-from workers.settings import AdamSettings, ParallelSettings, RolloutSettings
+from workers.settings import AdamSettings, LayoutSettings, ParallelSettings, RolloutSettings
 from workers.spec import Role, WorkerSpec
 
 
@@ -36,6 +36,7 @@ class Scene:
     workers: int | None = None  # by default, as few as the layout needs
     fullest: int | None = None  # play only so many micro-batches, those with the most tokens
     updates: int = 1  # of each trained role, all on the same batch
+    layouts: dict[str, LayoutSettings] = field(default_factory=dict)  # of the roles that have their own
 
     @property
     def size(self) -> int:
@@ -75,7 +76,7 @@ class Rehearsal:
         with GPU:
             whole = AutoModelForCausalLM.from_config(scene.workload.config)
         shapes = dict(_stored_shapes(whole))
-        vars(self._others).update(hidden_size=whole.config.hidden_size, tp=scene.parallel.tp, shapes=shapes)
+        vars(self._others).update(hidden_size=whole.config.hidden_size, shapes=shapes)
         engine = Engine(
             ledger, shapes, counter.whole(spec.roles["actor"], scene.engine_tp or scene.parallel.tp).weights
         )
@@ -141,7 +142,8 @@ def _count_grouped_kernels(ledger: Ledger) -> None:
 
 def _stored_shapes(model: torch.nn.Module) -> Iterator[tuple[str, tuple[int, ...]]]:
     """transformers fuses a layer's experts, which files and the sync keep apart."""
-    for name, parameter in model.named_parameters():
+    stored = model.state_dict()  # has a router's bias, but also both names of tied weights
+    for name, parameter in *model.named_parameters(), *(x for x in model.named_buffers() if x[0] in stored):
         block, _, fused = name.removesuffix("_proj").partition(".experts.")
         if not fused:
             yield name, tuple(parameter.shape)
@@ -159,6 +161,8 @@ def _spec(scene: Scene) -> WorkerSpec:
         roles["critic"] = replace(actor, head="value")
     if scene.reward_model:
         roles["reward"] = replace(actor, head="value", optimizer=None)
+    for name in scene.layouts.keys() & roles.keys():
+        roles[name] = replace(roles[name], layout=scene.layouts[name])
     samples, context = (
         workload.prompts * workload.samples,
         workload.prompt_tokens[1] + workload.response_tokens,

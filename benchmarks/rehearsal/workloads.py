@@ -1,10 +1,10 @@
-"""Workloads that are only rehearsed: an agent's long episodes, and a model with linear attention."""
+"""Workloads that are only rehearsed: an agent's long episodes, DeepSeek-V3, and linear attention."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from transformers import Qwen3_5TextConfig
+from transformers import DeepseekV3Config, Qwen3_5TextConfig
 
 from benchmarks.workloads import WORKLOADS, Workload
 from workers.batch import Batch
@@ -42,4 +42,5 @@ QWEN3_5_4B = Qwen3_5TextConfig(
     hidden_size=2560, intermediate_size=9216, num_hidden_layers=32, tie_word_embeddings=True
 )
 REHEARSED = WORKLOADS | {f"{turns}-turns": episodes(turns) for turns in (4, 8, 16, 32)}
+REHEARSED["671b-moe"] = replace(WORKLOADS["yardstick"], config=DeepseekV3Config())  # DeepSeek-V3's sizes
 REHEARSED["4b-linear"] = replace(WORKLOADS["yardstick"], config=QWEN3_5_4B, prompts=8)

@@ -35,3 +35,39 @@ def test_layouts_that_resume_one_another_give_one_workers_run(relay, cluster, ta
         assert (f"Resuming after step {done}" in output) == (done > 0)
         assert_same_steps(tmp_path, unbroken, steps)
         assert_same_weights(tmp_path / "model", unbroken / f"exports/step_{steps}")
+
+
+def test_roles_in_layouts_of_their_own_give_one_workers_run(cluster, task, tiny, tmp_path):
+    """The reference is reset after step 2, and the second leg has it from the checkpoint."""
+    keys = [*task, f"teacher.path={tiny(seed=1, hidden_size=64)}", "reference.reset_every=2"]
+    alone, relay = tmp_path / "alone", tmp_path / "relay"
+    cluster.run("train", *keys, f"run.dir={alone}", "run.steps=4", "run.export_every=2")
+    legs = {
+        2: "parallel.pp=2 critic.parallel.tp=2 critic.parallel.pp=1 reference.parallel.pp=1",
+        4: "teacher.parallel.tp=2 critic.parallel.pp=2 reference.parallel.tp=2 parallel.offload=all",
+    }
+    for steps, layout in legs.items():
+        given = [*layout.split(), "cluster.workers=2", f"run.dir={relay}", f"run.steps={steps}"]
+        output = cluster.run_as_nccl_would("train", *keys, *given)
+        assert ("Resuming after step 2" in output) == (steps == 4)
+        assert_same_steps(relay, alone, steps)
+        assert_same_weights(relay / "model", alone / f"exports/step_{steps}")
+    for name in "actor/teacher_kl", "actor/ref_kl":
+        ours, theirs = ([row[name] for row in metrics(run)] for run in (relay, alone))
+        assert ours == pytest.approx(theirs, abs=1e-5) and abs(ours[-1]) > 1e-4
+
+
+@pytest.mark.sweep
+def test_a_student_with_a_divided_teacher_resumes_under_other_layouts(cluster, task, tiny, tmp_path):
+    keys = [each for each in task if not each.startswith(("critic", "algorithm", "reward"))]
+    keys += ["algorithm=distill", f"teacher.path={tiny(seed=1, hidden_size=64)}"]
+    alone, relay = tmp_path / "alone", tmp_path / "relay"
+    cluster.run("train", *keys, f"run.dir={alone}", "run.steps=4", "run.export_every=2")
+    legs = {2: "teacher.parallel.tp=2", 4: "parallel.tp=2 teacher.parallel.tp=1 teacher.parallel.pp=2"}
+    for steps, layout in legs.items():
+        given = [*layout.split(), "cluster.workers=2", f"run.dir={relay}", f"run.steps={steps}"]
+        cluster.run_as_nccl_would("train", *keys, *given)
+        assert_same_weights(relay / "model", alone / f"exports/step_{steps}")
+    for name in "actor/teacher_kl", "actor/grad_norm":
+        ours, theirs = ([row[name] for row in metrics(run)] for run in (relay, alone))
+        assert ours == pytest.approx(theirs, rel=1e-4)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from transformers import LlamaConfig
+from transformers import DeepseekV3Config, LlamaConfig
 
 from rlhf import UserError, load_config
 from rlhf.cli import main
@@ -16,6 +16,7 @@ from workers.memory.state import ByteCounter
 
 # Llama 3's hidden size, feed-forward width, layers and heads
 SHAPES = {"1B": (2048, 8192, 16, 32), "3B": (3072, 8192, 28, 24), "8B": (4096, 14336, 32, 32)}
+SHAPES["wide"] = (32768, 114688, 4, 64)  # as large as the 70B, and much quicker to build
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,9 @@ def llama(tmp_path_factory):
         sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
         sizes |= {"num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 131072}
         folder = tmp_path_factory.mktemp(name)
-        LlamaConfig(vocab_size=128256, tie_word_embeddings=name != "8B", **sizes).save_pretrained(folder)
+        LlamaConfig(vocab_size=128256, tie_word_embeddings=name in ("1B", "3B"), **sizes).save_pretrained(
+            folder
+        )
         overrides[name] = f"model.path={folder}"
     return overrides
 
@@ -78,7 +81,7 @@ def test_layouts_are_ranked_and_the_first_plans_alike_when_pasted(plan):
     assert [row[-1] for row in rows] == sorted(row[-1] for row in rows)
     *_, layout, _, memory = output.partition("\nOr, to generate")[0].splitlines()
     again = plan("8B", f"cluster.gpu=h100 {layout} {memory}")
-    assert "1 of 1 layouts fit" in again and "chooses" not in again
+    assert again.count("\n  parallel.tp") == 1 and "chooses" not in again
     assert phase(again, "train actor") == phase(output, "train actor")
     assert phase(again, "generate") == pytest.approx(phase(output, "generate"), abs=0.2)
 
@@ -107,6 +110,38 @@ def test_when_nothing_fits_each_remedy_does(plan):
     ]
     for remedy in remedies:
         plan("8B", f"cluster.gpu=h100 {remedy}")
+
+
+@pytest.mark.slow
+def test_a_teacher_gets_a_layout_of_its_own_where_the_students_cannot_hold_it(plan, llama):
+    given = (
+        f"cluster.gpu=h100 cluster.workers=4 algorithm=distill {llama['wide'].replace('model', 'teacher', 1)}"
+    )
+    output = plan("1B", f"{given} parallel.tp=1 parallel.pp=1")
+    layout = output.partition("Add to rlhf train:\n")[2].splitlines()[0]
+    student, teacher = load_config([llama["1B"], *f"{given} {layout}".split()], command="plan").layouts()
+    assert (student.replica_size, teacher.tp * teacher.pp) == (1, 4)
+    assert phase(plan("1B", f"{given} {layout}"), "forward teacher") == phase(output, "forward teacher")
+
+    # The student is whole on each GPU, beside a quarter of the teacher and a second set of NCCL's buffers.
+    output = plan("1B", f"{given} parallel.tp=1 parallel.pp=1 teacher.parallel.tp=4")
+    weights, gradients, optimizer, *_, runtime, _ = phase(output, "update actor")
+    count, teachers = 1_235_814_400, int(re.search(r"teacher ([\d,]+)", output)[1].replace(",", ""))
+    assert weights == pytest.approx(gib(2 * count + 2 * teachers / 4), abs=0.11)
+    assert (gradients, optimizer, runtime) == (gib(4 * count), gib(12 * count / 4), 3 + 2)
+    assert "leaving the parallel sizes" in plan(
+        "1B", f"{given} teacher.parallel.tp=1 teacher.parallel.pp=1", 2
+    )
+
+
+@pytest.mark.slow
+def test_the_fullest_stage_may_come_after_the_dense_layers(tmp_path, capsys):
+    DeepseekV3Config(num_hidden_layers=10).save_pretrained(tmp_path)
+    layout = "parallel.tp=1 parallel.pp=6 parallel.cp=1 parallel.ep=1 rollout.tp=2 cluster.workers=6"
+    given = f"model.path={tmp_path} algorithm=grpo algorithm.kl_coef=0 cluster.gpu=900 {layout}"
+    assert main(["plan", *given.split()]) == 0
+    # The third stage has two layers of 256 experts, and the second and the last only one.
+    assert phase(capsys.readouterr().out, "update actor")[0] > gib(2 * 256 * 3 * 7168 * 2048 * 2)
 
 
 def test_a_given_setting_stays_even_if_it_is_the_obstacle(plan):

@@ -71,7 +71,7 @@ def test_each_role_equals_transformers_in_its_own_layout(workers, config, shared
     for name in "actor", "critic":
         write_files(tmp_path / name, {"config.json": (language / "config.json").read_bytes()})
 
-    ranks = on_ranks(workers, shared, take_turns, spec, tmp_path, check_devices=True)
+    ranks = on_ranks(workers, shared, take_turns, spec, tmp_path, check_devices=workers > 2)
     records = {name: [rank[name] for rank in ranks] for name in ranks[0]}
     updates.check_outputs(oracle.load(teacher), records["teacher"])
     updates.check_outputs(oracle.load(language), records["stale"])

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from math import ceil, floor, log2
+from math import ceil, floor, inf, log2
 from typing import Any
 
-from workers.memory.phases import Estimate, estimate
+from workers.memory.phases import Estimate, estimate, least_estimate
 from workers.memory.state import ByteCounter
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
@@ -71,18 +71,25 @@ def choose(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) 
     return min(fitting, key=lambda each: each.cost)
 
 
-def least_cost(spec: WorkerSpec, workers: int, counter: ByteCounter) -> float:
-    """What `choose` gives if memory is plentiful. It is quick, and no choice costs less."""
-    work = _work(spec, counter)
-    return min(_cost(option, workers, work) for option in _options(spec))
+def at_best(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) -> Choice:
+    """A quick bound: `choose` fits only if this does, and gives no lower cost and no lower peak."""
+    memory = least_estimate(spec, workers, capacity, counter)
+    if not memory.fits(capacity):
+        return Choice(spec, memory, False, inf)
+    options, work = _options(_with(spec, offload=spec.parallel.offload or "none")), _work(spec, counter)
+    cost = min(_cost(option, workers, work) for option in options)
+    return Choice(spec, memory, True, cost * _CRAMPED**memory.cramped)
 
 
 def _work(spec: WorkerSpec, counter: ByteCounter) -> dict[ParallelSettings, float]:
-    """Each distinct layout's share of the trainers' FLOPs."""
+    """Each distinct layout's share of the trainers' FLOPs. To a dense model, `ep` makes no difference."""
     layouts = {name: spec.layout_of(name) for name in spec.roles}
+    for name, layout in layouts.items():
+        if layout.ep > 1 and not counter.shape(spec.roles[name]).experts:
+            layouts[name] = layout.model_copy(update={"ep": 1})
     distinct = {each.sizes: each for each in layouts.values()}
     if len(distinct) == 1:  # without building any model to count its parameters
-        return {spec.parallel: 1.0}
+        return dict.fromkeys(distinct.values(), 1.0)
     flops: Counter[ParallelSettings] = Counter()
     for name, layout in layouts.items():
         flops[distinct[layout.sizes]] += counter.flops(spec.roles[name])
@@ -100,7 +107,7 @@ def _cost(spec: WorkerSpec, workers: int, work: dict[ParallelSettings, float]) -
         _OFFLOADING[memory.offload or "none"]
         * (_EACH_UPDATE if between_updates else 1)
         * _DOUBLING ** log2(spec.rollout.tp if spec.rollout else 1)
-        * _OWN_LAYOUT ** (len(work) - 1)
+        * _OWN_LAYOUT ** (len({spec.layout_of(name).sizes for name in spec.roles}) - 1)
         * sum(share * _layout_cost(spec, layout, trainers) for layout, share in work.items())
     )
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from models.families.blueprint import Blueprint
 from models.files.adapters import prefix_length
-from models.parallel.spans import split_heads
+from models.parallel.spans import split, split_heads
 from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place, State
 from workers.settings import ENGINE_LIMITS, ParallelSettings, RolloutSettings
@@ -64,6 +64,14 @@ def estimate(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter
         if spec.rollout
         else Estimate(phases, host)
     )
+
+
+def least_estimate(spec: WorkerSpec, workers: int, capacity: int, counter: ByteCounter) -> Estimate:
+    """Quickly, what no memory setting goes below: the largest role's state, and the engine by itself."""
+    trainers = workers - spec.engine_workers
+    state = max(counter.least(role, spec.layout_of(name), trainers) for name, role in spec.roles.items())
+    phases = {"state": Parts(weights=int(state)), "sync": Parts(), "generate": Parts(runtime=_RUNTIME)}
+    return _with_engine(phases, 0, spec, workers, capacity, counter) if spec.rollout else Estimate(phases, 0)
 
 
 def _with_engine(
@@ -141,22 +149,24 @@ def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
 def _fullest_ranks(spec: WorkerSpec, workers: int, counter: ByteCounter) -> list["_Rank"]:
     """The first rank at each layout's fullest places. Megatron counts `tp` fastest and `pp` slowest."""
     layouts = {name: spec.layout_of(name) for name in spec.roles}
-    first_roles = {(each.tp, each.pp): spec.roles[name] for name, each in reversed(layouts.items())}
+    first_roles = {(each.tp, each.pp, each.vpp): spec.roles[name] for name, each in reversed(layouts.items())}
     numbers = {
         place.tp + place.pp * (workers // pp)
-        for (tp, pp), role in first_roles.items()
-        for place in _fullest_places(counter.shape(role), tp, pp)
+        for (tp, pp, vpp), role in first_roles.items()
+        for place in _fullest_places(counter.shape(role), tp, pp, vpp)
     }
     return [_Rank(spec, layouts, workers, number, counter) for number in sorted(numbers)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _fullest_places(shape: Shape, tp: int, pp: int) -> list[Place]:
+def _fullest_places(shape: Shape, tp: int, pp: int, vpp: int) -> list[Place]:
     """Earlier ranks get the larger parts of all but the heads, and the last stage has the output layer."""
     queries = [len(each) for each, _ in split_heads(shape.sizes.heads, shape.sizes.kv_heads, tp)]
     stages = {0, pp - 1}
-    if shape.experts and len(shape.experts.layers) < shape.layers:  # the first stage's may be dense
-        stages.add(min(1, pp - 1))
+    if shape.experts:  # the first layers may be dense
+        chunks, sparse = split(shape.layers, pp * vpp), set(shape.experts.layers)
+        counts = [sum(len(sparse & {*range(x.start, x.stop)}) for x in chunks[at::pp]) for at in range(pp)]
+        stages.add(counts.index(max(counts)))
     return [Place(rank, stage) for rank in {0, queries.index(max(queries))} for stage in stages]
 
 

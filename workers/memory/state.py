@@ -1,6 +1,7 @@
 """The exact bytes of a role's weights, gradients and optimizer on one rank."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -9,7 +10,6 @@ from torch import nn
 
 from models.parallel.grouped import of_experts
 from models.parallel.shards import holds_layer_matrices
-from models.parallel.spans import split
 from workers.memory.activations import Shape
 from workers.memory.rank_parameters import parameters_of
 from workers.settings import ParallelSettings
@@ -34,6 +34,7 @@ class State:
     largest: int  # of one parameter
     largest_dense: int  # of one that is no stack of experts
     parameters: int  # numbers, without the buffers' padding
+    of_experts: int  # those of them that expert parallelism divides
     trained: int  # numbers that this rank updates
 
 
@@ -63,7 +64,7 @@ class ByteCounter:
             False: (workers // (layout.tp * layout.pp), place.dp),
             True: (workers // (ep * layout.pp), place.expert_dp),
         }
-        held = len(split(experts.count, ep)[place.ep]) if experts else 0
+        held = len(range(place.ep, experts.count, ep)) if experts else 0
         optimizer = role.optimizer and role.optimizer.optimizer
         if (key := (model, optimizer, *sharing.values(), held, layout.bucket_mb)) not in self._counted:
             if model not in self._built:
@@ -82,16 +83,21 @@ class ByteCounter:
 
     def whole(self, role: Role, tp: int = 1) -> State:
         """Without pipelining or data parallelism. As in an engine, `tp` divides the experts too."""
-        return self.state(role, ParallelSettings(tp=tp, ep=tp), tp, Place())
+        return self.state(role, _only_tp(tp), tp, Place())
+
+    def least(self, role: Role, layout: ParallelSettings, workers: int) -> float:
+        """No more than the bytes of the role's state on its fullest rank, without building that rank."""
+        whole = self.whole(role)
+        experts = whole.of_experts / whole.parameters
+        ep = layout.ep if self.shape(role).ported else workers
+        share = ((1 - experts) / layout.tp + experts / ep) / layout.pp
+        return (whole.weights + whole.gradients) * share + whole.optimizer / workers
 
     def active(self, role: Role) -> int:
         """The parameters that one token passes through."""
-        shape, count = self.shape(role), self.whole(role).parameters
-        if not (experts := shape.experts):
-            return count
-        return (
-            count - len(experts.layers) * (experts.count - experts.chosen) * 3 * experts.width * shape.hidden
-        )
+        whole, experts = self.whole(role), self.shape(role).experts
+        idle = whole.of_experts // experts.count * (experts.count - experts.chosen) if experts else 0
+        return whole.parameters - idle
 
     def flops(self, role: Role) -> int:
         """For each token of a step: a forward pass, and for a trained role a backward pass."""
@@ -126,8 +132,14 @@ class ByteCounter:
             largest=self.itemsize * max(each.numel() for each in everything),
             largest_dense=self.itemsize * max(each.numel() for each in everything if not _is_expert(each)),
             parameters=sum(each.numel() for each in everything),
+            of_experts=sum(each.numel() for each in everything if _is_expert(each)),
             trained=trained_here,
         )
+
+
+@cache
+def _only_tp(tp: int) -> ParallelSettings:
+    return ParallelSettings(tp=tp, ep=tp)
 
 
 def _is_expert(parameter: nn.Parameter) -> bool:

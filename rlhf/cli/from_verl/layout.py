@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from workers.memory.choice import Choice
 
 _GPU = "h100"
-_SIZES = ("tp", "pp", "cp", "ep")
 # verl's values for these suit FSDP's use of memory, so the plan decides them anew.
 _LEFT_OPEN = (
     "parallel.cp",
@@ -69,9 +68,10 @@ def plan(verl: Translation, overrides: dict[str, str]) -> None:
 
     for key in _LEFT_OPEN:
         verl.drop(key, "the layout is planned anew, and the run chooses its memory settings to fit")
-    sizes = {f"parallel.{name}": getattr(best.spec.parallel, name) for name in _SIZES}
-    for key, size in (sizes | ({"rollout.tp": best.spec.rollout.tp} if best.spec.rollout else {})).items():
-        if size > 1:
+    from rlhf.cli.plan.layouts import layout_keys
+
+    for key, size in layout_keys(best.spec).items():
+        if size > 1 or not within(key, "parallel", "rollout"):  # a role's own size of 1 is no default
             verl.put(key, size, *verl.sources["cluster.workers"])
     other = "For another GPU, give from-verl cluster.gpu=NAME or its GiB."
     if best.fits:
@@ -83,7 +83,8 @@ def plan(verl: Translation, overrides: dict[str, str]) -> None:
 
 def _best(verl: Translation, question: list[str]) -> "Choice":
     """The cheapest layout that fits, or else the smallest."""
-    from rlhf.cli.plan.search import NODE_GPUS, Search
+    from rlhf.cli.plan.layouts import NODE_GPUS
+    from rlhf.cli.plan.search import Search
     from rlhf.cli.plan.workload import planned_spec
     from workers.layout import trainer_layouts
     from workers.memory.choice import choose

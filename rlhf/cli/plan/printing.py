@@ -1,9 +1,12 @@
 """Working out a plan, and printing it."""
 
+from collections import defaultdict
+
 import torch
 
 from models.errors import UserError
 from rlhf import console
+from rlhf.cli.plan.layouts import layout_keys
 from rlhf.cli.plan.search import Search
 from rlhf.cli.plan.split import proposed_split
 from rlhf.cli.plan.workload import planned_spec
@@ -32,7 +35,7 @@ def plan(config: PlanConfig) -> None:
     spec, source = planned_spec(config)
     counter = ByteCounter(getattr(torch, spec.dtype_on(gpu=True)).itemsize)
     search = Search(config, counter)
-    choices = search.ranked(spec, workers, capacity)
+    choices = search.ranked(spec, workers, capacity, _SHOWN)
     if not choices:
         check_layout(spec, workers)
         raise UserError(f"no layout of {workers} workers has the given parallel.* and rollout.tp")
@@ -45,9 +48,9 @@ def plan(config: PlanConfig) -> None:
         remedies = list(search.remedies(spec, workers, capacity)) or ["a smaller model, or shorter sequences"]
         raise UserError("\n  ".join(["no layout fits. Each of these would do:", *remedies]))
 
-    console.say(f"\n{len(fitting)} of {len(choices)} layouts fit. The cheapest, by relative time:", "bold")
+    console.say("\nThe cheapest layouts that fit, by relative time:", "bold")
     heads = ("overrides", "replicas", "tokens", "recompute", "offload", "GiB", "cost")
-    console.show_table(heads, [_row(choice, workers) for choice in fitting[:_SHOWN]])
+    console.show_table(heads, [_row(choice, workers) for choice in fitting])
     console.say(_RULE, "dim")
     _show_memory("the first", best, counter)
     console.say("\nAdd to rlhf train:", "bold")
@@ -60,12 +63,13 @@ def plan(config: PlanConfig) -> None:
         console.say(f"  cluster.workers={workers} {_overrides(apart.spec)} rollout.lag=1")
 
 
-def _overrides(spec: WorkerSpec) -> str:
-    assert spec.rollout
-    names = ["tp", "pp", "cp", *(["ep"] if spec.parallel.ep > 1 else [])]
-    sizes = (f"parallel.{name}={getattr(spec.parallel, name)}" for name in names)
-    split = [f"rollout.workers={spec.engine_workers}"] if spec.engine_workers else []
-    return " ".join([*sizes, f"rollout.tp={spec.rollout.tp}", *split])
+def _overrides(spec: WorkerSpec, between: str = " ") -> str:
+    """`between` stands in front of each role's own keys."""
+    keys = layout_keys(spec) | ({"rollout.workers": spec.engine_workers} if spec.engine_workers else {})
+    sections = defaultdict(list)
+    for key, value in keys.items():
+        sections[key.rpartition("parallel.")[0]].append(f"{key}={value}")
+    return between.join(" ".join(each) for each in sections.values())
 
 
 def _row(choice: Choice, workers: int) -> list[str]:
@@ -76,7 +80,7 @@ def _row(choice: Choice, workers: int) -> list[str]:
         "all" if layout.recompute is True else layout.recompute or "no",
     )
     figures = (f"{choice.estimate.peak / GIB:.1f}", f"{choice.cost:.2f}")
-    return [_overrides(choice.spec), *map(str, cells), str(layout.offload), *figures]
+    return [_overrides(choice.spec, "\n"), *map(str, cells), str(layout.offload), *figures]
 
 
 def _show_question(spec: WorkerSpec, source: str, counter: ByteCounter) -> None:

@@ -1,53 +1,73 @@
 """The layouts that fit, and what would have to change for one to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import product
-from math import lcm
+from itertools import cycle
 
+from models.errors import UserError
 from models.files.adapters import Lora
+from rlhf.cli.plan.layouts import Layouts
 from rlhf.config.schemas import PlanConfig
-from workers.layout import engine_sizes, roles_by_layout, trainer_layouts
-from workers.memory.choice import Choice, choose
+from workers.layout import check_layout
+from workers.memory.choice import Choice, at_best, choose
 from workers.memory.phases import GIB
 from workers.memory.state import ByteCounter
-from workers.settings import GPU_GIB, ParallelSettings
+from workers.settings import GPU_GIB
 from workers.spec import WorkerSpec
 
-NODE_GPUS = 8
 _MOST_WORKERS = 4096
 _LORA_RANK = 16
 
 
 class Search:
-    """Only over what the user has left open."""
+    """Only over what the user has left open. Without a `config`, that is every size."""
 
-    def __init__(self, config: PlanConfig, counter: ByteCounter) -> None:
-        self._counter = counter
-        self._given = config.parallel.model_dump(
-            include=config.parallel.model_fields_set & {"tp", "pp", "cp", "ep"}
-        )
-        self._engine = config.rollout.tp if "tp" in config.rollout.model_fields_set else None
+    def __init__(self, config: PlanConfig | None, counter: ByteCounter) -> None:
+        self._config, self._counter = config, counter
 
-    def ranked(self, spec: WorkerSpec, workers: int, capacity: int) -> list[Choice]:
-        """Each of the trainer's layouts with its best engine: by cost if it fits, and after those by peak."""
+    def ranked(self, spec: WorkerSpec, workers: int, capacity: int, count: int = 1) -> list[Choice]:
+        """The best layouts, each with its best engine: by cost those that fit, and then by their peaks.
 
-        def rank(choice: Choice) -> tuple[bool, float, list[int]]:
-            totals = sorted(map(sum, choice.estimate.phases.values()), reverse=True)
-            return not choice.fits, choice.cost if choice.fits else 0, totals
+        In all but the first, the roles share their layout as far as the settings let them.
+        """
+        layouts = Layouts(spec, workers, capacity, self._counter, self._config)
+        choices = self._best(layouts.shared(), workers, capacity, count)
+        choices = choices or self._best(filter(None, [layouts.first()]), workers, capacity, 1)
+        if not choices:
+            return []
+        # One section after another takes its best layout beside the others', until none changes.
+        # All their combinations would be millions on a large cluster.
+        best, moves, unchanged = choices[0], layouts.moves(), 0
+        for moving in cycle(moves):
+            (found,) = self._best(layouts.neighbours(best.spec, moving), workers, capacity, 1, best)
+            best, unchanged = found, unchanged + 1 if found is best else 1
+            if unchanged == len(moves):
+                break
+        return choices if best is choices[0] else [best, *choices][:count]
 
-        best: dict[ParallelSettings, Choice] = {}
-        for each in self._candidates(spec, workers):
-            known = best.get(each.parallel)
-            if (
-                known is None
-                or not known.fits
-                or known.estimate.cramped
-                or known.spec.parallel.offload != "none"
-            ):
-                choice = choose(each, workers, capacity, self._counter)
-                best[each.parallel] = min(known or choice, choice, key=rank)
-        return sorted(best.values(), key=rank)
+    def _best(
+        self,
+        specs: Iterable[WorkerSpec],
+        workers: int,
+        capacity: int,
+        count: int,
+        known: Choice | None = None,
+    ) -> list[Choice]:
+        """The memory settings are worked out only for those whose bound leaves them a chance."""
+        best = [known] if known else []
+        for bound in sorted((at_best(each, workers, capacity, self._counter) for each in specs), key=_rank):
+            # If nothing fits, only the smallest is shown.
+            if best and _rank(bound)[:2] > _rank(best[-1])[:2] and (len(best) == count or not bound.fits):
+                break
+            same = [each for each in best if _sizes(each) == _sizes(bound)]
+            if same and _rank(bound)[:2] > _rank(same[0])[:2]:
+                continue
+            choice = choose(bound.spec, workers, capacity, self._counter)
+            others = [each for each in best if _sizes(each) != _sizes(bound)]
+            ranked = sorted([*others, min([*same, choice], key=_rank)], key=_rank)[:count]
+            if any(each is choice for each in ranked) and _can_run(bound.spec, workers):
+                best = ranked
+        return best
 
     def remedies(self, spec: WorkerSpec, workers: int, capacity: int) -> Iterator[str]:
         """Changes of which each alone makes a layout fit."""
@@ -61,31 +81,34 @@ class Search:
         for change, lighter in _lighter(spec).items():
             if lighter != spec and self._fits(lighter, workers, capacity):
                 yield change
-        if self._given or self._engine:
-            given, engine, self._given, self._engine = self._given, self._engine, {}, None
-            if self._fits(spec, workers, capacity):
-                yield "leaving the parallel sizes and rollout.tp to the plan"
-            self._given, self._engine = given, engine
+        if Search(None, self._counter)._fits(spec, workers, capacity):
+            yield "leaving the parallel sizes and rollout.tp to the plan"
 
     def _fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
-        widest_first = reversed(list(self._candidates(spec, workers)))
-        return any(choose(each, workers, capacity, self._counter).fits for each in widest_first)
+        shared = Layouts(spec, workers, capacity, self._counter, self._config).shared()
+        hopeful = [each for each in shared if at_best(each, workers, capacity, self._counter).fits]
+        if any(choose(each, workers, capacity, self._counter).fits for each in reversed(hopeful)):
+            return True
+        # Layouts of their own seldom save copies of one model, and the search would take much longer.
+        are_unlike = any(role.config is not spec.roles["actor"].config for role in spec.roles.values())
+        return are_unlike and any(each.fits for each in self.ranked(spec, workers, capacity))
 
-    def _candidates(self, spec: WorkerSpec, workers: int) -> Iterator[WorkerSpec]:
-        assert spec.rollout
-        vpp, sharded = spec.parallel.vpp, [role for role in spec.roles.values() if role.head != "classifier"]
-        layers = min(role.config.num_hidden_layers for role in sharded)
-        sizes = engine_sizes(spec, spec.engine_workers or workers)
-        engines = [tp for tp in sizes if self._engine in (None, tp)]
-        node = max(NODE_GPUS, lcm(self._given.get("tp", 1), self._engine or 1))
-        layouts = trainer_layouts(
-            roles_by_layout(spec)["parallel"], spec.parallel, workers - spec.engine_workers
-        )
-        for layout, engine in product(layouts, engines):
-            as_given = all(getattr(layout, name) == size for name, size in self._given.items())
-            if as_given and lcm(layout.tp, engine) <= node and (vpp == 1 or 1 < layout.pp <= layers // vpp):
-                rollout = spec.rollout.model_copy(update={"tp": engine})
-                yield replace(spec, parallel=layout.model_copy(update={"vpp": vpp}), rollout=rollout)
+
+def _rank(choice: Choice) -> tuple[bool, float, list[int]]:
+    totals = sorted(map(sum, choice.estimate.phases.values()), reverse=True)
+    return not choice.fits, choice.cost if choice.fits else totals[0], totals
+
+
+def _sizes(choice: Choice) -> list[tuple[int, ...]]:
+    return [choice.spec.layout_of(name).sizes for name in choice.spec.roles]
+
+
+def _can_run(spec: WorkerSpec, workers: int) -> bool:
+    try:
+        check_layout(spec, workers)
+    except UserError:
+        return False
+    return True
 
 
 def _lighter(spec: WorkerSpec) -> dict[str, WorkerSpec]:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from rlhf.cli.plan.search import NODE_GPUS, Search
+from rlhf.cli.plan.layouts import NODE_GPUS
+from rlhf.cli.plan.search import Search
 from workers.memory.choice import Choice
 from workers.memory.phases import cache_bytes_per_token
 from workers.memory.state import ByteCounter
