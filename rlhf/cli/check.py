@@ -32,6 +32,7 @@ from rlhf.supervised.methods import SupervisedJob
 from workers.balance import micro_batches, rank_shares
 from workers.batch import Batch
 from workers.layout import check_layout, count_workers
+from workers.spec import WorkerSpec
 
 _SHOWN_IMAGES = 4
 _REPEATED = re.compile(r"(<[^<>\s]+>)\1{7,}")  # as an image's placeholders are
@@ -148,8 +149,14 @@ def _step_in_words(job: Job, workers: int) -> str:
         f"An update is shared by {replicas} data-parallel replica(s) of {config.parallel.replica_size} "
         f"worker(s). With responses at the limit, each runs {parts} micro-batch(es) "
         f"of up to {budget:,} tokens.\n"
-        f"The workers hold: {', '.join(job.spec.roles)}."
+        f"The workers hold: {', '.join(_role_in_words(job.spec, name, workers) for name in job.spec.roles)}."
     )
+
+
+def _role_in_words(spec: WorkerSpec, role: str, workers: int) -> str:
+    size = spec.layout_of(role).replica_size
+    own = f" ({workers // size} replica(s) of {size} worker(s))"
+    return role + (own if size != spec.parallel.replica_size else "")
 
 
 def _counts(examples: Prompts) -> str:

@@ -23,7 +23,8 @@ from workers.cluster.connection import Cluster
 _MEMORY_ADVICE = (
     "Out of memory. In training, lower batch.micro_tokens, set parallel.recompute=true, "
     "parallel.offload=all or parallel.keep_optimizer=false, or raise parallel.tp, parallel.pp or "
-    "parallel.cp. In the engine, change rollout.engine.gpu_memory_utilization or raise rollout.tp."
+    "parallel.cp, for all models or as in teacher.parallel.tp for one. In the engine, change "
+    "rollout.engine.gpu_memory_utilization or raise rollout.tp."
 )
 _HEAD_SILENT_S = 25  # after a minute without its head, Ray ends the controller without a word
 _SILENT_S = 30
