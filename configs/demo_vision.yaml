@@ -10,6 +10,7 @@ model:
 data:
   train: ${bundled:demo/shapes.jsonl}
   val: ${bundled:demo/held_out_shapes.jsonl}
+  as_chat: true
   prompt_template: "{prompt} Answer with one word."
   max_prompt_tokens: 128
 reward:

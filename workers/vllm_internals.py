@@ -65,22 +65,29 @@ MEMBERS = {
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention": (
         "A_log conv1d dt_bias head_k_dim key_dim num_k_heads num_v_heads prefix tp_size"
     ),
+    "vllm.model_executor.layers.rotary_embedding.mrope.MRotaryEmbedding": (
+        "_compute_cos_sin_cache cache_max_position_num max_position_embeddings mrope_section scaling_factor"
+    ),
     "vllm.model_executor.models.transformers.base.Base": "_decorate_for_torch_compile attention_instances",
+    "vllm.v1.attention.backend.CommonAttentionMetadata": "mm_req_doc_ranges",
     "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadata": (
         "has_initial_state non_spec_query_start_loc non_spec_state_indices_tensor"
     ),
     "vllm.v1.core.kv_cache_manager.KVCacheBlocks": "get_block_ids",
     "vllm.v1.core.kv_cache_manager.KVCacheManager": "allocate_slots empty_kv_cache_blocks",
-    "vllm.v1.core.sched.scheduler.Scheduler": "has_requests kv_cache_config kv_cache_manager vllm_config",
+    "vllm.v1.core.sched.scheduler.Scheduler": (
+        "_try_schedule_encoder_inputs has_requests kv_cache_config kv_cache_manager max_num_scheduled_tokens "
+        "scheduler_config vllm_config"
+    ),
     "vllm.v1.engine.EngineCoreOutput": "finish_reason new_logprobs new_token_ids request_id routed_experts",
-    "vllm.v1.engine.EngineCoreRequest": "external_req_id sampling_params",
+    "vllm.v1.engine.EngineCoreRequest": "external_req_id mm_features sampling_params",
     "vllm.v1.engine.core.EngineCore": "batch_queue scheduler",
     "vllm.v1.engine.core_client.InprocClient": "abort_requests add_request engine_core get_output",
     "vllm.v1.engine.input_processor.InputProcessor": "process_inputs",
     "vllm.v1.engine.llm_engine.LLMEngine": "engine_core input_processor vllm_config",
     "vllm.v1.kv_cache_interface.KVCacheConfig": "has_mamba_layers kv_cache_groups num_blocks",
     "vllm.v1.kv_cache_interface.KVCacheGroupSpec": "kv_cache_spec layer_names",
-    "vllm.v1.request.Request": "num_computed_tokens status",
+    "vllm.v1.request.Request": "mm_features num_computed_tokens status",
     "vllm.v1.sample.metadata.SamplingMetadata": "all_greedy generators temperature",
     "vllm.v1.sample.ops.topk_topp_sampler.TopKTopPSampler": "forward forward_native",
     "vllm.v1.sample.sampler.Sampler": "topk_topp_sampler",

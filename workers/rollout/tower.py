@@ -21,7 +21,7 @@ class EngineTower:
 
         self.vision, self._device = vision, torch.device("cuda" if torch.cuda.is_available() else "cpu")
         own = Tower(vision, dtype).requires_grad_(False).eval() if vision.trained else None
-        self._encode = frozen_tower(vision, folder, dtype) if own is None else own.to(self._device)
+        self._encode = frozen_tower(vision, folder, dtype) if own is None else own.to_device()
         self._weights = {} if own is None else dict(own.weights())
         self.sleep()
 
