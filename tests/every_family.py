@@ -57,7 +57,7 @@ SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4_text": {"intermediate_size_mlp": 64, "attention_chunk_size": 8, "floor_scale": 8}
     | {"interleave_moe_layer_step": 2, "num_experts_per_tok": 1},
-    "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": 2, "chunk_size": 8},
+    "mamba2": {"num_heads": 8, "state_size": 16, "n_groups": 1, "chunk_size": 8},
     "mellum": _TWO_KINDS,
     "mimo_v2_flash": {"v_head_dim": 32, "num_attention_heads": 8},
     "minicpm3": {"num_key_value_heads": 4, "head_dim": ...},
@@ -65,7 +65,8 @@ SPECIAL = {
     "olmo_hybrid": {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
     | {"linear_value_head_dim": 32},
     "phi": {"num_key_value_heads": 4},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "head_dim": ..., "chunk_size": 8},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "head_dim": ..., "chunk_size": 8}
+    | {"num_key_value_heads": 4},
 }
 _LLAMA4_TOWER = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 _LLAMA4_TOWER |= dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16)

@@ -34,6 +34,8 @@ HOMES = {
     "vllm.platforms.cpu": "CpuPlatform",
     "vllm.sequence": "IntermediateTensors",
     "vllm.tool_parsers": "ToolParserManager",
+    "vllm.transformers_utils.config": "_CONFIG_REGISTRY",
+    "vllm.triton_utils": "triton",
     "vllm.utils": "flashinfer",
     "vllm.utils.torch_utils": "async_tensor_h2d",
     "vllm.v1.attention.backend": "MultipleOf",

@@ -25,8 +25,10 @@ _RECURRENT = (
 
 
 def unsamplable(config: "PreTrainedConfig", on_gpu: bool) -> str | None:
-    if config.model_type == "phi" and config.num_key_value_heads != config.num_attention_heads:
-        return "vLLM's Phi has as many key-value heads as heads"
+    if config.model_type in ("phi", "zamba2") and config.num_key_value_heads != config.num_attention_heads:
+        return "vLLM gives it as many key-value heads as heads"
+    if config.model_type == "mamba2" and config.n_groups > 1:
+        return "vLLM normalises each of its n_groups alone, and transformers all together"
     if config.model_type == "mimo_v2_flash" and config.v_head_dim != config.head_dim and not on_gpu:
         return "vLLM needs a GPU for values that are narrower than its keys"
     return _NOWHERE.get(config.model_type)

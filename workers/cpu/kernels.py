@@ -53,8 +53,6 @@ def get_scheduler_metadata(
     *_: Any,
 ) -> list[_Cohort]:
     """Runs once a step, for all layers."""
-    if not causal:
-        raise NotImplementedError("only causal attention runs on a CPU")
     new_tokens = query_starts[: count + 1].diff()
     cohorts = []
     for new in new_tokens[new_tokens > 0].unique().tolist():
@@ -62,6 +60,7 @@ def get_scheduler_metadata(
         positions = lengths[requests, None] - new + torch.arange(new)
         distance = positions[:, None, :, None] - torch.arange(int(lengths[requests].max()))
         mask = (distance >= 0) & (distance < window) if window > 0 else distance >= 0
+        mask = mask if causal else mask[:, :, -1:].expand_as(mask)  # HRM's prompt sees all of itself
         cohorts.append(_Cohort(requests, query_starts[requests, None].long() + torch.arange(new), mask))
     return cohorts
 

@@ -13,6 +13,7 @@ from workers.vllm_internals import (
     FusedMoEConfig,
     MoERunner,
     select_experts,
+    triton,
 )
 
 # By vLLM's name. Each takes the first projection's outputs, as one part for each of its arguments.
@@ -29,6 +30,8 @@ def prepare(model_type: str) -> None:
     FusedMoEConfig.__post_init__ = _finish_config
     if model_type == "kimi_linear":
         latent.install()
+    if model_type == "olmo_hybrid":
+        triton.set_allocator = lambda _: None  # which vLLM's stand-in for Triton lacks
 
 
 def _finish_config(config: FusedMoEConfig) -> None:
@@ -46,7 +49,9 @@ def install(model: nn.Module) -> None:
 def _experts(runner: Any, x: Tensor, router_logits: Tensor, input_ids: Any = None) -> Tensor:
     """vLLM's own neither records the routes nor knows that other ranks may hold some of the experts."""
     layer = runner.routed_experts
-    is_grouped = layer.use_grouped_topk or layer.scoring_func == "sigmoid"  # which it has only for groups
+    # It has sigmoids and a bias only for groups.
+    is_grouped = layer.use_grouped_topk or layer.scoring_func == "sigmoid"
+    is_grouped |= layer.e_score_correction_bias is not None and not layer.custom_routing_function
     weights, chosen = select_experts(
         *(x, router_logits, layer.top_k, is_grouped, layer.renormalize, layer.topk_group or 1),
         *(layer.num_expert_group or 1, layer.custom_routing_function, layer.scoring_func),

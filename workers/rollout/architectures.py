@@ -11,8 +11,8 @@ from models.families import blueprint_of
 from models.families.blueprint import Blueprint
 from models.files.source import without_quantization
 from models.vision import Vision
-from workers.rollout.spellings import SPELLINGS
-from workers.vllm_internals import UnquantizedLinearMethod, registry
+from workers.rollout import unported
+from workers.vllm_internals import _CONFIG_REGISTRY, UnquantizedLinearMethod, registry
 
 _LATENT_EPS = 1e-6  # transformers' norms of the latents ignore `rms_norm_eps`
 # By model_type: vLLM's text-only class for a language model that transformers has only within a larger one.
@@ -30,8 +30,8 @@ def engine_config(config: PreTrainedConfig, vision: Vision | None = None) -> Pre
         config.architectures = [_TEXT_CLASSES[config.model_type]]
     if config.model_type == "qwen3_vl_moe_text":
         config.update({"norm_topk_prob": True})
-    if config.model_type in SPELLINGS:
-        config.update(SPELLINGS[config.model_type](config))
+    if config.model_type in unported.SPELLINGS:
+        config.update(unported.SPELLINGS[config.model_type](config))
     if family and family.latent:
         config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
     if family and family.experts and config.model_type == "glm4_moe_lite":
@@ -90,6 +90,8 @@ def register_model_class(config: PreTrainedConfig, vision: Vision | None = None)
     """vLLM would inspect it in a new process, which imports all of vLLM again."""
     if config.model_type in ("qwen3_5_text", "qwen3_5_moe_text"):
         _register_qwen3_5_for_text()
+    if config.model_type in unported.WITH_TRANSFORMERS_CONFIG:
+        _CONFIG_REGISTRY.pop(config.model_type, None)
     names = ModelRegistry.models.keys() & (engine_config(config).architectures or ())
     if config.architectures and not names:
         raise UserError(
@@ -118,13 +120,7 @@ def mend_layers(model: nn.Module) -> None:
             module.o_norm.eps = module.layer_norm_epsilon
         if type(module).__name__ == "KimiMoE":  # in the model's dtype, it would choose other experts
             module.gate.e_score_correction_bias.data = module.gate.e_score_correction_bias.data.float()
-        if type(module).__name__ == "BloomMLP":
-            module.gelu_impl = nn.GELU(approximate="tanh")
-        # These two norms have no effect, and transformers has no weights for them.
-        if type(module).__name__ == "AXK1DecoderLayer" and not module.is_layer_sparse:
-            module.post_mlp_layernorm = nn.Identity()
-        if type(module).__name__ == "Gemma3nAttention" and module.is_kv_shared:
-            module.k_norm = nn.Identity()
+        unported.mend(module)
         if getattr(module, "_use_min_latency_gemm", False):  # DeepSeek's would take FP8 weights for bfloat16
             module._use_min_latency_gemm = isinstance(module.quant_method, UnquantizedLinearMethod)
 
