@@ -143,7 +143,7 @@ def expected(model, role, **options):
 
 
 def _shares(worker, name):
-    role, replicas = worker.spec.roles[name], worker.spec.layout_of(name).replica_size
+    role, replicas = worker.spec.roles["actor"], worker.spec.layout_of(name).replica_size
     replicas = torch.distributed.get_world_size() // replicas
     for samples in FLAT, TREES:
         rows = np.flatnonzero([each.replica % replicas == worker.replica(name) for each in samples])

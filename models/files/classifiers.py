@@ -3,6 +3,7 @@
 Such a class is the family's decoder under transformers' generic score head, and an export brings its source.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +38,30 @@ def classifier_class(config: "PreTrainedConfig") -> Any:
 
     if has_classifier(config):
         return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-    language_model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    name, base = language_model.__name__.removesuffix("ForCausalLM"), language_model.__base__
+    task = "IMAGE_TEXT_TO_TEXT" if hasattr(config, "text_config") else "CAUSAL_LM"
+    language_model = getattr(transformers, f"MODEL_FOR_{task}_MAPPING")[type(config)]
+    name, base = language_model.__name__.rpartition("For")[0], language_model.__base__
     # By the module, transformers finds the family's kernels and the names of its stored weights.
     members = {"config_class": type(config), "__module__": base.__module__}
     return type(f"{name}ForSequenceClassification", (GenericForSequenceClassification, base), members)
 
 
+def stands_alone(config: "PreTrainedConfig") -> bool:
+    """Whether transformers has this language model by itself, and not only within a multimodal one."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def is_classifier(architectures: Sequence[str] | None) -> bool:
+    return any(kind.endswith("Classification") for kind in architectures or ())
+
+
 def make_reward_model(config: "PreTrainedConfig") -> None:
     """Change a language model's config into that of a classifier with one output."""
+    if not (stands_alone(config) or hasattr(config, "text_config")):  # the config around it names the class
+        config.update({"architectures": ["ForSequenceClassification"], "num_labels": 1})
+        return
     name = classifier_class(config).__name__
     config.update({"architectures": [name], "num_labels": 1})
     if not has_classifier(config):

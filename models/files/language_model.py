@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from models.files.classifiers import is_classifier
 from models.files.tower import is_tower, tower_name
 from models.files.weights import copy_for, open_weights, write_weights
 
@@ -28,7 +29,7 @@ _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 # For each way to store a multimodal model: how its names begin, by how the text-only model's do.
 _PREFIXES = (
     {"model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
-    {"model.": "model.language_model.", "lm_head.": "lm_head.", "score.": "score."},
+    {"model.": "model.language_model.", "lm_head.": "lm_head."},
     {"model.": "model.text_model.", "lm_head.": "lm_head."},
     {"model.": "model.", "lm_head.": "lm_head."},
 )
@@ -102,17 +103,23 @@ def _with_other_weights(
     stored = open_weights(base)
     prefixes = _prefixes(stored)
     others = {tower_name(name): name for name in stored if not name.startswith((*prefixes.values(),))}
+    # transformers renames older layouts only for classes of its own, so a reward model gets today's names.
+    is_reward = is_classifier(json.loads((folder / "config.json").read_bytes()).get("architectures"))
+    prefixes |= {"model.": f"model.{language_module(folder)}."} if is_reward else {}
 
     def renamed(name: str) -> str:
         start, _, rest = name.partition(".")
-        return others.pop(name) if is_tower(name) else prefixes[f"{start}."] + rest
+        if not is_tower(name):
+            return prefixes[f"{start}."] + rest
+        original = others.pop(name)
+        return f"model.{rest}" if is_reward else original
 
     named: Iterator[tuple[str, Tensor]] = ((renamed(name), tensor) for name, tensor in tensors)
     # transformers 5.17 reads this family's experts only if they are fused.
     if _model_type(base) == "qwen3_vl_moe":
         named = fused(named, {name: each.get_shape() for name, each in stored.items()}, _hidden_size(base))
     yield from named
-    yield from ((name, copy_for(folder, stored[name])) for name in others.values())
+    yield from ((renamed(ours), copy_for(folder, stored[theirs])) for ours, theirs in list(others.items()))
 
 
 def fused(
@@ -149,7 +156,7 @@ def _model_type(folder: Path) -> str | None:
 
 def _prefixes(stored: dict[str, Any]) -> dict[str, str]:
     fitting = (each for each in _PREFIXES if any(name.startswith(each["model."]) for name in stored))
-    return next(fitting, _PREFIXES[0])
+    return next(fitting, _PREFIXES[0]) | {"score.": "score."}
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,11 @@ class ImageProcessor:
         options = _changed(_changed({**family.fixed, **family.adjustable}, stored), overrides)
         return cls(config.model_type, options, config.image_token_id, family.tile_tokens(config))
 
+    def save(self, folder: Path) -> None:
+        """Put its settings into the folder's processor, in place of those that it has."""
+        file = folder / "processor_config.json"
+        file.write_text(json.dumps({**_read(file), "image_processor": self.options}, indent=2))
+
     @property
     def family(self) -> VisionFamily:
         return VISION_FAMILIES[self.model_type]

@@ -17,7 +17,7 @@ from models.images import Image
 from models.vision import Vision
 
 # With "flash" in the name, transformers passes all of Qwen's windows at once, and else makes a call for each.
-FLASH = "rlhf_flash"
+_FLASH = "rlhf_flash"
 
 
 def _flash(_: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
@@ -27,7 +27,7 @@ def _flash(_: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
     return varlen.varlen_attn(*inputs, *bounds, scale=options["scaling"]), None
 
 
-AttentionInterface.register(FLASH, _flash)
+AttentionInterface.register(_FLASH, _flash)
 
 
 class Tower(nn.Module):
@@ -58,12 +58,28 @@ class Tower(nn.Module):
         if not torch.cuda.is_available():
             return self
         if self.vision.processor.family.varlen and self.model.dtype == torch.bfloat16:
-            self.model.config.vision_config._attn_implementation = FLASH
+            self.use_flash_attention()
         return self.to(torch.cuda.current_device())
+
+    def use_flash_attention(self) -> None:
+        for module in self.model.children():
+            module.config._attn_implementation = _FLASH
 
     def weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the names that checkpoints and the weight sync know them by."""
         return ((TOWER + name, weight) for name, weight in self.model.named_parameters())
+
+    def describe(self) -> "Tower":
+        """On a trainer rank: each tensor-parallel rank has a copy, and sees a part of its gradient."""
+        from megatron.core import parallel_state
+
+        from models.parallel.layers import replicated
+        from models.parallel.shards import describe
+
+        is_partial = parallel_state.get_tensor_model_parallel_world_size() > 1
+        for name, weight in self.weights():
+            describe(weight, 0, [(name, replicated(len(weight), is_partial))])
+        return self
 
     def forward(self, image: Image) -> Tensor:
         """(the image's placeholders, `Vision.width`)"""

@@ -167,7 +167,9 @@ def _classifier(path: str | None) -> Classify | None:
     if path is None:
         return None
     folder = locate(path, "reward.model")
-    role = Role("reward.model", path, folder, read_config(folder, {}, "reward.model"), "classifier")
+    role = Role(
+        "reward.model", path, folder, read_config(folder, {}, "reward.model", whole=True), "classifier"
+    )
     if is_quantised(role.config):
         raise UserError(
             "reward.model: only the workers load GPTQ weights; use rlhf eval, or unquantised ones"
@@ -180,6 +182,8 @@ def _classifier(path: str | None) -> Classify | None:
     )
 
     def classify(batch: Batch) -> Tensor:
+        if batch.images:
+            raise UserError("reward.model: only the workers show it images; use rlhf eval")
         return (model.forward(batch) or batch)["logits"]
 
     return classify

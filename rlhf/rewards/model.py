@@ -9,6 +9,7 @@ from models.errors import UserError
 from models.families import unsupported
 from models.files.source import load_tokenizer, locate, read_config
 from models.files.vocabulary import beyond_embedding
+from models.vision.reward import reward_processor
 from rlhf.chat.images import without_tags
 from rlhf.chat.messages import Message, joined, text_of
 from rlhf.chat.plain import each_text
@@ -31,39 +32,43 @@ class RewardModel:
         folder = locate(path, "reward.model", weights=False)
         config = read_config(folder, {}, "reward.model", whole=True)
         self._tokenizer = load_tokenizer(folder, "reward.model")
-        self._renderer = Renderer(self._tokenizer)
-        self._pad = None if unsupported(config) else config.pad_token_id
+        self._renderer = Renderer(self._tokenizer, processor=(processor := reward_processor(folder, config)))
+        text = config.get_text_config() if processor else config
+        self._pad = None if unsupported(text) else text.pad_token_id
         kinds = config.architectures or []
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise UserError(f"reward.model: {path} is a {kinds[0]}, not a model for sequence classification")
         self._vocab_size = getattr(config.get_text_config(), "vocab_size", len(self._tokenizer))
         self._label = _label_index(config, label)
         declared = self._tokenizer.model_max_length
-        self._limit = min(declared, getattr(config, "max_position_embeddings", None) or declared)
+        self._limit = min(declared, getattr(text, "max_position_embeddings", None) or declared)
 
     def grade(
         self, groups: Sequence[Group], policy_tokenizer: Any, classify: Classify
     ) -> dict[Episode, Grade | Failure]:
         """Each episode's grade, or a `Failure` if its text cannot be rendered or is too long."""
         results: dict[Episode, Grade | Failure] = {}
-        texts, inputs = {}, {}
+        texts, inputs, images, spans = {}, {}, {}, {}
         for episode in (each for each in episodes_of(groups) if not each.is_final):
             try:
                 texts[episode] = self._text(episode, policy_tokenizer)
+                images |= {x.hash: x for x in (*episode.prompt.message_images, *episode.message_images)}
             except UserError as error:
                 results[episode] = Failure(str(error))
-        for episode, (ids, *_) in zip(texts, self._renderer.encode(list(texts.values())), strict=True):
+        encoded = self._renderer.encode(list(texts.values()), images)
+        for episode, (ids, _, own) in zip(texts, encoded, strict=True):
             if reason := beyond_embedding(ids, self._vocab_size, self._tokenizer):
                 results[episode] = Failure(f"the input {reason}")
             elif 0 < len(ids) <= self._limit:
-                inputs[episode] = without_padding(ids, self._pad)
+                inputs[episode], spans[episode] = without_padding(ids, self._pad), own
             else:
                 results[episode] = Failure(
                     f"the input has {len(ids)} tokens, and the model takes 1 to {self._limit}"
                 )
         if inputs:
-            by_group = ([inputs[each] for each in group.episodes if each in inputs] for group in groups)
-            logits = classify(Batch.sharing_prefixes(list(filter(None, by_group)))).float()
+            read = [kept for group in groups if (kept := [x for x in group.episodes if x in inputs])]
+            sequences, places = ([[table[x] for x in kept] for kept in read] for table in (inputs, spans))
+            logits = classify(Batch.sharing_prefixes(sequences, images=places)).float()
             scores = logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]
             results.update(zip(inputs, map(Grade, scores.tolist()), strict=True))
         return results
@@ -80,7 +85,7 @@ class RewardModel:
             if not of_data:
                 return renderer.scored(episode.prompt.text, reply)
             messages = joined(of_data, reply)
-        if episode.message_images or episode.prompt.message_images:
+        if (episode.message_images or episode.prompt.message_images) and not renderer.processor:
             renderer.template.warn_once("reward.model reads only text, and so does not see the images")
             messages = without_tags(messages)
         if not self._tokenizer.chat_template:

@@ -13,7 +13,7 @@ from models.families import is_quantised, is_transposed, require_supported, unsu
 from models.families.weights import has_head_of_its_own
 from models.files import adapters, hub, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
-from models.files.classifiers import write_classifier_source
+from models.files.classifiers import is_classifier, make_reward_model, stands_alone, write_classifier_source
 from models.files.export import (
     add_transformers_4_names,
     copy_sentencepiece_files,
@@ -125,23 +125,27 @@ class Policy:
         base, commit = str(self.folder) if Path(self.path).expanduser().is_dir() else masked(self.path), None
         if hub.is_snapshot(self.folder, self.path):
             base, commit = hub.repository(self.path), self.folder.name
-        # A reward model is the language model alone.
-        is_whole = not any(kind.endswith("Classification") for kind in config.architectures or ())
+        # A reward model is the language model alone, if it can be that and has learnt from text alone.
+        is_reward, outer = is_classifier(config.architectures), config
+        is_whole = not is_reward or (is_multimodal(self.folder) and (self.vision or not stands_alone(config)))
         if is_whole and is_multimodal(self.folder):
-            whole = without_quantization(read_config(self.folder, {}, "model.path", whole=True))
-            whole.update(
+            outer = without_quantization(read_config(self.folder, {}, "model.path", whole=True))
+            outer.update(
                 {"text_config": config, "dtype": dtype, "tie_word_embeddings": config.tie_word_embeddings}
             )
-            whole.save_pretrained(folder)
+            if is_reward:
+                vars(config).pop("auto_map", None)
+                make_reward_model(outer)
             for file in processor_files(self.folder):
                 shutil.copyfile(file, folder / file.name)
-        else:
-            config.save_pretrained(folder)
+            if is_reward and self.vision:  # it must later see images as it has learnt to
+                self.vision.processor.save(folder)
+        outer.save_pretrained(folder)
         if is_whole and (is_multimodal(self.folder) or untrained_weights(config, self.folder)):
             name_base(folder, f"{base}@{commit}" if commit else base)
         else:
             drop_base(folder)
-        write_classifier_source(folder, config)
+        write_classifier_source(folder, outer)
         self.tokenizer.save_pretrained(folder)
         copy_sentencepiece_files(self.folder, folder)
         if (generation := self.folder / "generation_config.json").exists():

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from models.families.blueprint import Blueprint
 from models.files.adapters import prefix_length
 from models.parallel.spans import split, split_heads
+from models.vision.features import CACHE_BYTES
 from workers.memory.activations import Pass, Shape
 from workers.memory.state import ByteCounter, Place, State
 from workers.settings import ENGINE_LIMITS, ParallelSettings, RolloutSettings
@@ -79,13 +80,22 @@ def _with_engine(
 ) -> Estimate:
     assert spec.rollout
     actor, arguments, tp = spec.roles["actor"], ENGINE_LIMITS | spec.rollout.engine, spec.rollout.tp
-    shape, weights = counter.shape(actor), counter.whole(actor, tp).weights + _draft_bytes(spec.rollout)
+    shape, weights = counter.shape(actor), counter.whole(replace(actor, vision=None), tp).weights
+    weights += _draft_bytes(spec.rollout)
     most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
     prefill = Pass(
         replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, counter.itemsize
     )
     workspace = _GRAPHS + prefill.layer() + 16 * most_sequences * shape.vocabulary  # logits, in four copies
-    awake = phases["generate"].plus(weights=weights, activations=workspace)
+    awake, tower = phases["generate"], 0
+    if vision := actor.vision:
+        # vLLM holds a step's features, and DeepStack's once more. The tower lies outside its share.
+        workspace += (max(most_tokens, spec.context) + most_tokens) * vision.width * counter.itemsize
+        tower = (
+            counter.tower(actor).parameters * counter.itemsize if vision.trained or spec.engine_workers else 0
+        )
+        awake = awake.plus(activations=counter.tower(actor).activations(spec.context, counter.itemsize))
+    awake = awake.plus(weights=weights + tower, activations=workspace)
 
     per_token = cache_bytes_per_token(spec, counter)
     one = per_token * (spec.context + prefix_length(actor.adapter) + 32)  # blocks are rounded up
@@ -99,7 +109,7 @@ def _with_engine(
         cache = max(0, int(float(arguments["gpu_memory_utilization"]) * capacity) - weights - workspace)
     else:  # never so little that a low guess at the workspace would leave vLLM none
         cache = max(one + GIB, min(wanted, int(USABLE * capacity) - sum(awake)))
-    sync = phases["sync"] if spec.engine_workers else phases["sync"].plus(weights=weights)
+    sync = phases["sync"] if spec.engine_workers else phases["sync"].plus(weights=weights + tower)
     if spec.engine_workers and actor.adapter:  # such an engine keeps its part of the base model on the host
         host = max(host, _PROCESS + weights)
     return Estimate(
@@ -191,6 +201,14 @@ class _Rank:
             for name, role in spec.roles.items()
             if role.base_of is None
         }
+        # A frozen tower stays on each device that has the first stage of one of its roles, or its engine.
+        has_engine = bool(spec.rollout) and not spec.engine_workers
+        self._frozen_towers = {
+            role.folder: counter.tower(role).parameters * counter.itemsize
+            for name, role in spec.roles.items()
+            if role.vision and not role.vision.trained
+            if not self._places[name].pp or (has_engine and name == "actor")
+        }
 
     def phases(self) -> Iterator[tuple[str, Parts]]:
         spec = self._spec
@@ -205,10 +223,13 @@ class _Rank:
             if name not in trained:
                 yield (
                     f"forward {name}",
-                    self._holding(role.base_of or name).plus(activations=self._pass(name).forward()),
+                    self._holding(role.base_of or name).plus(
+                        activations=self._with_images(name, self._pass(name).forward())
+                    ),
                 )
         for name, state in trained.items():
             activations = self._pass(name).training(0 if spec.roles[name].adapter else state.largest)
+            activations = self._with_images(name, activations, training=True)
             yield f"train {name}", self._holding(name, gradients=True).plus(activations=activations)
             yield f"update {name}", self._holding(name, gradients=True, optimizer=True)
 
@@ -221,7 +242,7 @@ class _Rank:
             for name, state in self._states.items()
             if self._spec.roles[name].reset_every and self._layouts[name].sizes != self._spec.parallel.sizes
         )
-        return _PROCESS + parked + resharded + _WRITING
+        return _PROCESS + parked + resharded + _WRITING + CACHE_BYTES * len(self._frozen_towers)
 
     def _starting(self) -> Iterator[Parts]:
         """The roles are built in order, each on the device, beside what the earlier ones have left there."""
@@ -241,13 +262,23 @@ class _Rank:
         resident = not self._parks or (gradients and self._spec.parallel.keep_optimizer)
         states = self._states.items()
         return Parts(
-            weights=sum(state.weights for name, state in states if self._offload != "all" or name == used),
+            weights=sum(state.weights for name, state in states if self._offload != "all" or name == used)
+            + sum(self._frozen_towers.values()),
             gradients=sum(state.gradients for name, state in states if gradients and name == used),
             optimizer=sum(
                 state.optimizer for name, state in states if resident or (optimizer and name == used)
             ),
             runtime=self._runtime,
         )
+
+    def _with_images(self, name: str, activations: int, training: bool = False) -> int:
+        """A tower works before and after the decoder does, so only the larger of the two counts."""
+        role = self._spec.roles[name]
+        if not role.vision or self._places[name].pp:
+            return activations
+        passes = training and role.vision.trained, bool(self._layouts[name].recompute)
+        tower = self._counter.tower(role).activations(self._spec.context, self._counter.itemsize, *passes)
+        return max(activations, tower)
 
     def _pass(self, name: str) -> Pass:
         spec, role = self._spec, self._spec.roles[name]

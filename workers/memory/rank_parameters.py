@@ -45,7 +45,12 @@ def parameters_of(
         if role.adapter:
             for stage in stages:
                 stage.adapt(role.adapter)
-        return [list(stage.parameters()) for stage in stages]
+        chunks = [list(stage.parameters()) for stage in stages]
+        if role.vision and role.vision.trained and pp_rank == 0:
+            from models.vision.tower import Tower  # slow to import
+
+            chunks.append(list(Tower(role.vision, torch.float32).describe().parameters()))
+        return chunks
 
 
 @dataclass(frozen=True)

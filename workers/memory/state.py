@@ -1,7 +1,8 @@
 """The exact bytes of a role's weights, gradients and optimizer on one rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -12,6 +13,7 @@ from models.parallel.grouped import of_experts
 from models.parallel.shards import holds_layer_matrices
 from workers.memory.activations import Shape
 from workers.memory.rank_parameters import parameters_of
+from workers.memory.tower import TowerShape
 from workers.settings import ParallelSettings
 from workers.spec import Role
 
@@ -47,16 +49,24 @@ class ByteCounter:
         self._counted: dict[Any, State] = {}
         # By a config's id and a head. The role is kept, so that no other config can take that id.
         self._shapes: dict[tuple[int, str], tuple[Role, Shape]] = {}
+        self._towers: dict[Path, TowerShape] = {}
 
     def shape(self, role: Role) -> Shape:
         if (key := (id(role.config), role.head)) not in self._shapes:
             self._shapes[key] = role, Shape.of(role)
         return self._shapes[key][1]
 
+    def tower(self, role: Role) -> TowerShape:
+        assert role.vision
+        if role.folder not in self._towers:
+            self._towers[role.folder] = TowerShape.of(role.vision)
+        return self._towers[role.folder]
+
     def state(self, role: Role, layout: ParallelSettings, workers: int, place: Place) -> State:
         if role.head == "classifier":
             layout, place = ParallelSettings(), Place()
-        model = (self.shape(role), role.adapter, layout.tp, layout.pp, layout.vpp, *place[:2])
+        own_tower = bool(role.vision and role.vision.trained)
+        model = (self.shape(role), role.adapter, own_tower, layout.tp, layout.pp, layout.vpp, *place[:2])
         experts = self.shape(role).experts
         ep = min(layout.ep, experts.count) if experts else 1
         # By whether they are experts': how many ranks share these parameters' optimizer, and which this is.
@@ -95,7 +105,7 @@ class ByteCounter:
 
     def active(self, role: Role) -> int:
         """The parameters that one token passes through."""
-        whole, experts = self.whole(role), self.shape(role).experts
+        whole, experts = self.whole(replace(role, vision=None)), self.shape(role).experts
         idle = whole.of_experts // experts.count * (experts.count - experts.chosen) if experts else 0
         return whole.parameters - idle
 

@@ -12,6 +12,7 @@ from models.automatic.model import load_sharded
 from models.errors import UserError, naming
 from models.families import is_ported, is_quantised
 from models.files.classifiers import classifier_class
+from models.files.language_model import language_config
 from workers.batch import Batch
 from workers.offload import Offload
 from workers.spec import Role
@@ -20,7 +21,7 @@ from workers.spec import Role
 class Classifier:
     def __init__(self, role: Role, device: torch.device, dtype: torch.dtype, micro_tokens: int) -> None:
         self._model = _load(role, device, dtype)
-        self._micro_tokens = micro_tokens
+        self._micro_tokens, self._pad = micro_tokens, self._model.config.get_text_config().pad_token_id
         self.weights = Offload(self._model.parameters(), frozen=True)
 
     @torch.no_grad()
@@ -35,7 +36,7 @@ class Classifier:
         waiting = sorted(range(len(batch)), key=lambda row: -len(sequences[row]))
         logits = torch.empty(len(batch), self._model.config.num_labels)
         # Decoders find a sequence's end by the pad id, so without one they take a sequence at a time.
-        budget = 0 if self._model.config.pad_token_id is None else self._micro_tokens
+        budget = 0 if self._pad is None else self._micro_tokens
         while waiting:
             count = max(1, budget // len(sequences[waiting[0]]))
             rows, waiting = waiting[:count], waiting[count:]
@@ -47,7 +48,7 @@ class Classifier:
         )
 
     def _logits(self, sequences: list[Tensor]) -> Tensor:
-        ids = pad_sequence(sequences, batch_first=True, padding_value=self._model.config.pad_token_id or 0)
+        ids = pad_sequence(sequences, batch_first=True, padding_value=self._pad or 0)
         mask = pad_sequence([torch.ones_like(sequence) for sequence in sequences], batch_first=True)
         ids, mask = (tensor.to(self._model.device, torch.long) for tensor in (ids, mask))
         return self._model(input_ids=ids, attention_mask=mask).logits.float().cpu()
@@ -64,9 +65,9 @@ def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     if is_quantised(config) or _divided():
         with naming(role.key):
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
-    model, report = (classifier_class(config) if is_ported(config) else kind).from_pretrained(
-        role.local_folder(), config=config, dtype=dtype, output_loading_info=True
-    )
+    model, report = (
+        classifier_class(config) if is_ported(language_config(config)) else kind
+    ).from_pretrained(role.local_folder(), config=config, dtype=dtype, output_loading_info=True)
     if missing := report["missing_keys"]:
         raise UserError(f"{role.key}: {role.path} is no trained classifier; it lacks {sorted(missing)[0]}")
     for parameter in model.parameters():

@@ -120,7 +120,7 @@ class MegatronModel:
         def step(remaining: Iterator[tuple[Pack, Batch, Loss]], model: nn.Module) -> tuple[Any, Callable]:
             packed, part, loss = next(remaining)
             progress.share = next(begun) / (len(inputs) * len(self.chunks))
-            if features and packed.portions and model is self.chunks[0]:
+            if features and packed.image_rows is not None and model is self.chunks[0]:
                 packed = replace(packed, features=features.of(packed.portions))
 
             def finish(outputs: Columns) -> tuple[Tensor, int, Columns]:
@@ -149,12 +149,13 @@ class MegatronModel:
 
     def _features(self, batch: Batch, packs: list[Pack], forward_only: bool) -> Features | None:
         """On the first stage, with each image encoded once."""
-        if self.tower:
-            return Features(self.tower.encode(batch.images.values()), self.device, trained=not forward_only)
-        if not self._frozen_tower:
+        if not (self._vision and self._frozen_tower):
             return None
+        empty = torch.empty(0, self._vision.width, dtype=self.config.params_dtype, device=self.device)
+        if self.tower:
+            return Features(self.tower.encode(batch.images.values()), empty, trained=not forward_only)
         needed = dict.fromkeys(image for packed in packs for image, _ in packed.portions)
-        return Features({image: self._frozen_tower(image) for image in needed}, self.device)
+        return Features({image: self._frozen_tower(image) for image in needed}, empty)
 
     def _most_of_any_replica(self, count: int) -> int:
         most = torch.tensor(count, device=self.device)

@@ -15,9 +15,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from models.images import Image
-from models.parallel.layers import replicated
 from models.parallel.packing import Portion
-from models.parallel.shards import describe
 from models.vision import Vision
 from workers.settings import ParallelSettings
 
@@ -25,15 +23,18 @@ from workers.settings import ParallelSettings
 class Features:
     """Those of each image in one pass."""
 
-    def __init__(self, by_image: dict[Image, Tensor], device: torch.device, trained: bool = False) -> None:
-        self.by_image, self._device, self._trained = by_image, device, trained
+    def __init__(self, by_image: dict[Image, Tensor], empty: Tensor, trained: bool = False) -> None:
+        """`empty` has no rows, but the features' width and type, and is on the device."""
+        self.by_image, self._empty, self._device, self._trained = by_image, empty, empty.device, trained
         self._gradients: dict[Image, list[tuple[slice, Tensor]]] = defaultdict(list)
 
     def of(self, portions: Sequence[Portion]) -> Tensor:
         """On the device. If the tower is `trained`, the backward pass leaves their gradient here."""
+        if not portions:  # under LoRA, this rank's backward pass would else stop before that of its peers
+            return self._empty.detach().requires_grad_(self._trained)
         parts = [self.by_image[image][rows] for image, rows in portions]
-        shape, on_gpu = (sum(map(len, parts)), parts[0].shape[1]), self._device.type == "cuda"
-        joined = torch.cat(parts, out=torch.empty(shape, dtype=parts[0].dtype, pin_memory=on_gpu))
+        shape, on_gpu = (sum(map(len, parts)), self._empty.shape[1]), self._empty.is_cuda
+        joined = torch.cat(parts, out=torch.empty(shape, dtype=self._empty.dtype, pin_memory=on_gpu))
         features = joined.to(self._device, non_blocking=True).requires_grad_(self._trained)
 
         def keep(gradient: Tensor) -> None:
@@ -59,7 +60,7 @@ class OwnTower:
     def __init__(self, vision: Vision, folder: Path, dtype: torch.dtype, layout: ParallelSettings) -> None:
         from models.vision.tower import Tower  # slow to import
 
-        self.module, self._vision, self._dtype = Tower.load(vision, folder, dtype), vision, dtype
+        self.module, self._vision, self._dtype = Tower.load(vision, folder, dtype).describe(), vision, dtype
         self._device = next(self.module.parameters()).device
         self._tp = parallel_state.get_tensor_model_parallel_group()
         self._cp = parallel_state.get_context_parallel_group()
@@ -67,8 +68,6 @@ class OwnTower:
             [self._tp, self._cp] if layout.sequence else [self._cp]
         )  # other ones on each rank
         self._place = self._cp.rank() * self._tp.size() + self._tp.rank()
-        for name, weight in self.module.weights():
-            describe(weight, 0, [(name, replicated(len(weight), partial=self._tp.size() > 1))])
         if layout.recompute:
             self.module.model.gradient_checkpointing_enable()
 
