@@ -68,7 +68,7 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         for part in map(batch.select, micro_batches(batch, 16384)) if rank == 0 else ():
             packing.pack(part.prompts(), part.split(part.response_ids), part.group.tolist())
 
-    def forward(role: str, batch: Batch, temperature: float) -> Batch:
+    def forward(role: str, batch: Batch, *_: Any) -> Batch:
         pack_all(batch)
         names = ["values"] if role == "critic" else ["logprobs", "entropy"]
         return batch.with_per_token(**{name: constant(len(batch.response_ids), -1.1) for name in names})

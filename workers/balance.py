@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import batched
 from math import inf
 
 import torch
@@ -70,17 +71,18 @@ def micro_batches(batch: Batch, budget: float, aim: int = 1) -> list[list[int]]:
 def _parts(batch: Batch, limit: float) -> tuple[list[float], list[list[int]]]:
     """Each group, cut between units wherever it would cost more than `limit`: costs and responses."""
     prompt_lengths, lengths = batch.prompt_lengths.tolist(), batch.response_lengths.tolist()
-    units = defaultdict(list)
-    for index, prompt in enumerate(batch.group[:: batch.unit].tolist()):
-        units[prompt].append(range(index * batch.unit, (index + 1) * batch.unit))
+    groups = defaultdict(list)
+    for row, prompt in enumerate(batch.group.tolist()):
+        groups[prompt].append(row)
 
     costs: list[float] = []
     rows: list[list[int]] = []
-    for prompt, siblings in units.items():
+    for prompt, siblings in groups.items():
         part: list[int] = []
         tokens = prompt_lengths[prompt]
-        for unit in siblings:
-            more = sum(lengths[unit.start : unit.stop])
+        fits = tokens + sum(map(lengths.__getitem__, siblings)) <= limit
+        for unit in batched(siblings, len(siblings) if fits else batch.unit):
+            more = sum(map(lengths.__getitem__, unit))
             if part and tokens + more > limit:
                 costs.append(tokens)
                 rows.append(part)

@@ -241,11 +241,12 @@ def _flatten(rows: Sequence[Ids]) -> tuple[Tensor, Tensor]:
 
 def spans(lengths: Tensor, rows: Tensor) -> list[slice]:
     """Where these rows lie in a flat column, with neighbours joined. There is always one."""
-    stops = lengths.cumsum(0)[rows]
-    joined = [slice(0, 0)]
-    for start, stop in zip((stops - lengths[rows]).tolist(), stops.tolist(), strict=True):
-        joined.append(slice(joined.pop().start if joined[-1].stop == start else start, stop))
-    return joined
+    if not len(rows):
+        return [slice(0, 0)]
+    stops = lengths.numpy().cumsum()[rows.numpy()]
+    starts = stops - lengths.numpy()[rows.numpy()]
+    apart = starts[1:] != stops[:-1]
+    return list(map(slice, starts[np.append(True, apart)].tolist(), stops[np.append(apart, True)].tolist()))
 
 
 def _ragged_take(lengths: Tensor, rows: Tensor) -> Callable[[Tensor], Tensor]:

@@ -110,7 +110,8 @@ class _Segment:
             )
             episode.turns, self._decoding[number] = [turn], (group, episode, turn)
         first_segment = replace(sampling, max_tokens=min(group.allowance, sampling.max_tokens))
-        yield Request(numbers[0], prompt, group.seed, first_segment, images=group.prompt.images)
+        # As a list, which is quicker to send than a small array.
+        yield Request(numbers[0], group.prompt.ids, group.seed, first_segment, images=group.prompt.images)
 
     def _request(self, group: Group, episode: Episode, turn: Turn, extra: float = 0) -> Request | None:
         """The request for as much of a turn as the allowance has room for. Without any, the episode waits."""

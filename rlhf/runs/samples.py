@@ -2,10 +2,10 @@
 
 import math
 from collections import deque
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlhf.chat.decoding import decode
 from rlhf.chat.plain import each_text
 from rlhf.console import printable
 from rlhf.runs.files import by_step, json_line
@@ -20,7 +20,6 @@ _PER_TOKEN |= {"versions": "versions", "after": "after"}
 
 def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]]:
     """The batch's first episodes. `raw_reward` is their reward before normalisation and any KL penalty."""
-    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     rows, stop, prompts = [], 0, batch.prompts()
     thumbnails = Thumbnails()
     for index, episode in enumerate(batch.episodes[:count]):
@@ -31,7 +30,7 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
         reward, is_agents = float(batch["raw_reward"][index]), episode.messages is not None
         row = {
             "prompt": episode.prompt.text,
-            "response": decode(episode.transcript if is_agents else ids, skip_special_tokens=True),
+            "response": decode(tokenizer, [list(episode.transcript) if is_agents else ids], special=False)[0],
             "row": printable(episode.prompt.where),
             "prompt_ids": prompt_ids,
             "response_ids": ids,
@@ -53,7 +52,7 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
             row["messages"] = each_text(episode.messages, _writable)
             row["prompt_messages"] = episode.prompt_messages
             row["mask"] = batch["sampled"][start:stop].int().tolist()
-            whole = decode(prompt_ids + ids)
+            (whole,) = decode(tokenizer, [prompt_ids + ids], special=True)
             row |= {"masked": True} if redacted(whole) != whole else {}  # so no reader shows the ids
             row |= {"tool_rewards": episode.tool_rewards} if episode.tool_rewards else {}
         rows.append(row)

@@ -1,10 +1,12 @@
 """The engines as one object: requests go in, and responses come out as they end."""
 
+import pickle
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from statistics import fmean
+from typing import Any
 
 from workers.balance import spread_evenly
 from workers.cluster import process
@@ -15,6 +17,12 @@ from workers.spec import Request
 DECODE_STEPS = 16  # in one call, after which the responses that have ended go to the controller
 _CALLS_AHEAD = 2  # an engine has its next call already when it ends one, so it never waits for the controller
 _DECODED_FOR_EACH_PREFILLED = 16  # tokens that may be decoded, for each that a further engine must prefill
+
+
+class _Requests(list[Request]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ray's pickler calls into Python for every object, and sends each small array as a buffer."""
+        return pickle.loads, (pickle.dumps(list(self)),)
 
 
 @dataclass
@@ -76,7 +84,7 @@ class EngineGroup:
         """
         for engine in self._engines:
             while engine.unfinished and len(engine.calls) < _CALLS_AHEAD:
-                arguments = [("engine", "advance", engine.unsent, steps)] * len(engine.ranks)
+                arguments = [("engine", "advance", _Requests(engine.unsent), steps)] * len(engine.ranks)
                 engine.calls.append(self._actors.start(process.call, arguments, "generate", engine.ranks))
                 engine.unsent = []
         working = [engine for engine in self._engines if engine.calls]

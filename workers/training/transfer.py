@@ -19,7 +19,7 @@ class Share:
     rows: list[int]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        batch = self.batch
+        batch = replace(self.batch, episodes=())
         token_spans = spans(batch.response_lengths, torch.tensor(self.rows, dtype=torch.long))
 
         def views_of(column: torch.Tensor) -> list[np.ndarray]:
