@@ -13,6 +13,7 @@ from rlhf.config.loading import BUNDLED
 from rlhf.runs.files import read_metrics
 
 STEPS, RISE = 60, 0.2
+_WITH_A_TEACHER = {"distill", "self_distill"}
 
 
 def main(picture: str) -> None:
@@ -24,7 +25,9 @@ def main(picture: str) -> None:
         # Each preset keeps its own KL. Two updates a step let the clipping of the losses matter.
         given = [each for each in workload.overrides(folder) if not each.startswith("algorithm")]
         given += ["actor.lr=2e-3", "batch.prompts_per_update=2", f"run.steps={STEPS}", "cluster.workers=1"]
-        for preset in sorted({file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")} - {"distill"}):
+        for preset in sorted(
+            {file.stem for file in (BUNDLED / "algorithm").glob("*.yaml")} - _WITH_A_TEACHER
+        ):
             run = rlhf.train(rlhf.load_config([*given, f"algorithm={preset}", f"run.dir={folder / preset}"]))
             rewards = [row["reward/mean"] for row in read_metrics(run)]
             rises[preset] = fmean(rewards[:3]), fmean(rewards[-3:])

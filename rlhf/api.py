@@ -170,9 +170,14 @@ class Workers:
             self._present.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
         return rewards.normalised(reward)
 
-    def forward(self, role: str, batch: Batch) -> dict[str, Tensor]:
-        """`logprobs` and `entropy` for each response token, or a critic's `values`."""
-        return self._trainers.forward(self._held(role), batch, self._config.rollout.temperature).result()
+    def forward(self, role: str, batch: Batch, top_k: int = 0) -> dict[str, Tensor]:
+        """`logprobs` and `entropy` for each response token, or a critic's `values`.
+
+        A column `NAME_top_ids` adds `logprobs_at_NAME_top_ids`, and `top_k` adds the model's own `top_ids`
+        and `top_logprobs`. All of those are (tokens, k).
+        """
+        temperature = self._config.rollout.temperature
+        return self._trainers.forward(self._held(role), batch, temperature, top_k=top_k).result()
 
     def forward_backward(self, role: str, batch: Batch, loss: Loss) -> dict[str, float]:
         """Add the gradient of `loss(outputs, micro_batch)`, summed over the batch, to the role's gradient.

@@ -8,8 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from models.errors import UserError
-from models.families import blueprint_of, experts_of
-from models.families.engines import require_samplable
+from models.families.engines import require_samplable, unreplayable
 from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
@@ -21,6 +20,7 @@ from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.roles.teachers import Teachers
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.checkpoints import open_policy
 from rlhf.sandbox.plugins import sandbox_defaults
@@ -41,6 +41,7 @@ class Job(BaseJob):
     val_sampling: Sampling
     rewards: Rewards
     agents: Agents | None
+    teachers: Teachers | None
 
     @staticmethod
     def of(config: Config, weights: bool = True, training: bool = True) -> "Job":
@@ -56,7 +57,7 @@ class Job(BaseJob):
             now=policy.started,
             optional=bool(config.agent.env),
             vocab_size=policy.config.vocab_size,
-            by_source=bool(config.reward.sources),
+            by_source=bool(config.reward.sources or config.teacher.sources),
             images=rules_of(config.data, policy.vision),
         )
         prompts = read("train" if training else "val")
@@ -79,6 +80,9 @@ class Job(BaseJob):
         if config.agent.is_set:
             longest = min(max(longest, config.data.max_prompt_tokens or longest + AGENT_ALLOWANCE), room)
         spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
+        if teachers := Teachers(config, policy) if training and config.teacher.is_set else None:
+            privileged = teachers.longest_prompt(data_sets, spec.roles)
+            spec = replace(spec, context=max(spec.context, min(privileged, room) + limit))
         rewards = Rewards(
             config.reward,
             data_sets,
@@ -91,7 +95,16 @@ class Job(BaseJob):
         )
         agents = Agents(_agents_setup(config, policy, longest)) if config.agent.is_set else None
         return Job(
-            config, policy, prompts, val_prompts, spec, longest, *_samplings(config, policy), rewards, agents
+            config,
+            policy,
+            prompts,
+            val_prompts,
+            spec,
+            longest,
+            *_samplings(config, policy),
+            rewards,
+            agents,
+            teachers,
         )
 
     def announce_length(self, steps: int) -> None:
@@ -127,8 +140,11 @@ def _samplings(config: Config, policy: Policy) -> tuple[Sampling, Sampling]:
         tuple(rollout.stop),
         rollout.top_k,
     )
-    return sampling, replace(
-        sampling, samples=val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p, top_k=None
+    return (
+        replace(sampling, top_logprobs=rollout.top_logprobs, returns_kept=rollout.replay_truncation),
+        replace(
+            sampling, samples=val.samples_per_prompt, temperature=val.temperature, top_p=val.top_p, top_k=None
+        ),
     )
 
 
@@ -162,17 +178,18 @@ def _require_usable(config: Config, policy: Policy) -> None:
         )
     if rollout.stop and not policy.tokenizer.is_fast:
         raise UserError("rollout.stop needs a fast tokenizer, which tokenizer.json holds")
+    for key, k in (
+        ("top_logprobs", rollout.top_logprobs),
+        ("top_k", rollout.replay_truncation and rollout.top_k),
+    ):
+        if k and k > policy.config.vocab_size:
+            raise UserError(f"rollout.{key} is {k}, but the model has {policy.config.vocab_size} tokens")
     if rollout.fp8 and config.model.dtype == "float32":
         raise UserError(FP8_NEEDS_BFLOAT16)
     speculative_config(rollout, policy.config, policy.folder)  # refuses a head that does not suit
     if not rollout.replay_routes:
         return
-    family = blueprint_of(policy.config)
-    if not family or not experts_of(policy.config):
-        raise UserError(
-            "rollout.replay_routes would have no effect: the model is no ported mixture of experts"
-        )
-    if family.window:
-        raise UserError("rollout.replay_routes: vLLM records no routes in a model with a sliding_window")
+    if reason := unreplayable(policy.config):
+        raise UserError(f"rollout.replay_routes: {reason}")
     if isinstance(policy.adapter, SoftPrompt):
         raise UserError("rollout.replay_routes and model.soft_prompt exclude each other")

@@ -78,7 +78,10 @@ def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch:
     kl_coef = algorithm.settings.kl_coef * step.kl_scale
     # Each is a forward pass, such as ("ref_logprobs", "reference", "logprobs").
     for column, role, output in algorithm.needs(batch, step.number):
-        batch = batch.with_per_token(**{column: trainers.forward(role, batch, output)})
+        batch = batch.with_per_token(**{column: trainers.forward(role, batch, [output])[output]})
+    if job.teachers:
+        top_k = algorithm.settings.teacher_top_k or 0
+        batch = batch.with_per_token(**job.teachers.grade(trainers.forward, batch, top_k))
     with step.timed("advantages"):
         batch = algorithm.with_advantages(batch, kl_coef, step.log)
 

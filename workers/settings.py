@@ -1,8 +1,16 @@
 """The keys that say where and how the work runs. Importing this loads no heavy library."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from models.settings import Settings
 
@@ -25,6 +33,7 @@ _OWNED_BY_US = {
     "hf_overrides": "model.config",
     "max_model_len": "data.max_prompt_tokens and rollout.max_response_tokens",
     "seed": "run.seed",
+    "max_logprobs": "rollout.top_logprobs",
     "enable_return_routed_experts": "rollout.replay_routes",
     "tensor_parallel_size": "rollout.tp",
     "data_parallel_size": "cluster.workers",
@@ -53,10 +62,16 @@ class RolloutSettings(Settings):
     temperature: float = Field(1.0, ge=0.01)
     """Logits are divided by this, in the sampler and the trainer alike. vLLM goes no lower than 0.01."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from the likeliest tokens that make up this much probability. The trainer keeps the whole
-    distribution, and `algorithm.sampler_cap` corrects for the difference."""
+    """Sample from the likeliest tokens that make up this much probability. Without `replay_truncation` the
+    trainer keeps the whole distribution, and `algorithm.sampler_cap` corrects for the difference."""
     top_k: PositiveInt | None = None
     """Sample from so many of the likeliest tokens, with the same correction. Null is all of them."""
+    replay_truncation: bool = False
+    """The trainer takes each log-prob over the tokens that `top_k` and `top_p` had left the sampler, and so
+    has the sampler's own distribution. It needs `top_k`, and stores so many ids for each token."""
+    top_logprobs: NonNegativeInt = 0
+    """The engines also return so many of their likeliest tokens at each position, as the columns
+    `sampler_top_ids` and `sampler_top_logprobs`."""
     segments: int = Field(1, ge=1, le=64)
     """Partial rollouts: a segment of generation gives each sample at most 1 / segments of
     `max_response_tokens`, and unfinished samples carry over to later steps. 1 is off."""
@@ -90,9 +105,18 @@ class RolloutSettings(Settings):
             raise ValueError(f"rollout.engine.{name} is set by the trainer; {cure}")
         return engine
 
+    @model_validator(mode="after")
+    def _kept_tokens_are_few(self) -> Self:
+        if self.replay_truncation and not self.top_k:
+            raise ValueError(
+                "rollout.replay_truncation needs a rollout.top_k, such as 64, to bound what is stored"
+            )
+        return self
+
     @property
     def cuts_the_tail(self) -> bool:
-        return self.top_p < 1 or self.top_k is not None
+        """Whether the sampler leaves out tokens that the trainer keeps."""
+        return (self.top_p < 1 or self.top_k is not None) and not self.replay_truncation
 
     @property
     def segment_tokens(self) -> int:

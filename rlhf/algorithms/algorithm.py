@@ -15,9 +15,9 @@ from workers.batch import Batch, Columns, Loss
 _NEEDS = {  # for each role: the batch's column, the role, and its output that fills the column
     "reference": ("ref_logprobs", "reference", "logprobs"),
     "critic": ("values", "critic", "values"),
-    "teacher": ("teacher_logprobs", "teacher", "logprobs"),
     "actor": ("old_logprobs", "actor", "logprobs"),
 }
+_WHERE_PRESENT = ("old_logprobs", "teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs")
 
 
 def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> dict[str, float]:
@@ -58,7 +58,6 @@ class Algorithm:
     def __init__(self, config: Config) -> None:
         """Loads the user's advantage function and loss, if the settings name them."""
         self.settings, self.sizes, self.rollout = config.algorithm, config.batch, config.rollout
-        self.has_teacher = bool(config.teacher.path)
         advantage, loss = self.settings.advantage, self.settings.loss
         self.estimator = ESTIMATORS.get(advantage) or plugins.load_estimator(advantage, config.user)
         self.own_loss = None if loss in SURROGATES else plugins.load_loss(loss, config.user)
@@ -66,7 +65,7 @@ class Algorithm:
     def needs(self, batch: Batch, step: int) -> list[tuple[str, str, str]]:
         """The forward passes that must come before the advantages."""
         settings, sizes = self.settings, self.sizes
-        roles = [role for role in settings.roles if role != "actor"] + ["teacher"] * self.has_teacher
+        roles = [role for role in settings.roles if role != "actor"]
         # With one update the old policy is the current one, so the training pass gives its log-probs.
         one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
         measures_kl = settings.kl_coef and (settings.kl_in == "reward" or settings.kl_target)
@@ -131,7 +130,8 @@ class Algorithm:
     def policy_loss(self, update: Batch, kl_coef: float) -> tuple[Batch, Loss]:
         """What the workers need for one optimizer step of the actor."""
         names = ["advantages", "sampler_logprobs"]
-        names += [name for name in ("old_logprobs", "teacher_logprobs") if name in update]
+        names += [name for name in _WHERE_PRESENT if name in update]
+        names += ["sampler_top_ids", "sampler_top_logprobs"] * (self.settings.loss == "score_centering")
         names += ["ref_logprobs"] if kl_coef else []
         batch, tokens = self._weighted(update, names)
         surrogate: Surrogate

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import KL_ESTIMATORS, MAX_LOG_RATIO
+from rlhf.algorithms.top_k import divergence, expected_score
 from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch, Columns
 
 type Surrogate = Callable[..., tuple[Tensor, Tensor]]
 """From new and old log-probs to each token's loss, and whether the token was clipped.
 
-It also gets the batch and the settings, and by name the `entropy`, and the `measures` that it may add to.
+It also gets the batch and the settings, and by name the model's `outputs`, their masked `entropy`, and the
+`measures` that it may add to.
 """
 
 
@@ -45,7 +47,42 @@ def cispo(
     return -bounded * batch["advantages"] * logprobs, bounded != ratio
 
 
-SURROGATES: dict[str, Surrogate] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+def score_centering(
+    logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, outputs: Columns, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """The weighted score less its mean under the sampler. The weights are those of the current policy."""
+
+    def weight(log_ratio: Tensor) -> Tensor:
+        return _sampler_weight(log_ratio, settings) * ~_is_outside(log_ratio, settings)
+
+    policy = _logprobs_at("sampler_top_ids", outputs, batch)
+    policy = policy - outputs["kept_mass"].log()[:, None] if "kept_mass" in outputs else policy
+    score = weight(logprobs.detach() - batch["sampler_logprobs"]) * logprobs
+    centred = score - expected_score(policy, batch["sampler_top_logprobs"], weight)
+    return -batch["advantages"] * centred, torch.zeros_like(batch["mask"])
+
+
+SURROGATES: dict[str, Surrogate] = {
+    "ppo": ppo,
+    "gspo": gspo,
+    "cispo": cispo,
+    "score_centering": score_centering,
+}
+
+
+def _logprobs_at(column: str, outputs: Mapping[str, Tensor], batch: Batch) -> Tensor:
+    """(tokens, k), in which a masked position has no tokens."""
+    return outputs[f"logprobs_at_{column}"].where(batch["mask"][:, None], -torch.inf)
+
+
+def _sampler_weight(log_ratio: Tensor, settings: AlgorithmSettings) -> Tensor:
+    cap = settings.sampler_cap
+    return torch.ones_like(log_ratio) if cap is None else _ratio(log_ratio).clamp(max=cap)
+
+
+def _is_outside(log_ratio: Tensor, settings: AlgorithmSettings) -> Tensor:
+    low, high = settings.sampler_mask or (0, torch.inf)
+    return (_ratio(log_ratio) < low) | (_ratio(log_ratio) > high)
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
@@ -61,6 +98,8 @@ def _clipped(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> 
 
 def with_teacher(batch: Batch, old: Tensor, settings: AlgorithmSettings) -> Batch:
     """The batch with on-policy distillation's term in its advantages."""
+    if settings.teacher_top_k:  # whose term is a loss of its own
+        return batch
     gain = settings.teacher_coef * (batch["teacher_logprobs"] - old).where(batch["mask"], 0)
     return batch.with_per_token(advantages=batch["advantages"] + gain)
 
@@ -88,12 +127,22 @@ class PolicyLoss:
         if "teacher_logprobs" in batch:  # here, where the old log-probs need no pass of their own
             measures["actor/teacher_kl"] = old - batch["teacher_logprobs"]
             batch = with_teacher(batch, old, settings)
-        losses, clipped = self.surrogate(logprobs, old, batch, settings, entropy=entropy, measures=measures)
+        offered = {"outputs": outputs, "entropy": entropy, "measures": measures}
+        losses, clipped = self.surrogate(logprobs, old, batch, settings, **offered)
         measures["actor/clip_fraction"] = clipped
+        is_weighted = self.surrogate is score_centering  # already, by the sampler's cap and mask
         if settings.sampler_cap is not None:
-            importance = _ratio(gap)
-            losses = losses * importance.clamp(max=settings.sampler_cap)
-            measures["rollout/capped_fraction"] = importance > settings.sampler_cap
+            losses = losses if is_weighted else losses * _sampler_weight(gap, settings)
+            measures["rollout/capped_fraction"] = _ratio(gap) > settings.sampler_cap
+        if "kept_mass" in outputs:
+            measures["rollout/kept_mass"] = outputs["kept_mass"]
+        if "teacher_top_ids" in batch:
+            policy, teacher = _logprobs_at("teacher_top_ids", outputs, batch), batch["teacher_top_logprobs"]
+            measures["actor/teacher_divergence"] = term = divergence(
+                settings.teacher_divergence, policy, teacher
+            )
+            measures["actor/teacher_top_mass"] = teacher.exp().sum(1)
+            losses = losses + settings.teacher_coef * term
         if "ref_logprobs" in batch:
             kl = KL_ESTIMATORS[settings.kl_estimator](logprobs - batch["ref_logprobs"].where(mask, 0))
             measures["actor/ref_kl"] = kl
@@ -102,9 +151,8 @@ class PolicyLoss:
         if settings.entropy_coef:
             losses = losses - settings.entropy_coef * entropy
         if settings.sampler_mask:
-            low, high = settings.sampler_mask
-            measures["rollout/masked_fraction"] = outside = (_ratio(gap) < low) | (_ratio(gap) > high)
-            losses = losses.where(~outside, 0)
+            measures["rollout/masked_fraction"] = outside = _is_outside(gap, settings)
+            losses = losses if is_weighted else losses.where(~outside, 0)
         return _reduce("actor/loss", losses, measures, batch, self.tokens)
 
 

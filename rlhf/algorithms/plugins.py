@@ -78,7 +78,9 @@ def load_estimator(spec: str, user: dict[str, Any]) -> Estimator:
 
 
 def load_loss(spec: str, user: dict[str, Any]) -> Plugin:
-    plugin = _load("loss", spec, user, ("logprobs", "old_logprobs", "batch", "settings"), "entropy")
+    plugin = _load(
+        "loss", spec, user, ("logprobs", "old_logprobs", "batch", "settings"), "entropy", "logprobs_at"
+    )
     try:
         cloudpickle.dumps(plugin)
     except Exception as error:
@@ -93,14 +95,21 @@ def as_surrogate(plugin: Plugin, update: Batch) -> tuple[Batch, Surrogate]:
     columns = plugin.data_columns(update)
 
     def surrogate(
-        logprobs: Tensor, old: Tensor, batch: Batch, settings: Any, entropy: Tensor, measures: Columns
+        logprobs: Tensor,
+        old: Tensor,
+        batch: Batch,
+        settings: Any,
+        outputs: Columns,
+        entropy: Tensor,
+        measures: Columns,
     ) -> tuple[Tensor, Tensor]:
         def log(name: str, values: Any) -> None:
             # One number for a micro-batch would depend on how the batch is divided.
             measures[name] = plugin.tensor(values, f"what it logs as {name}", token=len(logprobs))
 
         own = {name: [column[row] for row in batch["_row"].tolist()] for name, column in columns.items()}
-        result = plugin(logprobs, old, batch, settings, columns=own, log=log, entropy=entropy)
+        at = {name: outputs[key] for name in batch.per_token if (key := f"logprobs_at_{name}") in outputs}
+        result = plugin(logprobs, old, batch, settings, columns=own, log=log, entropy=entropy, logprobs_at=at)
         is_pair = isinstance(result, tuple) and len(result) == 2
         losses, clipped = result if is_pair else (result, torch.zeros_like(batch["mask"]))
         if not plugin.tensor(losses, "losses", token=len(logprobs)).requires_grad and logprobs.requires_grad:

@@ -16,7 +16,7 @@ _NEEDS: dict[str, tuple[Need, ...]] = {
     "reinforce": (),
     "remax": ("greedy",),
 }
-BUILT_IN = {"advantage": tuple(_NEEDS), "loss": ("ppo", "gspo", "cispo")}
+BUILT_IN = {"advantage": tuple(_NEEDS), "loss": ("ppo", "gspo", "cispo", "score_centering")}
 
 
 class AlgorithmSettings(Settings):
@@ -33,7 +33,7 @@ class AlgorithmSettings(Settings):
     """Shift and scale the advantages to mean 0 and variance 1 over the step's tokens."""
 
     loss: str = "ppo"
-    """The policy loss: `ppo`, `gspo`, `cispo` or `file.py:name`."""
+    """The policy loss: `ppo`, `gspo`, `cispo`, `score_centering` or `file.py:name`."""
     average: Literal["token", "sequence", "constant"] = "token"
     """What weighs the same in a loss: each `token`, each `sequence`, or each token under a `constant`
     divisor, the number of responses times `rollout.max_response_tokens`."""
@@ -65,9 +65,13 @@ class AlgorithmSettings(Settings):
     kl_target: float | None = Field(None, gt=0)
     """Adapt the KL coefficient after each step, to steer the KL per token to this. Null keeps it fixed."""
 
-    teacher_coef: float = Field(1.0, gt=0)
-    """On-policy distillation: with `teacher.path`, each token's advantage gains this much of the teacher's
-    log-prob less the policy's."""
+    teacher_coef: float = Field(1.0, ge=0)
+    """On-policy distillation: each token's advantage gains this much of the teacher's log-prob less the
+    policy's. With `teacher_top_k`, it is the weight of the divergence in the loss."""
+    teacher_top_k: int | None = Field(None, ge=1)
+    """Distil at each position from so many of the teacher's likeliest tokens. Null uses the sampled one."""
+    teacher_divergence: Literal["reverse", "forward", "jensen_shannon"] = "reverse"
+    """What `teacher_top_k` lowers: `reverse` is KL(policy, teacher), and `forward` is KL(teacher, policy)."""
 
     value_clip: float | None = Field(0.2, gt=0)
     """How far a value may move within a step before the value loss stops pulling it. Null is off."""
@@ -123,4 +127,8 @@ class AlgorithmSettings(Settings):
             "value_clip": (not self.needs_critic, f"{advantage} has no critic"),
             "critic_warmup": (not self.needs_critic, f"{advantage} has no critic"),
         }
+        if self.loss == "score_centering":
+            rules |= dict.fromkeys(
+                ("clip_low", "clip_high", "dual_clip"), (True, "score centering clips no ratio")
+            )
         return {key: reason for key, (idle, reason) in rules.items() if idle}

@@ -14,6 +14,7 @@ from rlhf.config.data import DataSettings
 from rlhf.config.reward import RewardSettings, is_url
 from rlhf.config.run import NEED_VALIDATION, RunSettings
 from rlhf.config.sandbox import SandboxSettings
+from rlhf.config.teacher import TeacherSettings
 from rlhf.packages import ROOT
 from workers.settings import (
     AdamSettings,
@@ -29,6 +30,7 @@ _NOT_IN_EVAL = {  # the keys that it does not use, in sections that it does
     "rlhf eval trains nothing": (
         *("model.lora", "model.soft_prompt"),
         *("rollout.segments", "rollout.lag", "rollout.workers", "rollout.replay_routes"),
+        *("rollout.replay_truncation", "rollout.top_logprobs"),
     ),
     "rlhf eval answers all of data.val": ("data.train", "data.shuffle", "data.weights"),
     "rlhf eval samples by val.temperature and val.top_p": (
@@ -74,7 +76,8 @@ class ActorSettings(AdamSettings):
 
     def idle_keys(self) -> dict[str, str]:
         constant = self.schedule == "constant"
-        return dict.fromkeys(("decay_steps", "min_lr") if constant else (), "the schedule is constant")
+        idle = dict.fromkeys(("decay_steps", "min_lr") if constant else (), "the schedule is constant")
+        return idle | ({} if self.optimizer == "muon" else {"muon_momentum": "the optimizer is adamw"})
 
 
 class CriticSettings(ActorSettings):
@@ -103,12 +106,6 @@ class ReferenceSettings(Settings):
         if self.path or not (model.lora.rank or model.soft_prompt.tokens):
             return {}
         return {"reference.parallel": "without reference.path, it is the policy with its adapter off"}
-
-
-class TeacherSettings(Settings):
-    path: str | None = None
-    """The teacher of on-policy distillation: a language model with the policy's tokenizer."""
-    parallel: LayoutSettings = LayoutSettings()
 
 
 class BatchSettings(Settings):
@@ -231,7 +228,7 @@ class Config(BaseConfig):
     @property
     def only_distills(self) -> bool:
         """Whether there is a teacher and no reward."""
-        return bool(self.teacher.path) and not (self.reward.is_set or self.agent.fn or self.agent.env)
+        return self.teacher.is_set and not (self.reward.is_set or self.agent.fn or self.agent.env)
 
     def require_inputs(self) -> None:
         super().require_inputs()
@@ -243,9 +240,17 @@ class Config(BaseConfig):
         needs_reward = self.algorithm.needs_critic or self.algorithm.whiten or self.algorithm.resample
         if self.trains and self.only_distills and needs_reward:
             raise UserError(
-                "There is a teacher.path and no reward, which a critic, algorithm.whiten and "
+                "There is a teacher and no reward, which a critic, algorithm.whiten and "
                 "algorithm.resample would need. Set algorithm=distill without them, or set reward.fn"
             )
+
+    @model_validator(mode="after")
+    def _losses_have_their_inputs(self) -> Self:
+        if self.algorithm.loss == "score_centering" and not self.rollout.top_logprobs:
+            raise ValueError("algorithm.loss=score_centering needs rollout.top_logprobs, such as 32")
+        if self.teacher.prompt_template and self.agent.is_set:
+            raise ValueError("teacher.prompt_template cannot rewrite the calls of an agent")
+        return self
 
     @model_validator(mode="after")
     def _paused_episodes_fit(self) -> Self:
@@ -264,8 +269,10 @@ class Config(BaseConfig):
             idle["critic"] = f"algorithm.advantage={self.algorithm.advantage} has no critic"
         if not self.algorithm.kl_coef:
             idle["reference"] = "algorithm.kl_coef=0 needs no reference"
-        if self.teacher.path is None:
-            idle["algorithm.teacher_coef"] = idle["teacher.parallel"] = "there is no teacher.path"
+        if not self.teacher.is_set:
+            idle["algorithm.teacher_coef"] = idle["algorithm.teacher_top_k"] = "there is no teacher.path"
+        if not self.algorithm.teacher_top_k:
+            idle["algorithm.teacher_divergence"] = "there is no algorithm.teacher_top_k"
         if self.only_distills:
             idle["reward"] = "there is no reward.fn and no reward.model"
         runs_no_code = [each in _RUN_NO_CODE or is_url(each) for each in self.reward.functions]

@@ -25,7 +25,7 @@ def prompt_content(
     elif content is None:
         content = content_of(row, settings.prompt_key, "data.prompt_key", images)
     if isinstance(content, str):
-        content = _filled(template, content, row) if template else content
+        content = filled(template, content, row) if template else content
         if not (settings.as_chat or settings.system_prompt):
             return content
         content = [{"role": "user", "content": content}]
@@ -33,7 +33,7 @@ def prompt_content(
         last = next((message for message in reversed(content) if message["role"] == "user"), None)
         if last is None:
             raise UserError("data.prompt_template wraps the last user message, and this prompt has none")
-        last["content"] = _filled(template, last["content"], row)
+        last["content"] = filled(template, last["content"], row)
     return with_system_turn(content, row, settings)
 
 
@@ -78,16 +78,18 @@ def template_variables(
     return variables
 
 
-def _filled(template: str, prompt: str, row: Row) -> str:
+def filled(template: str, prompt: str, row: Row, key: str = "data.prompt_template") -> str:
+    """The template with the prompt and the row's cells in it. `key` is the setting that holds it."""
+
     def value(match: re.Match[str]) -> str:
         escaped, name = match.groups()
         if escaped or name == "prompt":
             return escaped or prompt
-        cell = require(row, name, f"data.prompt_template; write {{{{{name}}}}} for the text {{{name}}}")
+        cell = require(row, name, f"{key}; write {{{{{name}}}}} for the text {{{name}}}")
         if isinstance(cell, list) and all(isinstance(line, str) for line in cell):  # as MBPP's tests
             return "\n".join(cell)
         if not isinstance(cell, str | int | float):
-            raise UserError(f"data.prompt_template needs text in the column {name!r}, not {cell!r:.80}")
+            raise UserError(f"{key} needs text in the column {name!r}, not {cell!r:.80}")
         return str(cell)
 
     return PLACEHOLDER.sub(value, template)

@@ -25,9 +25,9 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
     roles = {"actor": policy.role("language")}
     if training:
         roles = {name: builders[name]() for name in config.algorithm.roles}
-        if config.teacher.path:
-            teacher = _reading_the_policy("teacher.path", config.teacher.path, policy, weights)
-            roles["teacher"] = with_layout(teacher, "teacher", config.teacher.parallel)
+        for path, (name, key) in config.teacher.models.items():
+            teacher = _reading_the_policy(key, path, policy, weights)
+            roles[name] = with_layout(teacher, "teacher", config.teacher.parallel)
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights)
     say_what_stays_whole(roles, config.parallel)
@@ -104,7 +104,7 @@ def reference_role(settings: ReferenceSettings, policy: Policy, weights: bool) -
 def require_context(spec: WorkerSpec) -> None:
     """Refuse a teacher or a reference of its own that cannot read a whole sample."""
     for role in spec.roles.values():
-        if role.key in ("teacher.path", "reference.path") and context_of(role.config) < spec.context:
+        if role.key.startswith(("teacher.", "reference.")) and context_of(role.config) < spec.context:
             raise UserError(f"{role.key}: its context is shorter than the {spec.context} tokens of a sample")
 
 

@@ -136,7 +136,8 @@ class Backlog:
             # An agent's episode holds grades.
             config.agent.is_set and masked([config.agent.fn, config.agent.env, config.reward.functions]),
         )
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+        columns = (config.rollout.top_logprobs, config.rollout.replay_truncation)
+        return hashlib.sha256(repr((*parts, columns) if any(columns) else parts).encode()).hexdigest()
 
 
 def _with_baselines(groups: Sequence[Group]) -> list[Group]:

@@ -10,9 +10,11 @@ from rlhf.episode import Group, episodes_of, seed_of
 from rlhf.job import Job
 from rlhf.rewards.model import logits_of
 from rlhf.rewards.summary import failures_of, validation_metrics
+from rlhf.roles.teachers import Teachers
 from rlhf.rollout.batching import batch_of, shared_context
 from rlhf.rollout.metrics import agent_metrics, response_metrics
 from rlhf.rollout.scheduler import run_segment
+from workers.batch import Batch, Columns
 from workers.launch import Deployment
 
 
@@ -54,12 +56,14 @@ def validate(job: Job, workers: Deployment, step: int) -> dict[str, float]:
         unknown = [each for each in failures_of(episodes) if each.outage or not is_fixed]
         if len(unknown) > config.reward.max_failed * len(episodes):
             metrics.pop("val/reward", None)  # or `run.keep_best` would go by a few rows
-    if config.teacher.path:
-        metrics["val/teacher_kl"] = _teacher_kl(job, workers, prompts, step)
+    if job.teachers:
+        metrics["val/teacher_kl"] = _teacher_kl(job, job.teachers, workers, prompts, step)
     return metrics
 
 
-def _teacher_kl(job: Job, workers: Deployment, prompts: Sequence[Prompt], step: int) -> float:
+def _teacher_kl(
+    job: Job, teachers: Teachers, workers: Deployment, prompts: Sequence[Prompt], step: int
+) -> float:
     """A mean log-ratio is a KL only over the policy's own samples, so these are never greedy or cut.
 
     Every validation has the same seeds, so that two steps differ by their weights rather than by luck.
@@ -67,9 +71,12 @@ def _teacher_kl(job: Job, workers: Deployment, prompts: Sequence[Prompt], step: 
     temperature = job.sampling.temperature
     sampling = replace(job.val_sampling, temperature=temperature, top_p=1.0)
     batch = batch_of(_sample(job, workers, [Group(x, sampling, step=step) for x in prompts], ("teacher",)))
-    forward = partial(workers.trainers.forward, batch=batch, temperature=temperature)
-    own, teachers = (forward(role).result()["logprobs"] for role in ("actor", "teacher"))
-    return float((own - teachers)[batch.per_token.get("mask", ...)].mean())
+
+    def forward(role: str, part: Batch, *_: object) -> Columns:
+        return workers.trainers.forward(role, part, temperature, ["logprobs"]).result()
+
+    log_ratios = forward("actor", batch)["logprobs"] - teachers.grade(forward, batch)["teacher_logprobs"]
+    return float(log_ratios[batch.per_token.get("mask", ...)].mean())
 
 
 def _sample(

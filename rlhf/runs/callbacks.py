@@ -33,7 +33,14 @@ _HOOKS = {  # with their parameters
 _OF_ROLLOUTS = ("keep_prompt", "on_batch")
 _STORED_BATCH = "rlhf.Batch"  # in a state, the only key of a dict that stands for one
 _MADE_LATER = (
-    *("values", "ref_logprobs", "old_logprobs", "teacher_logprobs"),
+    *(
+        "values",
+        "ref_logprobs",
+        "old_logprobs",
+        "teacher_logprobs",
+        "teacher_top_ids",
+        "teacher_top_logprobs",
+    ),
     *("advantages", "returns", "weight"),
 )
 

@@ -1,13 +1,12 @@
 """The trainer's verbs, as a loop uses them within one step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from torch import Tensor
 
 from rlhf import console
 from rlhf.runs.step import Step
-from workers.batch import Batch, Loss
+from workers.batch import Batch, Columns, Loss
 from workers.spec import Update
 from workers.training.group import TrainerGroup
 
@@ -20,14 +19,14 @@ class Trainers:
     step: Step
     temperature: float = 1.0  # of all log-probs
 
-    def forward(self, role: str, batch: Batch, output: str) -> Tensor:
-        """One of the role's outputs, such as `logprobs` or `values`, for each of the batch's tokens."""
+    def forward(self, role: str, batch: Batch, outputs: Sequence[str], top_k: int = 0) -> Columns:
+        """These of the role's outputs, such as `logprobs` or `values`, for each of the batch's tokens."""
         self.step.give_up_if_asked()
         with (
             self.step.timed(f"forward_{role}"),
             console.progress(f"Running the {role}", self.ranks.share_done),
         ):
-            return self.ranks.forward(role, batch, self.temperature, only=[output]).result()[output]
+            return self.ranks.forward(role, batch, self.temperature, outputs, top_k).result()
 
     def forward_backward(self, role: str, batch: Batch, loss: Loss) -> dict[str, float]:
         """Add the gradient of the loss over the batch to the role's gradient. Returns the loss's metrics."""

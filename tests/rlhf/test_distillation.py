@@ -1,6 +1,7 @@
 """On-policy distillation, and sampling with top-k and top-p, against transformers."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,6 +95,109 @@ def test_a_cut_tail_is_weighted_by_the_mass_that_is_kept(cluster, task, tmp_path
     (row,) = metrics(tmp_path)
     assert row["actor/grad_norm"] == pytest.approx(gradient_norm(model, torch.stack(losses).mean()), rel=1e-4)
     assert row["rollout/truncation_gap"] == pytest.approx(-torch.stack(masses).log().mean().item(), abs=1e-4)
+
+
+def every_position(model, prompt_ids, response_ids):
+    """(response tokens, vocabulary) log-probs."""
+    logits = model(torch.tensor([prompt_ids + response_ids])).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits / 0.8).log_softmax(1)
+
+
+def with_sources(task, folder):
+    rows = read_jsonl(Path(task[1].partition("=")[2]))
+    rows = [row | {"data_source": "abcd"[at % 4], "answer": f"w{30 + at}"} for at, row in enumerate(rows)]
+    return rows, f"data.train={write_jsonl(folder / 'sources.jsonl', rows)}"
+
+
+@pytest.mark.slow
+def test_each_row_is_distilled_from_its_own_teacher_which_reads_the_answer(cluster, task, tiny, tmp_path):
+    """Two sources share a model, one has a larger vocabulary, and the policy teaches the last."""
+    folders = {
+        "a": tiny(seed=1),
+        "b": tiny(seed=1, hidden_size=64, vocab_size=64, std=0.02),
+        "c": tiny(seed=1),
+    }
+    rows, data = with_sources(task, tmp_path)
+    keys = [
+        *distilling(task, "null"),
+        data,
+        data.replace("train", "val", 1),
+        "batch.prompts=8",
+        "run.steps=1",
+    ]
+    keys += [f"teacher.sources.{source}={folder}" for source, folder in folders.items()]
+    keys += ["teacher.prompt_template='{answer} w9 {prompt}'", "algorithm.teacher_top_k=5"]
+    keys += ["algorithm.teacher_divergence=forward", "algorithm.teacher_coef=0.5", "cluster.workers=2"]
+    cluster.run("train", *keys, "teacher.parallel.tp=2", f"run.dir={tmp_path}/run")
+
+    student, terms, log_ratios = oracle.load(task[0].partition("=")[2]), [], []
+    teachers = {source: oracle.load(folder) for source, folder in folders.items()} | {"d": student}
+    for sample in read_jsonl(tmp_path / "run/samples/step_1.jsonl"):
+        (row,), ids = [each for each in rows if each["prompt"] == sample["prompt"]], sample["response_ids"]
+        privileged = tiny_tokenizer()(f"{row['answer']} w9 {row['prompt']}").input_ids
+        teacher = every_position(teachers[row["data_source"]], privileged, ids).detach()
+        own = every_position(student, sample["prompt_ids"], ids)
+        log_ratios.append(own[range(len(ids)), ids] - teacher[range(len(ids)), ids])
+        for p, q in zip(teacher.exp(), own.exp(), strict=True):
+            top = [at for at in p.topk(5).indices if at < len(q)]
+            p, q = (torch.cat([each[top,], 1 - each[top,].sum(0, True)]) for each in (p, q))
+            terms.append((p * (p / q).log()).sum())
+        assert not any(sample["advantages"])
+    loss, (start, first) = torch.stack(terms).mean(), metrics(tmp_path / "run")
+    assert first["actor/teacher_divergence"] == pytest.approx(loss.item(), abs=1e-4)
+    assert first["actor/teacher_kl"] == pytest.approx(torch.cat(log_ratios).mean().item(), abs=1e-4)
+    assert first["actor/grad_norm"] == pytest.approx(gradient_norm(student, 0.5 * loss), rel=1e-4)
+    assert start["val/teacher_kl"] > 0.1
+
+
+@pytest.mark.slow
+def test_a_replayed_truncation_trains_the_samplers_distribution(cluster, task, tmp_path):
+    """With no gap, score centering subtracts nothing. Segments must carry the columns of ids."""
+    keys = [each for each in task if not each.startswith(("critic", "algorithm"))]
+    keys += [
+        "algorithm=score_centering",
+        "rollout.top_logprobs=2",
+        "algorithm.kl_coef=1",
+        "rollout.segments=2",
+    ]
+    keys += ["rollout.top_k=5", "rollout.top_p=0.8", "rollout.replay_truncation=true"]
+    cluster.run("train", *keys, "run.steps=1", f"run.dir={tmp_path}")
+    model, losses, masses = oracle.load(task[0].partition("=")[2]), [], []
+    for each in read_jsonl(tmp_path / "samples/step_1.jsonl"):
+        rows = every_position(model, each["prompt_ids"], each["response_ids"])
+        for row, token, advantage in zip(rows, each["response_ids"], each["advantages"], strict=True):
+            top = row.exp().topk(5)
+            masses.append(top.values[top.values.cumsum(0) - top.values < 0.8 * top.values.sum()].sum())
+            losses.append(-advantage * (row[token] - masses[-1].log()))
+    (row,) = metrics(tmp_path)
+    assert row["actor/grad_norm"] == pytest.approx(gradient_norm(model, torch.stack(losses).mean()), rel=1e-4)
+    assert row["rollout/kept_mass"] == pytest.approx(torch.stack(masses).mean().item(), abs=1e-4)
+    assert max(row["rollout/logprob_gap"], row["actor/ref_kl"]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        (["teacher.sources.a=TEACHER"], r"teacher\.sources.*'b'.*sources\.jsonl"),
+        (["teacher.path=TEACHER", "teacher.sources.z=TEACHER"], r"teacher\.sources.*'z'"),
+        (["teacher.prompt_template='{hint} {prompt}'"], r"teacher\.prompt_template.*sources\.jsonl.*'hint'"),
+        ([f"teacher.prompt_template='{'w7 ' * 600}{{prompt}}'"], r"teacher\.prompt_template.*sources\.jsonl"),
+        (["teacher.prompt_template=w7"], r"teacher\.prompt_template"),
+        (["teacher.prompt_template='{answer}'", "agent.tools=[python]"], r"teacher\.prompt_template"),
+        (["teacher.path=TEACHER", "algorithm.teacher_divergence=forward"], r"algorithm\.teacher_top_k"),
+        (["teacher.path=TEACHER", "rollout.replay_truncation=true"], r"rollout\.top_k"),
+        (["teacher.path=TEACHER", "algorithm.loss=score_centering"], r"rollout\.top_logprobs"),
+        (["teacher.path=TEACHER", "rollout.top_logprobs=1000"], r"rollout\.top_logprobs"),
+    ],
+)
+def test_what_cannot_be_taught_is_refused_by_its_key_and_row(keys, named, task, tiny, tmp_path):
+    keys = [
+        *distilling(task, "null"),
+        with_sources(task, tmp_path)[1],
+        *(x.replace("TEACHER", str(tiny())) for x in keys),
+    ]
+    with pytest.raises(UserError, match=named):
+        Job.of(load_config(keys))
 
 
 def test_a_teacher_may_have_further_tokens(task, tiny, tmp_path):

@@ -46,6 +46,7 @@ def test_the_reward_rises(preset, cluster, task, tmp_path):
 def test_a_preset_takes_a_step_of_several_updates(preset, cluster, task, tmp_path):
     given = [*without(task, "critic", "algorithm"), f"algorithm={preset}", "batch.prompts_per_update=2"]
     given += [task[0].replace("model", "teacher", 1)] * (preset == "distill")
+    given += ["teacher.prompt_template='w7 {prompt}'"] * (preset == "self_distill")
     cluster.run("train", *given, "batch.passes=2", "run.steps=1", f"run.dir={tmp_path}")
     (row,) = metrics(tmp_path)
     assert row["actor/grad_norm"] > 0.01

@@ -71,6 +71,7 @@ def engine_arguments(
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # after the temperature
+        "max_logprobs": -1,  # any number
         "enable_sleep_mode": on_gpu,
         "enable_return_routed_experts": settings.replay_routes,
     }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from workers.completion import Completion
 from workers.rollout.image_model import image_inputs, keep_images_whole
 from workers.rollout.stop import StopStrings
 from workers.rollout.tower import EngineTower
-from workers.spec import Request
+from workers.spec import Request, Sampling
 from workers.vllm_internals import (
     FinishReason,
     MambaSpec,
@@ -32,6 +32,16 @@ from workers.vllm_internals import (
 )
 
 
+class _Response(NamedTuple):
+    """What has been sampled of one so far."""
+
+    sampling: Sampling
+    ids: list[int]
+    logprobs: list[float]
+    routes: list[np.ndarray]
+    tops: list[list[np.ndarray]]  # for each step: the ids of the likeliest tokens, and their log-probs
+
+
 class Core:
     def __init__(self, llm: LLM, tokenizer: Callable[[], Any], tower: EngineTower | None = None) -> None:
         """The tokenizer is loaded only for stop strings."""
@@ -39,9 +49,7 @@ class Core:
         self._stop_strings: dict[str, StopStrings] = {}
         self._llm, self._client = llm, llm.llm_engine.engine_core
         self._core = self._client.engine_core
-        self._responses: dict[
-            str, tuple[list[int], list[float], list[np.ndarray]]
-        ] = {}  # ids, log-probs, routes
+        self._responses: dict[str, _Response] = {}
         self._admitted = count()
         self.steps = 0  # passes through the model so far
         if llm.llm_engine.vllm_config.speculative_config is None:  # a draft needs room beyond its token
@@ -63,7 +71,7 @@ class Core:
         for index in range(request.sampling.samples):
             # Never the same twice: vLLM may remember where an ended request had its recurrent state.
             name = f"{request.number + index}/{next(self._admitted)}"
-            self._responses[name] = ([], [], [])
+            self._responses[name] = _Response(request.sampling, [], [], [], [])
             if request.sampling.stop:
                 self._stop_strings[name] = StopStrings(
                     self._tokenizer(), request.sampling.stop, prompt, request.sampled
@@ -96,7 +104,7 @@ class Core:
             name, reason = output.request_id, output.finish_reason
             if name not in self._responses:  # it met a stop string while this step was under way
                 continue
-            ids, logprobs, routes = self._responses[name]
+            sampling, ids, logprobs, routes, tops = self._responses[name]
             for at, token in enumerate(output.new_token_ids):  # several, where a draft was accepted
                 ids.append(token)
                 logprobs.append(output.new_logprobs.logprobs.item(at, 0))
@@ -104,6 +112,8 @@ class Core:
                     self._client.abort_requests([] if reason is not None else [name])
                     reason = FinishReason.STOP
                     break
+            if k := _listed(sampling):  # which come after the sampled token
+                tops.append([each[: at + 1, 1 : k + 1].copy() for each in output.new_logprobs[:2]])
             if output.routed_experts is not None:  # without those of a draft's tokens beyond a stop string
                 cut = len(output.new_token_ids) - at - 1
                 routes.append(output.routed_experts[: len(output.routed_experts) - cut].copy())
@@ -115,8 +125,22 @@ class Core:
             self._stop_strings.pop(name, None)
             columns = {"sampler_logprobs": np.array(logprobs, np.float32)}
             columns |= {"routes": _joined_routes(routes)} if routes else {}
+            columns |= _top_columns(sampling, tops) if tops else {}
             completion = Completion(np.array(ids, np.int32), columns, reason == FinishReason.LENGTH)
             yield int(name.partition("/")[0]), completion
+
+
+def _listed(sampling: Sampling) -> int:
+    """How many of the likeliest tokens vLLM must list at each position."""
+    return max(sampling.top_logprobs, sampling.top_k or 0) if sampling.returns_kept else sampling.top_logprobs
+
+
+def _top_columns(sampling: Sampling, tops: list[list[np.ndarray]]) -> dict[str, np.ndarray]:
+    """A token that top-k or top-p has cut gets the id -1."""
+    ids, logprobs = map(np.concatenate, zip(*tops, strict=True))
+    ids, k = np.where(np.isfinite(logprobs), ids, -1).astype(np.int32), sampling.top_logprobs
+    columns = {"sampler_top_ids": ids[:, :k], "sampler_top_logprobs": logprobs[:, :k]} if k else {}
+    return columns | ({"kept_ids": ids[:, : sampling.top_k]} if sampling.returns_kept else {})
 
 
 def _joined_routes(parts: list[np.ndarray]) -> np.ndarray:
@@ -226,7 +250,7 @@ def _submit(llm: LLM, name: str, inputs: dict[str, Any], seed: int, asked: Reque
         top_k=sampling.top_k or 0,
         max_tokens=sampling.max_tokens,
         seed=seed,
-        logprobs=0,
+        logprobs=_listed(sampling),
         detokenize=False,
         ignore_eos=True,  # the stop ids are the only definition of an end
         skip_clone=True,

@@ -21,7 +21,7 @@ def algorithm(preset="ppo", max_response_tokens=10, user=None, **keys):
         model={"path": "m"},
         data={},
         algorithm=PRESETS[preset] | keys,
-        rollout={"max_response_tokens": max_response_tokens},
+        rollout={"max_response_tokens": max_response_tokens, "top_logprobs": 2},
         user=user or {},
     )
     return Algorithm(config)
@@ -43,14 +43,18 @@ def random_step(lengths, group=None, seed=0, unit=1, **columns):
     drawn = {name: 0.5 * torch.randn(sum(lengths), generator=generator) - 2 for name in names}
     drawn |= {name: torch.randn(len(lengths), generator=generator) for name in ("reward", "greedy_reward")}
     drawn["truncated"] = torch.rand(len(lengths), generator=generator) < 0.3
-    return batch_of(lengths, group, unit, **drawn | columns)
+    drawn["sampler_top_logprobs"] = -1 - torch.rand(sum(lengths), 2, generator=generator)
+    top_ids = torch.arange(2).repeat(sum(lengths), 1)
+    return batch_of(lengths, group, unit, **drawn | columns).with_per_token(sampler_top_ids=top_ids)
 
 
 def run(sent_and_loss, **outputs):
     """The metrics of one call, and the gradient for each output under that output's name."""
     batch, loss = sent_and_loss
     leaves = {name: torch.as_tensor(each).float().clone().requires_grad_() for name, each in outputs.items()}
-    value, metrics = loss({"entropy": torch.zeros(len(batch.response_ids))} | leaves, batch)
+    tokens = len(batch.response_ids)
+    usual = {"entropy": torch.zeros(tokens), "logprobs_at_sampler_top_ids": torch.full((tokens, 2), -1.5)}
+    value, metrics = loss(usual | leaves, batch)
     gradients = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
     return {"loss": value.detach(), **metrics, **dict(zip(leaves, gradients, strict=True))}
 

@@ -119,7 +119,7 @@ def test_nothing_on_a_dead_token_reaches_a_loss_a_metric_or_a_gradient(preset, p
     ours = algorithm(preset, entropy_coef=0.1)
     step = random_step([3, 2, 2], reward=[1, NAN, 0], mask=[1, 0, 1, 1, 1, 1, 1])
     dead, outputs = torch.tensor([1, 3, 4]), step["old_logprobs"] + 1e-4
-    floats = {name: column for name, column in step.per_token.items() if name != "mask"}
+    floats = {name: column for name, column in step.per_token.items() if column.is_floating_point()}
     poisoned = step.with_per_token(
         **{name: each.index_fill(0, dead, poison) for name, each in floats.items()}
     )

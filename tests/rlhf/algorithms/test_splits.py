@@ -77,6 +77,7 @@ def test_a_loss_reads_no_value_back_and_gives_detached_scalars(name):
     sent, loss = build(name, replace(step, unit=2), {"entropy_coef": 0.1, "dual_clip": 3})
     sizes = {"logprobs": 5, "entropy": 5, "values": 5, "scores": 2}
     outputs = {key: torch.zeros(size, device="meta", requires_grad=True) for key, size in sizes.items()}
+    outputs["logprobs_at_sampler_top_ids"] = torch.zeros(len(sent.response_ids), 2, device="meta")
     value, metrics = loss(outputs, sent.to(torch.device("meta")))
     value.backward()
     for each in (value.detach(), *metrics.values()):
