@@ -15,7 +15,7 @@ from models.vision.processor import ImageProcessor
 
 def open_vision(folder: Path, settings: ModelSettings) -> Vision | None:
     """The policy's, or `None` if it reads only text."""
-    if is_multimodal(folder):
+    if is_multimodal(folder) and is_ported(read_config(folder, settings.config, "model.path")):
         config = read_config(folder, {}, "model.path", whole=True)
         if processor := ImageProcessor.open(folder, config, settings.image_processor):
             return Vision(config, processor, trained=settings.vision == "train")
@@ -23,14 +23,14 @@ def open_vision(folder: Path, settings: ModelSettings) -> Vision | None:
         key = "model.image_processor" if settings.image_processor else "model.vision"
         raise UserError(
             f"{key} is set, but model.path reads no images. That takes a folder with its processor's files, "
-            f"and one of the types {', '.join(VISION_FAMILIES)}"
+            f"one of the types {', '.join(VISION_FAMILIES)}, and options that its port covers"
         )
     return None
 
 
 def vision_like(policy: Vision | None, folder: Path, key: str) -> Vision | None:
     """That of a model which is given the policy's ids, if an image becomes the same tokens for both."""
-    if not (policy and is_multimodal(folder)):
+    if not (policy and is_multimodal(folder) and is_ported(read_config(folder, {}, key))):
         return None
     config, given = read_config(folder, {}, key, whole=True), policy.processor
     own = ImageProcessor.open(folder, config, {})

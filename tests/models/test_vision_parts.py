@@ -111,6 +111,7 @@ def test_the_older_file_of_qwens_processor_is_read(folder_of, tmp_path):
         ("idefics3", {"image_processor": {"size": 16}}, "model.image_processor.size"),
         ("idefics3", {"image_processor": {"do_image_splitting": 0}}, "image_processor.do_image_splitting"),
         (None, {"image_processor": {"max_pixels": 64}}, "model.image_processor"),
+        ("gemma3", {"vision": "train", "config": {"attn_logit_softcapping": 5.0}}, "model.vision"),
         (None, {"vision": "train"}, "model.vision"),
     ],
 )
