@@ -79,7 +79,7 @@ def write_draft_heads(folder, model):
     eagle = {name.removeprefix("model."): 0 * each for name, each in weights.items() if "layers.0." in name}
     del eagle["layers.0.input_layernorm.weight"]
     eagle["fc.weight"] = torch.eye(WIDTH, 2 * WIDTH)
-    sizes = {"hidden_size": WIDTH, "vocab_size": VOCAB, "num_hidden_layers": 1}
+    sizes = {"hidden_size": WIDTH, "vocab_size": config["vocab_size"], "num_hidden_layers": 1}
     heads = {
         "medusa": (
             medusa,
