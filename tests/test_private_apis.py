@@ -23,6 +23,7 @@ ALLOWED = {
     "workers/cpu/layers.py": "vLLM without CUDA",
     "workers/cpu/megatron.py": "Megatron without CUDA",
     "workers/cpu/platform.py": "vLLM without CUDA",
+    "workers/cpu/sparse_attention.py": "vLLM without CUDA",
     "workers/memory/rank_parameters.py": "pretends to be any rank, to count its parameters",
     "workers/rollout/architectures.py": "vLLM's model classes",
     "workers/rollout/core.py": "steps vLLM's engine core directly",

@@ -72,6 +72,24 @@ _KDA = {"num_heads": 4, "head_dim": 10, "short_conv_kernel_size": 3}
 _KDA |= {"kda_layers": [1], "full_attn_layers": [2]}
 _KIMI = {"linear_attn_config": _KDA, "num_experts": 6, "num_experts_per_token": 2}
 _KIMI |= {"moe_intermediate_size": 24, "rms_norm_eps": 0.01}
+# With few heads, an indexer's scores would tie at 0.
+_SPARSE = {"index_topk": 5, "index_n_heads": 32, "index_head_dim": 12, **_LATENT, **_GROUPS}
+_GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0, **_SLIDING, **_UNPADDED}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": _SLIDING["layer_types"] * 2, "num_kv_shared_layers": 2}
+_LAYER_INPUTS = {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": VOCAB}
+_GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 22}
+# As Gemma 4 is published, beside the dense shape in `FAMILIES`.
+GEMMA4_SHAPES = {
+    "gemma4-small": {"model_type": "gemma4_text", "num_key_value_heads": 1, "use_double_wide_mlp": True}
+    | _GEMMA4
+    | _SHARED_KEYS
+    | _LAYER_INPUTS,
+    "gemma4-moe": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+    | _GEMMA4
+    | _KEYS_AS_VALUES
+    | _GEMMA4_MOE,
+}
 FAMILIES = {
     "qwen2": {"model_type": "qwen2", "head_dim": ..., "hidden_size": 128, "tie_word_embeddings": True},
     "qwen3-yarn": {"model_type": "qwen3", "rope_parameters": _YARN},
@@ -91,6 +109,7 @@ FAMILIES = {
     "olmo2": {"model_type": "olmo2", **_OLMO},
     "olmo3": {"model_type": "olmo3", "rope_scaling": _OLMO_YARN, **_OLMO, **_SLIDING},
     "gemma3_text": {"model_type": "gemma3_text", **_GEMMA},
+    "gemma4_unified_text": {"model_type": "gemma4_unified_text", **_GEMMA4, **_KEYS_AS_VALUES},
     "qwen3_5_text": {"model_type": "qwen3_5_text", **_DELTA},
 }
 MOE = {
@@ -104,6 +123,14 @@ MOE = {
     "deepseek_v3": {"model_type": "deepseek_v3", "rope_parameters": _MSCALE, **_LATENT, **_GROUPS},
     "glm4_moe_lite": {"model_type": "glm4_moe_lite", **_LATENT, **_GROUPS, "first_k_dense_replace": ...}
     | {"v_head_dim": 32},
+    "deepseek_v32": {"model_type": "deepseek_v32", "rope_parameters": _MSCALE, **_SPARSE},
+    "glm_moe_dsa": {
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 3,
+        "index_topk_pattern": "FFS",
+        **_SPARSE,
+    },
+    "gemma4_text": GEMMA4_SHAPES["gemma4-moe"] | _SHARED_KEYS | _LAYER_INPUTS,
     "minimax_m2": {"model_type": "minimax_m2", "num_local_experts": 6, "num_experts_per_tok": 2}
     | {"intermediate_size": 24, "partial_rotary_factor": 0.5},
     "qwen3_next": {"model_type": "qwen3_next", "shared_expert_intermediate_size": 36, **_DELTA, **_QWEN_MOE},
@@ -143,10 +170,13 @@ def write_tiny_model(folder, kind=AutoModelForCausalLM, seed=0, std=0.15, config
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         gain = ("norm" in name.lower() or ".ln_" in name) and "weight" in name and parameter.ndim == 1
+        gain |= name.endswith(("router.scale", "router.per_expert_scale"))
         parameter.data.normal_(float(gain and bool(parameter.any())), std, generator=generator)
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0, std, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.normal_(1, std, generator=generator)
         if name.endswith("tid2eid"):  # each token's experts
             buffer.random_(model.config.n_routed_experts, generator=generator)
     model.save_pretrained(folder)
@@ -166,10 +196,15 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "
 _VISION |= {"image_size": 8, "patch_size": 4}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 _QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 16}
+_GEMMA4_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+_GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 8}
+_UNIFIED_VISION = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16}
 # The language model of each, and the rest of its config.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": _VISION, "mm_tokens_per_image": 4}),
     "mistral3": ("mistral", {"vision_config": _VISION | {"head_dim": 8}, "tie_word_embeddings": False}),
+    "gemma4": ("gemma4_text", {"vision_config": _GEMMA4_VISION}),
+    "gemma4_unified": ("gemma4_unified_text", {"vision_config": _UNIFIED_VISION}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_VISION}),
 }

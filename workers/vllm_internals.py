@@ -16,13 +16,18 @@ HOMES = {
     "vllm.model_executor.layers.fused_moe.config": "FusedMoEConfig",
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": "select_experts",
     "vllm.model_executor.layers.fused_moe.layer": "MoERunner",
-    "vllm.model_executor.layers.linear": "UnquantizedLinearMethod",
+    "vllm.model_executor.layers.layernorm": "LayerNorm",
+    "vllm.model_executor.layers.linear": (
+        "MergedColumnParallelLinear ReplicatedLinear UnquantizedLinearMethod"
+    ),
     "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
+    "vllm.model_executor.layers.rotary_embedding": "get_rope",
     "vllm.model_executor.model_loader.reload": "finalize_layerwise_reload initialize_layerwise_reload",
-    "vllm.model_executor.models": "config kimi_linear qwen3_5 registry",
+    "vllm.model_executor.models": "config deepseek_v2 kimi_linear qwen3_5 registry",
     "vllm.model_executor.models.interfaces": "SupportsMRoPE SupportsMultiModal",
     "vllm.model_executor.models.qwen3_vl": "Qwen3LLMForCausalLM",
     "vllm.model_executor.models.qwen3_vl_moe": "Qwen3MoeLLMForCausalLM",
+    "vllm.model_executor.models.utils": "extract_layer_index",
     "vllm.model_executor.warmup": "kernel_warmup",
     "vllm.multimodal": "MULTIMODAL_REGISTRY",
     "vllm.multimodal.inputs": (

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
-from models.families import gpt2, gpt_neox, hybrid, llama, moe, qwen_vl
+from models.families import gemma4, gpt2, gpt_neox, hybrid, llama, moe, qwen_vl
 from models.families.blueprint import Blueprint, Experts
 from models.files.language_model import MULTIMODAL
 from models.files.weights import unreadable_quantization
@@ -39,6 +39,10 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
     "deepseek_v3": moe.deepseek_v3,
     "glm4_moe_lite": moe.glm4_moe_lite,
     "minimax_m2": moe.minimax_m2,
+    "deepseek_v32": moe.deepseek_v32,
+    "glm_moe_dsa": moe.glm_moe_dsa,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "qwen3_next": hybrid.qwen3_next,
     "kimi_linear": hybrid.kimi_linear,
     "nemotron_h": hybrid.nemotron_h,

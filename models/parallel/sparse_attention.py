@@ -10,12 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from models.kernels.varlen import Inputs
 from models.parallel.segments import Segments
 
 BLOCK = 1024  # queries that attend at once
 SCORES = 2**26  # of an indexer's heads, that exist at once
+# Without cuDNN's, which builds a new plan for every length.
+_BACK_ENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 type _Path = list[slice]  # the rows of a block's ancestors, and then its own
 
@@ -101,7 +104,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, selected: Tensor, scale: 
     seen = selected.new_zeros(len(query), len(key), dtype=torch.bool)
     seen.scatter_(1, selected.long().clamp_(max=len(key) - 1), True).tril_(len(key) - len(query))
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, seen, scale=scale)[0].transpose(0, 1)
+    with sdpa_kernel(_BACK_ENDS):
+        return F.scaled_dot_product_attention(query, key, value, seen, scale=scale)[0].transpose(0, 1)
 
 
 def _blocks(segments: Segments, rows: range, size: int) -> Iterator[tuple[slice, _Path]]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workers.cpu import kernels, layers, speculation
+from workers.cpu import kernels, layers, sparse_attention, speculation
 from workers.vllm_internals import (
     CPUAttentionBackend,
     CPUAttentionMetadataBuilder,
@@ -60,7 +60,8 @@ class SleepingWorker(CPUWorker):
     def load_model(self, **options: Any) -> None:
         CPUAttentionBackend.get_builder_cls = staticmethod(lambda: _MetadataBuilder)
         layers.prepare(self.model_config.hf_config.model_type)
-        super().load_model(**options)
+        with sparse_attention.in_place_of_dense(self.model_config.hf_config):
+            super().load_model(**options)
         for model in filter(None, [self.get_model(), self.get_draft_model()]):
             for module in model.modules():
                 if hasattr(module, "cpu_linear"):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 from vllm import ModelRegistry
@@ -9,14 +10,18 @@ from vllm import ModelRegistry
 from models.errors import UserError
 from models.families import blueprint_of
 from models.families.blueprint import Blueprint
+from models.files.export import global_heads
 from models.files.source import without_quantization
+from models.sizes import sizes_of
 from models.vision import Vision
 from workers.rollout import unported
 from workers.vllm_internals import _CONFIG_REGISTRY, UnquantizedLinearMethod, registry
 
+_GEMMA4 = ("gemma4_text", "gemma4_unified_text")
 _LATENT_EPS = 1e-6  # transformers' norms of the latents ignore `rms_norm_eps`
-# By model_type: vLLM's text-only class for a language model that transformers has only within a larger one.
+# By model_type: vLLM's text-only class for a language model that is published only within a larger one.
 _TEXT_CLASSES = {
+    "gemma4_unified_text": "Gemma4ForCausalLM",
     "qwen2_5_vl_text": "Qwen2ForCausalLM",
     "qwen3_vl_text": "Qwen3ForCausalLM",
     "qwen3_vl_moe_text": "Qwen3MoeForCausalLM",
@@ -34,8 +39,16 @@ def engine_config(config: PreTrainedConfig, vision: Vision | None = None) -> Pre
         config.update(unported.SPELLINGS[config.model_type](config))
     if family and family.latent:
         config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
-    if family and family.experts and config.model_type == "glm4_moe_lite":
+    if family and family.experts and (family.sparse or config.model_type == "glm4_moe_lite"):
         config.update({"first_k_dense_replace": config.num_hidden_layers - len(family.experts.layers)})
+    if family and (sparse := family.sparse):
+        pattern = "".join("F" if layer in sparse.layers else "S" for layer in range(config.num_hidden_layers))
+        config.update({"index_topk_pattern": pattern, "indexer_rope_interleave": sparse.rotates_pairs})
+    if family and config.model_type in _GEMMA4:
+        config.head_dim, config.num_key_value_heads = _sliding_heads(config)
+        config.per_layer_config = {}  # with which vLLM could read neither; see `engine_overrides`
+        config.use_bidirectional_attention = None  # which is for images
+        config.update({"num_experts_per_tok": family.experts.chosen} if family.experts else {})  # for routes
     if family and config.model_type == "minimax_m2":
         rotated = int(config.head_dim * family.rotary_share)
         config.update({"rotary_dim": rotated, "scoring_func": "sigmoid", "use_routing_bias": True})
@@ -57,6 +70,31 @@ def engine_config(config: PreTrainedConfig, vision: Vision | None = None) -> Pre
         )
         config.update({"is_mm_prefix_lm": vision.processor.family.bidirectional})
     return config
+
+
+def engine_overrides(config: PreTrainedConfig) -> dict[str, Any]:
+    """Keys that vLLM must set itself, since transformers would drop them from the config that it reads."""
+    return global_heads(config.to_dict()) if config.model_type in _GEMMA4 else {}
+
+
+def _sliding_heads(config: PreTrainedConfig) -> tuple[int, int]:
+    kinds = config.layer_types
+    sizes = sizes_of(config, kinds.index("sliding_attention") if "sliding_attention" in kinds else 0)
+    return sizes.head_dim, sizes.kv_heads
+
+
+def unread_weights(config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Zeros for the weights that vLLM has, and never uses, in layers that take another's keys and values."""
+    family, zeros = blueprint_of(config), {}
+    for layer, source in enumerate(family.kv_sources if family else ()):
+        if family and source != layer:
+            sizes, name = sizes_of(config, layer), f"{family.names.layers}.{layer}.self_attn"
+            shape = sizes.kv_heads * sizes.head_dim, config.hidden_size
+            shapes: dict[str, tuple[int, ...]] = {"k_norm.weight": (sizes.head_dim,)}
+            for own in ("k_proj", "v_proj")[: family.projections(source) - 1]:
+                shapes |= {f"{own}.weight": shape} | ({f"{own}.bias": shape[:1]} if family.qkv_bias else {})
+            zeros |= {f"{name}.{key}": torch.zeros((), dtype=dtype).expand(x) for key, x in shapes.items()}
+    return zeros
 
 
 def head_config(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -16,9 +16,9 @@ from vllm import EngineArgs, envs
 from models.errors import UserError
 from models.families import blueprint_of
 from models.families.engines import require_exact_drafts
-from models.sizes import context_of, is_mixture, sizes_of
+from models.sizes import context_of, is_mixture, sizes_by_layer
 from models.vision import Vision
-from workers.rollout.architectures import engine_config, head_config
+from workers.rollout.architectures import engine_config, engine_overrides, head_config
 from workers.rollout.loader import LOAD_FORMAT
 from workers.rollout.speculation import speculative_config
 from workers.settings import ENGINE_LIMITS, FP8_NEEDS_BFLOAT16, RolloutSettings
@@ -63,7 +63,7 @@ def engine_arguments(
     return merged_arguments(defaults, settings.engine) | {
         "model": _config_folder(engine_config(config, vision)),
         "dtype": dtype,
-        "hf_overrides": {"head_dtype": "float32"},  # as the trainer's logits are
+        "hf_overrides": {"head_dtype": "float32"} | engine_overrides(config),  # as the trainer's head
         "tensor_parallel_size": settings.tp,
         "max_model_len": context,
         "distributed_executor_backend": "external_launcher",
@@ -163,8 +163,8 @@ def _attention_config(config: PreTrainedConfig, settings: RolloutSettings) -> di
 
 
 def _cpu_defaults(config: PreTrainedConfig, dtype: torch.dtype, context: int) -> dict[str, Any]:
-    sizes = sizes_of(config)
-    token_bytes = 2 * config.num_hidden_layers * sizes.kv_heads * sizes.head_dim * dtype.itemsize
+    widest = max(sizes.kv_heads * sizes.head_dim for sizes in sizes_by_layer(config))
+    token_bytes = 2 * config.num_hidden_layers * widest * dtype.itemsize
     # Blocks are rounded up, and one is reserved. The first size leaves room for large ones.
     one_sequence, all_sequences = token_bytes * (context + 64), token_bytes * (context + 4) * _CPU_SEQUENCES
     return {

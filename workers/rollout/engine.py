@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from models.files.adapters import SOFT_PROMPT
 from models.files.tower import is_tower
 from models.parallel.regions import Bucket, Part, Regions
 from workers.completion import Completions
-from workers.rollout.architectures import register_model_class
+from workers.rollout.architectures import register_model_class, unread_weights
 from workers.rollout.arguments import engine_arguments
 from workers.rollout.core import Core, derive_weights, draft_tensors, loose_tensors, quantising
 from workers.rollout.reads import Reads
@@ -48,7 +49,7 @@ class Engine:
         self.dtype, self._is_quantised = dtype, settings.fp8
         self._prefix: Tensor | None = None
         register_model_class(config, vision)
-        self._as_stored = stored_form(config)
+        self._as_stored, self._unread = stored_form(config), unread_weights(config, dtype)
         self.llm = LLM(**arguments)
         self._core = Core(self.llm, cache(tokenizer), tower)
         (self._model,) = self.llm.apply_model(lambda model: model)
@@ -76,7 +77,7 @@ class Engine:
         loaded: set[str] = set()
         reads = Reads() if self.regions is None else None
         with quantising(self.llm, self._model) if self._is_quantised else nullcontext():
-            for bucket in buckets:
+            for bucket in chain([self._unread] if self._unread else [], buckets):
                 with reads or nullcontext():
                     loaded |= self._model.load_weights(self._as_stored(self._for_loaders(bucket, reads)))
         loaded |= derive_weights(self._model, self.dtype)
