@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from models.files import language_model
@@ -107,7 +107,18 @@ def write_family(folder, model_type, **changes):
         text = tiny_config(**tiny_settings("llama4_text")).to_dict()
         config = AutoConfig.for_model("llama4", text_config=text, vision_config=_LLAMA4_TOWER)
         return write_tiny_model(folder, AutoModelForImageTextToText, std=0.1, config=config)
-    return write_tiny_model(folder, **tiny_settings(model_type) | changes)
+    folder = write_tiny_model(folder, **tiny_settings(model_type) | changes)
+    return _as_olmo_hybrid_publishes(folder) if model_type == "olmo_hybrid" else folder
+
+
+def _as_olmo_hybrid_publishes(folder):
+    """And as vLLM reads it. transformers saves other names for two norms, and cuts the convolution evenly."""
+    tensors = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    for name in [name for name in tensors if ".conv1d." in name]:
+        parts = zip("qkv", tensors.pop(name).split([64, 64, 128]), strict=True)
+        tensors |= {name.replace(".conv1d.", f".{kind}_conv1d."): part.clone() for kind, part in parts}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
 
 
 def _write_gemma3n(folder):

@@ -104,8 +104,11 @@ class StoredForm:
 
     def __init__(self, model: PreTrainedModel) -> None:
         """The model is only looked at, and must not be in use."""
-        rules = get_model_conversion_mapping(model, add_legacy=False)
-        rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+        # OLMo Hybrid's renamings are for older files, whose names vLLM does not know.
+        skipped = WeightRenaming if model.config.model_type == "olmo_hybrid" else PrefixChange
+        rules = [
+            x for x in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(x, skipped)
+        ]
         self._model, model._weight_conversions = model, rules  # type: ignore[assignment]
         reverse = _by_kind([rule.reverse_transform() for rule in reversed(rules)])
         self._names: dict[str, str] = {}

@@ -1,11 +1,14 @@
 """Where vLLM 0.26 would compute a family without a port otherwise than transformers, and what mends that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+from models.files.weights import ROUTER_BIAS
 
 _SIGMOID_WITH_BIAS = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 
@@ -76,11 +79,26 @@ def mend(module: Any) -> None:
                 layer.self_attn.attn_temperature_tuning = module.config.tunes_temperature
         case "Gemma3nSelfDecoder":
             module.forward = _with_per_layer_embeddings(module, module.forward)
+        case "LagunaMoE":
+            module.experts.load_weights = partial(
+                _load_with_bias, module.experts, module.experts.load_weights
+            )
         # These two norms have no effect, and transformers has no weights for them.
         case "AXK1DecoderLayer" if not module.is_layer_sparse:
             module.post_mlp_layernorm = nn.Identity()
         case "Gemma3nAttention" if module.is_kv_shared:
             module.k_norm = nn.Identity()
+
+
+def _load_with_bias(
+    experts: Any, load: Callable[..., Any], weights: Iterable[tuple[str, Tensor]]
+) -> set[str]:
+    """vLLM's loader of experts passes over a router's bias that is stored among them."""
+    tensors = dict(weights)
+    if (bias := tensors.pop(ROUTER_BIAS, None)) is None:
+        return set(load(tensors.items()))
+    experts.routed_experts.e_score_correction_bias.data.copy_(bias)
+    return {ROUTER_BIAS, *load(tensors.items())}
 
 
 def _with_per_layer_embeddings(decoder: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
