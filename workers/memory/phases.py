@@ -81,7 +81,7 @@ def _with_engine(
     assert spec.rollout
     actor, arguments, tp = spec.roles["actor"], ENGINE_LIMITS | spec.rollout.engine, spec.rollout.tp
     shape, weights = counter.shape(actor), counter.whole(replace(actor, vision=None), tp).weights
-    weights += _draft_bytes(spec.rollout)
+    weights += _draft_bytes(spec.rollout, weights // shape.layers)
     most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
     prefill = Pass(
         replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, counter.itemsize
@@ -134,10 +134,12 @@ def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:
     return 2 * layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
 
 
-def _draft_bytes(rollout: RolloutSettings) -> int:
+def _draft_bytes(rollout: RolloutSettings, layer: int) -> int:
     """A draft head's files, as if no part of it were divided among the engine's ranks."""
     if rollout.speculate is None or rollout.speculate == "ngram":
         return 0
+    if rollout.speculate == "mtp":  # about one more of the model's layers
+        return layer
     files = Path(rollout.speculate).expanduser().glob("*")
     return sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".bin", ".pt"))
 

@@ -83,6 +83,9 @@ def mend(module: Any) -> None:
             module.experts.load_weights = partial(
                 _load_with_bias, module.experts, module.experts.load_weights
             )
+        case "OlmoHybridGatedDeltaNetAttention":  # vLLM marks each part of this weight, and ignores the mark
+            load = module.conv1d.weight.weight_loader
+            module.conv1d.weight.weight_loader = lambda weight, part: load(weight, part, part.shard_id)
         # These two norms have no effect, and transformers has no weights for them.
         case "AXK1DecoderLayer" if not module.is_layer_sparse:
             module.post_mlp_layernorm = nn.Identity()
