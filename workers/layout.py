@@ -8,7 +8,7 @@ from models.errors import UserError
 from models.families import blueprint_of, experts_of, is_ported, uncovered
 from models.families.blueprint import Experts
 from models.parallel.spans import split_heads
-from models.sizes import sizes_of
+from models.sizes import sizes_by_layer, sizes_of
 from workers.processes import Processes
 from workers.settings import ClusterSettings, ParallelSettings
 from workers.spec import Role, WorkerSpec
@@ -73,7 +73,7 @@ def engine_sizes(spec: WorkerSpec, workers: int) -> list[int]:
     assert spec.rollout
     config = spec.roles["actor"].config
     sizes, family, experts = sizes_of(config), blueprint_of(config), experts_of(config)
-    kv_heads = sizes.kv_heads
+    kv_heads = {each.kv_heads for each in sizes_by_layer(config)}
     widths = [sizes.heads, -(-config.vocab_size // 64) * 64]  # as vLLM pads it
     if not experts or len(experts.layers) < config.num_hidden_layers:
         widths.append(sizes.mlp_width)
@@ -87,7 +87,7 @@ def engine_sizes(spec: WorkerSpec, workers: int) -> list[int]:
     return [
         tp
         for tp in _divisors(workers)
-        if all(width % tp == 0 for width in widths) and max(tp, kv_heads) % min(tp, kv_heads) == 0
+        if all(width % tp == 0 for width in widths) and all(max(tp, x) % min(tp, x) == 0 for x in kv_heads)
     ]
 
 
@@ -116,9 +116,8 @@ def _obstacle(
             return f"{key}.pp x vpp is too large: with images, {role.key}'s first stage needs {deep} layers"
         if layout.tp > heads:
             return f"{key}.tp is {layout.tp}, but {role.key} has only {heads} attention heads"
-        fewest = min(
-            len(queries) for queries, _ in split_heads(heads, sizes_of(role.config).kv_heads, layout.tp)
-        )
+        kv_heads = {each.kv_heads for each in sizes_by_layer(role.config)}
+        fewest = min(len(queries) for own in kv_heads for queries, _ in split_heads(heads, own, layout.tp))
         if layout.cp > fewest:
             return f"{key}.cp is {layout.cp}, but a TP rank has only {fewest} heads of {role.key}"
         family = blueprint_of(role.config)

@@ -163,6 +163,10 @@ def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) ->
         return Lora(lora.rank, lora.alpha or lora.rank, seed)
     if not count:
         return None
+    if getattr(config, "hidden_size_per_layer_input", 0):
+        raise UserError(
+            "model.soft_prompt has no token ids for this model's per-layer embeddings; use model.lora.rank"
+        )
     if count >= (context := context_of(config)):
         raise UserError(f"model.soft_prompt.tokens is {count}, but the model's context is {context}")
     if text is None:

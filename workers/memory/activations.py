@@ -11,7 +11,7 @@ from models.families.blueprint import Blueprint, Experts, Recurrence
 from models.kernels import recurrence
 from models.parallel.heads import CHUNK_LOGITS
 from models.parallel.spans import split_heads
-from models.sizes import Sizes, sizes_of
+from models.sizes import Sizes, sizes_by_layer
 from workers.settings import ParallelSettings
 from workers.spec import Role
 
@@ -24,7 +24,7 @@ _IN_TORCH = {"delta_rule": 20, "kda": 16, "mamba2": 6}
 class Shape:
     """What the estimates need of a role, read once: a transformers config is slow to ask."""
 
-    sizes: Sizes
+    by_layer: list[Sizes]
     hidden: int
     layers: int
     vocabulary: int
@@ -36,8 +36,12 @@ class Shape:
     def of(cls, role: Role) -> Self:
         config = role.config
         family = None if role.head == "classifier" else blueprint_of(config)
-        sizes = sizes_of(config), config.hidden_size, config.num_hidden_layers, config.vocab_size
+        sizes = sizes_by_layer(config), config.hidden_size, config.num_hidden_layers, config.vocab_size
         return cls(*sizes, language=role.head == "language", family=family, ported=family is not None)
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.by_layer[0]
 
     @property
     def experts(self) -> Experts | None:
@@ -57,8 +61,7 @@ class Pass:
     def layer(self) -> int:
         """What one layer saves for its backward pass: each norm's input and output, and what lies within."""
         inner = _inner_width(self.shape, self.layout.tp, self.layout.cp, self.itemsize)
-        blocks = 1 if self.shape.family and self.shape.family.single_blocks else 2
-        saved = 2 * blocks * self._residual() + self._bytes(inner)
+        saved = _residuals(self.shape.family or Blueprint(0)) * self._residual() + self._bytes(inner)
         return saved if self.shape.ported else _UNPORTED * saved
 
     def forward(self) -> int:
@@ -103,25 +106,43 @@ class Pass:
         return ceil(width * self.itemsize * self.micro_tokens / self.layout.cp)
 
 
+def _residuals(family: Blueprint) -> int:
+    """How many tensors as wide as the residual stream a layer saves."""
+    names = family.names
+    count = 2 if family.single_blocks else 4
+    count += 2 * bool(names.attention_norm and names.attention_out_norm)  # norms on both sides of a block
+    return count + 2 * bool(family.layer_input_width) + 3 * bool(family.experts and family.experts.beside_mlp)
+
+
 @lru_cache(maxsize=1024)
 def _inner_width(shape: Shape, tp: int, cp: int, itemsize: int) -> int:
     """Of attention and the feed-forward block, on the fullest tensor-parallel rank, in the mean layer."""
     sizes, family = shape.sizes, shape.family or Blueprint(0)
-    shares = split_heads(sizes.heads, sizes.kv_heads, tp)
-    queries, keys = (sizes.head_dim * max(map(len, each)) for each in zip(*shares, strict=True))
-    attention = (queries + 2 * keys) * (2 if family.names.qk_norms else 1)  # before such norms, too
-    attention += queries * (2 if cp > 1 else 1)  # the output, on both sides of an all-to-all
-    if family.latent:  # the latents before and after their norms, and the output without its padding
-        attention += 2 * (family.latent.keys + (family.latent.queries or 0)) + queries
-    if family.gated_attention:  # the gate, its sigmoid, and the output after it
-        attention += 3 * queries
     linear = _linear_width(family.recurrence, itemsize) / tp if family.recurrence else 0
     dense = mixture = (1 + len(family.names.mlp_in)) * ceil(sizes.mlp_width / tp)
     if experts := family.experts:
         mixture = ceil(_experts_width(experts, shape.hidden) / tp)
     by_type = {"linear_attention": linear, "mlp": dense, "moe": mixture}
-    mean = fmean(by_type.get(family.layer_type(layer), attention) for layer in range(shape.layers))
-    return ceil(mean) + (0 if family.single_blocks else mixture)
+    mean = fmean(
+        by_type.get(family.layer_type(layer), _attention_width(family, own, tp, cp, itemsize))
+        + dense * (layer in family.wide_layers)
+        for layer, own in enumerate(shape.by_layer)
+    )
+    return ceil(mean + 5 * family.layer_input_width / tp) + (0 if family.single_blocks else mixture)
+
+
+def _attention_width(family: Blueprint, sizes: Sizes, tp: int, cp: int, itemsize: int) -> int:
+    shares = split_heads(sizes.heads, sizes.kv_heads, tp)
+    queries, keys = (sizes.head_dim * max(map(len, each)) for each in zip(*shares, strict=True))
+    width = (queries + 2 * keys) * (2 if family.names.qk_norms else 1)  # before such norms, too
+    width += queries * (2 if cp > 1 else 1)  # the output, on both sides of an all-to-all
+    if family.latent:  # the latents before and after their norms, and the output without its padding
+        width += 2 * (family.latent.keys + (family.latent.queries or 0)) + queries
+    if family.sparse:  # the selection for all tokens, in int32
+        width += family.sparse.selected * cp * 4 // itemsize
+    if family.gated_attention:  # the gate, its sigmoid, and the output after it
+        width += 3 * queries
+    return width
 
 
 def _experts_width(experts: Experts, hidden: int) -> int:
