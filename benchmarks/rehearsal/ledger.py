@@ -114,7 +114,8 @@ class Ledger(TorchDispatchMode):
             name == "copy_" and args[0].is_cpu
         )
         by_mask = name.startswith("index") and any(each.dtype == torch.bool for each in tensors_in(args[1:2]))
-        if self.in_micro_batch and (to_host or by_mask or name in _READ_BACKS):
+        waits = to_host and not kwargs.get("non_blocking")
+        if self.in_micro_batch and (waits or by_mask or name in _READ_BACKS):
             self.flag("a read-back to the host within a micro-batch")
         if to_host:
             self.costs[self.phase].to_host += args[0].nbytes
@@ -141,11 +142,12 @@ class Ledger(TorchDispatchMode):
         if query.dtype not in (torch.bfloat16, torch.float16) or width % 8 or width > 256:
             self.flag(f"FlashAttention refuses {query.dtype} with heads of {width}")
         bounds = [each for each in tensors_in(args) if each.dtype == torch.int32]
-        queries, keys = (
-            self._host_originals[each.untyped_storage()._cdata].diff().double() for each in bounds
-        )
+        queries, keys = (self.host_original(each).diff().double() for each in bounds)
         pairs = float((queries * keys - queries * (queries - 1) / 2).sum())
         return (10 if backward else 4) * heads * width * pairs
+
+    def host_original(self, copy: Tensor) -> Tensor:
+        return self._host_originals[copy.untyped_storage()._cdata]
 
     def charge(self, name: str, touched: list[Tensor], flops: float = 0) -> None:
         """Count one kernel."""

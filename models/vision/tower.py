@@ -59,6 +59,7 @@ class Tower(nn.Module):
             return self
         if self.vision.processor.family.varlen and self.model.dtype == torch.bfloat16:
             self.use_flash_attention()
+        torch.cuda.empty_cache()  # or the weights, which stay, would be cut out of larger freed segments
         return self.to(torch.cuda.current_device())
 
     def use_flash_attention(self) -> None:

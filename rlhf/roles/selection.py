@@ -5,8 +5,11 @@ from dataclasses import replace
 from models.errors import UserError
 from models.families import experts_of, is_ported, require_supported, unreadable, unsupported
 from models.families.weights import has_head_of_its_own, unused_weights
+from models.files.language_model import language_config
 from models.files.source import load_tokenizer, locate, read_config
 from models.sizes import context_of
+from models.vision import Vision
+from models.vision.reward import reward_processor
 from rlhf import console
 from rlhf.config.schemas import Config, ReferenceSettings
 from rlhf.data.columns import listed
@@ -29,7 +32,7 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
             teacher = _reading_the_policy(key, path, policy, weights)
             roles[name] = with_layout(teacher, "teacher", config.teacher.parallel)
     if config.reward.model:
-        roles["reward"] = _reward_model(config.reward.model, weights)
+        roles["reward"] = _reward_model(config.reward.model, weights, has_images=bool(policy.vision))
     say_what_stays_whole(roles, config.parallel)
     say_what_is_unused(roles)
     return roles
@@ -137,11 +140,14 @@ def _reading_the_policy(key: str, path: str, policy: Policy, weights: bool) -> R
     return Role(key, path, folder, architecture, "language", vision=vision_like(policy.vision, folder, key))
 
 
-def _reward_model(path: str, weights: bool) -> Role:
+def _reward_model(path: str, weights: bool, has_images: bool) -> Role:
     """A ported family with one output is sharded like the trainer. Any other is sharded automatically."""
     folder = locate(path, "reward.model", weights)
     architecture = read_config(folder, {}, "reward.model", whole=True)
     if reason := unreadable(architecture):
         raise UserError(f"reward.model: {reason}")
+    if processor := reward_processor(folder, architecture):
+        vision = Vision(architecture, processor) if has_images else None
+        return Role("reward.model", path, folder, language_config(architecture), "value", vision=vision)
     sharded = not unsupported(architecture) and architecture.num_labels == 1
     return Role("reward.model", path, folder, architecture, "value" if sharded else "classifier")

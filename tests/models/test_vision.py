@@ -13,14 +13,18 @@ from workers.spec import WorkerSpec
 
 # The ranks, the layout, and the families that `make test` runs under it.
 LAYOUTS = {
-    "one": (1, {}, ["qwen3_5_moe", "idefics3"]),
-    "tp2-cp2": (4, {"tp": 2, "cp": 2}, ["qwen3_vl_moe", "gemma3"]),
-    "pp2-dp2": (4, {"pp": 2, "recompute": True}, ["qwen3_vl"]),
-    "tp3-without-sp": (3, {"tp": 3, "sequence": False}, ["qwen2_5_vl"]),
+    "one": (1, {}, ["qwen2_5_vl", "qwen3_5_moe", "idefics3"]),
+    "tp2-cp2": (4, {"tp": 2, "cp": 2}, ["qwen3_vl", "gemma3"]),
+    "pp2-dp2": (4, {"pp": 2, "recompute": True}, ["qwen3_vl_moe"]),
+    "tp3-without-sp": (3, {"tp": 3, "sequence": False}, []),
     "tp2-pp2": (4, {"tp": 2, "pp": 2, "offload": "all"}, []),
     "cp2-dp2": (4, {"cp": 2}, []),
+    "ep2": (2, {"ep": 2}, []),
+    "interleaved": (2, {"pp": 2, "vpp": 2}, []),
 }
-PAIRS = [(layout, family) for layout in LAYOUTS for family in VISION]
+# Some layouts need experts, or four layers without DeepStack.
+ONLY = {"ep2": ["qwen3_vl_moe", "qwen3_5_moe"], "interleaved": ["qwen2_5_vl"]}
+PAIRS = [(layout, family) for layout in LAYOUTS for family in ONLY.get(layout, VISION)]
 
 
 def is_usual(layout, family):
@@ -29,7 +33,9 @@ def is_usual(layout, family):
 
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
-    return cache(lambda family: write_vision_model(tmp_path_factory.mktemp(family), family))
+    # Gemma's images have 4 tokens, so some of them are beyond this window.
+    changes = {"qwen2_5_vl": {"num_hidden_layers": 4}, "gemma3": {"sliding_window": 3}}
+    return cache(lambda x: write_vision_model(tmp_path_factory.mktemp(x), x, **changes.get(x, {})))
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +68,7 @@ def launched(folder_of):
     @cache
     def launch(name, usual):
         size, layout, _ = LAYOUTS[name]
-        folders = {family: folder_of(family) for family in VISION if is_usual(name, family) == usual}
+        folders = {x: folder_of(x) for x in ONLY.get(name, VISION) if is_usual(name, x) == usual}
         return on_ranks(size, layout, update_families, folders, layout)
 
     return launch

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -22,10 +23,12 @@ from models.parallel.segments import Segments
 from models.settings import ModelSettings
 from models.vision import features, tower
 from models.vision.positions import mrope_positions
+from rlhf.cli import main
 from rlhf.config.schemas import ReferenceSettings
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import reference_role
 from tests import dense, oracle, updates, vision_oracle
+from tests.tiny import write_jsonl
 from tests.tiny_vision import png, tiny_image, write_vision_model
 from tests.vision_oracle import SMALL, TALL, TWIN, WIDE
 from workers.layout import check_layout
@@ -259,3 +262,17 @@ def test_the_plan_counts_a_tower_once_if_it_is_frozen_and_else_with_the_actor(tr
     assert added == pytest.approx(
         [4 * count, 4 * count, 12 * count] if trained else [2 * count, 0, 0], rel=0.03
     )
+
+
+def test_the_plan_names_the_tower_unless_it_finds_no_image_in_the_data(folder_of, tmp_path, capsys):
+    folder, data = (
+        folder_of("idefics3"),
+        write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "w7", "answer": "w8"}] * 2),
+    )
+    command = ["plan", f"model.path={folder}", "cluster.gpu=H100", "rollout.max_response_tokens=8"]
+    model = oracle.load(folder).model
+    count = sum(x.numel() for part in (model.vision_model, model.connector) for x in part.parameters())
+    assert main(command) == 0
+    assert re.search(rf"\b20 .*tokens.* {count:,} ", capsys.readouterr().out)  # 2 x 2 tiles and the whole
+    assert main([*command, f"data.train={data}", "reward.fn=exact", "batch.prompts=2"]) == 0
+    assert f"{count:,}" not in capsys.readouterr().out

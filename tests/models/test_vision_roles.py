@@ -255,3 +255,18 @@ def test_a_soft_prompt_moves_the_images_along(family, played):
     inputs = vision_oracle.inputs_of(actor.folder, [list(actor.adapter.ids), *SAMPLED[0].prompt])
     expected = model(**inputs).logits[0, -1].log_softmax(0)[PLACEHOLDER]
     oracle.assert_close(records["sampled"][0]["logprobs"][0], expected)
+
+
+@pytest.mark.sweep
+@run("full")
+def test_vllms_own_class_serves_the_export_as_transformers_reads_it(family, played):
+    from tests.rlhf.test_vision_runs import served
+
+    export = played("full", family)[1] / "model"
+    message = {"role": "user", "content": [{"type": "image"}]}
+    text = vision_oracle.processor_of(export).apply_chat_template([message])
+    ((prompt, ids, logprobs),) = on_ranks(1, {}, served, export, text, [WIDE.open()])
+    inputs = vision_oracle.inputs_of(export, [[4], WIDE, [2, *ids]])
+    assert inputs["input_ids"][0].tolist() == prompt + ids
+    expected = oracle.load(export)(**inputs).logits[0, -4:-1].log_softmax(1)[range(3), ids]
+    oracle.assert_close(torch.tensor(logprobs), expected)

@@ -33,8 +33,7 @@ class Features:
         if not portions:  # under LoRA, this rank's backward pass would else stop before that of its peers
             return self._empty.detach().requires_grad_(self._trained)
         parts = [self.by_image[image][rows] for image, rows in portions]
-        shape, on_gpu = (sum(map(len, parts)), self._empty.shape[1]), self._empty.is_cuda
-        joined = torch.cat(parts, out=torch.empty(shape, dtype=self._empty.dtype, pin_memory=on_gpu))
+        joined = torch.cat(parts).pin_memory() if self._empty.is_cuda else torch.cat(parts)
         features = joined.to(self._device, non_blocking=True).requires_grad_(self._trained)
 
         def keep(gradient: Tensor) -> None:

@@ -91,6 +91,13 @@ def _show_question(spec: WorkerSpec, source: str, counter: ByteCounter) -> None:
     limit = spec.rollout.max_response_tokens
     console.say(f"A step: {spec.step_samples:,} responses of up to {limit:,} tokens.")
     console.say(f"Prompts: up to {spec.context - limit:,} tokens ({source}).")
+    if vision := spec.roles["actor"].vision:
+        tower = counter.tower(spec.roles["actor"])
+        kind = "trained, and counted with the actor" if vision.trained else "frozen"
+        console.say(
+            f"Images: up to {tower.most_tokens:,} of those tokens each. "
+            f"The tower has {tower.parameters:,} parameters, and is {kind}."
+        )
 
 
 def _show_memory(which: str, choice: Choice, counter: ByteCounter) -> None:
