@@ -2,9 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import product
 from math import lcm
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
 from benchmarks.rehearsal.ledger import GPU, Cost, Ledger
 from benchmarks.rehearsal.stand_ins import CAPACITY, Engine, OtherRanks, pretend_gpu
@@ -75,7 +74,7 @@ class Rehearsal:
         choice = choose(spec, size, CAPACITY, counter)
         with GPU:
             whole = AutoModelForCausalLM.from_config(scene.workload.config)
-        shapes = dict(_stored_shapes(whole))
+        shapes = _stored_shapes(whole)
         vars(self._others).update(hidden_size=whole.config.hidden_size, shapes=shapes)
         engine = Engine(
             ledger, shapes, counter.whole(spec.roles["actor"], scene.engine_tp or scene.parallel.tp).weights
@@ -140,17 +139,13 @@ def _count_grouped_kernels(ledger: Ledger) -> None:
     vars(grouped_kernels).update(multiply=multiply, add_outer_products=add_outer_products)
 
 
-def _stored_shapes(model: torch.nn.Module) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _stored_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     """transformers fuses a layer's experts, which files and the sync keep apart."""
     stored = model.state_dict()  # has a router's bias, but also both names of tied weights
-    for name, parameter in *model.named_parameters(), *(x for x in model.named_buffers() if x[0] in stored):
-        block, _, fused = name.removesuffix("_proj").partition(".experts.")
-        if not fused:
-            yield name, tuple(parameter.shape)
-            continue
-        (count, outputs, inputs), parts = parameter.shape, fused.split("_")
-        for expert, part in product(range(count), parts):
-            yield f"{block}.experts.{expert}.{part}_proj.weight", (outputs // len(parts), inputs)
+    tensors = dict(model.named_parameters()) | {
+        name: x for name, x in model.named_buffers() if name in stored
+    }
+    return {name: tuple(x.shape) for name, x in revert_weight_conversion(model, tensors).items()}
 
 
 def _spec(scene: Scene) -> WorkerSpec:

@@ -1,10 +1,16 @@
-"""Workloads that are only rehearsed: an agent's long episodes, DeepSeek-V3, and linear attention."""
+"""Workloads that are only rehearsed: an agent's long episodes, DeepSeek-V3, and recurrent layers."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from transformers import DeepseekV3Config, Qwen3_5TextConfig
+from transformers import (
+    DeepseekV3Config,
+    KimiLinearConfig,
+    NemotronHConfig,
+    Qwen3_5TextConfig,
+    Qwen3NextConfig,
+)
 
 from benchmarks.workloads import WORKLOADS, Workload
 from workers.batch import Batch
@@ -44,3 +50,13 @@ QWEN3_5_4B = Qwen3_5TextConfig(
 REHEARSED = WORKLOADS | {f"{turns}-turns": episodes(turns) for turns in (4, 8, 16, 32)}
 REHEARSED["671b-moe"] = replace(WORKLOADS["yardstick"], config=DeepseekV3Config())  # DeepSeek-V3's sizes
 REHEARSED["4b-linear"] = replace(WORKLOADS["yardstick"], config=QWEN3_5_4B, prompts=8)
+# Some layers of Qwen3-Next-80B, Kimi-Linear-48B, Nemotron-3-Nano-30B and Nemotron-H-8B, with few experts.
+_NANO = {"hidden_size": 2688, "mamba_num_heads": 64, "num_key_value_heads": 2, "num_experts_per_tok": 6}
+_NANO |= {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712, "n_routed_experts": 16}
+HYBRIDS = {
+    "qwen3-next": Qwen3NextConfig(num_hidden_layers=8, num_experts=32),
+    "kimi-linear": KimiLinearConfig(num_hidden_layers=8, num_experts=16, first_k_dense_replace=0),
+    "nemotron-3": NemotronHConfig(hybrid_override_pattern="MEMEM*EMEMEM*E", **_NANO),
+    "nemotron-h": NemotronHConfig(hybrid_override_pattern="M-M-M-M*-M-M-M"),
+}
+REHEARSED |= {name: replace(REHEARSED["4b-linear"], config=config) for name, config in HYBRIDS.items()}
