@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from models.kernels import delta_rule, flash, recurrence
+from models.kernels import delta_rule, flash, kda, mamba2, recurrence
 from models.kernels.blockwise import Blockwise
 from models.kernels.varlen import Lengths
 from models.parallel import tree_attention
@@ -45,15 +45,17 @@ def test_attention_over_trees_equals_a_dense_mask(kernel):
     assert {case: error for case, error in errors.items() if not error < 0.02} == {}
 
 
-def delta_rule_errors(device=DEVICE, dtype=torch.bfloat16, width=128):
+def recurrence_errors(kernels, device=DEVICE, dtype=torch.bfloat16, width=128):
     """Of fla's outputs, last states and gradients."""
     torch.manual_seed(0)
     lengths = Lengths.of([1, 30, 150], torch.device(device))
-    query, key, value = (torch.randn(181, heads, width, device=device).to(dtype) for heads in (2, 2, 4))
+    counts = (4, 4, 4) if kernels is kda else (2, 2, 4)
+    query, key, value = (torch.randn(181, heads, width, device=device).to(dtype) for heads in counts)
     decay, strength = torch.rand(2, 181, 4, device=device)
+    decay = torch.rand(181, 4, width, device=device) if kernels is kda else decay
     inputs = query, key, value, -decay / 20, strength, torch.randn(3, 4, width, width, device=device)
     weights, results = [torch.randn_like(each) for each in (value, inputs[-1])], []
-    for rule in delta_rule.in_fla, delta_rule.in_torch:
+    for rule in kernels.in_fla, kernels.in_torch:
         *steps, states = own = [each.clone().requires_grad_() for each in inputs]
         outputs = rule(recurrence.Steps(*steps), lengths, states)
         results.append(
@@ -63,5 +65,6 @@ def delta_rule_errors(device=DEVICE, dtype=torch.bfloat16, width=128):
 
 
 @pytest.mark.skipif(not recurrence.has_fla(), reason="it needs the extra `fla`")
-def test_fla_equals_transformers_loop_from_given_states():
-    assert max(on_ranks(1, {}, delta_rule_errors, device=DEVICE)[0]) < 0.02
+@pytest.mark.parametrize("kernels", [delta_rule, kda, mamba2], ids=["delta_rule", "kda", "mamba2"])
+def test_fla_equals_the_loop_in_torch_from_given_states(kernels):
+    assert max(on_ranks(1, {}, recurrence_errors, kernels, device=DEVICE)[0]) < 0.02

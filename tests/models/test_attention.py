@@ -18,7 +18,7 @@ from models.parallel.segments import Segments
 from models.parallel.tree_attention import attend_to_ancestors
 from tests import dense, oracle
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, VOCAB
+from tests.tiny import FAMILIES, MOE, VOCAB
 from workers.batch import Batch
 
 
@@ -143,8 +143,8 @@ def trees_and_their_paths():
 
 
 def through_the_model(role, batch):
-    """The outputs, this rank's gradients, and how many rows the delta rule was given."""
-    from models.kernels import delta_rule, recurrence
+    """The outputs, this rank's gradients, and how many rows the recurrence was given."""
+    from models.kernels import choice, recurrence
     from models.parallel.packing import pack
     from models.parallel.shards import pieces_of
     from models.parallel.stage import parallel_config
@@ -157,7 +157,8 @@ def through_the_model(role, batch):
     responses, afters = batch.split(batch.response_ids), batch.split(batch["after"])
     packed = pack(batch.prompts(), responses, batch.group.tolist(), afters=afters).to(model.output.device)
     recurrence.CHUNK = 4
-    with patch.object(delta_rule, "in_torch", wraps=delta_rule.in_torch) as rule:
+    kernels = choice._RULES[model.family.recurrence.rule]
+    with patch.object(kernels, "in_torch", wraps=kernels.in_torch) as rule:
         outputs = model(packed)
     oracle.weighted_sum(outputs, batch)[0].backward()
     gradients = [(p.name, p.index, p.in_parameter(x.grad)) for x in model.parameters() for p in pieces_of(x)]
@@ -166,9 +167,15 @@ def through_the_model(role, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cp", [1, 2])
-def test_linear_attention_runs_each_token_of_a_tree_once_and_equals_transformers(cp, tiny):
-    role, (trees, apart) = oracle.role_of(tiny(**FAMILIES["qwen3_5_text"])), trees_and_their_paths()
+@pytest.mark.parametrize(
+    ("family", "cp"),
+    [
+        *(("qwen3_5_text", 1), ("qwen3_5_text", 2), ("kimi_linear", 2), ("nemotron_h", 2)),
+        *(pytest.param(x, 1, marks=pytest.mark.sweep) for x in ("kimi_linear", "nemotron_h", "qwen3_next")),
+    ],
+)
+def test_linear_attention_runs_each_token_of_a_tree_once_and_equals_transformers(family, cp, tiny):
+    role, (trees, apart) = oracle.role_of(tiny(**(FAMILIES | MOE)[family])), trees_and_their_paths()
     model, ranks = (
         oracle.load(role.folder),
         on_ranks(cp, {"cp": cp}, through_the_model, role, trees, check_devices=True),
