@@ -254,3 +254,6 @@ class AdamSettings(Settings):
     """Decoupled weight decay, on matrices only."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are scaled down to this norm."""
+    balance_experts: NonNegativeFloat | Literal["auto"] = 0.0
+    """How strongly a mixture's experts are [kept evenly loaded](experts.md#balancing): the weight of the
+    auxiliary loss, or the step of the routers' biases. `auto` is the family's own, and 0 under an adapter."""

@@ -1,7 +1,7 @@
 """Which architectures have a port. Checking a config loads no Megatron."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from models.errors import UserError
 from models.families import gemma4, gpt2, gpt_neox, hybrid, llama, moe, qwen_vl
@@ -49,6 +49,7 @@ FAMILIES: dict[str, Callable[["PreTrainedConfig"], Blueprint]] = {
 }
 # With an option that the port does not cover, these run under automatic tensor parallelism.
 _ALSO_AUTOMATIC = ("ministral3", "smollm3", "olmo2", "olmo3", "gemma3_text", "qwen3_5_text")
+_BIAS_STEP = 0.001  # DeepSeek-V3's
 
 
 def is_quantised(config: "PreTrainedConfig") -> bool:
@@ -70,6 +71,15 @@ def experts_of(config: "PreTrainedConfig") -> Experts | None:
     """`None` unless the model is ported, and has experts in some layer."""
     family = blueprint_of(config)
     return family.experts if family and family.experts and family.experts.layers else None
+
+
+def balancing_of(config: "PreTrainedConfig", asked: float | Literal["auto"], adapted: bool) -> float:
+    """The step of the routers' biases or, where they have none, the weight of the auxiliary loss."""
+    if asked != "auto":
+        return asked
+    if adapted or not (experts := experts_of(config)):
+        return 0
+    return _BIAS_STEP if experts.groups else getattr(config, "router_aux_loss_coef", None) or 0
 
 
 def state_tokens(config: "PreTrainedConfig") -> int:

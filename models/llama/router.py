@@ -1,5 +1,7 @@
 """Choosing each token's experts, and counting the choices."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
@@ -29,6 +31,8 @@ class Router(nn.Module):
         # Counts of response tokens: for each expert, then those with replayed routes, then those for which
         # this router would have chosen others. Recomputation doubles them, so only ratios have a meaning.
         self.tally: Tensor | None = None
+        # It is given the layer, the tokens' scores, their experts, and their part of `Pack.counts`.
+        self.observer: Callable[[int, Tensor, Tensor, Tensor], None] | None = None
 
     def forward(self, tokens: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
         """From (tokens, hidden) to each token's experts and their weights, both (tokens, chosen)."""
@@ -43,6 +47,8 @@ class Router(nn.Module):
         chosen = own if pack.routes is None else _own_tokens(pack.routes)[:, self.layer].long()
         if self.tally is not None:
             self._count(self.tally, own, chosen, pack)
+        if self.observer and not pack.is_filler:
+            self.observer(self.layer, scores, chosen, _own_tokens(pack.counts))
         weights = scores.gather(1, chosen)
         if experts.normalised:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

@@ -28,15 +28,17 @@ class Pack:
         row          0 1 2 3 4
         ids          1 2 3 4 5
         positions    0 1 2 3 2
+        counts       2 2 1 1 1     how many responses a row belongs to
         segments     the rows 0 1, then 2 3, which follow row 1, then 4, which follows row 1 too
         rows         1 2 1 3 4     the three that predict the `targets`, then each response's last
         targets      3 4 5
 
-    Under context parallelism `ids`, `positions` and `rows` are this rank's part.
+    Under context parallelism `ids`, `positions`, `counts` and `rows` are this rank's part.
     """
 
     ids: Tensor  # (tokens / cp,)
     positions: Tensor  # (tokens / cp,)
+    counts: Tensor  # (tokens / cp,), 0 for the padding
     segments: Segments  # each a prompt, a run of a response, both together, or the padding
     # The heads read one hidden state before each response token, then one at each response's end.
     rows: Tensor  # where in `ids` those lie that this rank holds
@@ -97,20 +99,22 @@ def pack(
     """
     ids: list[np.ndarray] = []
     positions: list[np.ndarray] = []
+    counts: list[np.ndarray] = []
     segments: list[tuple[int, int]] = []  # how many rows, and the row that the first follows
     places = {}  # response -> the row before each token, then the row of the last
     size = 0
 
-    def append(tokens: np.ndarray, first_position: int) -> np.ndarray:
+    def append(tokens: np.ndarray, first_position: int, count: int = 1) -> np.ndarray:
         nonlocal size
         ids.append(tokens)
         positions.append(np.arange(first_position, first_position + len(tokens)))
+        counts.append(np.full(len(tokens), count))
         size += len(tokens)
         return np.arange(size - len(tokens), size)
 
     for prompt, siblings in _members(group).items():
         prompt_ids = prompts[prompt].numpy()
-        prefix = append(prompt_ids if shares else prompt_ids[:0], 0)
+        prefix = append(prompt_ids if shares else prompt_ids[:0], 0, len(siblings))
         unattended = len(prefix)  # the prompt's rows, until they are in a segment
         for response in siblings:
             tokens = np.concatenate([prompt_ids, responses[response].numpy()])
@@ -134,7 +138,7 @@ def pack(
 
     context = parallel_state.get_context_parallel_group()
     if padding := -size % (parallel_state.get_tensor_model_parallel_world_size() * context.size()):
-        append(np.zeros(padding, ids[0].dtype), 0)
+        append(np.zeros(padding, ids[0].dtype), 0, 0)
         segments.append((padding, -1))
 
     ordered = [places[response] for response in range(len(responses))]
@@ -155,6 +159,7 @@ def pack(
     return Pack(
         ids=torch.from_numpy(np.concatenate(ids)[start:stop]).long(),
         positions=torch.from_numpy(np.concatenate(positions)[start:stop]),
+        counts=torch.from_numpy(np.concatenate(counts)[start:stop]),
         segments=Segments([length for length, _ in segments], [parent for _, parent in segments]),
         rows=rows,
         slots=slots,

@@ -6,7 +6,7 @@ from typing import Any
 # A key's name in a stored run -> its name now
 RENAMED: dict[str, str] = {"agent.max_reply_tokens": "agent.max_tool_output_tokens"}
 # A key whose default has changed -> the value under which a checkpoint that lacks the key was written
-EARLIER_DEFAULTS: dict[str, Any] = {"reward.on_failure": None}
+EARLIER_DEFAULTS: dict[str, Any] = {"reward.on_failure": None, "actor.balance_experts": 0.0}
 
 
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class FineTunedSettings(ActorSettings):
     """The learning rate, after warm-up and before decay."""
 
 
+class SFTActorSettings(FineTunedSettings):
+    balance_experts: NonNegativeFloat | Literal["auto"] = "auto"
+    """As in `rlhf train`, but on by default."""
+
+
 class DPOSettings(Settings):
     beta: PositiveFloat = 0.1
     """The weight of the log-ratio to the reference. A larger one keeps the policy closer to it."""
@@ -66,7 +71,7 @@ class SFTConfig(SupervisedConfig):
     """The settings of `rlhf sft`."""
 
     data: SFTDataSettings
-    actor: FineTunedSettings = FineTunedSettings()
+    actor: SFTActorSettings = SFTActorSettings()
 
 
 class RMConfig(SupervisedConfig):

@@ -33,6 +33,7 @@ def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> 
             roles[name] = with_layout(teacher, "teacher", config.teacher.parallel)
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights, has_images=bool(policy.vision))
+    require_balanceable(roles)
     say_what_stays_whole(roles, config.parallel)
     say_what_is_unused(roles)
     return roles
@@ -102,6 +103,18 @@ def reference_role(settings: ReferenceSettings, policy: Policy, weights: bool) -
     if settings.reset_every:  # it takes the actor's tower too
         role = replace(role, vision=policy.vision)
     return role if role.base_of else with_layout(role, "reference", settings.parallel)
+
+
+def require_balanceable(roles: dict[str, Role]) -> None:
+    for name, role in roles.items():
+        if not role.optimizer or role.optimizer.balance_experts in (0, "auto"):
+            continue
+        if not (experts := experts_of(role.config)):
+            raise UserError(f"{name}.balance_experts: {role.key} is no ported mixture of experts")
+        if experts.groups and role.adapter:
+            raise UserError(
+                f"{name}.balance_experts would move the routers' biases, which an adapter leaves frozen"
+            )
 
 
 def require_context(spec: WorkerSpec) -> None:

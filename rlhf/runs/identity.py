@@ -68,7 +68,11 @@ class Identity:
             if value != {} and (key in ("run.seed", "run.callbacks") or not within(key, *_FREE))
         }
         fields = keys_of(type(config))
-        self._new_defaults = {key: fields[key].default for key in EARLIER_DEFAULTS.keys() & fields}
+        self._new_defaults = {
+            key: fields[key].default
+            for key, earlier in EARLIER_DEFAULTS.items()
+            if key in fields and fields[key].default != earlier
+        }
         settings = self._new_defaults | settings  # these are stored even at their default
 
         def digested(values: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +139,9 @@ def with_earlier_defaults[Config: BaseConfig](config: Config, stored: Mapping[st
     for key, value in EARLIER_DEFAULTS.items():
         name, _, field = key.partition(".")
         section = getattr(config, name, None)
-        if section and field not in section.model_fields_set and stored.get(key, value) == value:
+        if not section or field in section.model_fields_set:
+            continue
+        if stored.get(key, value) == value != getattr(section, field):
             config = config.replaced({key: value})
             console.warn(
                 f"this run keeps {format_override(key, value)}, as it began. For today's default, add "

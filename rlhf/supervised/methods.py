@@ -16,7 +16,13 @@ from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.objects import with_objects
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import reference_role, require_context, say_what_is_unused, say_what_stays_whole
+from rlhf.roles.selection import (
+    reference_role,
+    require_balanceable,
+    require_context,
+    say_what_is_unused,
+    say_what_stays_whole,
+)
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.checkpoints import open_policy
@@ -70,6 +76,7 @@ class SupervisedJob(BaseJob):
         if not (train.with_images or (val and val.with_images)):
             policy = policy.without_images()
         roles = _roles(config, policy, weights)
+        require_balanceable(roles)
         say_what_stays_whole(roles, config.parallel)
         say_what_is_unused(roles)
         together: Callable[[Iterable[int]], int] = max if unit == 1 else sum

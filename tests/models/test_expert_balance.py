@@ -40,7 +40,9 @@ def balanced(folder, strength):
 def rank_of(role, layout=None, micro_tokens=1000, **more):
     from workers.training.rank import TrainerRank
 
-    return TrainerRank(WorkerSpec({"actor": role}, ParallelSettings(**layout or {}), micro_tokens=micro_tokens, **more))
+    return TrainerRank(
+        WorkerSpec({"actor": role}, ParallelSettings(**layout or {}), micro_tokens=micro_tokens, **more)
+    )
 
 
 def train(worker, loss=oracle.weighted_sum, lr=updates.LR):
@@ -75,7 +77,8 @@ def routers_outputs(model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [name if at < 2 else pytest.param(name, marks=pytest.mark.sweep) for at, name in enumerate(LAYOUTS)]
+    "name",
+    [name if at < 2 else pytest.param(name, marks=pytest.mark.sweep) for at, name in enumerate(LAYOUTS)],
 )
 def test_both_methods_count_the_whole_mini_batch_as_transformers_routes_it(name, tiny, tmp_path):
     size, layout, micro_tokens = LAYOUTS[name]
@@ -107,7 +110,10 @@ def nothing(outputs, batch):
 def loads_over_time(roles):
     """Only the balancing changes the model. The biases are float32 in a model of bfloat16 too."""
     workers = [rank_of(role, dtype=dtype) for role, dtype in zip(roles, ("float32", "bfloat16"), strict=True)]
-    return [[train(worker, nothing, 1e-3).metrics["actor/max_expert_load"] for _ in range(15)] for worker in workers]
+    return [
+        [train(worker, nothing, 1e-3).metrics["actor/max_expert_load"] for _ in range(15)]
+        for worker in workers
+    ]
 
 
 @pytest.mark.slow
@@ -121,8 +127,7 @@ def test_both_methods_balance_lopsided_routers(tiny, tmp_path):
         save_file(weights, tmp_path / name / "model.safetensors")
         roles.append(balanced(tmp_path / name, strength))
     for loads in on_ranks(1, {}, loads_over_time, roles)[0]:
-        print(loads)
-        assert loads[-1] - 1 < (loads[0] - 1) / 2
+        assert sum(loads[-5:]) / 5 - 1 < (loads[0] - 1) / 2  # 1 is even
 
 
 def test_auto_is_the_familys_own_strength():

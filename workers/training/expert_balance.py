@@ -82,13 +82,15 @@ class _AuxiliaryLoss(Balance):
 
 
 class _BiasUpdate(Balance):
-    """DeepSeek-V3's: after a step, a bias falls if its expert had more than the mean load, and rises if less."""
+    """DeepSeek-V3's: after a step, a bias falls if its expert had over the mean load, and rises if under."""
 
     def __init__(self, model: MegatronModel, rate: float) -> None:
         assert model.experts
         self._model, self._layers, self._rate = model, model.experts.layers, rate
         # Recomputation doubles a layer's counts, which changes no comparison with their mean.
-        self._loads = torch.zeros(len(self._layers), model.experts.count, dtype=torch.long, device=model.device)
+        self._loads = torch.zeros(
+            len(self._layers), model.experts.count, dtype=torch.long, device=model.device
+        )
 
     @contextmanager
     def training_on(self, batch: Batch) -> Iterator[None]:
@@ -111,7 +113,9 @@ class _BiasUpdate(Balance):
 
 
 @contextmanager
-def _observing(model: MegatronModel, observer: Callable[[int, Tensor, Tensor, Tensor], None]) -> Iterator[None]:
+def _observing(
+    model: MegatronModel, observer: Callable[[int, Tensor, Tensor, Tensor], None]
+) -> Iterator[None]:
     for router in model.routers:
         router.observer = observer
     try:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from models.llama.router import Router
 from workers.training.model import MegatronModel
 
 
@@ -15,8 +14,6 @@ class ExpertLoad:
 
     def __init__(self, model: MegatronModel) -> None:
         self._model = model
-        modules = (each for stage in model.stages for each in stage.modules())
-        self._routers = [each for each in modules if isinstance(each, Router)]
         self._tallies: Tensor | None = None  # (layers, experts + 2), each row as `Router.tally`
 
     @contextmanager
@@ -25,12 +22,12 @@ class ExpertLoad:
             if self._tallies is None:
                 shape = len(experts.layers), experts.count + 2
                 self._tallies = torch.zeros(shape, dtype=torch.long, device=self._model.device)
-            for router in self._routers:
+            for router in self._model.routers:
                 router.tally = self._tallies[experts.layers.index(router.layer)]
         try:
             yield
         finally:
-            for router in self._routers:
+            for router in self._model.routers:
                 router.tally = None
 
     def take(self) -> dict[str, float]:

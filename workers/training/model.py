@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from models.families import experts_of, state_tokens
 from models.files.adapters import prefix_length
+from models.llama.router import Router
 from models.parallel.packing import Pack, pack
 from models.parallel.stage import parallel_config
 from models.registry import stage_class
@@ -51,6 +52,7 @@ class MegatronModel:
         # The tower in the files serves every role that has none of its own, and this one without its adapter.
         self._frozen_tower = frozen_tower(sees, role.local_folder(), dtype) if sees else None
         self.tower = OwnTower(sees, role.local_folder(), dtype, layout) if sees and sees.trained else None
+        self.routers = [each for stage in self.stages for each in stage.modules() if isinstance(each, Router)]
         self.chunks = self._wrap(role)
         if self.tower:  # the stage's DDP must not have it, but offloading, syncs and exports must
             self.stages[0].add_module("tower", self.tower.module)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
+from math import isfinite
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from workers.batch import Batch, Columns, Loss
 from workers.cluster.actors import is_out_of_memory
 from workers.offload import return_freed_memory
 from workers.spec import Role, Update
+from workers.training.expert_balance import balance_for
 from workers.training.expert_load import ExpertLoad
 from workers.training.frozen_weights import weight_blocks
 from workers.training.model import MegatronModel, weightless
@@ -47,7 +49,7 @@ class Trainer(MegatronModel):
         constants = [] if role.adapter else weight_blocks(all_pieces(self.stages, is_constant))
         trained = [*chunks, self._tower] if self._tower else chunks
         self.optimizer = Optimizer(trained, role.optimizer, self.layout, constants)
-        self._expert_load = ExpertLoad(self)
+        self._expert_load, self._balance = ExpertLoad(self), balance_for(self, role)
         self._metrics: Counter[str] = Counter()  # of the losses since the last step
         return chunks
 
@@ -56,6 +58,10 @@ class Trainer(MegatronModel):
 
         If the loss raises, the error is returned, since a rank that raises ends all workers.
         """
+        with self._balance.training_on(batch):
+            return self._backward(batch, loss, temperature)
+
+    def _backward(self, batch: Batch, loss: Loss, temperature: float) -> dict[str, float] | Exception:
         self.optimizer.prepare_backward()
         # Only for an update: after a forward-only pass, megatron-core 0.21's pipeline schedules leave
         # `no_sync` open. Python closes it at any later time, which starts the gradients' reduction too early.
@@ -84,14 +90,14 @@ class Trainer(MegatronModel):
         """Apply the gradients. The metrics are this rank's share, with the experts' load under `name/`."""
         grad_norm = self.optimizer.step(lr)
         metrics, self._metrics = dict(self._metrics), Counter()
-        return Update(
-            metrics | {f"{name}/{key}": x for key, x in self._expert_load.take().items()}, grad_norm
-        )
+        of_experts = self._expert_load.take() | self._balance.finish(is_applied=isfinite(grad_norm))
+        return Update(metrics | {f"{name}/{key}": x for key, x in of_experts.items()}, grad_norm)
 
     def discard_gradients(self) -> None:
         self.optimizer.discard_gradients()
         self._metrics.clear()
         self._expert_load.take()
+        self._balance.finish(is_applied=False)
 
 
 def _guarded(
