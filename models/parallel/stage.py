@@ -19,7 +19,7 @@ from models.parallel.layers import ColumnLinear, RowLinear, new_parameter, repli
 from models.parallel.loading import load_pieces
 from models.parallel.lora import GroupedLowRank, LowRank
 from models.parallel.packing import Pack
-from models.parallel.shards import all_pieces, describe, pieces_of
+from models.parallel.shards import all_pieces, describe, is_constant, pieces_of
 
 type Head = Literal["language", "value"]
 
@@ -129,7 +129,7 @@ class Stage(nn.Module):
         like = next(self.parameters())
         if isinstance(adapter, Lora):
             for module in [module for layer in self.decoder_layers() for module in layer.modules()]:
-                if isinstance(module, ColumnLinear | RowLinear):
+                if isinstance(module, ColumnLinear | RowLinear) and not is_constant(module.weight):
                     module.lora = LowRank(module, adapter)
                 elif isinstance(module, GroupedLinear):
                     module.lora = GroupedLowRank(module, adapter)

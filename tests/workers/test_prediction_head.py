@@ -37,5 +37,5 @@ def test_its_drafts_save_steps_and_keep_the_distribution_across_sleeps_and_syncs
 @pytest.mark.parametrize(("family", "named"), [({}, "llama"), (MOE["glm4_moe"], None)])
 def test_a_model_without_a_head_is_refused(family, named, tiny):
     folder = tiny(**family)
-    with pytest.raises(UserError, match=f"rollout.speculate=mtp: .*{named or folder}"):
+    with pytest.raises(UserError, match=f"rollout.speculate=mtp.*{named or folder}"):
         speculative_config(RolloutSettings(speculate="mtp"), oracle.role_of(folder).config, folder)

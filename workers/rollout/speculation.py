@@ -12,10 +12,10 @@ from workers.settings import RolloutSettings
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# By model_type: those whose multi-token prediction head vLLM 0.26 has.
+# By model_type: the ported families whose multi-token prediction head vLLM 0.26 has.
 _PREDICTING = (
-    *("deepseek_v3", "deepseek_v32", "ernie4_5_moe", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "hy_v3"),
-    *("mimo_v2_flash", "nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+    *("nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
 )
 _NGRAMS = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5}
 
@@ -59,7 +59,7 @@ def speculative_config(
 def _require_prediction_head(policy: "PreTrainedConfig", folder: Path) -> None:
     if policy.model_type not in _PREDICTING:
         raise UserError(
-            f"rollout.speculate=mtp: vLLM has no prediction head for model_type {policy.model_type!r}, "
+            f"rollout.speculate=mtp is not supported for model_type {policy.model_type!r}, "
             f"only for {', '.join(_PREDICTING)}"
         )
     if has_weights(folder) and not prediction_head(policy, folder):
