@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rlhf.secrets import redacted
+from rlhf.signals import repeating
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -103,26 +103,21 @@ def working(text: str, lasting: bool = True) -> Iterator[None]:
 @contextmanager
 def progress(text: str, share_done: Callable[[], float]) -> Iterator[None]:
     """Shows how far a long phase has come, and the time left: by the spinner, or in a line now and then."""
-    started, ended, spinners = time.monotonic(), threading.Event(), _spinners[-1:]
+    started, spinners = time.monotonic(), _spinners[-1:]
 
     def show() -> None:
-        while not ended.wait(1 if spinners else _PROGRESS_LINE_S):
-            seconds, share = time.monotonic() - started, min(share_done(), 1)
-            left = f", about {_clock(seconds * (1 - share) / share)} left" if share else ""
-            line = f"{text}: {share:.0%} after {_clock(seconds)}{left}"
-            for status, title in spinners:
-                status.update(Text(printable(f"{title}. {line}")))
-            if not spinners:
-                say(f"  {line}", "dim")
-
-    (thread := threading.Thread(target=show, name="progress", daemon=True)).start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+        seconds, share = time.monotonic() - started, min(share_done(), 1)
+        left = f", about {_clock(seconds * (1 - share) / share)} left" if share else ""
+        line = f"{text}: {share:.0%} after {_clock(seconds)}{left}"
         for status, title in spinners:
-            status.update(Text(printable(title)))
+            status.update(Text(printable(f"{title}. {line}")))
+        if not spinners:
+            say(f"  {line}", "dim")
+
+    with repeating(show, 1 if spinners else _PROGRESS_LINE_S):
+        yield
+    for status, title in spinners:
+        status.update(Text(printable(title)))
 
 
 def _clock(seconds: float) -> str:

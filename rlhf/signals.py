@@ -47,6 +47,23 @@ def in_background(work: Callable[[], None]) -> Iterator[Future]:
 
 
 @contextmanager
+def repeating(work: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Run this in a thread every so many seconds. Leaving the block waits for a run that has begun."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            work()
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+@contextmanager
 def on_signals(patient: bool) -> Iterator[None]:
     """With `patient`, the first signal waits for `stop_if_asked`. Otherwise it raises `Interrupted`."""
     raised: list[Interrupted] = []

@@ -137,14 +137,11 @@ def find(name: str | Path, key: str) -> Checkpoint:
 
 def newest_of(run_dir: str | Path | None) -> Checkpoint | None:
     """The run's newest checkpoint whose state can be read."""
-    try:
-        with storage.client_errors_as_os_errors():
-            saved = saved_in(storage.path_of(run_dir, "run.dir") / "checkpoints") if run_dir else []
-            for path in reversed(saved):
-                with suppress(Damaged):  # the resume reports it
-                    return Checkpoint.read(path)
-    except OSError as error:
-        raise UserError(f"run.dir: cannot read {run_dir}: {error.strerror or error}") from None
+    with files.refusing(f"run.dir: cannot read {run_dir}"):
+        saved = saved_in(storage.path_of(run_dir, "run.dir") / "checkpoints") if run_dir else []
+        for path in reversed(saved):
+            with suppress(Damaged):  # the resume reports it
+                return Checkpoint.read(path)
     return None
 
 

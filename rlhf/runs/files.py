@@ -29,6 +29,16 @@ def new_run_dir() -> str:
     return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
+@contextmanager
+def refusing(text: str, cure: str = "") -> Iterator[None]:
+    """A failure of the disk or the object storage in this block is a `UserError` that begins so."""
+    try:
+        with storage.client_errors_as_os_errors():
+            yield
+    except OSError as error:
+        raise UserError(f"{text}: {error.strerror or error}{cure and '. '}{cure}") from None
+
+
 def json_line(row: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity; they become null. This writes floats ten times faster than `json`."""
     return to_json(row, ensure_ascii=True, inf_nan_mode="null").decode() + "\n"

@@ -51,7 +51,7 @@ class RunFolder:
                 "run.dir would lie in Ray's temporary copy of the working directory, and be lost with it. "
                 "Give a URL, or an absolute path on storage that every node sees."
             )
-        with self._usable():
+        with files.refusing(f"run.dir: cannot write to {self.home}"):
             taken = [name for name in _WRITTEN if (self.home / name).exists()]
             ours = is_run_folder(self.home) or any(self.checkpoints.glob("step_*/state.json"))
         if taken and not ours:
@@ -60,17 +60,9 @@ class RunFolder:
             )
 
     @contextmanager
-    def _usable(self) -> Iterator[None]:
-        try:
-            with storage.client_errors_as_os_errors():
-                yield
-        except OSError as error:
-            raise UserError(f"run.dir: cannot write to {self.home}: {error.strerror or error}") from None
-
-    @contextmanager
     def locked(self) -> Iterator[None]:
         with ExitStack() as stack:
-            with self._usable():
+            with files.refusing(f"run.dir: cannot write to {self.home}"):
                 storage.make_folder(self.home)
                 stack.enter_context(self.lock.held())
                 if self._mirror:

@@ -8,7 +8,6 @@ from a second file, which is written once by whoever takes the lock, so that no 
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -18,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from models.errors import RunError, UserError
 from models.files import storage
+from rlhf.signals import repeating
 
 BEAT_S = 3.0
 SILENT_BEATS = 5  # after which a holder counts as dead
@@ -68,29 +68,21 @@ class Lock:
             if _read(self._path) != last_beat:
                 raise self._in_use()
         self._owner_file.write_text(self._me)
-        self._beat(f"{self._me} {time.time()}")
+        self._beat()
         time.sleep(BEAT_S / 3)  # of two that start together, the later writer wins
         if _read(self._owner_file) != self._me:
             raise self._in_use()
-        released = threading.Event()
-
-        def keep_beating() -> None:
-            while not released.wait(BEAT_S):
-                self._beat(f"{self._me} {time.time()}")
-            self._beat("")
-
-        (heart := threading.Thread(target=keep_beating, daemon=True)).start()
         try:
-            yield
+            with repeating(self._beat, BEAT_S):
+                yield
         finally:
-            released.set()
-            heart.join()
+            self._beat(is_last=True)
 
-    def _beat(self, text: str) -> None:
+    def _beat(self, is_last: bool = False) -> None:
         """Storage that is away, or a lost lock, is reported by whatever else writes there."""
         with suppress(OSError, LockLost), storage.client_errors_as_os_errors():
             self.confirm()
-            self._path.write_text(text)
+            self._path.write_text("" if is_last else f"{self._me} {time.time()}")
 
     def _in_use(self, advice: str = "") -> UserError:
         return UserError(

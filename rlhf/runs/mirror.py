@@ -8,6 +8,7 @@ from pathlib import Path
 
 from models.files import storage
 from rlhf.runs.lock import LockLost
+from rlhf.signals import repeating
 
 PUSH_EVERY_S = 30.0
 
@@ -29,26 +30,20 @@ class Mirror:
             if not name.startswith(self._left_out):
                 storage.copy_file(path, self._local / name)
         self._pushed = self._versions()
-        ended = threading.Event()
-
-        def keep_pushing() -> None:
-            while not ended.wait(PUSH_EVERY_S):
-                with suppress(OSError, LockLost):  # the next checkpoint pushes too, and reports the fault
-                    self.push()
-
-        threading.Thread(target=keep_pushing, daemon=True).start()
         try:
-            yield
+            with repeating(self._try_to_push, PUSH_EVERY_S):
+                yield
         except BaseException:
-            with suppress(OSError, LockLost):
-                self.push()
+            self._try_to_push()
             raise
-        finally:
-            ended.set()
         self.push()
         with self._lock:
             shutil.rmtree(self._local, ignore_errors=True)
             self._pushed = {}
+
+    def _try_to_push(self) -> None:
+        with suppress(OSError, LockLost):  # a checkpoint pushes too, and reports the fault
+            self.push()
 
     def push(self) -> None:
         with self._lock, storage.client_errors_as_os_errors():

@@ -121,12 +121,12 @@ def test_a_second_controller_is_refused_and_a_dead_one_is_replaced(s3, bucket, m
 
 
 @pytest.mark.slow
-def test_a_controller_that_was_cut_off_and_replaced_writes_nothing_more(s3, bucket, monkeypatch):
+def test_a_controller_that_was_cut_off_and_replaced_writes_nothing_more(s3, bucket, monkeypatch, tmp_path):
     first, second = (RunFolder(RunSettings(dir=f"{bucket}/run")) for _ in range(2))
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
     with pytest.raises(rlhf.RunError, match=r"run\.dir"), first.locked():
         with monkeypatch.context() as cut_off:
-            cut_off.setattr(first.lock, "_beat", lambda text: None)
+            cut_off.setattr(first.lock, "_path", tmp_path / "nowhere")
             first.rewind(0)
             first.record(1, {"by": 1}, [])
             with second.locked():

@@ -18,7 +18,7 @@ from rlhf.cli.report.curves import Rows, curves, phases
 from rlhf.cli.report.samples import extremes, find_tokenizer
 from rlhf.cli.report.scores import HEADS, best_scores
 from rlhf.config.loading import flatten
-from rlhf.runs.files import CHANGES, read_lines, read_metrics, read_settings, write_atomically
+from rlhf.runs.files import CHANGES, read_lines, read_metrics, read_settings, refusing, write_atomically
 from rlhf.runs.lock import is_run_folder
 from rlhf.runs.symptoms import Symptoms
 from rlhf.secrets import masked
@@ -37,12 +37,8 @@ def report(folders: Sequence[str]) -> Path:
     scores = best_scores(list(zip(names, settings, metrics, strict=True)))
     console.show_table(HEADS, scores)
     target = given[0] / "report.html"
-    try:
+    with refusing(f"cannot write {target}", "Name a writable run first"):
         write_atomically(target, _page(runs, scores))
-    except OSError as error:
-        raise UserError(
-            f"cannot write {target}: {error.strerror or error}. Name a writable run first"
-        ) from None
     console.say(f"The report is {target}")
     return target
 
