@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from models.errors import UserError
 from rlhf.config.data import DataSettings
-from rlhf.config.reward import RewardSettings
+from rlhf.config.schemas import Config
 from rlhf.data.prompts import load_prompts
 from rlhf.data.rows import read_rows
 from rlhf.episode import Episode
@@ -83,8 +83,9 @@ def grading(options, folder):
     chosen = [prompts[index] for index in range(len(rows))]
     keys = [index // 8 for index in range(len(cases))]
     responses = [np.array(ids, np.int32) for ids in responses]
+    config = Config.model_validate({"model": {"path": "unused"}, "data": {}, "reward": {"processes": 2}})
     start, times = time.perf_counter(), []
-    with Rewards(RewardSettings(processes=2), [prompts], tokenizer, 1024, None) as rewards:
+    with Rewards(config, [prompts], tokenizer).running() as rewards:
         print(f"two processes start in {time.perf_counter() - start:.2f} s")
         for step in range(5):
             start = time.perf_counter()

@@ -83,16 +83,7 @@ class Job(BaseJob):
         if teachers := Teachers(config, policy) if training and config.teacher.is_set else None:
             privileged = teachers.longest_prompt(data_sets, spec.roles)
             spec = replace(spec, context=max(spec.context, min(privileged, room) + limit))
-        rewards = Rewards(
-            config.reward,
-            data_sets,
-            policy.tokenizer,
-            limit,
-            None,
-            agent=config.agent,
-            user=config.user,
-            absent=training and config.only_distills,
-        )
+        rewards = Rewards(config, data_sets, policy.tokenizer, absent=training and config.only_distills)
         agents = Agents(_agents_setup(config, policy, longest)) if config.agent.is_set else None
         return Job(
             config,
@@ -116,9 +107,9 @@ class Job(BaseJob):
 
         Without `logs`, as in a check, they all run on this machine and print to its terminal.
         """
-        cluster = self.rewards.cluster = self.config.cluster if logs else None
-        self.rewards.log, self.rewards.steps = logs and logs / "rewards.log", steps
-        with sandbox_defaults(self.config.sandbox), self.rewards, ExitStack() as stack:
+        cluster, self.rewards.steps = self.config.cluster if logs else None, steps
+        with sandbox_defaults(self.config.sandbox), ExitStack() as stack:
+            stack.enter_context(self.rewards.running(logs and logs / "rewards.log", cluster))
             # A step's episodes would set off a full collection, which visits every object of the libraries.
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(*gc.get_threshold()[:2], 1000)

@@ -20,6 +20,7 @@ from models.files.source import load_tokenizer, locate, read_config
 from rlhf import console
 from rlhf.chat.images import TAG, ImageRules, images_in
 from rlhf.cli.stored import run_holding
+from rlhf.config.agent import AgentSettings
 from rlhf.config.schemas import ScoreConfig
 from rlhf.data.columns import Row, find, require
 from rlhf.data.images import rules_of
@@ -64,9 +65,8 @@ def score(file: str, config: ScoreConfig) -> None:
     groups = groups_of(
         episodes, [repr((each.text, each.answer, _others(each), each.message_images)) for each in prompts]
     )
-    limit = config.rollout.max_response_tokens
-    rewards = Rewards(config.reward, data, tokenizer, limit, None, debug=True, user=config.user)
-    with sandbox_defaults(config.sandbox), rewards:
+    rewards = Rewards(config.model_copy(update={"agent": AgentSettings()}), data, tokenizer)  # none plays
+    with sandbox_defaults(config.sandbox), rewards.running(debug=True):
         rewards.score(groups, _classifier(config.reward.model))
     show_scores([where for where, _ in rows], episodes)
     console.say("  ".join(f"{name} {value:.4g}" for name, value in reward_metrics(episodes).items()), "bold")

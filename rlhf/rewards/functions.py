@@ -1,22 +1,25 @@
 """The reward functions of a run: which they are, whether the data suits them, and what each is given."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.config.data import Entry
 from rlhf.config.reward import RewardSettings
+from rlhf.config.schemas import Config
 from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode
+from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool
 from rlhf.rewards.code.grader import require_gradable
 from rlhf.rewards.conventions.base import Arguments, Reward
 from rlhf.rewards.conventions.loading import BUILT_IN
 from rlhf.rewards.graders import grader_for
-from rlhf.rewards.sources import columns_for
+from rlhf.rewards.sources import columns_for, start_pools
 
 _RESERVED = (
     "mean",
@@ -51,18 +54,15 @@ class Function:
 
 
 def start_functions(
-    settings: RewardSettings,
-    data: Sequence[Prompts],
-    start: Callable[[Sequence[Entry]], list[tuple[Pool, int]]],
-    has_environments: bool,
-    user: Arguments,
+    config: Config, data: Sequence[Prompts], log: Path | None, placement: Placement, pools: ExitStack
 ) -> list[Function]:
-    """Those of `reward.fn`, or else the graders that the data's sources choose. `start` gives their pools."""
+    """Those of `reward.fn`, or else the graders that the data's sources choose. They end with `pools`."""
+    settings, user = config.reward, config.user
     found = {source: prompts[at].where for prompts in data for source, at in prompts.sources.items()}
     graders = {} if settings.fn else _graders(found)
     entries = settings.functions or list(graders)
     sources = _sources_of_each(settings, found) if settings.fn else list(graders.values())
-    places = start(settings.entries or entries)
+    places = start_pools(settings.entries or entries, settings, log, placement, pools)
     rewards: list[Reward] = [pool.descriptions[index] for pool, index in places]
     if settings.include_prompt and not any(each.can_include_prompt for each in rewards):
         raise UserError("reward.include_prompt would have no effect: no function of yours has solution_str")
@@ -83,8 +83,10 @@ def start_functions(
             columns,
             sources[at],
             is_default=not settings.fn,
-            is_live=has_environments and reward.takes_environments,
+            is_live=bool(config.agent.env) and reward.takes_environments,
         )
+        if function.is_live and settings.python:
+            raise UserError(f"reward.python: {entries[at]} takes `environments`, so it runs beside agent.env")
         _check_arguments(function, data)
         functions.append(function)
     return functions
@@ -117,9 +119,7 @@ def _sources_of_each(settings: RewardSettings, found: dict[str | None, str]) -> 
         for source in (source for source in found if not any(source in (each or ()) for each in chosen)):
             raise UserError(f"reward.sources gives no function to the source {source!r} ({found[source]})")
     for source in (source for each in chosen for source in each or () if source not in found):
-        console.warn(
-            f"reward.sources: no row is of the source {source!r}. There are: {listed(map(str, found))}"
-        )
+        console.warn(f"reward.sources: no row is of the source {source!r}. There are: {listed(found)}")
     return chosen or [None] * len(settings.functions)
 
 

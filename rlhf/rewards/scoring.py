@@ -1,19 +1,17 @@
 """The rewards of a run: functions that grade each episode as it ends, and a reward model."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from models.errors import RunStopped, UserError
+from models.errors import RunStopped
 from rlhf import console
-from rlhf.config.agent import AgentSettings
-from rlhf.config.reward import RewardSettings
+from rlhf.config.schemas import Config
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode, Group, episodes_of
 from rlhf.grade import Grade
@@ -24,71 +22,42 @@ from rlhf.rewards.context import Context, set_texts
 from rlhf.rewards.functions import Function, has_graders, start_functions
 from rlhf.rewards.model import Classify, RewardModel
 from rlhf.rewards.scores import Part, set_scores
-from rlhf.rewards.sources import start_pools
 from rlhf.rewards.summary import failures_of
 from workers.settings import ClusterSettings
 from workers.spec import Sampling
 
 
 class Rewards:
-    """Entering starts the functions' processes, and checks the functions against `prompts`.
+    """If they are `absent`, as when a teacher does all the grading, every episode gets 0."""
 
-    `steps` is the run's length, which some functions read.
-    With `debug` the functions run on this terminal, one call at a time and without time limits.
-    If they are `absent`, as when a teacher does all the grading, every episode gets 0.
-    """
-
-    def __init__(
-        self,
-        settings: RewardSettings,
-        prompts: Sequence[Prompts],
-        tokenizer: Any,
-        max_response_tokens: int,
-        log: Path | None,
-        *,
-        steps: int = 0,
-        debug: bool = False,
-        agent: AgentSettings | None = None,
-        user: Mapping[str, Any] = {},
-        absent: bool = False,
-    ) -> None:
-        self.settings, self.log, self.steps, self.absent = settings, log, steps, absent
-        self.tokenizer, self.max_response_tokens = tokenizer, max_response_tokens
-        self.cluster: ClusterSettings | None = None  # without one, `reward.resources` places nothing
+    def __init__(self, config: Config, data: Sequence[Prompts], tokenizer: Any, absent: bool = False) -> None:
+        self.settings, self.tokenizer, self.absent = config.reward, tokenizer, absent
+        self._config, self._data = config, data
+        self.steps = 0  # the run's length, which some functions read
         self.functions: list[Function] = []
         self.model: RewardModel | None = None
-        self._prompts, self._debug, self._user = prompts, debug, dict(user)
-        self._has_environments = bool(agent and agent.env)
-        # An agent or an environment may give the whole reward.
-        self._needs_graders = not absent and (not (agent and (agent.fn or agent.env)) or has_graders(prompts))
         self._started: WeakKeyDictionary[Group, dict[Call, Future]] = WeakKeyDictionary()
         self._failure_shown = False
 
-    def __enter__(self) -> Self:
-        settings = self.settings
+    @contextmanager
+    def running(
+        self, log: Path | None = None, cluster: ClusterSettings | None = None, debug: bool = False
+    ) -> Iterator[Self]:
+        """Start the functions' processes for this block, and check the functions against the data.
+
+        Without a `cluster`, `reward.resources` places nothing.
+        With `debug` the functions run on this terminal, one call at a time and without time limits.
+        """
+        settings, agent = self.settings, self._config.agent
         if settings.model:
             self.model = RewardModel(settings.model, settings.model_label)
-        placement = Placement("reward", settings.python, debug=self._debug).on(
-            self.cluster, settings.resources
-        )
-        with ExitStack() as stack:
-            if settings.fn or (self._needs_graders and not settings.model):
-                start = partial(
-                    start_pools, settings=settings, log=self.log, placement=placement, stack=stack
-                )
-                self.functions = start_functions(
-                    settings, self._prompts, start, self._has_environments, self._user
-                )
-            if settings.python and (live := next((each for each in self.functions if each.is_live), None)):
-                raise UserError(
-                    f"reward.python: {live.entry} takes `environments`, so it runs beside agent.env"
-                )
-            self._pools = stack.pop_all()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._pools.close()
-        self.functions, self.model = [], None
+        # An agent or an environment may give the whole reward.
+        needs_graders = not self.absent and (not (agent.fn or agent.env) or has_graders(self._data))
+        placement = Placement("reward", settings.python, debug=debug).on(cluster, settings.resources)
+        with ExitStack() as pools:
+            if settings.fn or (needs_graders and not settings.model):
+                self.functions = start_functions(self._config, self._data, log, placement, pools)
+            yield self
 
     def begin(self, ended: Sequence[tuple[Group, Episode]]) -> None:
         """Give these episodes their `text`, and start the functions on them. Call it as soon as they end.
@@ -124,7 +93,7 @@ class Rewards:
             parts.append(Part(function.name, function.weight, results[function] | live))
             function.pool.begin_step()
         blank = [Part("none", 1.0, dict.fromkeys(episodes, Grade(0.0)))] if self.absent else []
-        set_scores(episodes, parts + of_model + blank, settings, self.max_response_tokens)
+        set_scores(episodes, parts + of_model + blank, settings, self._config.rollout.max_response_tokens)
 
     def score(self, groups: Sequence[Group], classify: Classify | None) -> None:
         """`begin` and `finish` in one, for groups that have ended."""
@@ -154,7 +123,8 @@ class Rewards:
         return ((reward.double() - scored.mean()) / (deviation + 1e-6)).float()
 
     def _context(self, step: int) -> Context:
-        return Context(self.tokenizer, step, self.steps, self.settings.include_prompt, self._has_environments)
+        has_environments = bool(self._config.agent.env)
+        return Context(self.tokenizer, step, self.steps, self.settings.include_prompt, has_environments)
 
 
 def groups_of(episodes: Sequence[Episode], keys: Iterable[Hashable], step: int = 0) -> list[Group]:

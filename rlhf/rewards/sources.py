@@ -43,7 +43,7 @@ def start_pools(
     placements = [_placement_of(entry, placement) for entry in entries]
     for key in "python", "resources":
         if getattr(placement, key) and not any(getattr(each, key) for each in placements):
-            raise UserError(f"reward.{key} would have no effect on {listed(map(str, entries))}")
+            raise UserError(f"reward.{key} would have no effect on {listed(entries)}")
     folders = [_folder(entry) for entry in entries]
     shared = next(filter(None, folders), None)
     members: dict[tuple, list[int]] = defaultdict(list)

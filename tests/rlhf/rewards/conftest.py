@@ -7,7 +7,7 @@ from rlhf.config.data import DataSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
-from tests.rlhf.rewards.scored import Scored, episode
+from tests.rlhf.rewards.scored import Scored, config_of, episode
 from tests.tiny import tiny_tokenizer, write_jsonl
 
 
@@ -17,10 +17,10 @@ def pytest_itemcollected(item):
 
 
 class Judge:
-    """Entered Rewards and their prompts. Call it with responses, as text in the tiny tokenizer's words."""
+    """Running Rewards and their prompts. Call it with responses, as text in the tiny tokenizer's words."""
 
-    def __init__(self, rewards, prompts, tokenizer):
-        self.rewards, self.prompts, self.tokenizer = rewards, list(prompts), tokenizer
+    def __init__(self, rewards, prompts, tokenizer, close):
+        self.rewards, self.prompts, self.tokenizer, self.close = rewards, list(prompts), tokenizer, close
 
     def __call__(self, *responses, group=None, step=1, classify=None):
         episodes = [
@@ -45,9 +45,10 @@ def judge(tmp_path, monkeypatch):
                 DataSettings(train=write_jsonl("a.jsonl", rows).name), "train", tokenizer, 99
             )
             keys = {"processes": 1, "on_failure": None} | keys  # so that a failure shows as NaN
-            settings, log = RewardSettings(**keys), tmp_path / "rewards.log"
-            rewards = Rewards(settings, [prompts], tokenizer, 10, log, steps=50, debug=debug)
-            return Judge(stack.enter_context(rewards), prompts, tokenizer)
+            rewards = Rewards(config_of(10, reward=RewardSettings(**keys)), [prompts], tokenizer)
+            rewards.steps, own = 50, stack.enter_context(ExitStack())
+            own.enter_context(rewards.running(tmp_path / "rewards.log", debug=debug))
+            return Judge(rewards, prompts, tokenizer, own.close)
 
         yield start
 

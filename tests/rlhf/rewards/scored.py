@@ -5,8 +5,13 @@ import math
 import numpy as np
 import torch
 
+from rlhf.config.schemas import Config
 from rlhf.episode import Episode
 from rlhf.rewards.scoring import groups_of
+
+
+def config_of(tokens=4, **sections):
+    return Config(model={"path": "m"}, data={}, rollout={"max_response_tokens": tokens}, **sections)
 
 
 def episode(prompt, ids, **fields):

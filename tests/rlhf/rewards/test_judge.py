@@ -10,7 +10,7 @@ from rlhf import UserError, load_config
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.rewards.judge import Judge
 from rlhf.rewards.scoring import Rewards
-from tests.rlhf.rewards.scored import Scored, episode
+from tests.rlhf.rewards.scored import Scored, config_of, episode
 from tests.rlhf.rewards.servers import answering, completion, response_in
 from tests.tiny import tiny_tokenizer
 
@@ -45,7 +45,8 @@ def settings(url, *keys):
 
 
 def judged(url, texts, *keys):
-    with Rewards(settings(url, *keys), [Prompts([PROMPT])], tiny_tokenizer(), 4, None) as rewards:
+    config = config_of(reward=settings(url, *keys))
+    with Rewards(config, [Prompts([PROMPT])], tiny_tokenizer()).running() as rewards:
         return Scored(rewards, [episode(PROMPT, [8], text=text) for text in texts])
 
 

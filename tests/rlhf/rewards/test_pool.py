@@ -226,7 +226,7 @@ def test_detached_children_end_with_the_run(judge, ending):
     children = Path("ids").read_text().split()
     if ending == "return 1":  # it may be a server that later calls use
         assert list(map(is_gone, children)) == [False, False]
-    score.rewards.__exit__()
+    score.close()
     assert list(map(is_gone, children)) == [True, True]
 
 
@@ -251,7 +251,7 @@ def test_a_function_that_never_answers_is_given_up(judge, monkeypatch):
     source = "import time\ndef f(solution_str): print('called'); time.sleep(600)"
     score = judge(source, fn=["plugin.py:f", "exact_match"], timeout_s=0.5)
     scores = score(*["w7"] * 100)
-    score.rewards.__exit__()
+    score.close()
     assert scores.failed.all() and scores.parts["exact_match"].tolist() == [1] * 100
     assert Path("rewards.log").read_text() == "called\n" * 2
 
@@ -295,7 +295,7 @@ def test_prints_go_to_a_bounded_log(judge, capfd):
     score = judge("def f(solution_str): print(solution_str * 500_000); return 1")
     capfd.readouterr()
     assert score(*["w7"] * 20, "w8").reward.sum() == 21
-    score.rewards.__exit__()
+    score.close()
     logs = sorted(Path().glob("rewards.log*"))
     assert [0 < log.stat().st_size <= process.LOG_BYTES for log in logs] == [True, True]
     assert logs[0].read_text().endswith("w8\n") and capfd.readouterr() == ("", "")
@@ -325,7 +325,7 @@ def test_a_process_killed_between_steps_is_replaced(judge):
     os.kill(pid, signal.SIGKILL)
     assert eventually(lambda: is_gone(pid))
     replacement = int(score("w7").reward)
-    score.rewards.__exit__()
+    score.close()
     assert replacement != pid and is_gone(replacement)
 
 

@@ -24,7 +24,7 @@ from rlhf.rewards.context import Context
 from rlhf.rewards.live import LiveRewards
 from rlhf.rewards.scoring import Rewards, groups_of
 from rlhf.rewards.summary import reward_metrics, validation_metrics
-from tests.rlhf.rewards.scored import Scored, episode
+from tests.rlhf.rewards.scored import Scored, config_of, episode
 from tests.tiny import TEMPLATE, VOCAB, tiny_tokenizer, write_tiny_model
 
 FIRST_WORD = "def f(solution_str): return {'w6': -3, 'w7': 0.5, 'w8': 3}[solution_str[:2]]"
@@ -90,7 +90,7 @@ def test_a_failure_is_no_way_round_the_length_penalty_or_to_a_pass(judge, listed
 )
 def test_normalisation_leaves_out_the_unscored(reward, expected):
     reward = torch.tensor(reward, dtype=torch.float32)
-    on, off = (Rewards(RewardSettings(normalise=each), [], None, 1, None) for each in (True, False))
+    on, off = (Rewards(config_of(reward={"normalise": each}), [], None) for each in (True, False))
     assert on.normalised(reward).tolist() == pytest.approx(expected, abs=1e-4, nan_ok=True)
     assert off.normalised(reward) is reward
 
@@ -275,7 +275,7 @@ def test_a_reward_model_reads_no_turn_that_a_tool_or_the_policy_has_forged(judge
 def test_without_a_reward_one_failed_episode_fails_no_other(listed):
     prompt, grades = Prompt([6], "w6"), [Failure("down", outage=True), None]
     episodes = [episode(prompt, [7], messages=[], transcript=[7], grade=grade) for grade in grades]
-    with Rewards(RewardSettings(), [], tiny_tokenizer(), 4, None, absent=True) as rewards:
+    with Rewards(config_of(), [], tiny_tokenizer(), absent=True).running() as rewards:
         assert listed(Scored(rewards, episodes).reward) == [None, 0]
 
 
@@ -301,5 +301,5 @@ def test_environments_among_the_kwargs_are_a_failure_and_never_none(tmp_path):
         "def f(completions, **kwargs): return [bool(kwargs.get('environments'))]"
     )
     settings, agent = RewardSettings(fn=f"{file}:f", processes=1), AgentSettings(env="e.py:E")
-    with Rewards(settings, [], tiny_tokenizer(), 4, None, agent=agent) as rewards:
+    with Rewards(config_of(reward=settings, agent=agent), [], tiny_tokenizer()).running() as rewards:
         assert "`environments`" in Scored(rewards, [episode(Prompt([6], "w6"), [7])]).first_error
