@@ -25,7 +25,13 @@ def attention_errors(kernel):
     for heads, widths, window in [*CASES, ((4, 2), (12, 12), 1)]:
         window = window and min(window, 150)
         if kernel is not flash.FlashAttention4 or kernel.covers(capability, *widths, window):
-            case = segments, heads, widths, window, torch.bfloat16
+            case = (
+                dense.with_images(segments) if widths == (128, 128) else segments,
+                heads,
+                widths,
+                window,
+                torch.bfloat16,
+            )
             ours = dense.output_and_gradients(tree_attention.attend_to_ancestors, *case, DEVICE)
             expected = dense.output_and_gradients(dense.attention, *case)
             kept = (

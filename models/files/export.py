@@ -70,7 +70,7 @@ def _config_for_both(config: Json) -> Json:
     old: Json = {"torch_dtype": config["dtype"]} if "dtype" in config else {}
     if isinstance(config.get("text_config"), dict):
         old["text_config"] = _config_for_both(config["text_config"])
-    if config.get("model_type") == "qwen3_moe" and "num_local_experts" in config:
+    if config.get("model_type") in ("qwen3_moe", "qwen3_vl_moe_text") and "num_local_experts" in config:
         old["num_experts"] = config["num_local_experts"]
     if config.get("model_type") in ("gemma4_text", "gemma4_unified_text"):  # which transformers 4 lacks
         return config | old | global_heads(config)
@@ -83,7 +83,7 @@ def _config_for_both(config: Json) -> Json:
         names = _ROPE_KEYS.get(config["model_type"], {})
         for name in rope.keys() & {"rope_theta", "partial_rotary_factor"}:
             old[name] = old[names.get(name, name)] = rope.pop(name)
-        if rope.get("rope_type", "default") != "default":
+        if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
             old["rope_scaling"] = rope
     return config | old
 

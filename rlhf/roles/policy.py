@@ -136,11 +136,11 @@ class Policy:
             if is_reward:
                 vars(config).pop("auto_map", None)
                 make_reward_model(outer)
-            for file in processor_files(self.folder):
-                shutil.copyfile(file, folder / file.name)
-            if is_reward and self.vision:  # it must later see images as it has learnt to
-                self.vision.processor.save(folder)
         outer.save_pretrained(folder)
+        for file in processor_files(self.folder) if outer is not config else ():
+            shutil.copyfile(file, folder / file.name)
+        if is_reward and self.vision:  # it must later see images as it has learnt to
+            self.vision.processor.save(folder)
         if is_whole and (is_multimodal(self.folder) or untrained_weights(config, self.folder)):
             name_base(folder, f"{base}@{commit}" if commit else base)
         else:

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from models.errors import UserError
+from models.families import blueprint_of
 from models.images import Image, ImageSpan
 from models.kernels import blockwise
 from models.kernels.sdpa import CpuAttention
@@ -276,3 +278,19 @@ def test_the_plan_names_the_tower_unless_it_finds_no_image_in_the_data(folder_of
     assert re.search(rf"\b20 .*tokens.* {count:,} ", capsys.readouterr().out)  # 2 x 2 tiles and the whole
     assert main([*command, f"data.train={data}", "reward.fn=exact", "batch.prompts=2"]) == 0
     assert f"{count:,}" not in capsys.readouterr().out
+
+
+def test_qwens_published_config_is_read_and_its_export_keeps_mrope_for_transformers_4(folder_of, tmp_path):
+    """That config is flat, and calls its RoPE `mrope`."""
+    source, old = folder_of("qwen2_5_vl"), shutil.copytree(folder_of("qwen2_5_vl"), tmp_path / "old")
+    config = json.loads((source / "config.json").read_text())
+    flat = config.pop("text_config") | config | {"rope_theta": 100.0}
+    del flat["rope_parameters"]
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": [4, 6, 6]}
+    (old / "config.json").write_text(json.dumps(flat))
+    policy_of(old).describe(new := tmp_path / "new", "float32")
+    for policy in policy_of(old), policy_of(new):
+        assert blueprint_of(policy.config) == blueprint_of(policy_of(source).config)
+        assert policy.config.rope_parameters["rope_theta"] == 100 and policy.vision.width == 128
+    written = json.loads((new / "config.json").read_text())["text_config"]
+    assert written["rope_scaling"]["mrope_section"] == [4, 6, 6]
