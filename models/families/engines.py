@@ -46,7 +46,9 @@ def unreplayable(config: "PreTrainedConfig") -> str | None:
     """Why the trainer cannot take the sampler's choice of experts, if so."""
     if not ((family := blueprint_of(config)) and experts_of(config)):
         return "the model is no ported mixture of experts"
-    return "vLLM records no routes in a model with a sliding_window" if family.window else None
+    if family.window and "full_attention" not in family.layer_types:
+        return "vLLM records no routes in a model whose every layer has a sliding_window"
+    return None
 
 
 def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from models.files.adapters import Lora, SoftPrompt
@@ -127,4 +128,4 @@ def test_parameters_are_as_many_as_transformers_has(name):
 def test_every_port_can_be_counted_without_weights(family, tiny):
     folder = tiny(**(FAMILIES | MOE)[family])
     counted = ByteCounter(2).whole(oracle.role_of(folder, "language")).parameters
-    assert counted == pytest.approx(oracle.load(folder).num_parameters(), abs=12)  # a router's bias
+    assert counted == sum(each.numel() for each in load_file(folder / "model.safetensors").values())

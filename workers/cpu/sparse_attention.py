@@ -38,7 +38,8 @@ class SparseAttention(deepseek_v2.DeepseekV2Attention):
         if vllm_config.cache_config.cache_dtype != "auto":
             raise UserError("rollout.engine.kv_cache_dtype needs a GPU for a model with sparse attention")
         self.selected = topk_indices_buffer  # of all layers, since some take the selection of the one before
-        selects = config.index_topk_pattern[extract_layer_index(prefix)] == "F"
+        layer = extract_layer_index(prefix)  # a prediction head's lies beyond the pattern
+        selects = config.index_topk_pattern[layer : layer + 1] != "S"
         self.indexer = _Indexer(config, f"{prefix}.indexer") if selects else None
         self.widths = self.kv_lora_rank + self.qk_rope_head_dim, config.index_head_dim
         # This layer is never called. It has vLLM page a cache, in which a key and a value make one row.

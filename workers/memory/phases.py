@@ -127,11 +127,21 @@ def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:
     assert spec.rollout
     shape, itemsize = counter.shape(spec.roles["actor"]), 1 if spec.rollout.fp8 else counter.itemsize
     family = shape.family or Blueprint(0)
-    layers = sum(family.has_attention(layer) for layer in range(shape.layers))
-    layers -= family.layer_types.count("linear_attention")
-    if family.latent:  # every rank holds the whole latent
-        return layers * (family.latent.keys + family.latent.rotated) * itemsize
-    return 2 * layers * ceil(shape.sizes.kv_heads / spec.rollout.tp) * shape.sizes.head_dim * itemsize
+    caching = [
+        sizes
+        for layer, sizes in enumerate(shape.by_layer)
+        if family.has_attention(layer)
+        and family.layer_type(layer) != "linear_attention"
+        and family.kv_source(layer) == layer
+    ]
+    if not (latent := family.latent):
+        return sum(2 * ceil(x.kv_heads / spec.rollout.tp) * x.head_dim * itemsize for x in caching)
+    per_layer = (latent.keys + latent.rotated) * itemsize  # every rank holds the whole latent
+    if not (sparse := family.sparse):
+        return len(caching) * per_layer
+    # Here FP8 has a float32 scale for each 128 numbers, and leaves the rotated part. An indexer's is FP8.
+    per_layer += (latent.keys // 32 + latent.rotated) * spec.rollout.fp8
+    return len(caching) * per_layer + len(sparse.layers) * (sparse.width + sparse.width // 32)
 
 
 def _draft_bytes(rollout: RolloutSettings, layer: int) -> int:

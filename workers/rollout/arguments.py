@@ -1,6 +1,7 @@
 """vLLM's arguments: those that the trainer relies on, defaults for the device, and the user's on top."""
 
 import hashlib
+import socket
 import uuid
 from dataclasses import fields
 from difflib import get_close_matches
@@ -18,6 +19,7 @@ from models.families import blueprint_of
 from models.families.engines import require_exact_drafts
 from models.sizes import context_of, is_mixture, sizes_by_layer
 from models.vision import Vision
+from workers.machine import nvcc
 from workers.rollout.architectures import engine_config, engine_overrides, head_config
 from workers.rollout.loader import LOAD_FORMAT
 from workers.rollout.speculation import speculative_config
@@ -25,7 +27,7 @@ from workers.settings import ENGINE_LIMITS, FP8_NEEDS_BFLOAT16, RolloutSettings
 
 _CPU_SEQUENCES = 64
 _CPU_CACHE_BYTES = 2**31
-_ADA, _BLACKWELL = (8, 9), 10  # compute capabilities
+_ADA, _HOPPER, _BLACKWELL = (8, 9), 9, 10  # compute capabilities
 
 
 def engine_arguments(
@@ -89,6 +91,20 @@ def _require_usable(
     if settings.fp8 and dtype == torch.float32:
         raise UserError(FP8_NEEDS_BFLOAT16)
     require_exact_drafts(config, settings.speculate)
+    if hasattr(config, "index_topk") and torch.cuda.is_available():
+        _require_sparse_kernels(dtype)
+
+
+def _require_sparse_kernels(dtype: torch.dtype) -> None:
+    if torch.cuda.get_device_capability()[0] not in (_HOPPER, _BLACKWELL):
+        raise UserError("model.path: vLLM's sparse attention needs a GPU such as the H100, H200 or B200")
+    if dtype == torch.float32:
+        raise UserError("model.dtype must be bfloat16 for vLLM's sparse attention on a GPU")
+    if not nvcc():
+        raise UserError(
+            f"the node {socket.gethostname()} lacks nvcc, with which vLLM compiles the indexer of sparse "
+            "attention. Put it on PATH, or set CUDA_HOME."
+        )
 
 
 def _image_arguments(
@@ -158,7 +174,8 @@ def _attention_config(config: PreTrainedConfig, settings: RolloutSettings) -> di
     """Where vLLM would choose kernels of FlashInfer's that the wheels lack, and there are others."""
     is_latent, capability = hasattr(config, "kv_lora_rank"), torch.cuda.get_device_capability()
     if capability[0] == _BLACKWELL and not find_spec("flashinfer_cubin"):  # only those take queries in FP8
-        return {"backend": "CUTLASS_MLA"} if is_latent else {"disable_flashinfer_q_quantization": True}
+        backend = "FLASHMLA_SPARSE" if hasattr(config, "index_topk") else "CUTLASS_MLA"
+        return {"backend": backend} if is_latent else {"disable_flashinfer_q_quantization": True}
     return {"backend": "TRITON_ATTN"} if capability == _ADA and settings.fp8 and not is_latent else {}
 
 
