@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 from vllm import EngineArgs, envs
 
 from models.errors import UserError
-from models.families import blueprint_of
+from models.families import blueprint_of, experts_of
 from models.families.engines import require_exact_drafts
 from models.sizes import context_of, is_mixture, sizes_by_layer
 from models.vision import Vision
@@ -158,6 +158,8 @@ def _gpu_defaults(config: PreTrainedConfig, settings: RolloutSettings) -> dict[s
         raise UserError(
             "rollout.fp8 needs a GPU with FP8 arithmetic for a mixture of experts; an A100 has none"
         )
+    if settings.fp8 and (experts := experts_of(config)) and len(experts.projections) == 2:
+        raise UserError("rollout.fp8: vLLM 0.26 cannot quantise experts without a gate, so leave it out")
     defaults: dict[str, Any] = {"gpu_memory_utilization": 0.4, **ENGINE_LIMITS}
     defaults["worker_cls"] = "workers.rollout.gpu_worker.GpuWorker"
     if settings.tp > 1:  # this kernel needs to see its peers' GPUs, and Ray shows each worker only its own
