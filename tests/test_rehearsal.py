@@ -178,13 +178,20 @@ def test_each_phases_planned_peak_is_the_rehearsed_one(scenes, outcomes):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("workload", "workers"), [("235b-moe", "256"), ("671b-moe", "512")])
-def test_the_largest_models_take_the_planned_memory_in_the_proposed_layouts(workload, workers):
-    command = [sys.executable, "-m", "benchmarks.rehearsal.planned", workload, workers]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    print(output)
-    phases = ["start", "sync", "forward reference", "train actor", "update actor"]
-    assert [line[:20].strip() for line in output.splitlines()[-5:]] == phases
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "235b-moe 256",
+        "671b-moe 512",
+        "3b-ppo 4 parallel.tp=1 parallel.pp=2 critic.parallel.tp=4 reference.parallel.pp=4",
+    ],
+)
+def test_a_step_in_the_proposed_layouts_takes_the_memory_that_the_plan_prints(arguments):
+    """The command fails if a phase is more than 5% off."""
+    command = [sys.executable, "-m", "benchmarks.rehearsal.planned", *arguments.split()]
+    print(output := subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True))
+    compared = {line[:20].strip() for line in output.splitlines() if line.endswith("%")}
+    assert compared >= {"start", "sync", "forward reference", "train actor", "update actor"}
 
 
 def test_remembering_the_kernels_shapes_changes_no_figure(outcomes):

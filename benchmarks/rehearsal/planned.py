@@ -2,6 +2,7 @@
 
     python -m benchmarks.rehearsal.planned 235b-moe 256
     python -m benchmarks.rehearsal.planned 671b-moe 512
+    python -m benchmarks.rehearsal.planned yardstick-ppo 4 parallel.pp=2 critic.parallel.tp=4
 
 Each figure is the most of several ranks. It exits with 1 if a GPU would refuse something, or if the plan is
 more than 5% off in any phase.
@@ -23,7 +24,7 @@ TOLERANCE = 0.05
 _FIRST_STAGES = 4  # enough to get past DeepSeek's three dense layers
 
 
-def printed_plan(workload: Workload, workers: int) -> tuple[str, dict[str, float]]:
+def printed_plan(workload: Workload, workers: int, given: list[str]) -> tuple[str, dict[str, float]]:
     """The overrides that `rlhf plan` proposes, and each phase's GiB without the allowance for the runtime."""
     from rlhf.cli import main
 
@@ -38,7 +39,8 @@ def printed_plan(workload: Workload, workers: int) -> tuple[str, dict[str, float
     }
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:
         workload.config.save_pretrained(folder)
-        if status := main(["plan", f"model.path={folder}", *(f"{key}={x}" for key, x in question.items())]):
+        keys = (f"{key}={value}" for key, value in question.items())
+        if status := main(["plan", f"model.path={folder}", *keys, *given]):
             sys.exit(status)
     rows = re.findall(r"^  ([a-z ]+?) +[\d. ]+ ([\d.]+) +([\d.]+)$", output.getvalue(), re.MULTILINE)
     overrides = output.getvalue().partition("Add to rlhf train:\n")[2].splitlines()[0].strip()
@@ -65,8 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workload", choices=REHEARSED)
     parser.add_argument("workers", type=int)
+    parser.add_argument("given", nargs="*", help="parallel sizes that the plan must keep")
     options, rehearsal = parser.parse_args(), Rehearsal()
-    overrides, planned = printed_plan(REHEARSED[options.workload], options.workers)
+    overrides, planned = printed_plan(REHEARSED[options.workload], options.workers, options.given)
     print(f"rlhf plan proposes: {overrides}", flush=True)
     outcomes = [rehearsal.play(each) for each in scenes_of(REHEARSED[options.workload], overrides)]
 

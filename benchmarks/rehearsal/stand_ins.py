@@ -69,7 +69,7 @@ def pretend_gpu(ledger: Ledger) -> None:
         get_device_capability=lambda *_: (9, 0),
         **dict.fromkeys(("synchronize", "current_stream", "Stream"), MagicMock()),
     )
-    factories = {name: factory(getattr(torch, name)) for name in ("empty", "zeros", "tensor")}
+    factories = {name: factory(getattr(torch, name)) for name in ("empty", "zeros", "ones", "tensor")}
     stand_in = _overlay(torch, cuda=cuda, compile=ledger.compile, cat=_cat, **factories)
     importlib.import_module("models.parallel.compiled").torch = stand_in  # `fused` decides on import
     for name in "workers.training.rank", "models.llama.model", "megatron.core.optimizer":

@@ -15,8 +15,10 @@ RELAYS = {
     "uneven-then-interleaved-then-cp": [
         # Four heads, two KV heads, a width of 80 and 61 tokens: nothing divides by three.
         "cluster.workers=3 parallel.tp=3 parallel.bucket_mb=0.1",
-        "cluster.workers=2 parallel.pp=2 parallel.vpp=2 parallel.recompute=true batch.micro_tokens=40",
-        "cluster.workers=2 parallel.cp=2 batch.micro_tokens=60",
+        "cluster.workers=2 parallel.pp=2 parallel.vpp=2 parallel.recompute=true batch.micro_tokens=40 "
+        "critic.parallel.tp=2 critic.parallel.pp=1",
+        "cluster.workers=2 parallel.cp=2 batch.micro_tokens=60 "
+        "reference.parallel.tp=2 reference.parallel.cp=1",
     ],
 }
 
@@ -37,6 +39,7 @@ def test_layouts_that_resume_one_another_give_one_workers_run(relay, cluster, ta
         assert_same_weights(tmp_path / "model", unbroken / f"exports/step_{steps}")
 
 
+@pytest.mark.sweep
 def test_roles_in_layouts_of_their_own_give_one_workers_run(cluster, task, tiny, tmp_path):
     """The reference is reset after step 2, and the second leg has it from the checkpoint."""
     keys = [*task, f"teacher.path={tiny(seed=1, hidden_size=64)}", "reference.reset_every=2"]

@@ -7,6 +7,7 @@ import pytest
 from models.errors import UserError
 from models.files.storage import write_files
 from rlhf.config.loading import load_config
+from rlhf.job import Job
 from tests import oracle, updates
 from tests.ranks import on_ranks
 from tests.tiny import MOE
@@ -126,7 +127,11 @@ def test_a_layout_without_effect_is_refused(command, overrides):
         load_config(["model.path=model", *overrides.split()], command=command)
 
 
-def test_a_role_takes_from_parallel_what_it_does_not_set():
-    overrides = "model.path=model parallel.pp=2 parallel.vpp=2 parallel.cp=3 critic.parallel.pp=1"
-    config = load_config([*overrides.split(), "reference.parallel.tp=4"])
-    assert [each.sizes for each in config.layouts()] == [(1, 2, 2, 3, 1), (1, 1, 1, 3, 1), (4, 2, 2, 3, 1)]
+def test_a_role_takes_from_parallel_what_it_does_not_set(task, tiny):
+    given = "parallel.pp=2 parallel.vpp=2 parallel.cp=3 critic.parallel.pp=1 teacher.parallel.tp=4"
+    config = load_config([*task, *given.split(), f"teacher.path={tiny()}"])
+    shared, spec = (1, 2, 2, 3, 1), Job.of(config).spec
+    expected = {"actor": shared, "reference": shared, "critic": (1, 1, 1, 3, 1), "teacher": (4, 2, 2, 3, 1)}
+    assert {name: spec.layout_of(name).sizes for name in spec.roles} == expected
+    # The workers are placed by these, before the roles are known.
+    assert {each.sizes for each in config.layouts()} == set(expected.values())

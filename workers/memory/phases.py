@@ -83,9 +83,7 @@ def _with_engine(
     shape, weights = counter.shape(actor), counter.whole(replace(actor, vision=None), tp).weights
     weights += _draft_bytes(spec.rollout, weights // shape.layers)
     most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
-    prefill = Pass(
-        replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False), 0, most_tokens, counter.itemsize
-    )
+    prefill = Pass(*_in_engine(shape, tp), 0, most_tokens, counter.itemsize)
     workspace = _GRAPHS + prefill.layer() + 16 * most_sequences * shape.vocabulary  # logits, in four copies
     awake, tower = phases["generate"], 0
     if vision := actor.vision:
@@ -120,6 +118,12 @@ def _with_engine(
         cramped=cache < min(wanted / 2, capacity / 4),
         starved=cache < one,
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_engine(shape: Shape, tp: int) -> tuple[Shape, ParallelSettings]:
+    """The same objects each time, since `Pass` remembers its widths by them."""
+    return replace(shape, ported=True), ParallelSettings(tp=tp, sequence=False)
 
 
 def cache_bytes_per_token(spec: WorkerSpec, counter: ByteCounter) -> int:

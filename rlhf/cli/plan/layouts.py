@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from math import lcm
 
@@ -36,6 +37,7 @@ class Layouts:
         self._given = {key: roles[0].layout.given for key, roles in self._roles.items()}
         if config:
             self._given[SHARED] = config.parallel.model_dump(include=config.parallel.model_fields_set)
+        self._possible = cache(self._possible_for)
         self._with_experts = {key for key, roles in self._roles.items() if any(map(_has_experts, roles))}
         engine = config.rollout.tp if config and "tp" in config.rollout.model_fields_set else None
         self._engines = [x for x in engine_sizes(spec, spec.engine_workers or workers) if engine in (None, x)]
@@ -88,12 +90,16 @@ class Layouts:
 
     def _suiting(self, keys: Sequence[str]) -> Iterator[ParallelSettings]:
         """The layouts that these sections can share. The first section's given sizes hold."""
-        roles, given = [role for key in keys for role in self._roles[key]], self._given[keys[0]]
-        for layout in trainer_layouts(roles, self._spec.parallel, self._trainers):
+        given = self._given[keys[0]]
+        for layout in self._possible(*keys):
             if all(getattr(layout, name) == given[name] for name in given.keys() & {"tp", "pp", "cp", "ep"}):
                 layout = layout.model_copy(update={"vpp": given.get("vpp", 1)})
                 if self._interleaves(keys, layout):
                     yield layout
+
+    def _possible_for(self, *keys: str) -> list[ParallelSettings]:
+        roles = [role for key in keys for role in self._roles[key]]
+        return list(trainer_layouts(roles, self._spec.parallel, self._trainers))
 
     def _interleaves(self, keys: Sequence[str], layout: ParallelSettings) -> bool:
         roles = (role for key in keys for role in self._roles[key] if role.head != "classifier")

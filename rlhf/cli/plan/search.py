@@ -73,18 +73,19 @@ class Search:
         """Changes of which each alone makes a layout fit."""
         powers = range((workers - spec.engine_workers).bit_length(), _MOST_WORKERS.bit_length())
         counts = (spec.engine_workers + 2**power for power in powers)
-        if more := next((count for count in counts if self._fits(spec, count, capacity)), None):
+        if more := next((count for count in counts if self.fits(spec, count, capacity)), None):
             yield f"cluster.workers={more}"
         larger = (name for name in sorted(GPU_GIB, key=GPU_GIB.__getitem__) if GPU_GIB[name] * GIB > capacity)
-        if gpu := next((name for name in larger if self._fits(spec, workers, GPU_GIB[name] * GIB)), None):
+        if gpu := next((name for name in larger if self.fits(spec, workers, GPU_GIB[name] * GIB)), None):
             yield f"cluster.gpu={gpu}"
         for change, lighter in _lighter(spec).items():
-            if lighter != spec and self._fits(lighter, workers, capacity):
+            if lighter != spec and self.fits(lighter, workers, capacity):
                 yield change
-        if Search(None, self._counter)._fits(spec, workers, capacity):
+        if Search(None, self._counter).fits(spec, workers, capacity):
             yield "leaving the parallel sizes and rollout.tp to the plan"
 
-    def _fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
+    def fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
+        """Whether some layout does, which is much quicker to find than the best."""
         shared = Layouts(spec, workers, capacity, self._counter, self._config).shared()
         hopeful = [each for each in shared if at_best(each, workers, capacity, self._counter).fits]
         if any(choose(each, workers, capacity, self._counter).fits for each in reversed(hopeful)):

@@ -24,8 +24,8 @@ def proposed_split(
     splits = sorted(range(unit, workers, unit), key=lambda n: max(generating / n, training / (workers - n)))
     for engines in splits[:_SPLITS_TRIED]:
         apart = replace(spec, rollout=spec.rollout.model_copy(update={"workers": engines}))
-        if (choices := search.ranked(apart, workers, capacity)) and choices[0].fits:
-            return choices[0]
+        if search.fits(apart, workers, capacity):
+            return search.ranked(apart, workers, capacity)[0]
     return None
 
 
