@@ -16,6 +16,7 @@ from workers.spec import Role, WorkerSpec
 
 NODE_GPUS = 8
 SHARED = "parallel"
+_SPELLED_OUT = ("tp", "pp", "cp")  # even at 1
 _CROWDING = 0.75  # of a GPU: with more of an engine's weights on each, the engine may span nodes
 
 
@@ -49,13 +50,13 @@ class Layouts:
         """Each layout under `parallel` with each engine. The other sections keep only what they are given."""
         apart = [key for key in self._roles if key != SHARED and self._given[key]]
         possible = {key: {_without_vpp(each) for each in self._suiting([key])} for key in apart}
-        for layout, engine in product(
-            self._suiting([key for key in self._roles if key not in apart]), self._engines
-        ):
-            own = {key: self._roles[key][0].layout.over(layout) for key in apart}
-            if all(
-                _without_vpp(own[key]) in possible[key] and self._interleaves([key], own[key]) for key in own
-            ):
+        sharing = [key for key in self._roles if key not in apart]
+
+        def suits(key: str, layout: ParallelSettings) -> bool:
+            return _without_vpp(layout) in possible[key] and self._interleaves([key], layout)
+
+        for layout, engine in product(self._suiting(sharing), self._engines):
+            if all(suits(key, self._roles[key][0].layout.over(layout)) for key in apart):
                 yield from self._on_a_node(replace(self._with_engine(engine), parallel=layout))
 
     def first(self) -> WorkerSpec | None:
@@ -67,15 +68,12 @@ class Layouts:
 
     def moves(self) -> list[list[str]]:
         """The sections that may change their layout together: each alone, and all with the actor's model."""
-        actor = self._spec.roles["actor"].config
-        alike = [
-            key
-            for key, roles in self._roles.items()
-            if key == SHARED or (roles[0].config is actor and not self._given[key])
-        ]
         if len(self._roles) == 1:
             return []
-        return [alike] * (1 < len(alike) < len(self._roles)) + [[key] for key in self._roles]
+        actor, alone = self._spec.roles["actor"].config, [[key] for key in self._roles]
+        copies = (key for key, roles in self._roles.items() if key != SHARED and roles[0].config is actor)
+        alike = [SHARED, *(key for key in copies if not self._given[key])]
+        return [alike, *alone] if 1 < len(alike) < len(self._roles) else alone
 
     def neighbours(self, spec: WorkerSpec, moving: Sequence[str]) -> Iterator[WorkerSpec]:
         """`spec` with these sections under each other layout, and with each engine if the actor moves."""
@@ -131,17 +129,16 @@ class Layouts:
 
 def layout_keys(spec: WorkerSpec) -> dict[str, int]:
     """The keys that give `spec`'s layouts, with their values."""
-    shared = spec.parallel
-    keys = {f"{SHARED}.{name}": size for name, size in _sizes(shared).items() if _is_shown(name, size > 1)}
-    for role_name, role in spec.roles.items():
-        for name, size in _sizes(spec.layout_of(role_name)).items() if role.layout.given else ():
-            matters = _has_experts(role) if name == "ep" else size != shared.vpp and role.layout.pp != 1
-            keys |= {f"{role.layout_key}.{name}": size} if _is_shown(name, matters) else {}
+    shared = _sizes(spec.parallel)
+    keys = {f"{SHARED}.{name}": size for name, size in shared.items() if name in _SPELLED_OUT or size > 1}
+    for role in (each for each in spec.roles.values() if each.layout.given):
+        own, names = _sizes(role.layout.over(spec.parallel)), list(_SPELLED_OUT)
+        if own["pp"] > 1 and own["vpp"] != shared["vpp"]:
+            names.append("vpp")
+        if _has_experts(role):
+            names.append("ep")
+        keys |= {f"{role.layout_key}.{name}": own[name] for name in names}
     return keys | ({"rollout.tp": spec.rollout.tp} if spec.rollout else {})
-
-
-def _is_shown(name: str, matters: bool) -> bool:
-    return matters or name not in ("vpp", "ep")
 
 
 def _sizes(layout: ParallelSettings) -> dict[str, int]:
