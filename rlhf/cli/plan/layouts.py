@@ -1,9 +1,9 @@
 """The layouts that a run may take, within what the user has given."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from math import lcm
 
@@ -38,7 +38,7 @@ class Layouts:
         self._given = {key: roles[0].layout.given for key, roles in self._roles.items()}
         if config:
             self._given[SHARED] = config.parallel.model_dump(include=config.parallel.model_fields_set)
-        self._possible = cache(self._possible_for)
+        self._counter, self._possible = counter, cache(self._possible_for)
         self._with_experts = {key for key, roles in self._roles.items() if any(map(_has_experts, roles))}
         engine = config.rollout.tp if config and "tp" in config.rollout.model_fields_set else None
         self._engines = [x for x in engine_sizes(spec, spec.engine_workers or workers) if engine in (None, x)]
@@ -59,12 +59,17 @@ class Layouts:
             if all(suits(key, self._roles[key][0].layout.over(layout)) for key in apart):
                 yield from self._on_a_node(replace(self._with_engine(engine), parallel=layout))
 
-    def first(self) -> WorkerSpec | None:
-        """Each section in the first layout that suits it, if each has one."""
-        layouts = {key: next(self._suiting([key]), None) for key in self._roles}
-        if not (self._engines and all(layouts.values())):
-            return None
-        return self._under({key: each for key, each in layouts.items() if each}, self._engines[0])
+    def narrowest(self) -> list[WorkerSpec]:
+        """Each section divided as little as it can be. Empty if one has no layout."""
+        return self._each_least(lambda _, layout: layout.replica_size, min(self._engines, default=0))
+
+    def thinnest(self) -> list[WorkerSpec]:
+        """Each section with its least state on a GPU, whatever the nodes. If that is too much, nothing fits."""
+
+        def state(key: str, layout: ParallelSettings) -> float:
+            return max(self._counter.least(role, layout, self._trainers) for role in self._roles[key])
+
+        return self._each_least(state, max(self._engines, default=0))
 
     def moves(self) -> list[list[str]]:
         """The sections that may change their layout together: each alone, and all with the actor's model."""
@@ -85,6 +90,12 @@ class Layouts:
         engines = self._engines if SHARED in moving else [spec.rollout.tp]
         for layout, engine in product(self._suiting(moving), engines):
             yield from self._on_a_node(self._under(present | dict.fromkeys(moving, layout), engine))
+
+    def _each_least(self, size: Callable[[str, ParallelSettings], float], engine: int) -> list[WorkerSpec]:
+        layouts = {key: list(self._suiting([key])) for key in self._roles}
+        if not (engine and all(layouts.values())):
+            return []
+        return [self._under({key: min(each, key=partial(size, key)) for key, each in layouts.items()}, engine)]
 
     def _suiting(self, keys: Sequence[str]) -> Iterator[ParallelSettings]:
         """The layouts that these sections can share. The first section's given sizes hold."""

@@ -32,7 +32,7 @@ class Search:
         """
         layouts = Layouts(spec, workers, capacity, self._counter, self._config)
         choices = self._best(layouts.shared(), workers, capacity, count)
-        choices = choices or self._best(filter(None, [layouts.first()]), workers, capacity, 1)
+        choices = choices or self._best(layouts.narrowest(), workers, capacity, 1)
         if not choices:
             return []
         # One section after another takes its best layout beside the others', until none changes.
@@ -86,8 +86,10 @@ class Search:
 
     def fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
         """Whether some layout does, which is much quicker to find than the best."""
-        shared = Layouts(spec, workers, capacity, self._counter, self._config).shared()
-        hopeful = [each for each in shared if at_best(each, workers, capacity, self._counter).fits]
+        layouts = Layouts(spec, workers, capacity, self._counter, self._config)
+        if not any(at_best(each, workers, capacity, self._counter).fits for each in layouts.thinnest()):
+            return False
+        hopeful = [each for each in layouts.shared() if at_best(each, workers, capacity, self._counter).fits]
         if any(choose(each, workers, capacity, self._counter).fits for each in reversed(hopeful)):
             return True
         # Layouts of their own seldom save copies of one model, and the search would take much longer.
