@@ -8,7 +8,7 @@ from typing import Any
 
 # Each module of vLLM, with the names that we import from it.
 HOMES = {
-    "vllm.config": "set_current_vllm_config",
+    "vllm.config": "LoadConfig set_current_vllm_config",
     "vllm.distributed.device_communicators": "custom_all_reduce",
     "vllm.entrypoints.openai.chat_completion.protocol": "ChatCompletionRequest",
     "vllm.forward_context": "get_forward_context",
@@ -21,7 +21,9 @@ HOMES = {
         "MergedColumnParallelLinear ReplicatedLinear UnquantizedLinearMethod"
     ),
     "vllm.model_executor.layers.mamba.mamba_utils": "is_conv_state_dim_first",
+    "vllm.model_executor.layers.quantization.kv_cache": "KVCacheScaleParameter",
     "vllm.model_executor.layers.rotary_embedding": "get_rope",
+    "vllm.model_executor.model_loader": "DefaultModelLoader DummyModelLoader register_model_loader",
     "vllm.model_executor.model_loader.reload": "finalize_layerwise_reload initialize_layerwise_reload",
     "vllm.model_executor.models": "config deepseek_v2 kimi_linear qwen3_5 registry",
     "vllm.model_executor.models.interfaces": "SupportsMRoPE SupportsMultiModal",
@@ -70,7 +72,7 @@ MEMBERS = {
     ),
     "vllm.model_executor.layers.fused_moe.router.base_router.BaseRouter": "capture_fn",
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn.QwenGatedDeltaNetAttention": (
-        "A_log conv1d dt_bias head_k_dim key_dim num_k_heads num_v_heads prefix tp_size"
+        "A_log conv1d dt_bias head_k_dim key_dim num_k_heads prefix tp_size"
     ),
     "vllm.model_executor.layers.rotary_embedding.mrope.MRotaryEmbedding": (
         "_compute_cos_sin_cache cache_max_position_num max_position_embeddings mrope_section scaling_factor"

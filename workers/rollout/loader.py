@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import LoadConfig
-from vllm.model_executor.layers.quantization.kv_cache import KVCacheScaleParameter
-from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, register_model_loader
 
 from models.errors import UserError
 from models.files.source import read_config
 from models.files.untrained import prediction_head
 from workers.rollout.architectures import mend_layers
+from workers.vllm_internals import (
+    DefaultModelLoader,
+    DummyModelLoader,
+    KVCacheScaleParameter,
+    LoadConfig,
+    register_model_loader,
+)
 
 LOAD_FORMAT = "rlhf"
 # The policy's serve in their place, unless an EAGLE head's files have its own.

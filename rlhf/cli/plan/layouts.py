@@ -64,7 +64,7 @@ class Layouts:
         return self._each_least(lambda _, layout: layout.replica_size, min(self._engines, default=0))
 
     def thinnest(self) -> list[WorkerSpec]:
-        """Each section with its least state on a GPU, whatever the nodes. If that is too much, nothing fits."""
+        """Each section with its least state on a GPU, whatever the nodes. If that is too much, all are."""
 
         def state(key: str, layout: ParallelSettings) -> float:
             return max(self._counter.least(role, layout, self._trainers) for role in self._roles[key])
@@ -95,7 +95,9 @@ class Layouts:
         layouts = {key: list(self._suiting([key])) for key in self._roles}
         if not (engine and all(layouts.values())):
             return []
-        return [self._under({key: min(each, key=partial(size, key)) for key, each in layouts.items()}, engine)]
+        return [
+            self._under({key: min(each, key=partial(size, key)) for key, each in layouts.items()}, engine)
+        ]
 
     def _suiting(self, keys: Sequence[str]) -> Iterator[ParallelSettings]:
         """The layouts that these sections can share. The first section's given sizes hold."""

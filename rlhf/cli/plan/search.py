@@ -87,7 +87,7 @@ class Search:
     def fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
         """Whether some layout does, which is much quicker to find than the best."""
         layouts = Layouts(spec, workers, capacity, self._counter, self._config)
-        if not any(at_best(each, workers, capacity, self._counter).fits for each in layouts.thinnest()):
+        if not all(at_best(each, workers, capacity, self._counter).fits for each in layouts.thinnest()):
             return False
         hopeful = [each for each in layouts.shared() if at_best(each, workers, capacity, self._counter).fits]
         if any(choose(each, workers, capacity, self._counter).fits for each in reversed(hopeful)):
