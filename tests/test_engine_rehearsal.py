@@ -21,9 +21,10 @@ SCENES = {
     "eagle": Scene("h100", "llama", ("eagle", "tp")),
     "hybrid": Scene("h100", "qwen3_5_text", ("fp8",), cache_mib=256),
     "latent": Scene("h100", "deepseek_v3", ("fp8", "routes")),
-    "ada": Scene("l40s", "gemma3_text", ("fp8", "lora", "tp")),
+    "ada": Scene("l40s", "gemma3_text", ("fp8", "lora", "tp", "images")),
     "ampere": Scene("a100", "qwen3_moe", ("medusa", "tp")),
     "blackwell": Scene("b200", "smollm3", ("soft_prompt",), has_nvcc=True),
+    "images": Scene("h100", "qwen3_vl_text", ("images",)),
 }
 REFUSED = {
     "nvcc": Scene("a100", "llama", ("fp8",)),
@@ -74,6 +75,7 @@ def test_the_engine_starts_loads_samples_and_sleeps(played, name):
     assert (outcome["findings"], outcome["refusal"]) == ([], None)
     assert outcome["chosen"]["head"] == torch.float32
     assert "triton._gumbel_sample_kernel" in outcome["kernels"]  # under either runner
+    assert ("tower" in outcome["kernels"]) == ("images" in SCENES[name].features)
 
 
 def test_what_vllm_chooses(played):
@@ -85,6 +87,7 @@ def test_what_vllm_chooses(played):
         "ada": (2, "TRITON_ATTN"),
         "ampere": (1, "FLASH_ATTN"),
         "blackwell": (1, "FLASHINFER"),
+        "images": (2, "FLASH_ATTN"),
     }
     assert (
         chosen["hybrid"]["prefix cache"] and chosen["hybrid"]["sequences"] == chosen["hybrid"]["blocks"] < 512

@@ -21,8 +21,10 @@ from models.errors import UserError
 from models.families import experts_of
 from models.files import adapters
 from models.files.weights import dtype_of, is_expert
+from models.images import Image, ImageSpan
 from models.parallel.regions import Bucket, Part, Regions, index_of, kind_of
 from models.parallel.shards import pieces_of
+from models.vision import Vision
 from workers.memory.choice import choose, with_engine_share
 from workers.memory.rank_parameters import parameters_of
 from workers.memory.state import ByteCounter
@@ -92,6 +94,7 @@ class Rehearsal:
 
     def _run(self, spec: WorkerSpec, outcome: Outcome) -> None:
         from workers.rollout.engine import Engine
+        from workers.rollout.tower import EngineTower
 
         assert spec.rollout
         actor, machine, tp = spec.roles["actor"], self._machine, spec.rollout.tp
@@ -100,9 +103,11 @@ class Rehearsal:
         settings.engine["compilation_config"] = {"cudagraph_capture_sizes": _GRAPH_SIZES}
         shapes = _trainers_shapes(actor)
         machine.switch_on(tp)
-        engine = Engine(
-            actor.config, settings, torch.bfloat16, spec.context, adapters.prefix_length(actor.adapter)
-        )
+        prefix, tower = adapters.prefix_length(actor.adapter), None
+        if actor.vision:
+            shapes |= self._stand_in_for_the_towers_pass(actor.vision)
+            tower = EngineTower(actor.vision, actor.folder, torch.bfloat16)
+        engine = Engine(actor.config, settings, torch.bfloat16, spec.context, prefix, tower=tower)
         self._engine = engine  # so that what its end frees is no finding
         (worker,) = engine.llm.collective_rpc(lambda worker: worker)
         outcome.chosen = _choices(worker)
@@ -111,11 +116,25 @@ class Rehearsal:
             engine.load(buckets(shapes, engine.regions))
             engine.wake(version)
             self._require_values(worker)
-            sampling = Sampling(samples=2, max_tokens=3, stop_ids=(2,), temperature=0.7)
-            ended = engine.advance([Request(0, list(range(40)), 0, sampling)], steps=20)
+            ended = engine.advance([_request(actor.vision)], steps=20)
             if sorted(ended.numbers) != [0, 1]:
                 machine.device.flag("the samples do not end")
             engine.sleep()
+
+    def _stand_in_for_the_towers_pass(self, vision: Vision) -> dict[str, tuple[int, ...]]:
+        """It goes by values on the device, which has none. Returns the shapes of the tower's weights."""
+        from models.vision.tower import Tower
+
+        device = self._machine.device
+
+        def forward(tower: Tower, image: Image) -> Tensor:
+            device.launch("tower", list(tower.parameters()))
+            if any(device.lacks_values(each) or not each.numel() for each in tower.parameters()):
+                device.flag("the tower has no values")
+            return _on_device("features", (vision.processor.count(image), vision.width))
+
+        Tower.forward = forward
+        return {name: tuple(each.shape) for name, each in Tower(vision, torch.bfloat16).weights()}
 
     def _require_values(self, worker: Any) -> None:
         device = self._machine.device
@@ -125,6 +144,15 @@ class Rehearsal:
                 device.flag(f"the {kind} has no values in {len(lacking)} tensors, such as {lacking[0]}")
         for origin in device.lost_constants():
             device.flag(f"a sleep loses the tensor from {origin}")
+
+
+def _request(vision: Vision | None) -> Request:
+    ids, sampling = list(range(40)), Sampling(samples=2, max_tokens=3, stop_ids=(2,), temperature=0.7)
+    if not vision:
+        return Request(0, ids, 0, sampling)
+    image = Image("hash", width=600, height=100)
+    span = ImageSpan(image, len(ids), vision.processor.count(image))
+    return Request(0, [*ids, *[vision.processor.token_id] * span.length, 5], 0, sampling, images=(span,))
 
 
 def _choices(worker: Any) -> dict[str, Any]:
@@ -163,7 +191,7 @@ def _synced(shapes: dict[str, tuple[int, ...]], regions: Regions | None) -> Iter
 
 def _merged(actor: Role, shapes: dict[str, tuple[int, ...]], regions: Regions | None) -> Iterator[Bucket]:
     """As an engine on a worker of its own merges them. The base model is one number, repeated."""
-    trained = {name: _on_device(name, shape) for name, shape in shapes.items() if adapters.is_lora(name)}
+    trained = {name: _on_device(name, shape) for name, shape in shapes.items() if adapters.is_trained(name)}
     base = BaseModel(actor, torch.bfloat16, torch.device("cuda"))
 
     def read(names: list[str], regions: Regions) -> Iterator[tuple[str, Part]]:
@@ -172,7 +200,8 @@ def _merged(actor: Role, shapes: dict[str, tuple[int, ...]], regions: Regions | 
             yield name, Part(shapes[name], index := index_of(regions, kind_of(name)), whole[index])
 
     base._read = read
-    return base.merged([name for name in shapes if name not in trained], trained, regions)
+    yield from base.merged([name for name in shapes if name not in trained], trained, regions)
+    yield {name: each for name, each in trained.items() if not adapters.is_lora(name)}
 
 
 def _on_device(name: str, shape: tuple[int, ...]) -> Tensor:

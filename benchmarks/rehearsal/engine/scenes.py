@@ -13,6 +13,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from models.families import experts_of
 from models.files.adapters import Lora, SoftPrompt
+from models.vision import Vision
+from models.vision.families import VISION_FAMILIES
+from models.vision.processor import ImageProcessor
 from workers.settings import AdamSettings, RolloutSettings
 from workers.spec import Role, WorkerSpec
 
@@ -34,11 +37,16 @@ _SIZES: dict[str, dict[str, Any]] = {
     | {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376},
     "qwen2_moe": {"num_experts": 16},
     "qwen3_moe": {"num_experts": 16, "head_dim": 128},
+    "qwen2_5_vl_text": {"tie_word_embeddings": False},
+    "qwen3_vl_text": {"tie_word_embeddings": True},
+    "qwen3_vl_moe_text": {"num_experts": 16},
     "glm4_moe": _GROUPS | {"head_dim": 128},
     "deepseek_v3": _GROUPS | {"n_group": 2, "topk_group": 1},
 }
-FEATURES = ("fp8", "ngram", "medusa", "eagle", "eagle3", "lora", "soft_prompt", "routes", "tp")
+FEATURES = ("fp8", "ngram", "medusa", "eagle", "eagle3", "lora", "soft_prompt", "routes", "tp", "images")
 _DRAFTS = {"ngram", "medusa", "eagle", "eagle3"}
+# For each language model, the family that reads images with it.
+_READERS = {f"{name}_text": name for name in VISION_FAMILIES} | {"llama": "idefics3"}
 
 
 @dataclass(frozen=True)
@@ -65,12 +73,13 @@ class Scene:
             tp=2 if "tp" in features else 1,
             engine={"kv_cache_memory_bytes": self.cache_mib * 2**20} if self.cache_mib else {},
         )
-        actor = Role("model.path", ".", Path(), config, "language", AdamSettings(), adapter)
+        vision = _trained_tower(config) if "images" in features else None
+        actor = Role("model.path", ".", Path(), config, "language", AdamSettings(), adapter, vision=vision)
         return WorkerSpec({"actor": actor}, rollout=rollout, context=1000, step_samples=32)
 
 
 def config_of(family: str) -> PreTrainedConfig:
-    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, family)]
     return AutoConfig.for_model(
         family, num_hidden_layers=_LAYERS, architectures=architectures, **_SIZES.get(family, {})
     )
@@ -78,13 +87,22 @@ def config_of(family: str) -> PreTrainedConfig:
 
 def scenes_of(card: str, families: Sequence[str]) -> Iterator[Scene]:
     """Each family plainly, with each feature alone, and with many at once. A refusal is a result too."""
-    for family, features in product(families, [(), *zip(FEATURES), ("fp8", "eagle", "lora", "routes", "tp")]):
-        if not experts_of(config_of(family)):
-            if features == ("routes",):
-                continue
-            features = tuple(each for each in features if each != "routes")
+    many = "fp8", "eagle", "lora", "routes", "tp", "images"
+    for family, wanted in product(families, [(), *zip(FEATURES), many]):
+        is_apt = {"routes": bool(experts_of(config_of(family))), "images": family in _READERS}
+        features = tuple(each for each in wanted if is_apt.get(each, True))
+        if wanted and not features:
+            continue
         # As the manual asks.
         yield Scene(card, family, features, has_nvcc=card == "b200" or (card == "a100" and "fp8" in features))
+
+
+def _trained_tower(language: PreTrainedConfig) -> Vision:
+    whole = AutoConfig.for_model(_READERS[language.model_type], text_config=language.to_dict())
+    family = VISION_FAMILIES[whole.model_type]
+    options = {**family.fixed, **family.adjustable}
+    processor = ImageProcessor(whole.model_type, options, whole.image_token_id, family.tile_tokens(whole))
+    return Vision(whole, processor, trained=True)
 
 
 def _write_head(kind: str, policy: PreTrainedConfig, folder: Path) -> str:
