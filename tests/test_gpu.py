@@ -9,10 +9,15 @@ import pytest
 import torch
 
 from benchmarks.workloads import WORKLOADS
+from models.files.storage import write_files
+from models.settings import ModelSettings
+from rlhf.roles.policy import Policy
 from tests import oracle, sampling, updates
 from tests.ranks import on_ranks
 from tests.runs import metrics
 from tests.tiny import MOE
+from tests.tiny_vision import write_vision_model
+from tests.vision_sampling import around_an_update
 from workers.settings import AdamSettings, ParallelSettings
 from workers.spec import Sampling, WorkerSpec
 
@@ -107,6 +112,17 @@ def test_grouped_matmuls_and_vllms_latent_and_linear_attention(family, tiny):
     gradients = oracle.gradients(model, oracle.weighted_sum(expected, BATCH)[0])
     assert (logprobs - expected["logprobs"]).abs().mean() < 0.05 and gap < 0.05
     assert norm == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_engine_follows_a_trained_tower(family, tmp_path):
+    policy = Policy.open(ModelSettings(path=str(write_vision_model(tmp_path, family)), vision="train"))
+    write_files(export := tmp_path / "export", policy.description("bfloat16"))
+    roles = {"actor": policy.actor("language", updates.ADAM)}
+    spec = WorkerSpec(roles, dtype="bfloat16", **updates.engine() | {"context": 128})
+    ((batches, scored),) = on_ranks(1, {}, around_an_update, spec, policy.tokenizer, export, device=DEVICE)
+    stale, fresh = (x["logprobs"] - y["sampler_logprobs"] for x, y in zip(scored, batches, strict=True))
+    assert fresh.abs().mean() < 0.05 < stale.abs().mean()
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,12 @@
 import torch
 from transformers import AutoProcessor
 
-from tests import oracle
+from tests import oracle, updates
 from tests.tiny_vision import PLACEHOLDER, tiny_image, with_images
 from workers.batch import Batch
+from workers.launch import build_rank
 from workers.spec import Request, Sampling
+from workers.weight_sync import load_engine
 
 TEMPERATURE = 0.7
 WIDE, TALL, TWIN = tiny_image(22, 9), tiny_image(8, 16, seed=1), tiny_image(22, 9, seed=2)
@@ -32,6 +34,22 @@ def sample(engine, processor, tokenizer, samples=2):
     batch = Batch.of(prompts, ids, [number // samples for number in range(len(ids))])
     logprobs = torch.cat([torch.tensor(each["sampler_logprobs"]) for each in columns])
     return batch.with_images(spans, [()] * len(ids)).with_per_token(sampler_logprobs=logprobs)
+
+
+def around_an_update(spec, tokenizer, export):
+    """Samples before and after it, and the trainer's log-probs of both after it."""
+    trainer, engine = build_rank(spec)
+    processor, batches = spec.roles["actor"].vision.processor, []
+    for version in 0, 1:
+        if version:
+            weights = torch.linspace(-1, 1, len(batches[0].response_ids))
+            weighted = batches[0].with_per_token(first=weights, second=weights)
+            updates.train(trainer, "actor", weighted, oracle.weighted_sum, updates.LR, TEMPERATURE)
+        load_engine(trainer, engine, version)
+        batches.append(sample(engine, processor, tokenizer))
+    scored = [trainer.forward("actor", batch, TEMPERATURE) for batch in batches]
+    trainer.export("actor", export)
+    return batches, scored
 
 
 class Reader:

@@ -15,7 +15,7 @@ from tests.ranks import on_ranks
 from tests.sampling import write_draft_heads
 from tests.tiny import write_tiny_model
 from tests.tiny_vision import VISION, VISION_VOCAB, write_vision_model
-from tests.vision_sampling import TALL, TEMPERATURE, TWIN, WIDE, Reader, sample
+from tests.vision_sampling import TALL, TEMPERATURE, TWIN, WIDE, Reader, around_an_update, sample
 from workers.launch import build_rank
 from workers.settings import ParallelSettings, RolloutSettings
 from workers.spec import WorkerSpec
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 
 # A budget that would cut every image. The last prompts find theirs in vLLM's cache of features.
 CHUNKED = {"engine": {"enable_chunked_prefill": True, "max_num_batched_tokens": 7, "max_num_seqs": 4}}
-CRAMPED = {"engine": {"num_gpu_blocks_override": 70}}  # so that requests are preempted
+CRAMPED = {"engine": {"num_gpu_blocks_override": 30}}  # so that requests are preempted
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 2}
 CROPS |= {"pan_and_scan_min_ratio_to_activate": 1.2}
@@ -38,6 +38,7 @@ class Case:
     rollout: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)  # settings
     config: dict = field(default_factory=dict)  # of its language model
+    context: int = 128
 
 
 USUAL = {family: Case(family, CHUNKED if family in ("gemma3", "qwen3_vl") else {}) for family in VISION}
@@ -47,7 +48,7 @@ FURTHER = {
     "lora": Case("qwen3_vl", model={"lora": {"rank": 4}}),
     "soft-prompt": Case("qwen3_vl", model={"soft_prompt": {"tokens": 3}} | FROZEN),
     "soft-prompt-gemma": Case("gemma3", CHUNKED, {"soft_prompt": {"tokens": 3}} | FROZEN),
-    "preempted": Case("qwen3_vl", CRAMPED),
+    "preempted": Case("qwen3_vl", CRAMPED, context=56),
     "ngram": Case("qwen3_vl", {"speculate": "ngram"}),
     "ngram-gemma": Case("gemma3", {"speculate": "ngram"}),
     "medusa": Case("qwen3_vl", {"speculate": "medusa"}),
@@ -57,22 +58,6 @@ FURTHER = {
     "crops": Case("gemma3", model={"image_processor": CROPS}),
 }
 IN_MAKE_TEST = ("qwen3_vl", "qwen3_5", "gemma3")  # SmolVLM and Qwen2.5-VL come below, and in a whole run
-
-
-def around_an_update(spec, tokenizer, export):
-    """Samples before and after it, and the trainer's log-probs of both after it."""
-    trainer, engine = build_rank(spec)
-    processor, batches = spec.roles["actor"].vision.processor, []
-    for version in 0, 1:
-        if version:
-            weights = torch.linspace(-1, 1, len(batches[0].response_ids))
-            weighted = batches[0].with_per_token(first=weights, second=weights)
-            updates.train(trainer, "actor", weighted, oracle.weighted_sum, updates.LR, TEMPERATURE)
-        load_engine(trainer, engine, version)
-        batches.append(sample(engine, processor, tokenizer))
-    scored = [trainer.forward("actor", batch, TEMPERATURE) for batch in batches]
-    trainer.export("actor", export)
-    return batches, scored
 
 
 def draft_heads(folder):
@@ -94,7 +79,7 @@ def test_the_samplers_gap_after_an_update(name, tmp_path):
         rollout = RolloutSettings(speculate=draft_heads(tmp_path)[rollout.speculate])
     write_files(export, policy.description("float32"))
     roles, layout = {"actor": policy.actor("language", updates.ADAM)}, {"tp": rollout.tp}
-    spec = WorkerSpec(roles, ParallelSettings(**layout), rollout=rollout, context=128)
+    spec = WorkerSpec(roles, ParallelSettings(**layout), rollout=rollout, context=case.context)
     batches, scored = on_ranks(rollout.tp, layout, around_an_update, spec, policy.tokenizer, export)[0]
 
     stale, fresh = (

@@ -99,9 +99,8 @@ def image_inputs(
     inputs = []
     for span in spans:
         takes_features = np.asarray(prompt[span.start : span.stop]) == tower.vision.processor.token_id
-        mask = (
-            None if takes_features.all() else torch.from_numpy(takes_features)
-        )  # vLLM may read it each step
+        # For Gemma, vLLM would search a mask in every step.
+        mask = None if takes_features.all() else torch.from_numpy(takes_features)
         place = PlaceholderRange(offset + span.start, span.length, mask)
         fields = {"image": span.image, "tower": tower}
         item = MultiModalKwargsItem(
