@@ -84,10 +84,16 @@ _WIDE = {"hidden_size": 256, "moe_intermediate_size": 128, "std": 0.03}
 _LATENT = {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
 _LATENT |= {"v_head_dim": 128, "num_attention_heads": 16, "num_key_value_heads": 16, "intermediate_size": 128}
 _LINEAR = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "shared_expert_intermediate_size": 128}
+_KDA = MOE["kimi_linear"]["linear_attn_config"] | {"head_dim": 128, "short_conv_kernel_size": 4}
+_MAMBA = {"mamba_head_dim": 64, "ssm_state_size": 128, "chunk_size": 128, "moe_latent_size": 128}
+_MAMBA |= {"moe_shared_expert_intermediate_size": 128, "intermediate_size": 128}
 MIXTURES = {
     "qwen3_moe": {"head_dim": 64, "num_experts": 8},
     "deepseek_v3": {"n_routed_experts": 16, "n_group": 4, **_LATENT},
     "qwen3_5_moe_text": {"head_dim": 64, "num_experts": 8, **_LINEAR},
+    "qwen3_next": {"head_dim": 64, "num_experts": 8, **_LINEAR},
+    "kimi_linear": _LATENT | {"q_lora_rank": None, "num_experts": 8, "linear_attn_config": _KDA},
+    "nemotron_h": {"head_dim": 64, "n_routed_experts": 16, "n_group": 4, **_MAMBA},
 }
 
 

@@ -159,7 +159,7 @@ def _linear_width(sizes: Recurrence, itemsize: int) -> int:
     # The projections, the convolution's input, the norm and the gate; and what fla keeps.
     around, in_fla = {
         "delta_rule": (4 * keys + 7 * values, 2 * keys + values + chunk),
-        "kda": (3 * keys + 6 * values, 6 * keys + values + 2 * chunk),
+        "kda": (2 * keys + 6 * values, 6 * keys + values + 2 * chunk),
         "mamba2": (4 * keys + 6 * values, 2 * sizes.value_heads * sizes.key_dim + values),
     }[sizes.rule]
     if itemsize < 4 and recurrence.has_fla():

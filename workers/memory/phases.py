@@ -85,6 +85,7 @@ def _with_engine(
     most_sequences, most_tokens = (int(arguments[name] or ENGINE_LIMITS[name]) for name in ENGINE_LIMITS)
     prefill = Pass(*_in_engine(shape, tp), 0, most_tokens, counter.itemsize)
     workspace = _GRAPHS + prefill.layer() + 16 * most_sequences * shape.vocabulary  # logits, in four copies
+    workspace += most_sequences * _latent_page_bytes(shape, tp, counter.itemsize, spec.rollout.fp8)
     awake, tower = phases["generate"], 0
     if vision := actor.vision:
         # vLLM holds a step's features, and DeepStack's once more. The tower lies outside its share.
@@ -164,6 +165,22 @@ def _recurrent_bytes(shape: Shape, tp: int) -> int:
         return 0
     layers = shape.family.layer_types.count("linear_attention")
     return 4 * layers * ceil(delta.value_heads / tp) * delta.key_dim * delta.value_dim
+
+
+def _latent_page_bytes(shape: Shape, tp: int, itemsize: int, fp8: bool) -> int:
+    """vLLM keeps room to expand a page of latents for each sequence.
+
+    That counts only beside recurrent layers, where a page is as large as one layer's state.
+    """
+    if not (shape.family and (latent := shape.family.latent) and (state := shape.family.recurrence)):
+        return 0
+    cached, expanded = (
+        latent.keys + latent.rotated,
+        (latent.unrotated + latent.value) * shape.sizes.heads // tp,
+    )
+    state_bytes = 4 * ceil(state.value_heads / tp) * state.key_dim * state.value_dim
+    tokens = state_bytes // (cached * (1 if fp8 else itemsize)) + 192  # the convolution's state, and rounding
+    return tokens * (cached + expanded) * itemsize
 
 
 def checkpoint_bytes(spec: WorkerSpec, counter: ByteCounter) -> int:
