@@ -99,9 +99,9 @@ def test_vllm_has_all_that_we_use():
     gone = [
         f"{what}, in {name}" for name in sources() if name != EXCEPTION for what in moved(sources()[name])
     ]
-    gone += [
-        f"{kind}.{x}" for kind, names in MEMBERS.items() for x in names.split() if not has(found(kind), x)
-    ]
+    for kind, names in MEMBERS.items():
+        owner = found(kind)
+        gone += [kind] if owner is None else [f"{kind}.{x}" for x in names.split() if not has(owner, x)]
     assert not gone, "\n".join(sorted(set(gone)))
 
 
@@ -124,12 +124,27 @@ def test_a_planted_move_is_named(planted, named):
 def test_only_the_table_imports_from_beneath_vllms_top_level():
     paths = {name: [path for _, path in imports(ast.parse(text))] for name, text in sources().items()}
     deep = {name for name, each in paths.items() for path in each if re.match(r"vllm\.(?!envs$)[a-z]", path)}
-    assert deep <= {EXCEPTION, "workers/cpu/engine_worker.py", "workers/rollout/loader.py"}
+    assert deep == {EXCEPTION}
     used = {path.rpartition(".")[2] for each in paths.values() for path in each if path.startswith(TABLE)}
     assert sorted(NAMES) == sorted(used)
 
 
-def test_the_table_has_no_member_that_we_do_not_use():
-    ours = [*(ROOT / "workers/rollout").glob("*.py"), *(ROOT / "workers/cpu").glob("*.py")]
-    words = {word for file in ours for word in re.findall(r"\w+", file.read_text("utf-8"))}
+def classes_known_by_name(source):
+    """The texts with which a module compares a `type(...).__name__`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Match) and ast.unparse(node.subject).endswith(").__name__"):
+            patterns = (each for case in node.cases for each in ast.walk(case.pattern))
+            yield from (each.value for each in patterns if isinstance(each, ast.Constant))
+        elif isinstance(node, ast.Compare) and ast.unparse(node.left).endswith(").__name__"):
+            yield from (
+                each.value for each in ast.walk(node.comparators[0]) if isinstance(each, ast.Constant)
+            )
+
+
+def test_the_table_has_each_class_that_we_know_by_name_and_no_member_that_we_do_not_use():
+    files = (file for package in ("rollout", "cpu") for file in (ROOT / "workers" / package).glob("*.py"))
+    texts = [file.read_text("utf-8") for file in files]
+    named = {name for text in texts for name in classes_known_by_name(text)}
+    assert named and named - {kind.rpartition(".")[2] for kind in MEMBERS} == set()
+    words = set(re.findall(r"\w+", " ".join(texts)))
     assert {name for names in MEMBERS.values() for name in names.split()} - words == set()

@@ -31,7 +31,7 @@ def prepare(model_type: str) -> None:
     if model_type == "kimi_linear":
         latent.install()
     if model_type == "olmo_hybrid":
-        triton.set_allocator = lambda _: None  # which vLLM's stand-in for Triton lacks
+        vars(triton)["set_allocator"] = lambda _: None  # which vLLM's stand-in for Triton lacks
 
 
 def _finish_config(config: FusedMoEConfig) -> None:
