@@ -11,9 +11,11 @@ from torch.nn.attention import varlen
 
 from models.kernels import recurrence
 from models.kernels.recurrence import CHUNK
+from models.parallel import sparse_attention
 
 
 def install() -> None:
+    sparse_attention.F = SimpleNamespace(scaled_dot_product_attention=_masked_attention)  # type: ignore[assignment]
     recurrence.has_fla = lambda: True
     sys.modules["fla.ops.gated_delta_rule"] = SimpleNamespace(chunk_gated_delta_rule=_delta_rule)
     sys.modules["fla.ops.kda"] = SimpleNamespace(chunk_kda=partial(_by_host_lengths, _Kda))
@@ -38,6 +40,13 @@ def _flash_backward(*tensors: Tensor, **options: Any) -> tuple[Tensor, ...]:
     grads = varlen._varlen_attn_backward(grad, query, key, value, output, lse, *_bounds(options), True, lse)
     del sums
     return grads
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, seen: Tensor, scale: float) -> Tensor:
+    """What SDPA chooses on a GPU. On the meta device it would keep all scores."""
+    bias = torch.zeros_like(seen, dtype=query.dtype).expand(*query.shape[:2], -1, -1)
+    efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, bias, query.requires_grad, scale=scale)[0]
 
 
 def _bounds(options: dict[str, Any]) -> list[Any]:

@@ -28,6 +28,7 @@ from workers.settings import ENGINE_LIMITS, FP8_NEEDS_BFLOAT16, RolloutSettings
 _CPU_SEQUENCES = 64
 _CPU_CACHE_BYTES = 2**31
 _ADA, _HOPPER, _BLACKWELL = (8, 9), 9, 10  # compute capabilities
+_WIDEST_HEAD = 256  # that every attention kernel takes
 
 
 def engine_arguments(
@@ -175,6 +176,9 @@ def _gpu_defaults(config: PreTrainedConfig, settings: RolloutSettings) -> dict[s
 def _attention_config(config: PreTrainedConfig, settings: RolloutSettings) -> dict[str, Any]:
     """Where vLLM would choose kernels of FlashInfer's that the wheels lack, and there are others."""
     is_latent, capability = hasattr(config, "kv_lora_rank"), torch.cuda.get_device_capability()
+    is_wide = not is_latent and max(sizes.head_dim for sizes in sizes_by_layer(config)) > _WIDEST_HEAD
+    if is_wide and (settings.fp8 or capability[0] == _BLACKWELL):
+        return {"backend": "TRITON_ATTN"}
     if capability[0] == _BLACKWELL and not find_spec("flashinfer_cubin"):  # only those take queries in FP8
         backend = "FLASHMLA_SPARSE" if hasattr(config, "index_topk") else "CUTLASS_MLA"
         return {"backend": backend} if is_latent else {"disable_flashinfer_q_quantization": True}

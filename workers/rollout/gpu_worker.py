@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from workers.machine import require_flashinfer_tools
 from workers.rollout.sampler import draw_by_position
 from workers.vllm_internals import Worker, current_platform, custom_all_reduce, flashinfer, kernel_warmup
@@ -35,12 +38,30 @@ class GpuWorker(Worker):
         # A recurrent layer's cache is a list, and to wake an FP8 cache vLLM takes each for a tensor.
         caches = self.model_runner.kv_caches
         caches[:] = [each for cache in caches for each in (cache if isinstance(cache, list) else [cache])]
+        self._constants = [(each, each.cpu()) for each in _builders_vectors(self.model_runner)]
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        super().wake_up(tags)
+        for tensor, kept in self._constants if tags is None or "kv_cache" in tags else ():
+            tensor.data.copy_(kept)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         if not self.use_v2_model_runner:  # only now, since the warm-up samples for requests that do not exist
             draw_by_position(self.model_runner)
         return times
+
+
+def _builders_vectors(runner: Any) -> list[Tensor]:
+    """Sparse attention has constants among its metadata, in the memory that sleeps with the KV cache."""
+    groups = [group for own in runner.attn_groups for group in own]
+    groups += getattr(getattr(runner, "drafter", None), "draft_attn_groups", [])
+    values = [
+        each for group in groups for builder in group.metadata_builders for each in vars(builder).values()
+    ]
+    return [
+        x for x in values if isinstance(x, Tensor) and x.is_cuda and x.ndim == 1 and x.dtype == torch.int32
+    ]
 
 
 def _all_gpus_are_linked() -> bool:

@@ -54,6 +54,15 @@ _OUTPUTS: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "_moe_C::grouped_topk": lambda scores, groups, kept_groups, chosen, *_: tuple(
         scores.new_empty(len(scores), chosen, dtype=each) for each in (torch.float32, torch.int32)
     ),
+    "_flashmla_C::sparse_prefill_fwd": lambda queries, cache, selected, scale, width, *_: (
+        queries.new_empty(*queries.shape[:2], width),
+        *(queries.new_empty(queries.shape[:2], dtype=torch.float32) for _ in range(2)),
+    ),
+    "_flashmla_C::sparse_decode_fwd": lambda queries, *_: (
+        queries.new_empty(*queries.shape[:3], 512),
+        queries.new_empty(len(queries), queries.shape[2], queries.shape[1], dtype=torch.float32),
+        *(queries.new_empty(size, dtype=torch.int32) for size in ((1, 8), len(queries) + 1)),
+    ),
     "_flashmla_extension_C::get_mla_decoding_metadata_dense_fp8": lambda lengths, *_: (
         lengths.new_empty(1, 8),
         lengths.new_empty(len(lengths) + 1),
@@ -117,6 +126,7 @@ class Machine:
         sys.setdlopenflags(flags)
         self._pretend_kernels()
         self._pretend_flashinfer()
+        self._pretend_deep_gemm()
 
     def insert(self, name: str) -> None:
         """vLLM forgets what it has asked of an earlier card, but for a few constants set on import."""
@@ -295,6 +305,25 @@ class Machine:
         gdn_prefill.chunk_gated_delta_rule = lambda v, initial_state, output_final_state, **_: (
             (v, initial_state) if output_final_state else v
         )
+
+    def _pretend_deep_gemm(self) -> None:
+        """The kernels of sparse attention's indexer. The real module cannot be imported without nvcc."""
+        from vllm.utils import deep_gemm
+
+        def scores(name: str, query: Tensor, keys: int, *given: Any) -> Tensor:
+            self.device.launch(f"DeepGEMM {name}", (query, given))
+            return query.new_zeros(query.shape[:-2].numel(), keys, dtype=torch.float32)
+
+        kernels = SimpleNamespace(
+            get_mk_alignment_for_contiguous_layout=lambda: 128,
+            fp8_fp4_mqa_logits=lambda q, kv, *rest, **_: scores("prefill", q[0], len(kv[0]), kv, rest),
+            fp8_fp4_paged_mqa_logits=lambda q, *rest, **_: scores("decode", q[0], rest[-1], rest),
+            get_paged_mqa_logits_metadata=lambda lengths, _, count: lengths.new_zeros(count + 1, 2),
+        )
+        deep_gemm._import_deep_gemm = lambda: kernels
+        imports = sys.modules["vllm.utils.import_utils"]
+        has_module = imports._has_module
+        imports._has_module = lambda name: name == "deep_gemm" or has_module(name)
 
     def _flash_attention(self, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Any:
         self.device.launch(f"FlashAttention-{options.get('fa_version', 2)}", (q, k, v, options))
