@@ -8,21 +8,25 @@ import pytest
 from rlhf.packages import ROOT
 
 ALLOWED = {
+    "models/automatic/conversion.py": "transformers' rules between stored and loaded weights",
     "models/automatic/layers.py": "torch's convolution, and an assertion that does not wait for the GPU",
     "models/automatic/meta_model.py": "how transformers builds a model and renames its stored weights",
     "models/kernels/flash.py": "FlashAttention's two passes, outside autograd",
     "models/kernels/sdpa.py": "the same for SDPA's kernel on a CPU",
     "models/parallel/accumulation.py": "stands in for Apex's fused gradients in Megatron",
     "models/parallel/compiled.py": "Dynamo's settings",
+    "models/vision/tower.py": "transformers' choice of attention",
     "rlhf/chat/without_torch.py": "keeps transformers from importing torch in an agent's process",
     "workers/cluster/connection.py": "keeps a private Ray on loopback",
     "workers/cluster/heartbeat.py": "Ray's key-value store",
     "workers/cluster/placement.py": "Ray's resources for each node",
     "workers/cpu/engine_worker.py": "vLLM without CUDA",
     "workers/cpu/kernels.py": "vLLM without CUDA",
+    "workers/cpu/latent.py": "vLLM without CUDA",
     "workers/cpu/layers.py": "vLLM without CUDA",
     "workers/cpu/megatron.py": "Megatron without CUDA",
     "workers/cpu/platform.py": "vLLM without CUDA",
+    "workers/cpu/recurrent.py": "vLLM without CUDA",
     "workers/cpu/sparse_attention.py": "vLLM without CUDA",
     "workers/memory/rank_parameters.py": "pretends to be any rank, to count its parameters",
     "workers/rollout/architectures.py": "vLLM's model classes",
@@ -42,7 +46,7 @@ INTERNAL = re.compile(
     r"|transformers\.(conversion_mapping|core_model_loading)|.*\._(?!_))"
 )
 MOCK = re.compile(r"(unittest\.)?mock\b")
-PUBLIC_IN_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_replace"}
+PUBLIC_IN_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace"}
 METHODS = (ast.FunctionDef, ast.AsyncFunctionDef)
 BY_NAME = ("getattr", "hasattr", "setattr", "delattr")
 
