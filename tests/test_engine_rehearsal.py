@@ -21,6 +21,7 @@ SCENES = {
     "eagle": Scene("h100", "llama", ("eagle", "tp")),
     "hybrid": Scene("h100", "qwen3_5_text", ("fp8",), cache_mib=256),
     "latent": Scene("h100", "deepseek_v3", ("fp8", "routes")),
+    "sparse": Scene("h100", "glm_moe_dsa", has_nvcc=True),
     "ada": Scene("l40s", "gemma3_text", ("fp8", "lora", "tp", "images")),
     "ampere": Scene("a100", "qwen3_moe", ("medusa", "tp")),
     "blackwell": Scene("b200", "smollm3", ("soft_prompt",), has_nvcc=True),
@@ -28,6 +29,7 @@ SCENES = {
 }
 REFUSED = {
     "nvcc": Scene("a100", "llama", ("fp8",)),
+    "sparse attention": Scene("a100", "deepseek_v32", has_nvcc=True),
     "rollout.fp8": Scene("a100", "mixtral", ("fp8",), has_nvcc=True),
     "rollout.speculate": Scene("h100", "qwen3_5_text", ("ngram",)),
 }
@@ -84,6 +86,7 @@ def test_what_vllm_chooses(played):
         "eagle": (2, "FLASH_ATTN"),
         "hybrid": (1, "FLASH_ATTN+GDN_ATTN"),
         "latent": (1, "FLASHMLA"),
+        "sparse": (1, "DEEPSEEK_V32_INDEXER+FLASH_ATTN_MLA_SPARSE"),
         "ada": (2, "TRITON_ATTN"),
         "ampere": (1, "FLASH_ATTN"),
         "blackwell": (1, "FLASHINFER"),

@@ -9,7 +9,7 @@ from rlhf import UserError, export, load_config
 from rlhf.job import Job
 from tests.episodes import batch_of_turns, turn_of
 from tests.runs import assert_same_steps
-from tests.tiny import read_jsonl, write_multimodal_model
+from tests.tiny import MOE, read_jsonl, write_multimodal_model
 
 
 @pytest.mark.slow
@@ -29,6 +29,26 @@ def test_a_run_saved_at_ep_2_resumes_at_ep_1_with_replayed_routes(cluster, task,
     export(broken, tmp_path / "export")
     exports = (load_file(each / "model.safetensors") for each in (tmp_path / "export", broken / "model"))
     torch.testing.assert_close(*exports, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["gemma4", "glm_moe_dsa"])
+def test_a_run_whose_layers_share_across_stages_resumes_on_one_worker(family, cluster, task, tiny, tmp_path):
+    model = tiny(**MOE[family]) if family in MOE else write_multimodal_model(tmp_path / "model", family)
+    keys = [*task, f"model.path={model}", "rollout.replay_routes=true"]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    cluster.run("train", *keys, f"run.dir={whole}", "run.steps=2")
+    cluster.run("train", *keys, f"run.dir={broken}", "run.steps=1", "cluster.workers=2", "parallel.pp=2")
+    cluster.run("train", *keys, f"run.dir={broken}", "run.steps=2")
+    assert_same_steps(broken, whole, 2)
+
+    export(broken, tmp_path / "export")
+    first, *exports = (
+        load_file(x / "model.safetensors") for x in (model, tmp_path / "export", broken / "model")
+    )
+    torch.testing.assert_close(*exports, atol=0, rtol=0)
+    assert exports[0].keys() == first.keys()
 
 
 def test_replay_needs_experts(task):

@@ -42,6 +42,13 @@ _SIZES: dict[str, dict[str, Any]] = {
     "qwen3_vl_moe_text": {"num_experts": 16},
     "glm4_moe": _GROUPS | {"head_dim": 128},
     "deepseek_v3": _GROUPS | {"n_group": 2, "topk_group": 1},
+    "deepseek_v32": _GROUPS | {"n_group": 2, "topk_group": 1},
+    "glm4_moe_lite": _GROUPS | {"first_k_dense_replace": 1},
+    "glm_moe_dsa": _GROUPS | {"index_topk_pattern": "FFFS"},
+    "minimax_m2": {"num_local_experts": 16, "partial_rotary_factor": 0.5},
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gemma4_unified_text": _SLIDING | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
 FEATURES = ("fp8", "ngram", "medusa", "eagle", "eagle3", "lora", "soft_prompt", "routes", "tp", "images")
 _DRAFTS = {"ngram", "medusa", "eagle", "eagle3"}
@@ -94,7 +101,8 @@ def scenes_of(card: str, families: Sequence[str]) -> Iterator[Scene]:
         if wanted and not features:
             continue
         # As the manual asks.
-        yield Scene(card, family, features, has_nvcc=card == "b200" or (card == "a100" and "fp8" in features))
+        has_nvcc = card == "b200" or (card == "a100" and "fp8" in features)
+        yield Scene(card, family, features, has_nvcc=has_nvcc or hasattr(config_of(family), "index_topk"))
 
 
 def _trained_tower(language: PreTrainedConfig) -> Vision:
