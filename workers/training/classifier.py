@@ -65,9 +65,12 @@ def _load(role: Role, device: torch.device, dtype: torch.dtype) -> Any:
     if is_quantised(config) or _divided():
         with naming(role.key):
             return load_sharded(kind, config, role.local_folder(), dtype)[0]
-    model, report = (
-        classifier_class(config) if is_ported(language_config(config)) else kind
-    ).from_pretrained(role.local_folder(), config=config, dtype=dtype, output_loading_info=True)
+    whole = classifier_class(config) if is_ported(language_config(config)) else kind
+    # torch's grouped product gains nothing on a CPU, and refuses rows that are not of whole 16 bytes.
+    experts = {"experts_implementation": "eager"} if device.type == "cpu" else {}
+    model, report = whole.from_pretrained(
+        role.local_folder(), config=config, dtype=dtype, output_loading_info=True, **experts
+    )
     if missing := report["missing_keys"]:
         raise UserError(f"{role.key}: {role.path} is no trained classifier; it lacks {sorted(missing)[0]}")
     for parameter in model.parameters():

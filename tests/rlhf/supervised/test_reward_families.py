@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification, dynamic_module_utils
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, dynamic_module_utils
 
 from rlhf.config.loading import load
 from rlhf.config.supervised import RMConfig
@@ -13,7 +13,8 @@ from rlhf.job import Job
 from rlhf.supervised import methods
 from tests import oracle, updates
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, MOE, write_jsonl
+from tests.tiny import FAMILIES, MOE, MULTIMODAL, tiny_tokenizer, write_jsonl, write_multimodal_model
+from tests.tiny_vision import VISION, write_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +31,8 @@ def train_and_use(start, task, folder):
     from rlhf.config.schemas import Config
     from workers.training.rank import TrainerRank
 
+    if '"qwen2"' in (start / "config.json").read_text():  # transformers would read its words as bytes
+        AutoTokenizer.from_pretrained = lambda *_, **__: tiny_tokenizer()
     pairs, export = write_jsonl(folder / "pairs.jsonl", PAIRS), folder / "model"
     job = methods.SupervisedJob.of(load(RMConfig, [f"model.path={start}", f"data.train={pairs}"]))
     trainer = TrainerRank(job.spec)
@@ -49,18 +52,22 @@ def train_and_use(start, task, folder):
     "family",
     [
         pytest.param(name, marks=[pytest.mark.sweep] * (name not in WITHOUT_A_CLASSIFIER))
-        for name in FAMILIES | MOE
+        for name in FAMILIES | MOE | MULTIMODAL | VISION
     ],
 )
 def test_a_reward_model_of_any_family_scores_as_in_transformers(family, tiny, task, tmp_path, monkeypatch):
-    config = (FAMILIES | MOE)[family]
-    # transformers' own experts take only rows of whole 16 bytes.
-    start = tiny(**config | dict.fromkeys(config.keys() & {"moe_intermediate_size"}, 24))
+    if config := (FAMILIES | MOE).get(family):
+        start = tiny(**config)
+    else:  # with a vision tower, which these pairs do not use
+        start = (write_vision_model if family in VISION else write_multimodal_model)(
+            tmp_path / "start", family
+        )
     (uses,) = on_ranks(1, {}, train_and_use, start, task, tmp_path)
 
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    eager = dict.fromkeys(("attn_implementation", "experts_implementation"), "eager")
     model, report = AutoModelForSequenceClassification.from_pretrained(
-        tmp_path / "model", trust_remote_code=True, output_loading_info=True, attn_implementation="eager"
+        tmp_path / "model", trust_remote_code=True, output_loading_info=True, **eager
     )
     assert not any(report.values())
     assert torch.equal(model.score.weight, load_file(tmp_path / "model/model.safetensors")["score.weight"])
