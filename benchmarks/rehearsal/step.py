@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
+from benchmarks.rehearsal import vision
 from benchmarks.rehearsal.ledger import GPU, Cost, Ledger
 from benchmarks.rehearsal.stand_ins import CAPACITY, Engine, OtherRanks, pretend_gpu
 from benchmarks.rehearsal.workloads import Episodes
@@ -61,6 +62,7 @@ class Rehearsal:
         pretend_gpu(self.ledger)
         self._others = OtherRanks(self.ledger)
         _count_grouped_kernels(self.ledger)
+        vision.install(self.ledger)
 
     def play(self, scene: Scene) -> Outcome:
         from megatron.core import parallel_state
@@ -75,6 +77,8 @@ class Rehearsal:
         with GPU:
             whole = AutoModelForCausalLM.from_config(scene.workload.config)
         shapes = _stored_shapes(whole)
+        shapes |= scene.workload.synced_shapes() if isinstance(scene.workload, vision.Diagrams) else {}
+        vision.forget_frozen_towers()
         vars(self._others).update(hidden_size=whole.config.hidden_size, shapes=shapes)
         engine = Engine(
             ledger, shapes, counter.whole(spec.roles["actor"], scene.engine_tp or scene.parallel.tp).weights
@@ -156,6 +160,7 @@ def _spec(scene: Scene) -> WorkerSpec:
         roles["critic"] = replace(actor, head="value")
     if scene.reward_model:
         roles["reward"] = replace(actor, head="value", optimizer=None)
+    roles = workload.reading(roles) if isinstance(workload, vision.Diagrams) else roles
     for name in scene.layouts.keys() & roles.keys():
         roles[name] = replace(roles[name], layout=scene.layouts[name])
     samples, context = (
@@ -190,6 +195,7 @@ def _batch(workload: Workload) -> tuple[Batch, dict[str, Any]]:
     batch = Batch.of([[0] * length for length in prompts], [[0] * length for length in responses], group)
     batch = batch.with_per_token(mask=torch.ones(len(batch.response_ids), dtype=torch.bool))
     batch = workload.batch() if isinstance(workload, Episodes) else batch
+    batch = workload.illustrated(batch) if isinstance(workload, vision.Diagrams) else batch
     ones = torch.ones(len(batch.response_ids))
     columns = dict.fromkeys(("advantages", "sampler_logprobs", "ref_logprobs", "values", "returns"), ones)
     batch = batch.with_per_token(**columns).with_per_response(weight=torch.ones(len(group)))

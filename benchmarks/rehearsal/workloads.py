@@ -12,6 +12,7 @@ from transformers import (
     Qwen3NextConfig,
 )
 
+from benchmarks.rehearsal.vision import GEOMETRY
 from benchmarks.workloads import WORKLOADS, Workload
 from workers.batch import Batch
 
@@ -60,3 +61,4 @@ HYBRIDS = {
     "nemotron-h": NemotronHConfig(hybrid_override_pattern="M-M-M-M*-M-M-M"),
 }
 REHEARSED |= {name: replace(REHEARSED["4b-linear"], config=config) for name, config in HYBRIDS.items()}
+REHEARSED |= {"3b-images": GEOMETRY, "3b-tower": replace(GEOMETRY, trained=True)}

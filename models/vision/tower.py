@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import varlen
-from transformers import AttentionInterface, AutoModel
+from transformers import AttentionInterface, AutoModel, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from models.errors import UserError
@@ -65,6 +65,11 @@ class Tower(nn.Module):
     def use_flash_attention(self) -> None:
         for module in self.model.children():
             module.config._attn_implementation = _FLASH
+
+    def recompute_layers(self) -> None:
+        for module in self.model.children():
+            if isinstance(module, PreTrainedModel):
+                module.gradient_checkpointing_enable()
 
     def weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the names that checkpoints and the weight sync know them by."""

@@ -13,17 +13,18 @@ from workers.spec import WorkerSpec
 
 # The ranks, the layout, and the families that `make test` runs under it.
 LAYOUTS = {
-    "one": (1, {}, ["qwen2_5_vl", "qwen3_5_moe", "idefics3"]),
+    "one": (1, {}, ["qwen2_5_vl", "qwen3_5_moe"]),
+    "dp2": (2, {"recompute": True}, ["idefics3"]),
     "tp2-cp2": (4, {"tp": 2, "cp": 2}, ["qwen3_vl", "gemma3"]),
-    "pp2-dp2": (4, {"pp": 2, "recompute": True}, ["qwen3_vl_moe"]),
+    "pp2-dp2": (4, {"pp": 2, "recompute": True}, []),
     "tp3-without-sp": (3, {"tp": 3, "sequence": False}, []),
     "tp2-pp2": (4, {"tp": 2, "pp": 2, "offload": "all"}, []),
     "cp2-dp2": (4, {"cp": 2}, []),
     "ep2": (2, {"ep": 2}, []),
     "interleaved": (2, {"pp": 2, "vpp": 2}, []),
 }
-# Some layouts need experts, or four layers without DeepStack.
-ONLY = {"ep2": ["qwen3_vl_moe", "qwen3_5_moe"], "interleaved": ["qwen2_5_vl"]}
+# These need experts, or four layers without DeepStack, or are a part of another layout.
+ONLY = {"dp2": ["idefics3"], "ep2": ["qwen3_vl_moe", "qwen3_5_moe"], "interleaved": ["qwen2_5_vl"]}
 PAIRS = [(layout, family) for layout in LAYOUTS for family in ONLY.get(layout, VISION)]
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoProcessor
+from transformers import AutoProcessor, GradientCheckpointingLayer
 
 from models.errors import UserError
 from models.families import blueprint_of
@@ -289,8 +289,22 @@ def test_qwens_published_config_is_read_and_its_export_keeps_mrope_for_transform
     flat["rope_scaling"] = {"type": "mrope", "mrope_section": [4, 6, 6]}
     (old / "config.json").write_text(json.dumps(flat))
     policy_of(old).describe(new := tmp_path / "new", "float32")
+    shutil.copy(source / "model.safetensors", new)
     for policy in policy_of(old), policy_of(new):
         assert blueprint_of(policy.config) == blueprint_of(policy_of(source).config)
         assert policy.config.rope_parameters["rope_theta"] == 100 and policy.vision.width == 128
     written = json.loads((new / "config.json").read_text())["text_config"]
     assert written["rope_scaling"]["mrope_section"] == [4, 6, 6]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3"])
+def test_a_towers_layers_can_be_computed_again(family, folder_of):
+    module = tower.Tower.load(
+        vision_oracle.role_of(folder_of(family)).vision, folder_of(family), torch.float32
+    )
+    block, calls = next(x for x in module.modules() if isinstance(x, GradientCheckpointingLayer)), []
+    block.mlp.register_forward_pre_hook(lambda *_: calls.append(None))
+    expected = torch.autograd.grad(module(WIDE).square().sum(), list(module.parameters()))
+    module.recompute_layers()
+    oracle.assert_close(torch.autograd.grad(module(WIDE).square().sum(), list(module.parameters())), expected)
+    assert len(calls) == 1 + 2

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 FIRST, SECOND = {"tp": 2, "offload": "all"}, {"pp": 2}  # the layouts before and after a resume
 # The family with which `make test` tries each kind of run.
-USUAL = {"full": "qwen3_vl_moe", "lora": "idefics3", "reward": "qwen2_5_vl", "soft": "qwen2_5_vl"}
+USUAL = {"full": "qwen3_vl_moe", "lora": "idefics3", "reward": "qwen2_5_vl"}
 SETTINGS = {
     "full": {"vision": "train"},
     "lora": {"vision": "train", "lora": {"rank": 4}},
@@ -43,7 +43,7 @@ SAMPLED = [Sample([[1], WIDE, [9]], [(-1, [[PLACEHOLDER, 12, PLACEHOLDER, 13]])]
 def families_of(kind):
     """Under LoRA, PEFT would fuse the experts' factors, which the text families' tests cover."""
     chosen = [family for family in VISION if not (kind == "lora" and "moe" in family)]
-    cases = [pytest.param(x, marks=() if x == USUAL[kind] else pytest.mark.sweep) for x in chosen]
+    cases = [pytest.param(x, marks=() if x == USUAL.get(kind) else pytest.mark.sweep) for x in chosen]
     return pytest.mark.parametrize("family", cases)
 
 

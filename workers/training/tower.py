@@ -68,7 +68,7 @@ class OwnTower:
         )  # other ones on each rank
         self._place = self._cp.rank() * self._tp.size() + self._tp.rank()
         if layout.recompute:
-            self.module.model.gradient_checkpointing_enable()
+            self.module.recompute_layers()
 
     @torch.no_grad()
     def encode(self, images: Iterable[Image]) -> dict[Image, Tensor]:
