@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import yaml
-from datasets import Dataset
+from datasets import Dataset, Image
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -27,18 +27,16 @@ def main(name: str, place: str, steps: str, *changes: str) -> None:
     workload, folder, step = WORKLOADS[name], Path(place), Counter[str]()
     samples = workload.prompts * workload.samples
 
-    def reward(
-        prompts: list[str], completions: list[str], completion_ids: list[list[int]], **_: Any
-    ) -> list[float]:
-        step["prompt_tokens"] += sum(len(prompt.split()) for prompt in prompts)
-        step["response_tokens"] += sum(map(len, completion_ids))
-        return [compute_score(text) for text in completions]
+    def reward(completions: list[Any], **_: Any) -> list[float]:
+        return [compute_score(each[0]["content"] if workload.tower else each) for each in completions]
 
     class Timed(GRPOTrainer):
         def _generate(self, *arguments: Any, **options: Any) -> Any:
             step["generate"] -= now()
             result = super()._generate(*arguments, **options)
             step["generate"] += now()
+            step["prompt_tokens"] += sum(map(len, result[0]))
+            step["response_tokens"] += sum(map(len, result[1]))
             return result
 
         def _generate_and_score_completions(self, *arguments: Any, **options: Any) -> Any:
@@ -82,7 +80,13 @@ def main(name: str, place: str, steps: str, *changes: str) -> None:
         **best,
     )
     rows = Dataset.from_list(list(map(json.loads, (folder / "prompts.jsonl").read_text().splitlines())))
-    Timed(str(folder / "model"), reward, settings, train_dataset=rows, callbacks=[Record()]).train()
+    if workload.tower:
+        rows = rows.map(lambda row: {"image": str(folder / row["image"])}).cast_column("image", Image())
+    trainer = Timed(str(folder / "model"), reward, settings, train_dataset=rows, callbacks=[Record()])
+    if workload.tower:
+        trainer.model.model.vision_model.requires_grad_(False)
+        trainer.model.model.connector.requires_grad_(False)
+    trainer.train()
 
 
 if __name__ == "__main__":

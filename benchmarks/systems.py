@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import EPOCH_STEPS, WORKLOADS, Workload
 from workers.cluster.connection import private_environment
 
 type Launch = tuple[list[str], dict[str, str]]  # a command, and what it adds to the environment
@@ -35,6 +35,8 @@ class System:
 
 
 def _rlhf(name: str, folder: Path, steps: int) -> Launch:
+    if WORKLOADS[name].tower and steps > EPOCH_STEPS:
+        raise CannotRun(f"after {EPOCH_STEPS} steps the images would come from its cache; lower --steps")
     run = [f"run.dir='{folder}/run'", f"run.steps={steps}", "cluster.workers=1", "cluster.address=local"]
     return [sys.executable, "-m", "rlhf", "train", *WORKLOADS[name].overrides(folder), *run], {}
 
@@ -70,6 +72,8 @@ def _trl(name: str, folder: Path, steps: int) -> Launch:
 def _verl(name: str, folder: Path, steps: int) -> Launch:
     if not torch.cuda.is_available():
         raise CannotRun("verl needs a GPU")
+    if WORKLOADS[name].tower:
+        raise CannotRun("the workloads with images are written only for this system and TRL")
     rows = [
         {"prompt": [{"role": "user", "content": json.loads(line)["prompt"]}], "data_source": "words"}
         | {"reward_model": {"style": "rule", "ground_truth": "0"}, "extra_info": {"index": index}}

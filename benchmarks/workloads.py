@@ -11,11 +11,16 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     LlamaConfig,
     PreTrainedConfig,
     PreTrainedTokenizerFast,
     Qwen3MoeConfig,
 )
+
+from benchmarks import pictures
+
+EPOCH_STEPS = 8  # after so many, the prompts come again
 
 
 def _llama(
@@ -49,6 +54,9 @@ SMOLLM2_135M = _llama(49152, 576, 1536, 30, 9, 3)
 QWEN3_30B_A3B = _qwen3_moe(128, 8, 151936, 2048, 768, 48, 32, 4)
 QWEN3_235B_A22B = _qwen3_moe(128, 8, 151936, 4096, 1536, 94, 64, 4)
 TINY = _llama(64, 32, 64, 2, 4, 2)
+SMOLVLM_256M_TOWER = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
+SMOLVLM_256M_TOWER |= {"num_attention_heads": 12, "image_size": 512, "patch_size": 16}
+_TINY_TOWER = dict(zip(SMOLVLM_256M_TOWER, (16, 32, 1, 2, 32, 4), strict=True))
 
 
 @dataclass(frozen=True)
@@ -63,33 +71,38 @@ class Workload:
     kl_coef: float = 0.001
     lr: float = 1e-6
     endless_one_in: int = 0  # so many token ids hold one after which a response runs to the limit
+    tower: dict[str, int] | None = None  # the sizes of a frozen vision tower. Each prompt then has an image
 
     def write(self, folder: Path) -> None:
         """`model/`, `prompts.jsonl` and `reward.py`."""
         torch.manual_seed(0)
         size, on_gpu = self.config.vocab_size, torch.cuda.is_available()
+        kind, config = AutoModelForCausalLM, self.config
+        if self.tower:
+            kind, config = AutoModelForImageTextToText, pictures.smolvlm(self.config, self.tower)
         with torch.device("cuda" if on_gpu else "cpu"):
-            model = AutoModelForCausalLM.from_config(
-                self.config, dtype=torch.bfloat16 if on_gpu else torch.float32
-            )
+            model = kind.from_config(config, dtype=torch.bfloat16 if on_gpu else torch.float32)
         model.generation_config.eos_token_id = list(range(2, size, self.stop_one_in))
         if self.endless_one_in:
             _make_endless(model, list(range(5, size, self.endless_one_in)))
         model.save_pretrained(folder / "model")
 
         special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-        words = list(special.values()) + [f"w{index}" for index in range(4, size)]
+        markers = pictures.MARKERS if self.tower else []
+        words = [*special.values(), *markers, *(f"w{index}" for index in range(4 + len(markers), size))]
         core = Tokenizer(models.WordLevel(dict(zip(words, range(size), strict=True)), unk_token="<unk>"))
         core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         template = "{{ messages | map(attribute='content') | join(' ') }}"
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
-        tokenizer.save_pretrained(folder / "model")
+        (pictures.processor(tokenizer, config) if self.tower else tokenizer).save_pretrained(folder / "model")
 
         draw = random.Random(0)
         with (folder / "prompts.jsonl").open("w") as file:
-            for _ in range(8 * self.prompts):
-                prompt = [words[draw.randrange(4, size)] for _ in range(draw.randint(*self.prompt_tokens))]
-                print(json.dumps({"prompt": " ".join(prompt)}), file=file)
+            for number in range(EPOCH_STEPS * self.prompts):
+                length = draw.randint(*self.prompt_tokens)
+                prompt = " ".join(words[draw.randrange(4 + len(markers), size)] for _ in range(length))
+                row = pictures.row(prompt, folder, number) if self.tower else {"prompt": prompt}
+                print(json.dumps(row), file=file)
         shutil.copyfile(Path(__file__).with_name("reward.py"), folder / "reward.py")
 
     def overrides(self, folder: Path) -> list[str]:
@@ -138,6 +151,7 @@ WORKLOADS = {
     "cpu-moe": Workload(_qwen3_moe(32, 4, 16384, 384, 192, 12, 6, 2, head_dim=64), (32, 96), 4, 8, 32, 400),
     "cpu": Workload(SMOLLM2_135M, (32, 96), prompts=4, samples=8, response_tokens=32, stop_one_in=400),
     "cpu-short": Workload(SMOLLM2_135M, (4, 8), prompts=8, samples=4, response_tokens=16, stop_one_in=400),
+    "cpu-vision": Workload(SMOLLM2_135M, (16, 32), 1, 8, 32, stop_one_in=400, tower=SMOLVLM_256M_TOWER),
     # One response in 25 runs to the limit. The learning rate is too small to change that.
     "tail": replace(
         _YARDSTICK, prompts=32, response_tokens=4096, stop_one_in=200, lr=1e-9, endless_one_in=4800
@@ -148,5 +162,6 @@ WORKLOADS = {
     "tiny": _TINY,
     "tiny-long": Workload(_llama(256, 32, 64, 2, 4, 2), (4, 12), 32, 8, response_tokens=256, stop_one_in=128),
     "learn": replace(_TINY, config=_llama(64, 128, 256, 2, 2, 1), prompts=8, lr=1e-3),
+    "tiny-vision": replace(_TINY, tower=_TINY_TOWER),
     "tiny-ppo": replace(_TINY, algorithm="ppo"),
 }
