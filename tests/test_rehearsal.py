@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
-from benchmarks.rehearsal.workloads import REHEARSED
+from benchmarks.rehearsal.workloads import HYBRIDS, REHEARSED
 from benchmarks.workloads import WORKLOADS
 
 pytestmark = pytest.mark.slow
@@ -95,6 +95,8 @@ def play_all(largest):
     }
     if not largest:
         del scenes[LARGEST]
+    else:
+        scenes |= {name: Scene(REHEARSED[name], Layout(recompute=False), fullest=2) for name in HYBRIDS}
 
     def play(scene):
         """Compiling for each new width takes seconds, and these scenes are about the attention kernel."""
@@ -237,7 +239,9 @@ def test_a_training_pass_takes_three_forward_passes_and_the_logits_again(outcome
     assert 3 < costs["train actor"].flops / costs["forward reference"].flops < 3.3
 
 
-@pytest.mark.parametrize("scene", ["32-turns", "4b-linear"])
+@pytest.mark.parametrize(
+    "scene", ["32-turns", "4b-linear", *(pytest.param(x, marks=pytest.mark.sweep) for x in HYBRIDS)]
+)
 def test_trees_and_linear_attention_take_the_planned_memory(scene, outcomes):
     outcome = outcomes[scene]
     assert outcome.findings == {}
