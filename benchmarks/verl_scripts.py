@@ -3,7 +3,8 @@
     python -m benchmarks.verl_scripts FOLDER [PART_OF_A_NAME]
 
 FOLDER has `scripts.json`, which maps a script's name to `{"arguments": [...]}` with relative paths, and
-`models.json`, which maps each model's path to its config. Data and tokenizers are stand-ins.
+`models.json`, which maps each model's path to its config. Data and tokenizers are stand-ins, and a file
+in a folder `geo3k` has an image in each row.
 """
 
 import io
@@ -28,6 +29,7 @@ from rlhf.config.loading import SCHEMAS, load
 from rlhf.config.schemas import PlanConfig
 from rlhf.job import Job
 from tests.tiny import BOS, EOS, tiny_tokenizer
+from tests.tiny_vision import PLACEHOLDER, png, tiny_processor
 from workers.layout import check_layout
 from workers.memory.choice import choose
 from workers.memory.state import ByteCounter
@@ -39,6 +41,7 @@ ROW = {
     "data_source": "openai/gsm8k",
     "reward_model": {"ground_truth": "7"},
 }
+WITH_IMAGE = ROW | {"data_source": "hiyouga/geometry3k", "images": [{"bytes": png(8, 8)}]}
 REWARD = "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n    return 1.0\n"
 
 
@@ -48,14 +51,18 @@ def write_stand_ins(scripts: dict, models: dict) -> None:
     for path, config in models.items():
         ids = {"bos_token_id": BOS, "eos_token_id": EOS}
         nested = {"text_config": config["text_config"] | ids} if "text_config" in config else {}
-        tokenizer.save_pretrained(path)
+        if "vision_config" in config:
+            tiny_processor(config["model_type"]).save_pretrained(path)
+            ids["image_token_id"] = PLACEHOLDER
+        else:
+            tokenizer.save_pretrained(path)
         Path(path, "config.json").write_text(json.dumps(config | ids | nested))
     for path in map(Path, set(re.findall(r"[\w./-]+\.(?:parquet|py)\b", json.dumps(scripts)))):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.suffix == ".py":
             path.write_text(REWARD)
         else:
-            pq.write_table(pa.Table.from_pylist([ROW] * 2048), path)
+            pq.write_table(pa.Table.from_pylist([WITH_IMAGE if "geo3k" in path.parts else ROW] * 1024), path)
 
 
 def check_command(command: str, overrides: list[str]) -> None:

@@ -18,6 +18,7 @@ Trainers       `Deployment.trainers` for one step: each call waits, and counts i
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,9 @@ def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch:
     # Each is a forward pass, such as ("ref_logprobs", "reference", "logprobs").
     for column, role, output in algorithm.needs(batch, step.number):
         batch = batch.with_per_token(**{column: trainers.forward(role, batch, [output])[output]})
+    if algorithm.settings.advantage == "otb":
+        sharp = replace(trainers, temperature=trainers.temperature / 2).forward("actor", batch, ["logprobs"])
+        batch = batch.with_per_token(sharp_logprobs=sharp["logprobs"])
     if job.teachers:
         top_k = algorithm.settings.teacher_top_k or 0
         batch = batch.with_per_token(**job.teachers.grade(trainers.forward, batch, top_k))

@@ -70,7 +70,8 @@ class Algorithm:
         one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
         measures_kl = settings.kl_coef and (settings.kl_in == "reward" or settings.kl_target)
         for_kl = measures_kl and not self._sampled_the_policy(batch)
-        if for_kl or not (one_update and self._trains_actor(step)):
+        for_loss = not one_update and settings.old_policy == "trainer"
+        if for_kl or for_loss or settings.advantage == "otb" or not self._trains_actor(step):
             roles.append("actor")
         return [_NEEDS[role] for role in roles]
 
@@ -102,6 +103,8 @@ class Algorithm:
     def _gap_name(self, batch: Batch) -> str:
         if _has_replays(batch):
             return "rollout/replay_gap"
+        if self.settings.old_policy == "sampler":
+            return "rollout/drift_gap"
         return "rollout/truncation_gap" if self.rollout.cuts_the_tail else "rollout/logprob_gap"
 
     def _trains_actor(self, step: int) -> bool:
@@ -131,6 +134,8 @@ class Algorithm:
         """What the workers need for one optimizer step of the actor."""
         names = ["advantages", "sampler_logprobs"]
         names += [name for name in _WHERE_PRESENT if name in update]
+        if self.settings.old_policy == "sampler":  # the gap is then that of the weights being trained
+            names = [name for name in names if name != "old_logprobs"]
         names += ["sampler_top_ids", "sampler_top_logprobs"] * (self.settings.loss == "score_centering")
         names += ["ref_logprobs"] if kl_coef else []
         batch, tokens = self._weighted(update, names)

@@ -6,12 +6,14 @@ results of any split of the update add up to those of the whole.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import KL_ESTIMATORS, MAX_LOG_RATIO
+from rlhf.algorithms.rejection import rejected, response_means
 from rlhf.algorithms.top_k import divergence, expected_score
 from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch, Columns
@@ -33,8 +35,7 @@ def ppo(
 def gspo(
     logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, **_: Any
 ) -> tuple[Tensor, Tensor]:
-    lengths = batch.sum_responses(batch["mask"].to(logprobs.dtype)).clamp(min=1)
-    mean_log_ratio = batch.spread(batch.sum_responses(logprobs.detach() - old) / lengths)
+    mean_log_ratio = response_means(batch, logprobs.detach() - old)
     # The response's ratio with the token's own gradient, which also serves advantages that vary by token.
     return _clipped(_ratio(mean_log_ratio + (logprobs - logprobs.detach())), batch["advantages"], settings)
 
@@ -45,6 +46,60 @@ def cispo(
     ratio = _ratio(logprobs.detach() - old)
     bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     return -bounded * batch["advantages"] * logprobs, bounded != ratio
+
+
+def gmpo(
+    logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """The geometric mean of a response's ratios, each clipped first, and by its logarithm."""
+    advantages, log_ratio = batch["advantages"].where(batch["mask"], 0), logprobs - old
+    bounded = torch.where(
+        advantages < 0, log_ratio.clamp(min=-settings.clip_low), log_ratio.clamp(max=settings.clip_high)
+    )
+    ratio = _ratio(response_means(batch, bounded.where(advantages != 0, 0)))
+    return -advantages * ratio, (bounded != log_ratio) & (advantages != 0)
+
+
+def dppo(
+    distance: Callable[[Tensor, Tensor], Tensor],
+    logprobs: Tensor,
+    old: Tensor,
+    batch: Batch,
+    settings: AlgorithmSettings,
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    """A token gives no gradient once its probability has moved too far the way that its advantage pushes."""
+    advantages, new = batch["advantages"], logprobs.detach()
+    moved = distance(new, old)
+    too_far = torch.where(
+        advantages > 0, (new > old) & (moved > settings.clip_high), (new < old) & (moved > settings.clip_low)
+    )
+    weights = _ratio(new - old).clamp(max=settings.dual_clip or torch.inf).where(~too_far, 0)
+    return -weights * advantages * logprobs, too_far
+
+
+def _binary_variation(new: Tensor, old: Tensor) -> Tensor:
+    return (new.exp() - old.exp()).abs()
+
+
+def _binary_kl(new: Tensor, old: Tensor) -> Tensor:
+    """KL(old, new) over two outcomes: the sampled token, and any other."""
+    new_rest, old_rest = -new.expm1(), -old.expm1()
+    return old.exp() * (old - new) + old_rest * ((old_rest + 1e-8) / (new_rest + 1e-8)).log()
+
+
+def sapo(
+    logprobs: Tensor, old: Tensor, batch: Batch, settings: AlgorithmSettings, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """A sigmoid of the ratio in the place of the clip. Its slope at a ratio of 1 is 1."""
+    temperatures = torch.where(batch["advantages"] > 0, *settings.sapo_temperatures)
+    gate = 4 / temperatures * (temperatures * (_ratio(logprobs - old) - 1)).sigmoid()
+    return -batch["advantages"] * gate, torch.zeros_like(batch["mask"])
+
+
+def reinforce(logprobs: Tensor, old: Tensor, batch: Batch, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    """The plain policy gradient, with no ratio."""
+    return -batch["advantages"] * logprobs, torch.zeros_like(batch["mask"])
 
 
 def score_centering(
@@ -66,6 +121,11 @@ SURROGATES: dict[str, Surrogate] = {
     "ppo": ppo,
     "gspo": gspo,
     "cispo": cispo,
+    "gmpo": gmpo,
+    "dppo_tv": partial(dppo, _binary_variation),
+    "dppo_kl": partial(dppo, _binary_kl),
+    "sapo": sapo,
+    "reinforce": reinforce,
     "score_centering": score_centering,
 }
 
@@ -96,11 +156,16 @@ def _clipped(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> 
     return -advantages * bounded, (bounded != ratio) & (advantages != 0)
 
 
+def _teachers_share(term: Tensor, settings: AlgorithmSettings) -> Tensor:
+    most = settings.teacher_clip
+    return settings.teacher_coef * (term.clamp(-most, most) if most else term)
+
+
 def with_teacher(batch: Batch, old: Tensor, settings: AlgorithmSettings) -> Batch:
     """The batch with on-policy distillation's term in its advantages."""
     if settings.teacher_top_k:  # whose term is a loss of its own
         return batch
-    gain = settings.teacher_coef * (batch["teacher_logprobs"] - old).where(batch["mask"], 0)
+    gain = _teachers_share((batch["teacher_logprobs"] - old).where(batch["mask"], 0), settings)
     return batch.with_per_token(advantages=batch["advantages"] + gain)
 
 
@@ -117,23 +182,29 @@ class PolicyLoss:
         # Masking the inputs, and not just the result, keeps whatever a dead token holds out of the gradient.
         logprobs, entropy = outputs["logprobs"].where(mask, 0), outputs["entropy"].where(mask, 0)
         old = batch["old_logprobs"].where(mask, 0) if "old_logprobs" in batch else logprobs.detach()
-        gap = old - batch["sampler_logprobs"].where(mask, 0)
+        sampler = batch["sampler_logprobs"].where(mask, 0)
+        gap = old - sampler
+        anchor = sampler if settings.old_policy == "sampler" else old
 
         measures = {
             "actor/entropy": entropy,
-            "actor/old_kl": KL_ESTIMATORS["k3"](old - logprobs.detach()),
+            "actor/old_kl": KL_ESTIMATORS["k3"](anchor - logprobs.detach()),
             self.gap_name: gap.abs(),
         }
         if "teacher_logprobs" in batch:  # here, where the old log-probs need no pass of their own
             measures["actor/teacher_kl"] = old - batch["teacher_logprobs"]
             batch = with_teacher(batch, old, settings)
         offered = {"outputs": outputs, "entropy": entropy, "measures": measures}
-        losses, clipped = self.surrogate(logprobs, old, batch, settings, **offered)
+        losses, clipped = self.surrogate(logprobs, anchor, batch, settings, **offered)
         measures["actor/clip_fraction"] = clipped
         is_weighted = self.surrogate is score_centering  # already, by the sampler's cap and mask
-        if settings.sampler_cap is not None:
-            losses = losses if is_weighted else losses * _sampler_weight(gap, settings)
-            measures["rollout/capped_fraction"] = _ratio(gap) > settings.sampler_cap
+        weighed = batch.spread(batch.sum_responses(gap)) if settings.sampler_level == "sequence" else gap
+        if settings.sampler_cap and settings.weighs_by_sampler:
+            losses = losses if is_weighted else losses * _sampler_weight(weighed, settings)
+            measures["rollout/capped_fraction"] = _ratio(weighed) > settings.sampler_cap
+        if settings.sampler_reject:
+            measures["rollout/rejected_fraction"] = left_out = rejected(gap, batch, settings.sampler_reject)
+            losses = losses.where(~left_out, 0)
         if "kept_mass" in outputs:
             measures["rollout/kept_mass"] = outputs["kept_mass"]
         if "teacher_top_ids" in batch:
@@ -142,7 +213,7 @@ class PolicyLoss:
                 settings.teacher_divergence, policy, teacher
             )
             measures["actor/teacher_top_mass"] = teacher.exp().sum(1)
-            losses = losses + settings.teacher_coef * term
+            losses = losses + _teachers_share(term, settings)
         if "ref_logprobs" in batch:
             kl = KL_ESTIMATORS[settings.kl_estimator](logprobs - batch["ref_logprobs"].where(mask, 0))
             measures["actor/ref_kl"] = kl
@@ -151,7 +222,7 @@ class PolicyLoss:
         if settings.entropy_coef:
             losses = losses - settings.entropy_coef * entropy
         if settings.sampler_mask:
-            measures["rollout/masked_fraction"] = outside = _is_outside(gap, settings)
+            measures["rollout/masked_fraction"] = outside = _is_outside(weighed, settings)
             losses = losses if is_weighted else losses.where(~outside, 0)
         return _reduce("actor/loss", losses, measures, batch, self.tokens)
 

@@ -53,6 +53,8 @@ def compact(batch: Batch, mask: Tensor) -> Batch:
         per_token={name: torch.from_numpy(column.numpy()[keep]) for name, column in batch.per_token.items()},
         per_response={name: column[rows] for name, column in batch.per_response.items()},
         episodes=tuple(compress(batch.episodes, rows.tolist())),
+        prompt_images=(),  # the responses' tokens are no longer in their places
+        response_images=(),
     )
 
 

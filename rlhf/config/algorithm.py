@@ -1,8 +1,9 @@
 """The `algorithm.*` keys, whose defaults are the `ppo` preset. Importing this loads no heavy library."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from models.settings import Settings
 
@@ -15,25 +16,47 @@ _NEEDS: dict[str, tuple[Need, ...]] = {
     "rloo": ("groups",),
     "reinforce": (),
     "remax": ("greedy",),
+    "gpg": ("groups",),
+    "gdpo": ("groups",),
+    "otb": ("groups",),
 }
-BUILT_IN = {"advantage": tuple(_NEEDS), "loss": ("ppo", "gspo", "cispo", "score_centering")}
+_CLIPS = ("clip_low", "clip_high", "dual_clip")
+_BOUNDS_OF = {  # each built-in loss, with those of the bounds that it reads
+    "ppo": _CLIPS,
+    "gspo": _CLIPS,
+    "cispo": _CLIPS[:2],
+    "gmpo": _CLIPS[:2],
+    "dppo_tv": _CLIPS,
+    "dppo_kl": _CLIPS,
+    "sapo": (),
+    "reinforce": (),
+    "score_centering": (),
+}
+BUILT_IN = {"advantage": tuple(_NEEDS), "loss": tuple(_BOUNDS_OF)}
+_CRITERION = re.compile(r"(token|seq_sum|seq_mean)_k[123]|seq_max_k[23]")
 
 
 class AlgorithmSettings(Settings):
     advantage: str = "gae"
-    """How rewards become advantages: `gae`, `grpo`, `dr_grpo`, `rloo`, `reinforce`, `remax` or
-    `file.py:name`."""
+    """How rewards become advantages: `gae`, `grpo`, `dr_grpo`, `rloo`, `reinforce`, `remax`, `gpg`, `gdpo`,
+    `otb` or `file.py:name`."""
     advantage_needs: tuple[Need, ...] = ()
     """What your own advantage function needs: any of `critic`, `greedy` and `groups`."""
     gamma: float = Field(1.0, ge=0, le=1)
     """The discount for each token, in `gae` and `reinforce`."""
     lam: float = Field(1.0, ge=0, le=1)
     """GAE's lambda: at 1 the critic is only a baseline; lower values trust it more."""
+    gdpo_parts: list[str] = []
+    """The parts of the reward that `gdpo` normalises apart, named as in the metrics below `reward/`.
+    `total` is the whole reward."""
+    gdpo_weights: list[float] | None = None
+    """A weight for each of `gdpo_parts`; by default all are 1."""
     whiten: bool = True
     """Shift and scale the advantages to mean 0 and variance 1 over the step's tokens."""
 
     loss: str = "ppo"
-    """The policy loss: `ppo`, `gspo`, `cispo`, `score_centering` or `file.py:name`."""
+    """The policy loss: `ppo`, `gspo`, `cispo`, `gmpo`, `dppo_tv`, `dppo_kl`, `sapo`, `reinforce`,
+    `score_centering` or `file.py:name`."""
     average: Literal["token", "sequence", "constant"] = "token"
     """What weighs the same in a loss: each `token`, each `sequence`, or each token under a `constant`
     divisor, the number of responses times `rollout.max_response_tokens`."""
@@ -43,6 +66,8 @@ class AlgorithmSettings(Settings):
     """The ratio of new to old probability is clipped above at 1 + clip_high."""
     dual_clip: float | None = Field(None, gt=1)
     """Where the advantage is negative, a ratio above this gives no gradient. Null is off."""
+    sapo_temperatures: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05)
+    """How steep SAPO's gate is for a positive advantage, and for a negative one."""
     entropy_coef: float = Field(0.0, ge=0)
     """The weight of the entropy bonus."""
     sampler_cap: float | None = Field(2.0, ge=1)
@@ -50,6 +75,13 @@ class AlgorithmSettings(Settings):
     sampler_mask: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]] | None = None
     """`[low, high]`: leave a token out of the policy loss if the ratio of its old probability to the
     sampler's lies outside. Null is off."""
+    sampler_level: Literal["token", "sequence"] = "token"
+    """Whether `sampler_cap` and `sampler_mask` act on each token's ratio, or on a response's product."""
+    sampler_reject: dict[str, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = {}
+    """Leave tokens or responses out of the policy loss by how far the sampler was off, as in
+    `{seq_max_k2: 2.5}`. A criterion that ends in `k1` takes `[low, high]`."""
+    old_policy: Literal["trainer", "sampler"] = "trainer"
+    """Whose log-probs the loss's ratio is taken against. `sampler` saves the trainer's pass for them."""
     mask_truncated: bool = False
     """Leave responses that hit the length limit out of the losses. Their rewards stay in the baseline."""
     resample: int = Field(0, ge=0)
@@ -68,6 +100,8 @@ class AlgorithmSettings(Settings):
     teacher_coef: float = Field(1.0, ge=0)
     """On-policy distillation: each token's advantage gains this much of the teacher's log-prob less the
     policy's. With `teacher_top_k`, it is the weight of the divergence in the loss."""
+    teacher_clip: PositiveFloat | None = None
+    """The bound, either way, on the teacher's term at one token, before `teacher_coef`. Null is off."""
     teacher_top_k: int | None = Field(None, ge=1)
     """Distil at each position from so many of the teacher's likeliest tokens. Null uses the sampled one."""
     teacher_divergence: Literal["reverse", "forward", "jensen_shannon"] = "reverse"
@@ -86,6 +120,34 @@ class AlgorithmSettings(Settings):
         if value not in names and not (file.endswith(".py") and name.isidentifier()):
             raise ValueError(f"expected one of {', '.join(names)}, or file.py:name")
         return value
+
+    @field_validator("sampler_reject")
+    @classmethod
+    def _known_criteria(cls, criteria: dict[str, Any]) -> dict[str, Any]:
+        for name, bound in criteria.items():
+            if not _CRITERION.fullmatch(name):
+                raise ValueError(f"{name} is none of token_kN, seq_sum_kN, seq_mean_kN and seq_max_k2 or _k3")
+            if name.endswith("k1") != isinstance(bound, tuple) or (
+                name.endswith("k1") and bound[0] > bound[1]
+            ):
+                raise ValueError(f"{name} takes {'[low, high]' if name.endswith('k1') else 'one number'}")
+        return criteria
+
+    @model_validator(mode="after")
+    def _has_parts(self) -> Self:
+        if self.advantage != "gdpo":
+            return self
+        if not self.gdpo_parts or len(self.gdpo_weights or self.gdpo_parts) != len(self.gdpo_parts):
+            raise ValueError("gdpo needs algorithm.gdpo_parts, and as many algorithm.gdpo_weights if any")
+        if self.kl_coef and self.kl_in == "reward" and "total" not in self.gdpo_parts:
+            raise ValueError("a KL in the reward needs total among algorithm.gdpo_parts; or set kl_in=loss")
+        return self
+
+    @property
+    def weighs_by_sampler(self) -> bool:
+        """Whether `sampler_cap` weighs the loss. A ratio against the sampler has that weight already."""
+        has_ratio = self.old_policy == "sampler" and self.loss not in ("reinforce", "score_centering")
+        return self.sampler_cap is not None and not has_ratio
 
     @property
     def roles(self) -> list[str]:
@@ -114,7 +176,7 @@ class AlgorithmSettings(Settings):
     def idle_keys(self) -> dict[str, str]:
         """The keys that have no effect given the others, each with the reason."""
         built_in = self.advantage in _NEEDS  # a plugin receives the settings and may read any of them
-        advantage = f"algorithm.advantage={self.advantage}"
+        advantage, loss = f"algorithm.advantage={self.advantage}", f"algorithm.loss={self.loss}"
         rules = {
             "advantage_needs": (built_in, f"{advantage} is not a function of your own"),
             "gamma": (
@@ -122,13 +184,25 @@ class AlgorithmSettings(Settings):
                 f"{advantage} has no discount",
             ),
             "lam": (built_in and self.advantage != "gae", f"{advantage} does not use GAE"),
-            "dual_clip": (self.loss == "cispo", "algorithm.loss=cispo bounds the ratio with clip_high"),
+            **dict.fromkeys(
+                ("gdpo_parts", "gdpo_weights"),
+                (built_in and self.advantage != "gdpo", f"{advantage} is not gdpo"),
+            ),
+            **{
+                key: (key not in _BOUNDS_OF.get(self.loss, _CLIPS), f"{loss} has no such bound")
+                for key in _CLIPS
+            },
+            "sapo_temperatures": (self.loss in _BOUNDS_OF and self.loss != "sapo", f"{loss} is not sapo"),
+            "sampler_cap": (
+                self.sampler_cap is not None and not self.weighs_by_sampler,
+                "under algorithm.old_policy=sampler the ratio corrects the gap",
+            ),
+            "sampler_level": (
+                self.loss == "score_centering" or not (self.weighs_by_sampler or self.sampler_mask),
+                "no weight or mask is taken from a response's ratio to the sampler",
+            ),
             "kl_target": (self.kl_coef == 0, "algorithm.kl_coef=0 leaves no coefficient to adapt"),
             "value_clip": (not self.needs_critic, f"{advantage} has no critic"),
             "critic_warmup": (not self.needs_critic, f"{advantage} has no critic"),
         }
-        if self.loss == "score_centering":
-            rules |= dict.fromkeys(
-                ("clip_low", "clip_high", "dual_clip"), (True, "score centering clips no ratio")
-            )
         return {key: reason for key, (idle, reason) in rules.items() if idle}

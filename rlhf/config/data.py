@@ -70,6 +70,10 @@ class DataSettings(Settings):
     """An image with more pixels is refused, in the data and in an episode."""
     allow_image_urls: bool = False
     """Fetch the images that the data, a tool or an agent gives as URLs."""
+    max_train_rows: int | None = Field(None, ge=1)
+    """Read only the first so many rows of `data.train`."""
+    max_val_rows: int | None = Field(None, ge=1)
+    """Read only the first so many rows of `data.val`."""
     shuffle: bool = True
     """Give each epoch its own order, from `run.seed`. Otherwise the order is that of the files."""
 
@@ -94,7 +98,7 @@ class DataSettings(Settings):
         return [self.prompt_key if name == "prompt" else name for name in names]
 
     def idle_keys(self) -> dict[str, str]:
-        idle = {}
+        idle = {} if self.val else {"max_val_rows": "there is no data.val"}
         if self.prompt_key not in self.template_columns():
             idle["prompt_key"] = "data.prompt_template has no {prompt}"
         if self.system_prompt and not self.as_chat:

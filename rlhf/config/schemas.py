@@ -50,6 +50,8 @@ class ActorSettings(AdamSettings):
     """The learning rate, after warm-up and before decay."""
     warmup_steps: NonNegativeInt = 0
     """Step n of these uses n / warmup_steps of the rate."""
+    warmup_start: float = Field(0.0, ge=0, lt=1)
+    """The share of the rate from which the warm-up rises."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     decay_steps: PositiveInt | None = None
@@ -68,7 +70,8 @@ class ActorSettings(AdamSettings):
     def rate(self, step: int) -> float:
         """Steps count from 1."""
         if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
+            start = self.lr * self.warmup_start
+            return start + (self.lr - start) * step / self.warmup_steps
         if self.schedule == "constant" or not self.decay_steps:
             return self.lr
         progress = min(1, (step - 1 - self.warmup_steps) / (self.decay_steps - self.warmup_steps))

@@ -7,6 +7,7 @@ from typing import Any
 MODEL, ACTOR, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("model", "actor", "rollout"))
 FUNCTION, TURNS = "reward.custom_reward_function", f"{ROLLOUT}.multi_turn"
 OVERLONG, DISTILL = "reward.reward_kwargs.overlong_buffer_cfg", "distillation.distillation_loss"
+CORRECTION = "algorithm.rollout_correction"
 
 # Each table maps a key of verl's to our key, and to verl's default.
 type Table = dict[str, tuple[str, Any]]
@@ -70,6 +71,7 @@ RENAMED: Table = {
 SECTIONS = {
     f"{MODEL}.override_config": "model.config",
     "data.apply_chat_template_kwargs": "data.chat_template_kwargs",
+    "data.mm_processor_kwargs": "model.image_processor",
     f"{FUNCTION}.reward_kwargs": "reward.kwargs",
     f"{ROLLOUT}.engine_kwargs.vllm": "rollout.engine",
 }
@@ -81,6 +83,20 @@ CONVERTED: Table = {
     f"{MODEL}.lora.rank": ("model.lora.rank", 0),
     f"{MODEL}.lora.alpha": ("model.lora.alpha", 32),
     "data.filter_overlong_prompts": ("data.overlong", False),
+    "data.train_max_samples": ("data.max_train_rows", -1),
+    "data.val_max_samples": ("data.max_val_rows", -1),
+    "data.image_key": ("data.image_key", "images"),
+    f"{ACTOR}.freeze_vision_tower": ("model.vision", False),
+    f"{MODEL}.mtp.enable": ("rollout.speculate", False),
+    f"{MODEL}.mtp.enable_rollout": ("rollout.speculate", False),
+    "algorithm.gdpo_reward_keys": ("algorithm.gdpo_parts", None),
+    "algorithm.gdpo_reward_weights": ("algorithm.gdpo_weights", None),
+    f"{ACTOR}.tau_pos": ("algorithm.sapo_temperatures", 1.0),
+    f"{ACTOR}.tau_neg": ("algorithm.sapo_temperatures", 1.05),
+    f"{CORRECTION}.bypass_mode": ("algorithm.old_policy", False),
+    f"{CORRECTION}.loss_type": ("algorithm.loss", "ppo_clip"),
+    f"{CORRECTION}.rollout_rs": ("algorithm.sampler_reject", None),
+    f"{CORRECTION}.rollout_rs_threshold": ("algorithm.sampler_reject", None),
     "algorithm.adv_estimator": ("algorithm", "gae"),
     "algorithm.norm_adv_by_std_in_grpo": ("algorithm.advantage", True),
     "algorithm.use_kl_in_reward": ("algorithm.kl_in", False),
@@ -111,6 +127,9 @@ CONVERTED: Table = {
             "betas": ("adam_beta1", [0.9, 0.999]),
             "lr_warmup_steps": ("warmup_steps", -1),
             "lr_warmup_steps_ratio": ("warmup_steps", 0.0),
+            "lr_warmup_init": ("warmup_start", 0.0),
+            "init_lr_ratio": ("warmup_start", 0.0),
+            "optimizer": ("optimizer", "adamw"),
             "lr_scheduler_type": ("schedule", "constant"),
             "min_lr_ratio": ("min_lr", 0.0),
             "lr_decay_style": ("schedule", "constant"),
@@ -129,6 +148,9 @@ CONVERTED: Table = {
     "distillation.enabled": ("teacher.path", False),
     "distillation.teacher_models.teacher_model.model_path": ("teacher.path", None),
     f"{DISTILL}.loss_mode": ("algorithm.teacher_coef", "k3"),
+    "distillation.teacher_key": ("teacher.sources", "data_source"),
+    f"{DISTILL}.topk": ("algorithm.teacher_top_k", 32),
+    f"{DISTILL}.loss_max_clamp": ("algorithm.teacher_clip", None),
     f"{DISTILL}.use_policy_gradient": ("algorithm.teacher_coef", False),
     f"{DISTILL}.use_task_rewards": ("reward.fn", True),
     f"{DISTILL}.distillation_loss_coef": ("algorithm.teacher_coef", 1.0),
@@ -203,7 +225,7 @@ _NOT_NEEDED = {
         "*.optimizer_cpu_offload *.optimizer_offload_fraction *.overlap_cpu_optimizer_d2h_h2d "
         "*.use_precision_aware_optimizer *.optim.master_weights *.store_param_remainders *.exp_avg*_dtype"
     ),
-    "all models train on Megatron, under the actor's layout": (
+    "all models train on Megatron, under the layout that the command has": (
         "*model_engine *.strategy *.fsdp_config.* critic.fsdp.* *.ref.megatron.* critic.megatron.* *mbridge "
         "*.ulysses_sequence_parallel_size *.grad_offload *.use_distributed_optimizer *dist_checkpointing* "
         "*.veomni.*"
@@ -222,13 +244,17 @@ _NOT_NEEDED = {
         f"{ROLLOUT}.data_parallel_size {ROLLOUT}.moe_tensor_parallel_size"
     ),
     "router_replay.mode alone decides": "*.enable_rollout_routing_replay",
-    "reward models and teachers run on the trainers' GPUs, under the actor's layout": (
+    "reward models and teachers run on the trainers' GPUs": (
         "reward.reward_model.rollout.* distillation.nnodes distillation.n_gpus_per_node "
-        "distillation.teacher_key distillation.teacher_models.*"
+        "distillation.teacher_models.*"
     ),
     "it does nothing without a feature that is unsupported or off": (
-        "*.tau_pos *.tau_neg algorithm.gdpo_* *.calculate_sum_pi_squared *.mtp.*_* *.mtp.method "
-        f"*.rollout_rs_threshold *.rollout_correction.loss_type {DISTILL}.topk {DISTILL}.log_prob_min_clamp"
+        f"*.mtp.mtp_* *.mtp.detach_encoder *.mtp.*speculative_* *.mtp.method {DISTILL}.log_prob_min_clamp"
+    ),
+    "algorithm.advantage=otb computes it by itself": "*.calculate_sum_pi_squared",
+    "images are processed once on each worker, by the model's own processor": (
+        "data.image_patch_size data.return_multi_modal_inputs *.limit_images *.vllm.*mm_p*processor_cache* "
+        "*.vllm.mm_processor_cache_gb"
     ),
     "a model's own code is never run; rlhf check says whether it is needed": "*.trust_remote_code",
     "weights go to the engines after every step, and rollout.segments and rollout.lag bound the staleness": (
@@ -260,21 +286,19 @@ _NOT_NEEDED = {
 _MISSING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "*.val_kwargs.top_k": ("validation has no top-k sampling", (-1, 0)),
     "*.ignore_eos": ("a response ends at its stop token", (False,)),
-    "data.image_key": ("there is no training on images", (None,)),
     "data.video_key": ("there is no training on videos", (None,)),
-    "*.mtp.enable": ("there is no multi-token prediction", (False,)),
+    "*.mtp.enable_train": ("a multi-token head is kept and can speculate, but is not trained", (False,)),
+    f"{MODEL}.exclude_modules": (
+        "LoRA adapts the language model's layers, and no other",
+        (None, ".*visual.*"),
+    ),
+    f"{MODEL}.modules_to_save": ("beside LoRA only the whole vision tower can be trained", (None,)),
     "*.moe_*_loss_coeff": ("routers have no loss of their own", (0,)),
     "*.moe_router_load_balancing_type": ("routers have no loss of their own", ("none",)),
     "*.moe_router_bias_update_rate": ("a router's bias stays as it is", (0,)),
-    "*.bypass_mode": ("the trainer always computes the old log-probs itself", (False,)),
-    "*.rollout_rs": ("there is no rejection sampling but algorithm.sampler_mask", (None,)),
     "*.rollout_is_batch_normalize": ("importance weights are not normalised", (False,)),
-    f"{DISTILL}.loss_max_clamp": ("the teacher's term is not clamped", (None,)),
     f"{DISTILL}.clip_ratio*": ("set algorithm.clip_low and algorithm.clip_high", (0.2,)),
     f"{DISTILL}.policy_loss_mode": ("set algorithm.loss", ("vanilla",)),
-    "*.optim.optimizer": ("the only optimizer is AdamW", ("adam", "AdamW", "FusedAdam")),
-    "*.lr_warmup_init": ("the warm-up starts from 0", (0,)),
-    "*.init_lr_ratio": ("the warm-up starts from 0", (0,)),
     "actor_rollout_ref.*.dtype": ("model.dtype is bfloat16 or float32, for all models", ("bfloat16",)),
     "*.lora_adapter_path": ("training cannot start from an adapter; merge it into model.path", (None,)),
     "*.lora_A_init_method": ("LoRA starts as in PEFT", ("kaiming",)),
@@ -286,7 +310,6 @@ _MISSING: dict[str, tuple[str, tuple[Any, ...]]] = {
     f"{ROLLOUT}.pipeline_model_parallel_size": ("engines have only rollout.tp", (1,)),
     "critic.model.lora*rank": ("the critic trains all its weights", (0,)),
     f"{MODEL}.target_modules": ("LoRA adapts all of a layer's linear weights", ("all-linear",)),
-    "data.*_max_samples": ("all rows are used; shorten the file", (-1,)),
     "*.shuffle": ("a step's updates take its prompts in order", (False,)),
     "trainer.val_only": ("use rlhf eval", (False,)),
     "trainer.default_hdfs_dir": ("run.dir must be a mounted folder", (None,)),
@@ -300,6 +323,7 @@ _OLDER_SPELLINGS = {
     r"^reward_model\.reward_manager$": "reward.reward_manager.name",
     r"^(reward_model\.)?sandbox_fusion\.": "reward.sandbox_fusion.",
     r"^reward_model\.reward_kwargs\.": "reward.reward_kwargs.",
+    r"\.policy_loss\.tau_": ".tau_",
     r"\.optim\.warmup_style$": ".optim.lr_scheduler_type",
 }
 

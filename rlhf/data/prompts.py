@@ -196,6 +196,7 @@ def load_prompts(
             for at, name in enumerate(source_names(entries))
             for prompt in read(entries[at])
         )
+    untokenised = islice(untokenised, getattr(settings, f"max_{split}_rows"))
     try:
         prompts = Prompts(map(fitted, _tokenised(untokenised, renderer)), settings.shuffle)
     except OSError as error:

@@ -17,6 +17,7 @@ _LEADING = re.compile(
 _SOURCES = {
     "gsm8k": r"(.*/)?gsm8k",
     "math": r"(.*/)?(math(-?500|-lighteval|_dapo.*)?|(aime|amc)([-_]?\d.*)?)|numina_.*",
+    "geometry3k": r"(.*/)?(geometry3k|geo3k)",
     "code": r"(.*/)?(apps|code_?contests|codeforces|taco|(openai_)?humaneval|mbpp)",
 }
 

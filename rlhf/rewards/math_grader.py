@@ -7,7 +7,7 @@ phrase such as "final answer" wherever that stands, so the final answer is picke
 import re
 from fractions import Fraction
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
@@ -63,6 +63,16 @@ def math(solution_str: str, ground_truth: Any) -> float:
     given = [form for text in _readings(solution_str) for form in _final_answer(text)]
     # By default math-verify passes its own errors and timeouts off as wrong answers.
     return float(verify(expected, given, raise_on_error=True))
+
+
+def geometry3k(solution_str: str, ground_truth: Any, format_score: float = 0.1) -> float:
+    """`format_score` for reasoning in `<think>` tags and then a box, and the rest for a right last box."""
+    _, has_box, boxed = solution_str.rpartition("\\boxed{")
+    depths = accumulate({"{": 1, "}": -1}.get(each, 0) for each in boxed[:_LONGEST_ANSWER])
+    answer = boxed[: next((at for at, depth in enumerate(depths) if depth < 0), 0)] if has_box else ""
+    is_right = bool(answer.strip()) and math(f"\\boxed{{{answer}}}", ground_truth)
+    after_reasoning = solution_str.partition("</think>")[2] if solution_str.startswith("<think>") else ""
+    return (1 - format_score) * is_right + format_score * ("}" in after_reasoning.partition("\\boxed{")[2])
 
 
 def _readings(text: str) -> list[str]:

@@ -6,6 +6,7 @@ their `Responses` or a `BranchedPair`.
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -71,9 +72,8 @@ def load_examples(
     key, reader = f"data.{split}", _RowReader(settings, split, policy, masked)
 
     def each_example() -> Iterator[Prompt | None]:
-        for where, row, folder in rows_with_folders(
-            getattr(settings, split), key, *expected_columns(settings)
-        ):
+        rows = rows_with_folders(getattr(settings, split), key, *expected_columns(settings))
+        for where, row, folder in islice(rows, getattr(settings, f"max_{split}_rows")):
             with naming(f"{key}: {where}"):
                 yield reader.example(row, where, folder)
 

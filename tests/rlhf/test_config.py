@@ -143,3 +143,10 @@ def test_a_file_may_end_in_yml(tmp_path, name):
     (tmp_path / "mine.yml").write_text("defaults: [base, {algorithm: grpo}, _self_]\nrun: {steps: 7}")
     config = rlhf.load_config(REQUIRED, name=name, folder=str(tmp_path))
     assert (config.run.seed, config.run.steps, config.algorithm.needs_critic) == (5, 7, False)
+
+
+def test_a_warm_up_rises_from_its_start():
+    actor = rlhf.load_config(
+        [*REQUIRED, "actor.lr=1", "actor.warmup_steps=4", "actor.warmup_start=0.2"]
+    ).actor
+    assert [actor.rate(step) for step in (1, 4, 5)] == pytest.approx([0.4, 1, 1])

@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from operator import attrgetter
 
 import pytest
 import yaml
@@ -255,7 +256,7 @@ def test_prompts_that_verl_filters_out_shorten_the_epoch(translate, tiny, tmp_pa
 
 
 def test_what_has_no_counterpart_is_listed(translate):
-    unsupported = "data.image_key=images algorithm.adv_estimator=opo A.actor.use_kl_loss=True no.such_key=1"
+    unsupported = "data.video_key=videos algorithm.adv_estimator=opo A.actor.use_kl_loss=True no.such_key=1"
     _, output = translate(f"{unsupported} algorithm.use_kl_in_reward=True A.rollout.val_kwargs.top_k=-1")
     assert listed(output, "Unsupported") == [each.partition("=")[0] for each in spelled(unsupported)]
     assert output.endswith("# The command is not equivalent: 4 unsupported.\n")
@@ -264,13 +265,13 @@ def test_what_has_no_counterpart_is_listed(translate):
 @pytest.mark.parametrize(
     ("overrides", "lacking"),
     [
-        ("A.actor.policy_loss.loss_mode=sapo A.actor.tau_pos=1.0", "there is no sapo"),
-        ("A.model.mtp.enable=True A.model.mtp.enable_train=True", "multi-token prediction"),
+        ("A.actor.policy_loss.loss_mode=kl_cov", "kl_cov"),
+        ("A.model.mtp.enable=True A.model.mtp.enable_train=True", "mtp.enable_train"),
         ("A.actor.megatron.router_replay.mode=R2", "which is R3"),
-        (f"{TEACHER} {DISTILL}.use_task_rewards=False {DISTILL}.loss_mode=forward_kl_topk", "sampled token"),
+        (f"{TEACHER} {DISTILL}.use_task_rewards=False {DISTILL}.loss_mode=k3", "forward_kl_topk"),
         (
             f"{TEACHER} {DISTILL}.use_task_rewards=False +distillation.teacher_models.b.model_path=b",
-            "one teacher",
+            "data_source",
         ),
         (TEACHER, "add reward.fn"),
     ],
@@ -425,3 +426,67 @@ def test_a_tool_format_is_mapped_and_an_unknown_format_or_script_is_named(transl
     assert "multi_turn.format" in translate(given + "own")[1].partition("# Unsupported")[2]
     assert main(["from-verl", "torchrun", "--nnodes=1", "-m", "own.trainer", "model.path=m"]) == 2
     assert "own.trainer" in "".join(capsys.readouterr())
+
+
+CORRECTION = "algorithm.rollout_correction"
+GROUPS = "algorithm.adv_estimator=grpo A.rollout.n=4"
+NAMED = "+distillation.teacher_models"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (
+            "A.actor.policy_loss.loss_mode=sapo +A.actor.policy_loss.tau_neg=2",
+            {
+                "algorithm.loss": "sapo",
+                "algorithm.sapo_temperatures": (1, 2),
+                "algorithm.average": "sequence",
+            },
+        ),
+        (
+            "A.actor.policy_loss.loss_mode=dppo_kl A.actor.clip_ratio_c=9",
+            {"algorithm.loss": "dppo_kl", "algorithm.dual_clip": 9},
+        ),
+        (
+            "algorithm.adv_estimator=gpg A.rollout.n=4 A.actor.policy_loss.loss_mode=gpg",
+            {"algorithm.advantage": "gpg", "algorithm.loss": "reinforce", "algorithm.whiten": False},
+        ),
+        (
+            "algorithm.adv_estimator=gdpo A.rollout.n=4 +algorithm.gdpo_reward_keys=[a,score] "
+            "custom_reward_function.path=f.py",
+            {"algorithm.gdpo_parts": ["compute_score/a", "compute_score"], "algorithm.whiten": True},
+        ),
+        (
+            f"{GROUPS} {CORRECTION}.bypass_mode=true {CORRECTION}.rollout_is=token "
+            f"{CORRECTION}.rollout_rs=seq_mean_k1 {CORRECTION}.rollout_rs_threshold=2",
+            {"algorithm.old_policy": "sampler", "algorithm.sampler_reject": {"seq_mean_k1": (0.5, 2)}},
+        ),
+        (
+            f"{CORRECTION}.rollout_is=sequence {CORRECTION}.rollout_is_threshold=3",
+            {"algorithm.sampler_level": "sequence", "algorithm.sampler_cap": 3},
+        ),
+        (
+            f"distillation.enabled=True {NAMED}.a.key=x/y.z {NAMED}.a.model_path=p {NAMED}.b.key=w "
+            f"{NAMED}.b.model_path=q {DISTILL}.use_task_rewards=False {DISTILL}.loss_mode=forward_kl_topk "
+            f"{DISTILL}.loss_max_clamp=10",
+            {"teacher.sources": {"x/y.z": "p", "w": "q"}, "algorithm.teacher_top_k": 32}
+            | {"algorithm.teacher_divergence": "forward", "algorithm.teacher_clip": 10},
+        ),
+        (
+            "A.actor.megatron.tensor_model_parallel_size=2 critic.megatron.tensor_model_parallel_size=1",
+            {"parallel.tp": 2, "critic.parallel.tp": 1},
+        ),
+        (
+            "data.val_max_samples=5 A.actor.optim.lr_warmup_steps=4 A.actor.optim.lr_warmup_init=5e-7",
+            {"data.max_val_rows": 5, "actor.warmup_start": 0.5},
+        ),
+        ("data.image_key=pictures", {"data.image_key": "pictures", "model.vision": "train"}),
+        ("data.image_key=images A.actor.freeze_vision_tower=True", {"model.vision": "frozen"}),
+        ("A.model.mtp.enable=True A.model.mtp.enable_rollout=True", {"rollout.speculate": "mtp"}),
+    ],
+)
+def test_further_features_get_their_keys(overrides, expected, translate):
+    arguments, output = translate(overrides)
+    config = load_config(arguments)
+    assert {key: attrgetter(key)(config) for key in expected} == expected and "Unsupported" not in output

@@ -21,28 +21,36 @@ _TRAIN = (
     rules.lora,
     rules.critic,
     rules.data,
+    rules.row_limits,
+    rules.images,
     rules.reward,
     rules.code,
     rules.overlong_penalty,
     rules.agent,
     rules.advantage,
     rules.loss,
+    rules.correction,
     rules.kl,
     length,
     rules.optimizers,
     rules.sampling,
+    rules.speculation,
     rules.validation,
     rules.memory,
+    rules.layouts,
     rules.experts,
     rules.asynchronous,
     rules.distillation,
     rules.records,
 )
-_SFT = (rules.renamed, rules.lora, length, rules.optimizers, rules.memory, rules.experts, rules.records)
+_SFT = (
+    *(rules.renamed, rules.lora, rules.row_limits, rules.images, length),
+    *(rules.optimizers, rules.memory, rules.experts, rules.records),
+)
 _RULES = {
     "train": _TRAIN,
     "sft": (*_SFT, rules.supervised),
-    "eval": (rules.renamed, rules.reward, rules.validation, rules.memory, rules.generation),
+    "eval": (rules.renamed, rules.images, rules.reward, rules.validation, rules.memory, rules.generation),
 }
 _NAMES = (
     "model.path",

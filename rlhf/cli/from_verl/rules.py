@@ -13,6 +13,7 @@ from rlhf.config.loading import keys_of
 from rlhf.config.supervised import SFTConfig
 from rlhf.config.verl_keys import (
     ACTOR,
+    CORRECTION,
     DISTILL,
     FUNCTION,
     KNOWN,
@@ -25,13 +26,20 @@ from rlhf.config.verl_keys import (
     ours_for,
     why_not_needed,
 )
-from rlhf.data.columns import find
+from rlhf.data.columns import Row, find
 from rlhf.rewards.graders import grader_for
 
+_OTHER_ADVANTAGES = {"gpg": "gpg", "gdpo": "gdpo", "reinforce_plus_plus_baseline": "dr_grpo"}
+_OTHER_ADVANTAGES |= dict.fromkeys(("optimal_token_baseline", "tir_optimal_token_baseline"), "otb")
 _PRESETS = {
     **{"gae": "ppo", "grpo": "grpo", "grpo_vectorized": "grpo", "rloo": "rloo", "rloo_vectorized": "rloo"},
     **{"reinforce_plus_plus": "reinforce_pp", "remax": "remax"},
+    **dict.fromkeys(_OTHER_ADVANTAGES, "grpo"),
 }
+_LOSSES = {"vanilla": "ppo", "geo_mean": "gmpo", "gpg": "reinforce"}
+_LOSSES |= {name: name for name in ("gspo", "cispo", "dppo_tv", "dppo_kl", "sapo")}
+_OPTIMIZERS = dict.fromkeys(("adam", "adamw", "AdamW", "FusedAdam"), "adamw") | {"muon": "muon"}
+_SIZES = {"tp": "tensor_model", "pp": "pipeline_model", "vpp": "virtual_pipeline_model", "cp": "context"}
 _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean-token-sum-norm": "constant"}
 _TOOL_FORMATS = {"gpt-oss": "harmony", "qwen3_coder": "qwen3_xml", "kimi": "kimi_k2"}
@@ -76,6 +84,32 @@ def data(verl: Translation) -> None:
         verl.notes.append("verl also leaves out validation prompts that are too long. Here they are kept.")
 
 
+def row_limits(verl: Translation) -> None:
+    for split in "train", "val":
+        if verl[key := f"data.{split}_max_samples"] > 0:
+            verl.put(f"data.max_{split}_rows", verl[key], key)
+            verl.notes.append("verl draws a limited number of rows at random. Here they are the first.")
+
+
+def images(verl: Translation) -> None:
+    """After LoRA. verl trains the tower with the rest, if the data has images."""
+    column, frozen = "data.image_key", f"{ACTOR}.freeze_vision_tower"
+    if verl[column] != "images":
+        verl.put(column, verl[column], column)
+    rows = _first_rows(verl)
+    has_images = (
+        any(find(row, verl[column] or "", None) for row in rows) if rows else bool(verl.given.get(column))
+    )
+    if not has_images and verl.given.get(column) and isinstance(verl.ours.get("data.train"), list):
+        has_images = True  # a later file may have them
+    if not has_images or verl.command == "eval":
+        return
+    is_adapted = "model.lora.rank" in verl.ours
+    verl.put("model.vision", "frozen" if verl[frozen] or is_adapted else "train", frozen, column)
+    if is_adapted and not (verl[frozen] or verl[f"{MODEL}.exclude_modules"]):
+        verl.notes.append("verl's LoRA adapts the vision tower too. Here it is frozen, or trained in full.")
+
+
 def reward(verl: Translation) -> None:
     path, name = f"{FUNCTION}.path", f"{FUNCTION}.name"
     enabled, model = "reward.reward_model.enable", "reward.reward_model.model_path"
@@ -112,15 +146,19 @@ def code(verl: Translation) -> None:
 
 
 def _data_sources(verl: Translation) -> set[str]:
-    """Those of the first rows for training, or none if these cannot be read here."""
+    return {str(find(row, "data_source", "")) for row in _first_rows(verl)}
+
+
+def _first_rows(verl: Translation) -> list[Row]:
+    """Those for training, or none if they cannot be read here."""
     from rlhf.data.rows import read_rows
 
     try:
         files = DataSettings(train=verl.ours.get("data.train")).train
         rows = islice(read_rows(files, "data.train_files", "data_source", quiet=True), 1000)
-        return {str(find(row, "data_source", "")) for _, row in rows}
+        return [row for _, row in rows]
     except (UserError, ValidationError):
-        return set()
+        return []
 
 
 def overlong_penalty(verl: Translation) -> None:
@@ -186,6 +224,11 @@ def advantage(verl: Translation) -> None:
     if verl.ours["algorithm"] == "grpo":
         divided = "algorithm.norm_adv_by_std_in_grpo"
         verl.put("algorithm.advantage", "grpo" if verl[divided] else "dr_grpo", divided)
+    if other := _OTHER_ADVANTAGES.get(verl[estimator]):
+        verl.put("algorithm.advantage", other, estimator)
+        verl.put("algorithm.whiten", other in ("gdpo", "dr_grpo"), estimator)
+    if other == "gdpo":
+        _reward_parts(verl)
     if verl.ours["algorithm"] in ("grpo", "rloo") and verl[f"{ROLLOUT}.n"] == 1:
         verl.put("algorithm.advantage", "reinforce", f"{ROLLOUT}.n")
         verl.put("algorithm.gamma", 1.0)
@@ -199,19 +242,52 @@ def advantage(verl: Translation) -> None:
         verl.notes.append("verl draws until a step is full. Here algorithm.resample bounds the rounds.")
 
 
+def _reward_parts(verl: Translation) -> None:
+    """GDPO's are keys of the dict that the reward function returns."""
+    keys, weights = (f"algorithm.gdpo_reward_{name}" for name in ("keys", "weights"))
+    if not (isinstance(verl[keys], list) and verl[f"{FUNCTION}.path"]):
+        raise UserError(f"gdpo needs a list as {keys}, and {FUNCTION}.path")
+    name = verl[f"{FUNCTION}.name"]
+    verl.put("algorithm.gdpo_parts", [name if x == "score" else f"{name}/{x}" for x in verl[keys]], keys)
+    verl.put("algorithm.gdpo_weights", verl[weights], weights)
+    if not verl[divided := "algorithm.norm_adv_by_std_in_grpo"]:
+        verl.unsupported("gdpo divides each part by its group's deviation", divided)
+
+
 def loss(verl: Translation) -> None:
-    verl.choose(
-        "algorithm.loss",
+    mode, bypass, kind = (
         f"{ACTOR}.policy_loss.loss_mode",
-        {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"},
+        f"{CORRECTION}.bypass_mode",
+        f"{CORRECTION}.loss_type",
     )
+    if verl[bypass]:  # which takes the loss's place
+        verl.put("algorithm.old_policy", "sampler", bypass)
+        verl.choose("algorithm.loss", kind, {"ppo_clip": "ppo", "reinforce": "reinforce"})
+    else:
+        verl.choose("algorithm.loss", mode, _LOSSES)
     verl.choose("algorithm.average", f"{ACTOR}.loss_agg_mode", _AVERAGES)
+    if verl.ours["algorithm.loss"] in ("sapo", "gmpo") and verl.ours["algorithm.average"] != "sequence":
+        verl.put("algorithm.average", "sequence", mode)
+        verl.notes.append(
+            "verl averages this loss by sequence, but a KL or an entropy term by loss_agg_mode."
+        )
+    if verl.ours["algorithm.loss"] == "sapo":
+        temperatures = f"{ACTOR}.tau_pos", f"{ACTOR}.tau_neg"
+        verl.put("algorithm.sapo_temperatures", [verl[key] for key in temperatures], *temperatures)
     # No ratio is below 0, so all values from 1 on mean the same.
     verl.put("algorithm.clip_low", min(verl[f"{ACTOR}.clip_ratio_low"], 1), f"{ACTOR}.clip_ratio_low")
-    if verl.ours["algorithm.loss"] == "ppo":
+    if verl.ours["algorithm.loss"] in ("ppo", "dppo_tv", "dppo_kl"):
         verl.put("algorithm.dual_clip", verl[f"{ACTOR}.clip_ratio_c"], f"{ACTOR}.clip_ratio_c")
-    level, cap = (f"algorithm.rollout_correction.rollout_is{end}" for end in ("", "_threshold"))
-    if verl[level] == "token":
+
+
+def correction(verl: Translation) -> None:
+    """After the loss."""
+    level, cap = (f"{CORRECTION}.rollout_is{end}" for end in ("", "_threshold"))
+    is_in_ratio = "algorithm.old_policy" in verl.ours and verl.ours["algorithm.loss"] == "ppo"
+    if is_in_ratio:
+        verl.not_needed("in bypass mode verl only measures these weights", level, cap)
+    elif verl[level] in ("token", "sequence"):
+        verl.put("algorithm.sampler_level", verl[level], level)
         try:
             *low, high = map(float, str(verl[cap] or 2).split("_", 1))
         except ValueError:
@@ -222,7 +298,22 @@ def loss(verl: Translation) -> None:
     else:
         verl.put("algorithm.sampler_cap", None, level)
         if verl[level] is not None:
-            verl.unsupported("the sampler's gap is corrected by token, or not at all", level)
+            verl.unsupported("the sampler's gap is corrected by token or by sequence", level)
+    criteria, thresholds = (f"{CORRECTION}.rollout_rs{end}" for end in ("", "_threshold"))
+    if verl[criteria]:
+        names, bounds = ([x.strip() for x in str(verl[key]).split(",")] for key in (criteria, thresholds))
+        try:
+            pairs = zip(names, bounds * len(names) if len(bounds) == 1 else bounds, strict=True)
+            verl.put(
+                "algorithm.sampler_reject", {x: _bound(x, text) for x, text in pairs}, criteria, thresholds
+            )
+        except (ValueError, ZeroDivisionError):
+            raise UserError(f"{thresholds} needs a number, or low_high, for each of {criteria}") from None
+
+
+def _bound(criterion: str, text: str) -> float | list[float]:
+    *low, high = map(float, text.split("_", 1))
+    return [*(low or [1 / high]), high] if low or criterion.endswith("k1") else high
 
 
 def kl(verl: Translation) -> None:
@@ -258,11 +349,21 @@ def distillation(verl: Translation) -> None:
     teachers = [key for key in verl.given if fnmatchcase(key, "distillation.teacher_models.*.model_path")]
     if not teachers:
         raise UserError(f"{enabled} needs distillation.teacher_models.teacher_model.model_path")
-    first, *others = [key for key in teachers if key not in KNOWN] or teachers  # named ones replace it
-    verl.put("teacher.path", verl[first], enabled, first)
-    verl.unsupported("there is one teacher, for all rows", *others)
-    if verl[mode] not in ("k1", "kl") or not verl[gradient]:
-        reason = "the teacher gives only the sampled token's log-prob, as k1 with use_policy_gradient=True"
+    _teachers(verl, [key for key in teachers if key not in KNOWN] or teachers)  # named ones replace it
+    if verl[clamp := f"{DISTILL}.loss_max_clamp"] is not None:
+        verl.put("algorithm.teacher_clip", verl[clamp], clamp)
+    if verl[mode] == "forward_kl_topk" and not verl[gradient]:
+        verl.put("algorithm.teacher_top_k", verl[f"{DISTILL}.topk"], f"{DISTILL}.topk", mode)
+        verl.put("algorithm.teacher_divergence", "forward", mode)
+        verl.not_needed(
+            "all other tokens count as one more outcome, and no log-prob is clamped",
+            f"{DISTILL}.log_prob_min_clamp",
+        )
+        verl.notes.append(
+            "verl sums the KL over the teacher's top tokens. Here all others are one more outcome."
+        )
+    elif verl[mode] not in ("k1", "kl") or not verl[gradient]:
+        reason = "there are k1 with use_policy_gradient=True, and forward_kl_topk without it"
         verl.unsupported(reason, mode if mode in verl.given else enabled)
     verl.put(
         "algorithm.teacher_coef", verl[coefficient] if verl[rewarded] else 1.0, coefficient, mode, gradient
@@ -273,7 +374,7 @@ def distillation(verl: Translation) -> None:
             verl.unsupported(reason, rewarded if rewarded in verl.given else enabled)
         verl.notes.append("verl clips the task's and the teacher's terms apart. Here their sum is clipped.")
         return
-    kept = ("algorithm.teacher_coef", "algorithm.average", "algorithm.sampler_")
+    kept = ("algorithm.teacher_", "algorithm.average", "algorithm.sampler_")
     for key in [key for key in verl.ours if key.startswith(("reward", "algorithm"))]:
         if not key.startswith(kept):
             verl.drop(key, "verl trains on the teacher's term alone")
@@ -282,9 +383,21 @@ def distillation(verl: Translation) -> None:
     verl.notes.append("verl still grades the responses for its metrics. Here nothing is graded.")
 
 
+def _teachers(verl: Translation, paths: list[str]) -> None:
+    """One serves all rows, and each of several those that have its key."""
+    column, keys = "distillation.teacher_key", [f"{each.removesuffix('.model_path')}.key" for each in paths]
+    if len(paths) > 1 and verl[column] == "data_source" and all(verl[key] for key in keys):
+        sources = {str(verl[key]): verl[path] for key, path in zip(keys, paths, strict=True)}
+        verl.put("teacher.sources", sources, "distillation.enabled", column, *keys, *paths)
+    else:
+        verl.put("teacher.path", verl[paths[0]], "distillation.enabled", paths[0])
+        verl.unsupported("several teachers are chosen among by data_source, each with its key", *paths[1:])
+
+
 def optimizers(verl: Translation) -> None:
     """After the run's length, which a schedule of verl's follows."""
     for role, at in ("actor", f"{ACTOR}.optim"), ("critic", "critic.optim"):
+        verl.choose(f"{role}.optimizer", f"{at}.optimizer", _OPTIMIZERS)
         betas = verl[f"{at}.betas"]
         for number, beta in enumerate(betas if isinstance(betas, list) else [betas], 1):
             verl.put(f"{role}.adam_beta{number}", beta, f"{at}.betas")
@@ -304,7 +417,11 @@ def _warm_up(verl: Translation, role: str, at: str, steps: int | None) -> None:
     elif verl[ratio]:
         verl.unsupported(f"the run's length is unknown; set {role}.warmup_steps", ratio)
     if verl.ours.get(f"{role}.warmup_steps"):
-        verl.notes.append("The warm-up is one step ahead of verl's, whose first step has a rate of 0.")
+        rate, share = f"{at}.lr_warmup_init", f"{at}.init_lr_ratio"
+        verl.put(
+            f"{role}.warmup_start", verl[share] or (verl[rate] and verl[rate] / verl[f"{at}.lr"]), share, rate
+        )
+        verl.notes.append("The warm-up is one step ahead of verl's, whose first step has the starting rate.")
 
 
 def _decay(verl: Translation, role: str, at: str, steps: int | None) -> None:
@@ -324,6 +441,12 @@ def _decay(verl: Translation, role: str, at: str, steps: int | None) -> None:
 def sampling(verl: Translation) -> None:
     if verl[top_k := f"{ROLLOUT}.top_k"] > 0:
         verl.put("rollout.top_k", verl[top_k], top_k)
+
+
+def speculation(verl: Translation) -> None:
+    keys = f"{MODEL}.mtp.enable", f"{MODEL}.mtp.enable_rollout"
+    if all(verl[key] for key in keys):
+        verl.put("rollout.speculate", "mtp", *keys)
 
 
 def validation(verl: Translation) -> None:
@@ -346,6 +469,15 @@ def memory(verl: Translation) -> None:
         verl.put("batch.micro_tokens", verl[tokens] * verl.ours.get("parallel.cp", 1), tokens)
     if wanted := [key for key, (ours, _) in KNOWN.items() if ours == "parallel.offload" and verl[key]]:
         verl.put("parallel.offload", "all" if "param_offload" in str(wanted) else "optimizer", *wanted)
+
+
+def layouts(verl: Translation) -> None:
+    """The critic's and the reference's own sizes, where they differ from the actor's."""
+    for role, theirs in ("critic", "critic"), ("reference", "actor_rollout_ref.ref"):
+        for ours, name in _SIZES.items():
+            size = verl[key := f"{theirs}.megatron.{name}_parallel_size"]
+            if size and size != (verl.ours.get(f"parallel.{ours}") or 1):
+                verl.put(f"{role}.parallel.{ours}", size, key)
 
 
 def experts(verl: Translation) -> None:
@@ -401,7 +533,7 @@ def asynchronous(verl: Translation) -> None:
         verl.put("cluster.workers", trainers + engines, nodes, gpus, *verl.sources.get("cluster.workers", ()))
         verl.put("rollout.lag", int(not is_fully_async or verl[stale] > 0), stale if is_fully_async else mode)
     segments = verl.ours["rollout.segments"]
-    if (segments > 1 or verl.ours.get("rollout.lag")) and verl.ours["algorithm.sampler_cap"] is None:
+    if (segments > 1 or verl.ours.get("rollout.lag")) and verl.ours.get("algorithm.sampler_cap", 1) is None:
         verl.put("algorithm.sampler_cap", 2.0, *verl.sources["rollout.segments"])
         verl.notes.append("Samples are stale, so algorithm.sampler_cap corrects them, as in decoupled PPO.")
     if segments > 1:
@@ -459,7 +591,7 @@ def supervised(verl: Translation) -> None:
     verl.put(
         "data.overlong", "error" if verl["data.truncation"] == "error" else "truncate", "data.truncation"
     )
-    verl.not_needed("there is one optimizer", "optim")
+    verl.not_needed("it only chooses among verl's engines", "optim")
 
 
 def generation(verl: Translation) -> None:

@@ -16,6 +16,7 @@ from rlhf.rewards.conventions.verl import BatchedVerl, BuiltIn, Verl
 BUILT_IN = {
     "gsm8k": "rlhf.rewards.graders:gsm8k",
     "math": "rlhf.rewards.math_grader:math",
+    "geometry3k": "rlhf.rewards.math_grader:geometry3k",
     "exact_match": "rlhf.rewards.graders:exact_match",
     "regex": "rlhf.rewards.graders:regex",
     "code": "rlhf.rewards.code.grader:code",

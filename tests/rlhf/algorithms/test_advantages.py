@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from models.errors import UserError
 from rlhf.algorithms import ragged
+from rlhf.episode import Episode, Score
+from rlhf.plugins.runner import Failure
 from tests.rlhf.algorithms.cases import NAN, PRESETS, algorithm, assert_close, batch_of, random_step
 
 HALF = 0.5**0.5 * (1 - 1e-6)  # two rewards standardised, with GRPO's epsilon
@@ -139,3 +144,13 @@ def test_the_spread_of_the_advantages_and_the_explained_variance():
     assert logged == pytest.approx(spread | {"critic/explained_variance": 2 / 3}, abs=1e-6)
     algorithm().with_advantages(batch.select([0]), 0.0, (logged := {}).__setitem__)
     assert "critic/explained_variance" not in logged
+
+
+def test_gdpo_passes_over_a_missing_part_and_punishes_a_failure():
+    scores = [Score(0, 0, parts) for parts in ({"f": 3.0}, {"f": 1.0}, {})] + [Score(0, 0, {}, Failure("x"))]
+    batch = batch_of([1] * 4, reward=[0.0] * 4)
+    batch = replace(batch, episodes=tuple(Episode(None, score=each) for each in scores))
+    result = algorithm("grpo", advantage="gdpo", gdpo_parts=["f"]).with_advantages(batch, 0)
+    assert_close(result["advantages"], torch.tensor([2, -1, 0, -1]) / 3**0.5)  # of 3, 1 and 1
+    with pytest.raises(UserError, match=r"algorithm\.gdpo_parts"):
+        algorithm("grpo", advantage="gdpo", gdpo_parts=["g"]).with_advantages(batch, 0)

@@ -146,3 +146,12 @@ def test_the_workers_get_only_the_columns_that_a_loss_reads():
     assert set(actor.per_token) == {"mask", "advantages", "sampler_logprobs", "old_logprobs"}
     assert set(critic.per_token) == {"mask", "returns", "values"}
     assert set(actor.per_response) == set(critic.per_response) == {"weight"}
+
+
+def test_the_teachers_term_is_clipped_before_its_coefficient():
+    logprobs = [-1.0, -9.0, -2.0]
+    columns = {"teacher_logprobs": [-9.0, -1.0, -1.0], "sampler_logprobs": logprobs, "advantages": [0.0] * 3}
+    sent = algorithm("distill", teacher_clip=2, teacher_coef=3).policy_loss(
+        batch_of([3], mask=[1] * 3, **columns), 0
+    )
+    assert_close(run(sent, logprobs=torch.tensor(logprobs), entropy=torch.zeros(3))["logprobs"], [2, -2, -1])

@@ -41,7 +41,7 @@ def test_an_advantage_function_can_ask_for_a_critic(plugged):
     result = ours.with_advantages(batch_of([2, 1], reward=[1, 2], values=[0.5, 0.25, 3]), 0.0)
     assert_close(result["advantages"], [0.5, 0.75, -1])
     assert_close(result["returns"], [1, 1, 2])
-    assert ours.settings.needs_critic and not ours.settings.idle_keys()
+    assert ours.settings.needs_critic and ours.settings.idle_keys().keys() == {"sapo_temperatures"}
 
 
 def test_an_advantage_function_may_import_when_it_is_called(plugged, tmp_path):

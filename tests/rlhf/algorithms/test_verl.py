@@ -1,11 +1,14 @@
 """Values and gradients against verl's, which make_verl_fixture.py recorded."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from rlhf.episode import Episode, Score
+from rlhf.rewards.math_grader import geometry3k
 from tests.rlhf.algorithms.cases import algorithm, assert_close, batch_of, run
 
 LINES = [json.loads(line) for line in Path(__file__).with_name("verl_fixture.jsonl").read_text().splitlines()]
@@ -20,7 +23,11 @@ def cases(kind):
 
 def prepare(case):
     line = BATCHES[case["batch"]]
-    batch = batch_of(line["lengths"], line["group"], **line["columns"])
+    columns = dict(line["columns"])
+    episodes = [Episode(None, score=Score(0, 0, {"part": each})) for each in columns.pop("part")]
+    batch = replace(batch_of(line["lengths"], line["group"], **columns), episodes=tuple(episodes))
+    if case["settings"].get("loss") == "gmpo":
+        batch = batch.with_per_token(advantages=batch.spread(batch["reward"]))
     return algorithm(max_response_tokens=line["width"], **case["settings"]), batch
 
 
@@ -40,6 +47,12 @@ def test_policy_loss(case):
     result = run(sent, logprobs=batch["logprobs"], entropy=batch["entropy"])
     for name, expected in case["results"].items():
         assert_close(result[name].reshape(-1), expected)
+
+
+def test_the_geometry3k_grader():
+    ((scores,),) = [[line["scores"]] for line in LINES if line["kind"] == "geometry3k"]
+    assert {score for *_, score in scores} == {0, 0.1, 0.9, 1}
+    assert [[text, answer, geometry3k(text, answer)] for text, answer, _ in scores] == scores
 
 
 @cases("value")

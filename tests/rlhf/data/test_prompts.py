@@ -242,3 +242,10 @@ def test_gsm8k_raw_with_overrides_equals_verls_preprocessing(tokenizer):
     assert len(ours) == 1319
     assert [prompt.text for prompt in ours] == [prompt.text for prompt in theirs]
     assert (theirs[0].answer, theirs[0].source) == ("18", "openai/gsm8k")
+
+
+def test_only_the_first_rows_are_read_under_a_limit(tmp_path):
+    file = str(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "w6"}, {"prompt": "w7"}, {"no prompt": 1}]))
+    settings = DataSettings(train=file, val=file, max_train_rows=2, max_val_rows=1)
+    read = [load_prompts(settings, split, tiny_tokenizer(), 9) for split in ("train", "val")]
+    assert [[each.text for each in prompts] for prompts in read] == [["w6", "w7"], ["w6"]]
