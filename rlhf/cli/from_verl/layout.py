@@ -32,7 +32,14 @@ _LEFT_OPEN = (
 )
 _DECIDE_MEMORY = (
     *("model", "algorithm", "batch", "rollout", "cluster"),
-    *("data.max_prompt_tokens", "reward.model", "critic.path", "teacher.path", "reference"),
+    *(
+        "data.max_prompt_tokens",
+        "reward.model",
+        "critic.path",
+        "teacher.path",
+        "teacher.sources",
+        "reference",
+    ),
 )
 # The planner knows only RL, so SFT is planned as an RL run with one model, whose engine is then removed.
 _ONLY_THE_ACTOR = ["algorithm=grpo", "algorithm.kl_coef=0", "rollout.max_response_tokens=1"]

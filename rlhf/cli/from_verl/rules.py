@@ -389,6 +389,7 @@ def _teachers(verl: Translation, paths: list[str]) -> None:
     if len(paths) > 1 and verl[column] == "data_source" and all(verl[key] for key in keys):
         sources = {str(verl[key]): verl[path] for key, path in zip(keys, paths, strict=True)}
         verl.put("teacher.sources", sources, "distillation.enabled", column, *keys, *paths)
+        verl.put("teacher.path", None, *paths)
     else:
         verl.put("teacher.path", verl[paths[0]], "distillation.enabled", paths[0])
         verl.unsupported("several teachers are chosen among by data_source, each with its key", *paths[1:])
@@ -591,6 +592,7 @@ def supervised(verl: Translation) -> None:
     verl.put(
         "data.overlong", "error" if verl["data.truncation"] == "error" else "truncate", "data.truncation"
     )
+    verl.put("actor.balance_experts", 0)
     verl.not_needed("it only chooses among verl's engines", "optim")
 
 

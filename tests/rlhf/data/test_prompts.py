@@ -221,9 +221,9 @@ def test_the_order_differs_by_seed_and_epoch_unless_told():
 
 
 def test_settings():
-    assert DataSettings(train="a").idle_keys() == {}
+    assert DataSettings(train="a", val="b").idle_keys() == {}
     idle = DataSettings(train="a", prompt_template="{question}", system_prompt="s").idle_keys()
-    assert list(idle) == ["prompt_key", "as_chat"]
+    assert list(idle) == ["max_val_rows", "prompt_key", "as_chat"]
     for keys in {"train": []}, {"train": ""}, {"train": "a", "prompt_template": "no placeholder {}"}:
         with pytest.raises(ValidationError):
             DataSettings(**keys)
