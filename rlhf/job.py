@@ -41,7 +41,6 @@ class Job(BaseJob):
     val_sampling: Sampling
     rewards: Rewards
     agents: Agents | None
-    teachers: Teachers | None
 
     @staticmethod
     def of(config: Config, weights: bool = True, training: bool = True) -> "Job":
@@ -95,7 +94,7 @@ class Job(BaseJob):
             *_samplings(config, policy),
             rewards,
             agents,
-            teachers,
+            teachers=teachers,
         )
 
     def announce_length(self, steps: int) -> None:

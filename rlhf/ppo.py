@@ -33,6 +33,7 @@ from rlhf.rollout.batching import batch_of
 from rlhf.rollout.evaluation import validate
 from rlhf.rollout.stream import RolloutStream
 from rlhf.rollout.trial import try_rewards
+from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.run import Run
 from rlhf.runs.samples import sample_rows
@@ -65,6 +66,7 @@ def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
     for step in run.steps(validate=partial(validate, job, workers)):
         groups: list[Group] = rollouts.take(step)  # sampled and scored
         batch: Batch = run.callbacks.on_batch(step, batch_of(groups))
+        run.keep(step, batch)  # on disk, for rlhf replay
         with rollouts.sampling_ahead(step):  # under rollout.lag, this samples the next step's groups
             if len(batch):  # dynamic sampling may have found nothing to learn from
                 trainers = Trainers(workers.trainers, step, job.sampling.temperature)
@@ -73,7 +75,7 @@ def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
         step.samples = sample_rows(batch, job.policy.tokenizer, job.config.run.logged_samples)
 
 
-def learn(job: Job, algorithm: Algorithm, trainers: Trainers, step: Step, batch: Batch) -> Batch:
+def learn(job: BaseJob, algorithm: Algorithm, trainers: Trainers, step: Step, batch: Batch) -> Batch:
     """Train on a step's scored batch. Returns it with the models' outputs and the advantages."""
     # The scale stays 1 unless algorithm.kl_target adapts it.
     kl_coef = algorithm.settings.kl_coef * step.kl_scale

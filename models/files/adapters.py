@@ -55,13 +55,20 @@ def is_trained(name: str) -> bool:
 def merge(weight: Tensor, a: Tensor, b: Tensor, scale: float, transposed: bool) -> Tensor:
     left, right = (a.T, b.T) if transposed else (b, a)
     exact = weight.float().addmm(left.float(), right.float(), alpha=scale)
-    if weight.dtype == torch.bfloat16:
-        # The weight lies on bfloat16's grid, so the nearest value would lose a small update entirely.
-        # Noise in the 16 bits that are cut off keeps it on average.
+    return stochastically_rounded(exact, weight.dtype)
+
+
+def stochastically_rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float32 weights, which this overwrites, in `dtype`.
+
+    A weight lies on bfloat16's grid, so the nearest value would lose a small change entirely. Noise in the
+    16 bits that are cut off keeps it on average.
+    """
+    if dtype == torch.bfloat16:
         generator = torch.Generator(exact.device).manual_seed(0)
         noise = torch.empty_like(exact, dtype=torch.int32).random_(2**16, generator=generator)
         exact.view(torch.int32).add_(noise).bitwise_and_(-(2**16))
-    return exact.to(weight.dtype)
+    return exact.to(dtype)
 
 
 def peft_config(adapter: Adapter, transposed: bool) -> dict[str, Any]:

@@ -63,6 +63,9 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
     from rlhf.config.loading import SCHEMAS, load
 
     overrides = options.overrides
+    if name == "replay":
+        config = resolve_name("rlhf.cli.replay.settings:to_replay")(options)
+        return _call(command.function, [options.RUN, options.step, config], head_start=False)
     if name == "check" and overrides and overrides[0] in ("train", "sft", "rm", "dpo"):  # whose keys it takes
         name = overrides.pop(0)
     settings = partial(

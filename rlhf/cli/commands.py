@@ -24,6 +24,7 @@ OPTIONS: dict[str, tuple[list[str], dict[str, Any]]] = {  # for argparse
         ["--multirun", "-m"],
         {"action": "store_true", "help": "make a run in run.dir for each combination of key=a,b,c"},
     ),
+    "step": (["--step"], {"metavar": "N", "type": int, "required": True, "help": "the step to explain"}),
     "trust": (["--trust"], {"action": "store_true", "help": "take a run's settings even if they run code"}),
 }
 _training = partial(Command, has_workers=True, options=("resume", "multirun", "trust"))
@@ -58,6 +59,14 @@ COMMANDS = {
         "rlhf.cli.report.page:report",
         arguments={"RUN_DIR...": "runs, or folders of runs; report.html is written into the first"},
         takes_settings=False,
+    ),
+    "replay": Command(
+        "train a run's step again, and write a page of the samples and tokens that made its gradient",
+        "rlhf.cli.replay.command:replay",
+        arguments={
+            "RUN": "a run folder, which stays as it is; key=value changes its layout or its algorithm"
+        },
+        options=("step", "trust"),
     ),
     "from-verl": Command(
         "print the command that equals verl's overrides",

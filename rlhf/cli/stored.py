@@ -30,11 +30,11 @@ def run_holding(file: str) -> Path | None:
 
 def to_score(run: Path, trusted: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The run's settings that `rlhf score` puts beneath the `given` ones."""
-    stored = {key: value for key, value in _read(run).items() if within(key, *_FOR_SCORING)}
+    stored = {key: value for key, value in stored_settings(run).items() if within(key, *_FOR_SCORING)}
     if "reward.fn" not in stored:
         raise UserError(f"{run / 'config.yaml'} holds no settings of an RL run")
     stored |= {key: None for key in ("data.train", "data.val") if _is_python_object(stored.get(key))}
-    return _as_tree(_inherited(stored, given, run, trusted))
+    return as_tree(inherited_settings(stored, given, run, trusted))
 
 
 def to_resume(
@@ -42,8 +42,8 @@ def to_resume(
 ) -> dict[str, Any]:
     """The settings beneath the `given` ones for `--resume`, whose `place` is a run or a checkpoint in one."""
     run, inside = _run_around(place, "--resume")
-    stored, named = _read(run), flatten(given)
-    if (its_own := _command_of(stored)) != command:
+    stored, named = stored_settings(run), flatten(given)
+    if (its_own := command_of(stored)) != command:
         raise UserError(f"--resume: {run} is a run of rlhf {its_own}, and not of rlhf {command}")
     left_out = ["run.dir", "run.allow_changes", *["algorithm"] * has_preset]
     left_out += ["run.steps", "run.epochs"] if named.get("run.steps") or named.get("run.epochs") else []
@@ -55,7 +55,7 @@ def to_resume(
         places = {"run.resume_from": str(inside or run)}
         places |= {"run.dir": f"{run}-from-{inside.name}"} if inside else {}
     stored = {key: value for key, value in stored.items() if not within(key, *left_out)}
-    return _as_tree(_inherited(stored, given, run, trusted) | places)
+    return as_tree(inherited_settings(stored, given, run, trusted) | places)
 
 
 def to_evaluate(places: list[str], trusted: bool, given: dict[str, Any]) -> dict[str, Any]:
@@ -63,8 +63,8 @@ def to_evaluate(places: list[str], trusted: bool, given: dict[str, Any]) -> dict
     from rlhf.runs import checkpoints
 
     run, weights = _run_around(places[0], "RUN")
-    stored, keys = _read(run), keys_of(EvalConfig)
-    if _command_of(stored) == "rm" or stored.get("model.soft_prompt.tokens"):
+    stored, keys = stored_settings(run), keys_of(EvalConfig)
+    if command_of(stored) == "rm" or stored.get("model.soft_prompt.tokens"):
         raise UserError(
             f"RUN: {run} has trained a reward model or a soft prompt, which rlhf eval cannot load"
         )
@@ -73,7 +73,7 @@ def to_evaluate(places: list[str], trusted: bool, given: dict[str, Any]) -> dict
         for key, value in stored.items()
         if key in keys and (key == "run.seed" or not within(key, *_ONLY_FOR_TRAINING))
     }
-    settings = _inherited(stored, given, run, trusted)
+    settings = inherited_settings(stored, given, run, trusted)
     if newest := checkpoints.newest_of(run):  # for the run's date, and its models' commits
         settings["run.resume_from"] = str(newest.path)
     if places[1:]:
@@ -84,7 +84,7 @@ def to_evaluate(places: list[str], trusted: bool, given: dict[str, Any]) -> dict
         )
     elif weights:
         raise UserError(f"both model.path and {weights} name the model; leave one out")
-    return _as_tree(settings)
+    return as_tree(settings)
 
 
 def _weights_called(name: str, run: Path) -> Path:
@@ -111,19 +111,21 @@ def _run_around(place: str, label: str) -> tuple[Path, Path | None]:
     return run, _weights_called(str(path), run)
 
 
-def _command_of(stored: dict[str, Any]) -> str:
+def command_of(stored: dict[str, Any]) -> str:
     marks = {"algorithm.loss": "train", "data.completion_key": "sft", "dpo.beta": "dpo"}
     return next((command for key, command in marks.items() if key in stored), "rm")
 
 
-def _read(run: Path) -> dict[str, Any]:
+def stored_settings(run: Path) -> dict[str, Any]:
     stored = {key: x for key, x in read_settings(run).items() if x != {} and not within(key, "versions")}
     for key in stored.keys() - ALL_KEYS.keys():
         raise UserError(f"{run / 'config.yaml'} has {key}, which is not a key of this release")
     return stored
 
 
-def _inherited(stored: dict[str, Any], given: dict[str, Any], run: Path, trusted: bool) -> dict[str, Any]:
+def inherited_settings(
+    stored: dict[str, Any], given: dict[str, Any], run: Path, trusted: bool
+) -> dict[str, Any]:
     """The `stored` settings that the `given` ones leave in force. They must be whole, and safe or trusted."""
     named = flatten(given)
     replaced = [key for key in stored if within(key, *named)]
@@ -140,7 +142,7 @@ def _inherited(stored: dict[str, Any], given: dict[str, Any], run: Path, trusted
     return kept
 
 
-def _as_tree(settings: dict[str, Any]) -> dict[str, Any]:
+def as_tree(settings: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")

@@ -68,7 +68,7 @@ def load_config(
         overrides = list(_as_overrides(overrides, keys_of(SCHEMAS[command])))
     takes_objects = command in ("train", "sft", "rm", "dpo")
     config = load(SCHEMAS[command], overrides, name, folder, complete=not takes_objects)
-    _require_effect(config, but=_AWAITING_OBJECTS)
+    require_effect(config, but=_AWAITING_OBJECTS)
     return config
 
 
@@ -141,10 +141,10 @@ def load[Schema: BaseConfig](
 def require_complete(config: BaseConfig) -> None:
     """The checks that must wait until a script has added its objects."""
     config.require_inputs()
-    _require_effect(config)
+    require_effect(config)
 
 
-def _require_effect(config: BaseConfig, but: tuple[str, ...] = ()) -> None:
+def require_effect(config: BaseConfig, but: tuple[str, ...] = ()) -> None:
     """Refuse the overrides that the other settings leave without effect."""
     refused = {
         key: f"{key} would have no effect: {reason}. Leave it out."

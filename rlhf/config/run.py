@@ -42,6 +42,11 @@ class RunSettings(Settings):
     """How many samples of each step are written to `samples/`."""
     samples_mb: PositiveFloat = 256
     """The cap on `samples/` in MiB. Beyond it the oldest steps go, except the first."""
+    keep_batches: NonNegativeInt | None = None
+    """How many of the last steps' batches `batches/` keeps for `rlhf replay`; 0 is none. By default those
+    since the oldest checkpoint."""
+    batches_mb: PositiveFloat = 4096
+    """The cap on `batches/` in MiB. Beyond it the oldest go."""
     callbacks: Name | list[Entry] = []
     """`file.py:Name` or `package.module:Name` of a callback's class, or a list of them."""
     allow_changes: list[str] = []
@@ -79,4 +84,5 @@ class RunSettings(Settings):
 
     def idle_keys(self) -> dict[str, str]:
         used = {"wandb", "mlflow"} & set(self.trackers)
-        return {} if used else {"project": "run.trackers has neither wandb nor mlflow"}
+        idle = {} if used else {"project": "run.trackers has neither wandb nor mlflow"}
+        return idle | ({"batches_mb": "run.keep_batches is 0"} if self.keep_batches == 0 else {})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from rlhf.config.schemas import Config
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
 from rlhf.roles.policy import Policy
+from rlhf.roles.teachers import Teachers
 from rlhf.runs.checkpoints import config_fingerprint
 from rlhf.runs.identity import Identity
 from workers.spec import WorkerSpec
@@ -25,6 +26,7 @@ class BaseJob:
     prompts: Prompts
     val_prompts: Prompts | None
     spec: WorkerSpec  # the models that the workers hold
+    teachers: Teachers | None = field(default=None, kw_only=True)  # of on-policy distillation
 
     @property
     def steps(self) -> int:

@@ -92,12 +92,13 @@ def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     write_atomically(path, "".join(map(json_line, rows)))
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    content = content.encode() if isinstance(content, str) else content
     if storage.is_remote(path):
-        path.write_bytes(text.encode())
+        path.write_bytes(content)
         return
     partial = _beside(path, _PARTIAL)
-    partial.write_text(text, "utf-8")
+    partial.write_bytes(content)
     flush(partial)
     partial.replace(path)
 

@@ -17,6 +17,7 @@ from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import checkpoints, files
+from rlhf.runs.batches import BatchFolder, StoredStep
 from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock, is_run_folder
 from rlhf.runs.mirror import Mirror
@@ -24,9 +25,23 @@ from rlhf.runs.samples import SampleFolder
 from rlhf.secrets import scrub
 from workers.cluster.connection import is_temporary
 
-_WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "checkpoints", "exports", "model", "best")
-_ONLY_AT_HOME = ("checkpoints/", "exports/", "model/", "best/", "run.lock", "report.html", "trace_step_")
-_RETENTION = {"keep", "samples_mb"}  # the keys of `run` by which files are deleted
+_WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "batches", "checkpoints", "exports", "model", "best")
+_ONLY_AT_HOME = (
+    "batches/",
+    "checkpoints/",
+    "exports/",
+    "model/",
+    "best/",
+    "run.lock",
+    "report.html",
+    "trace_step_",
+)
+_RETENTION = {
+    "keep",
+    "samples_mb",
+    "keep_batches",
+    "batches_mb",
+}  # the keys of `run` by which files are deleted
 _PACKAGES = ("rlhf", "torch", "megatron-core", "vllm", "ray", "transformers", "hydra-core")
 
 
@@ -36,6 +51,7 @@ class RunFolder:
     def __init__(self, settings: RunSettings) -> None:
         self.path = self.home = storage.path_of(settings.dir or files.new_run_dir(), "run.dir")
         self._mirror = None
+        self._batches: BatchFolder | None = None  # from `rewind` on
         if storage.is_remote(self.home):
             # Each launch has a copy of its own, since the one that it replaces may still be running.
             self.path = (
@@ -140,6 +156,9 @@ class RunFolder:
             if number > step:
                 path.unlink()
         self._samples = SampleFolder(self.path / "samples", self.settings.samples_mb * 2**20)
+        if self._batches:  # before a restart
+            self._batches.wait()
+        self._batches = BatchFolder(self.home, self.settings, step)
 
     def _record_changes(self, step: int, changes: Iterable[Change]) -> None:
         path = self.path / files.CHANGES
@@ -150,9 +169,16 @@ class RunFolder:
         if rows or path.exists():
             files.write_lines(path, rows)
 
+    def keep_batch(self, step: int, stored: StoredStep) -> None:
+        assert self._batches
+        self.lock.raise_if_lost()
+        self._batches.begin(step, stored)
+
     def record_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         self.lock.raise_if_lost() if self._mirror else self.lock.confirm()  # the copy is this launch's own
         self._samples.write(step, samples)
+        if self._batches:
+            self._batches.wait()
 
     def record(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
         self.record_samples(step, samples)

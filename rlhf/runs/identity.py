@@ -24,7 +24,7 @@ _FREE = (
     *("rollout.workers", "agent.processes", "agent.concurrency", "agent.timeout_s"),
 )
 CODE, PATHS, COMMITS = "code", "paths", "commits"  # stored beside the settings; release 0.1 had none
-_DEFAULT = "the default"
+DEFAULT = "the default"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Change:
             return f"{self.key} has other tokens, as this release renders its conversations"
         if "sha256:" in f"{self.before}{self.after}":
             return f"{self.key} has other content"
-        before, after = (each if each == _DEFAULT else repr(each) for each in (self.before, self.after))
+        before, after = (each if each == DEFAULT else repr(each) for each in (self.before, self.after))
         return f"{self.key} was {before}, and is now {after}"
 
 
@@ -113,7 +113,7 @@ class Identity:
                 "release" if key in retokenised else "settings",
             )
             for key in sorted({*before, *now})
-            if before.get(key, _DEFAULT) != now.get(key, _DEFAULT)
+            if before.get(key, DEFAULT) != now.get(key, DEFAULT)
         ]
         return changes + [
             Change(key, digest, self.stored[CODE][key][file], "edit", file)
@@ -163,4 +163,4 @@ def _without_credentials(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _with_path(key: str, settings: Mapping[str, Any], identity: Mapping[str, Any]) -> Any:
     """The key's value. A fingerprint comes with the path that it was taken of."""
     path = identity.get(PATHS, {}).get(key)
-    return f"{path} ({settings[key]})" if path and key in settings else settings.get(key, _DEFAULT)
+    return f"{path} ({settings[key]})" if path and key in settings else settings.get(key, DEFAULT)

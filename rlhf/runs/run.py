@@ -10,6 +10,7 @@ from typing import Any
 from models.errors import RunStopped
 from rlhf import console
 from rlhf.runs.base_job import BaseJob
+from rlhf.runs.batches import StoredStep
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.files import read_metrics
 from rlhf.runs.lock import LockLost
@@ -18,6 +19,7 @@ from rlhf.runs.step import Step
 from rlhf.runs.symptoms import Symptoms
 from rlhf.runs.tracking import Tracking
 from rlhf.signals import StopRequested, on_signals, stop_if_asked
+from workers.batch import Batch
 from workers.cluster.actors import WorkerError, WorkerLost
 from workers.launch import Deployment
 
@@ -118,7 +120,7 @@ class Run:
             trace = self._folder.home / f"trace_step_{step.number}.json"
             tracing = self._workers.profile(trace) if step.number == self._settings.profile else nullcontext()
             with console.working(f"Step {step.number} of {self.length}", lasting=False), tracing:
-                self._reset_if_due()
+                reset_if_due(self._workers, self._progress.step)
                 yield step
                 self._progress, self._step = step.finish(self._workers), None
             try:
@@ -134,11 +136,12 @@ class Run:
         if not any(map(self.callbacks.keeps, self._job.prompts)):
             console.say("keep_prompt leaves no prompt to train on, so the run ends")
 
-    def _reset_if_due(self) -> None:
-        """A step's validation and checkpoint still have the reference that it has trained against."""
-        for name, role in self._job.spec.roles.items():
-            if self._progress.step and every(role.reset_every, self._progress.step):
-                self._workers.trainers.reset(name).result()
+    def keep(self, step: Step, batch: Batch) -> None:
+        """Store the batch that the step is about to train on."""
+        job = self._job
+        self._folder.keep_batch(
+            step.number, StoredStep(batch, step.kl_scale, job.spec.context, bool(job.policy.vision))
+        )
 
     def _end(self, step: Step, validate: Validate) -> None:
         """A step's validation and its callbacks, as far as those are still to come."""
@@ -209,3 +212,10 @@ class Run:
                     f"the {role}'s gradient was not finite {MAX_SKIPPED} times in a row. Look for huge "
                     f"rewards in samples/, or lower {role}.lr and resume with run.allow_changes."
                 )
+
+
+def reset_if_due(workers: Deployment, steps_done: int) -> None:
+    """Reset the reference before the next step. A step's validation and checkpoint still have its own."""
+    for name, role in workers.trainers.spec.roles.items():
+        if steps_done and every(role.reset_every, steps_done):
+            workers.trainers.reset(name).result()

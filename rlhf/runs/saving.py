@@ -95,11 +95,8 @@ class Saver:
         elif checkpoint := self._fork:
             checkpoint.verify(workers.map)
             console.say(f"Starting from {checkpoint.path}")
-        for role in workers.trainers.saved_roles:
-            if checkpoint and checkpoint.has(role):
-                workers.trainers.load(role, checkpoint.path / role).result()
-            elif checkpoint:
-                console.warn(f"{checkpoint.path} has no {role}, so the {role} starts afresh")
+        if checkpoint:
+            load_roles(checkpoint, workers)
         self.folder.rewind(progress.step, changes)
         self.saved_step, self._saved_at = progress.step, time.monotonic()
         return progress
@@ -277,6 +274,14 @@ class Saver:
         files.move(best, self.folder.home / name, storage.WHOLE_MODEL)
         console.say(f"Validation scores otherwise now, so best/ starts again. Its model is kept as {name}")
         return -math.inf
+
+
+def load_roles(checkpoint: Checkpoint, workers: Deployment) -> None:
+    for role in workers.trainers.saved_roles:
+        if checkpoint.has(role):
+            workers.trainers.load(role, checkpoint.path / role).result()
+        else:
+            console.warn(f"{checkpoint.path} has no {role}, so the {role} starts afresh")
 
 
 def every(period: int, step: int) -> bool:

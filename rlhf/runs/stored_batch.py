@@ -1,12 +1,15 @@
-"""A `Batch` as text, for a callback's state. Reading one runs no code, as a pickle could."""
+"""A `Batch` as text for a callback's state, and as a file for a replay. Reading either runs no code."""
 
 import json
 from base64 import b64decode, b64encode
 from typing import Any
 
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from models.images import Image, ImageSpan, ImageSpans
+from rlhf.console import printable
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
 from rlhf.runs.stored_images import IMAGE, restored_images, stored_images
@@ -23,10 +26,34 @@ def prompts_of(batch: Batch) -> list[Prompt]:
 
 
 def stored_batch(batch: Batch) -> str:
-    """Of its episodes only their rows of the data are kept, in which a value that JSON lacks becomes text."""
+    return _described(batch, b64encode(safetensors.torch.save(_tensors_of(batch))).decode())
+
+
+def restored_batch(text: str) -> Batch:
+    content, *description = _read(text)
+    return _assembled(safetensors.torch.load(b64decode(content)), *description)
+
+
+def batch_as_bytes(batch: Batch, notes: Any) -> bytes:
+    """A safetensors file, which also holds these `notes` as JSON."""
+    description = torch.frombuffer(bytearray(_described(batch, notes).encode()), dtype=torch.uint8)
+    return safetensors.torch.save(_tensors_of(batch) | {"description": description})
+
+
+def batch_from_bytes(content: bytes) -> tuple[Batch, Any]:
+    tensors = safetensors.torch.load(content)
+    notes, *description = _read(tensors.pop("description").numpy().tobytes().decode())
+    return _assembled(tensors, *description), notes
+
+
+def _tensors_of(batch: Batch) -> dict[str, Tensor]:
     tensors = {name: getattr(batch, name) for name in _TENSORS}
     tensors |= {f"{kind}.{name}": x for kind in _COLUMNS for name, x in getattr(batch, kind).items()}
-    content = safetensors.torch.save({name: x.detach().contiguous().clone() for name, x in tensors.items()})
+    return {name: x.detach().contiguous().clone() for name, x in tensors.items()}  # none may share memory
+
+
+def _described(batch: Batch, first: Any) -> str:
+    """Of its episodes only their rows of the data are kept, in which a value that JSON lacks becomes text."""
     images: dict[Image, None] = {}
 
     def plain(value: Any) -> Any:
@@ -35,19 +62,22 @@ def stored_batch(batch: Batch) -> str:
         images[value] = None
         return {IMAGE: value.hash}
 
-    fields = [b64encode(content).decode(), batch.unit, list(map(vars, prompts_of(batch)))]
+    fields = [first, batch.unit, [vars(x) | {"where": printable(x.where)} for x in prompts_of(batch)]]
     spans = [batch.prompt_images, batch.response_images] if batch.prompt_images else []
     text = json.dumps(fields + spans, default=plain)
     return json.dumps({"images": stored_images(images), "batch": text}) if images else text
 
 
-def restored_batch(text: str) -> Batch:
+def _read(text: str) -> list[Any]:
     stored = json.loads(text)
     if isinstance(stored, dict):
         images = restored_images(stored["images"])
         stored = json.loads(stored["batch"], object_hook=lambda x: images[x[IMAGE]] if IMAGE in x else x)
-    content, unit, rows, *spans = stored
-    tensors, prompts = safetensors.torch.load(b64decode(content)), list(map(_prompt, rows))
+    return stored
+
+
+def _assembled(tensors: dict[str, Tensor], unit: int, rows: list[dict[str, Any]], *spans: Any) -> Batch:
+    prompts = list(map(_prompt, rows))
     fields: dict[str, Any] = {kind: {} for kind in _COLUMNS}
     for key, tensor in tensors.items():
         kind, is_column, name = key.partition(".")

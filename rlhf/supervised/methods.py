@@ -14,11 +14,11 @@ from models.files.classifiers import make_reward_model
 from rlhf import console
 from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.objects import with_objects
+from rlhf.config.schemas import BaseConfig
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import (
     reference_role,
-    require_balanceable,
     require_context,
     say_what_is_unused,
     say_what_stays_whole,
@@ -75,16 +75,19 @@ class SupervisedJob(BaseJob):
         policy = replace(policy, turn_end_ids=frozenset(train.turn_end_ids))
         if not (train.with_images or (val and val.with_images)):
             policy = policy.without_images()
-        roles = _roles(config, policy, weights)
-        require_balanceable(roles)
-        say_what_stays_whole(roles, config.parallel)
-        say_what_is_unused(roles)
         together: Callable[[Iterable[int]], int] = max if unit == 1 else sum
         longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in chain(train, val or ()))
-        spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
-        spec = replace(spec, context=longest, update_samples=config.batch.prompts)
-        require_context(spec)
-        return SupervisedJob(config, policy, train, val, spec, unit)
+        return SupervisedJob(config, policy, train, val, worker_spec(config, policy, weights, longest), unit)
+
+
+def worker_spec(config: SupervisedConfig, policy: Policy, weights: bool, context: int) -> WorkerSpec:
+    """`context` is the most tokens that the loss needs together."""
+    roles = _roles(config, policy, weights)
+    say_what_stays_whole(roles, config.parallel)
+    say_what_is_unused(roles)
+    spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
+    require_context(spec := replace(spec, context=context, update_samples=config.batch.prompts))
+    return spec
 
 
 def _train(config: SupervisedConfig) -> Path:
@@ -92,15 +95,20 @@ def _train(config: SupervisedConfig) -> Path:
 
     def loop(run: Run, workers: Deployment) -> None:
         for step in run.steps(lambda _: validate(job, workers.trainers)):
-            train_step(job, Trainers(workers.trainers, step), step)
+            run.keep(step, batch := next_batch(job, step))
+            learn(job, Trainers(workers.trainers, step), step, batch)
 
     return run_to_end(job, Callbacks(config), loop)
 
 
-def train_step(job: SupervisedJob, trainers: Trainers, step: Step) -> None:
+def next_batch(job: SupervisedJob, step: Step) -> Batch:
     rows = job.config.batch.prompts
     batch = batch_of(job.prompts.take(step.advance(rows), rows, job.config.run.seed), job.unit)
     step.count_tokens(batch)
+    return batch
+
+
+def learn(job: BaseJob, trainers: Trainers, step: Step, batch: Batch) -> None:
     batch, loss = _loss(job.config, trainers.ranks, batch)
     with console.progress("Training", trainers.share_done):
         trainers.forward_backward("actor", batch, loss)
@@ -121,7 +129,7 @@ def validate(job: SupervisedJob, trainers: TrainerGroup) -> dict[str, float]:
     return {name: value / total for name, value in sums.items()}
 
 
-def _loss(config: SupervisedConfig, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
+def _loss(config: BaseConfig, trainers: TrainerGroup, batch: Batch) -> tuple[Batch, Loss]:
     if isinstance(config, DPOConfig):
         reference = trainers.forward("reference", batch).result()["logprobs"]
         return dpo_loss(batch.with_per_token(ref_logprobs=reference), config.dpo.beta)

@@ -89,6 +89,15 @@ class TrainerGroup:
             lambda updates: Update(_summed(each.metrics for each in updates), updates[0].grad_norm)
         )
 
+    def probe(self, role: str) -> Pending[dict[str, float]]:
+        """Take the role's gradient for `move_probe`. The result is its squared norm by the tensor's name."""
+        self.with_gradients.discard(role)
+        return self._on_all("probe", role).then(_summed)
+
+    def move_probe(self, role: str, distance: float | None) -> Pending[Any]:
+        """Move the weights by so many times that gradient. None restores them, and ends the probe."""
+        return self._on_all("move_probe", role, distance)
+
     def begin_save(self, role: str, folder: Path) -> Pending[dict[str, bytes]]:
         """Begin to write the master weights and optimizer state, which any layout can load.
 

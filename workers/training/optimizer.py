@@ -92,6 +92,11 @@ class Optimizer:
         self.before_change: Callable[[], None] = lambda: None  # set by whoever is still reading those
         self._rest()
 
+    @property
+    def masters(self) -> dict[Tensor, Tensor]:
+        """For each parameter, the flat run of it that this rank updates, in float32."""
+        return {parameter: run.master for parameter, run in self._runs.items()}
+
     def _takes_muon(self, parameter: Tensor) -> bool:
         return self._settings.optimizer == "muon" and holds_layer_matrices(parameter)
 

@@ -23,6 +23,7 @@ from workers.training.checkpoint_files import Manifest
 from workers.training.classifier import Classifier
 from workers.training.frozen_weights import FrozenWeights
 from workers.training.model import MegatronModel
+from workers.training.probe import GradientProbe
 from workers.training.process_groups import add_groups, groups_of
 from workers.training.trainer import Trainer
 
@@ -86,6 +87,18 @@ class TrainerRank:
     def optim_step(self, role: str, lr: float) -> Update:
         with self._using(role, training=True) as model:
             return model.optim_step(lr, role)
+
+    def probe(self, role: str) -> dict[str, float]:
+        with self._using(role, training=True) as model:
+            self._probe = GradientProbe(model.optimizer)
+            model.discard_gradients()
+        return self._probe.squared_norms
+
+    def move_probe(self, role: str, distance: float | None) -> None:
+        with self._using(role, training=True):
+            self._probe.move(distance or 0)
+        if distance is None:
+            del self._probe
 
     def discard_gradients(self, role: str) -> None:
         with groups_of(self.spec.layout_of(role)):

@@ -139,12 +139,14 @@ def second_step(overrides, out):
         job = methods.SupervisedJob.of(loaded := load(schema, overrides[command]))
         assert job.spec.rollout is None
         workers = OneReplica(job.spec)
-        methods.train_step(job, Trainers(workers, step := Step(Progress())), step)
+        methods.learn(job, Trainers(workers, step := Step(Progress())), step, methods.next_batch(job, step))
         if torch.distributed.get_rank() == 0:
             job.policy.describe(out / command, "float32")
         workers.worker.export("actor", out / command)
         validation = methods.validate(job, workers)
-        methods.train_step(job, Trainers(workers, step := Step(Progress(1, 3))), step)
+        methods.learn(
+            job, Trainers(workers, step := Step(Progress(1, 3))), step, methods.next_batch(job, step)
+        )
         results[command] = (
             workers.updates[-1].metrics,
             workers.gradients[-1],
