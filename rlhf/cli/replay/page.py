@@ -26,7 +26,9 @@ def page(found: Mapping[str, Any]) -> str:
     return Template((files("rlhf.cli.replay") / "page.html").read_text("utf-8")).substitute(
         title=escape(f"Step {steps[-1]['step']} of {found['run']}"),
         start=escape(
-            " ".join([f"Trained again from {found['start']}", *(f"with {x}" for x in found["overrides"])])
+            " with ".join(
+                filter(None, [f"Trained again from {found['start']}", " ".join(found["overrides"])])
+            )
         ),
         body="\n".join(parts),
     )

@@ -106,6 +106,25 @@ time.sleep(0.15)"""
     assert not processes_with(marker)
 
 
+def test_memory_that_ended_processes_have_shared_is_not_held_against_the_rest():
+    """The two readings of one poll, between which the children end."""
+    program = "import os, sys, time; shared = b'x' * (30 << 20)\n"
+    program += "[os.fork() or (sys.stdin.read(), os._exit(0)) for _ in range(4)]\n"
+    program += "print(flush=True); [os.wait() for _ in range(4)]; print(flush=True); time.sleep(30)"
+    check = f"""
+import subprocess, sys
+from rlhf.sandbox.processes import Descendants
+descendants = Descendants()
+parent = subprocess.Popen([sys.executable, "-Sc", {program!r}], stdin=-1, stdout=-1)
+parent.stdout.readline()
+print(descendants.usage().resident_bytes >> 20, descendants.proportional_bytes() >> 20)
+parent.stdin.close(), parent.stdout.readline()
+print(descendants.proportional_bytes() >> 20)
+descendants.kill()"""
+    resident, before, after = map(int, subprocess.check_output([sys.executable, "-c", check]).split())
+    assert resident >= 5 * 30 and 30 <= before < 60 and 30 <= after < 60
+
+
 def test_threads_count_as_processes(backend):
     program = "import _thread; _thread.stack_size(1 << 16)\n"
     program += "for _ in range(40): _thread.start_new_thread(time.sleep, (30,))\ntime.sleep(30)"
