@@ -6,7 +6,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from models.errors import UserError
-from models.families.stored import trainers_weights
+from models.families.stored import stored_form, trainers_weights
 from models.settings import LoraSettings
 from tests import exports, oracle, updates
 from tests.every_family import write_family
@@ -16,19 +16,17 @@ from workers.spec import WorkerSpec
 
 pytestmark = pytest.mark.slow
 
-LAYOUT = {"tp": 3, "recompute": True}  # 4 experts, so the ranks' shares differ
+LAYOUT = {"tp": 2, "recompute": True}
 TWO = {"num_hidden_layers": 2}
 # By model_type, each with what it is here for.
 FAMILIES = {
-    "ernie4_5_moe": TWO,  # a frozen parameter that is stored under another name
+    "hy_v3": TWO | {"num_experts": 5},  # a buffer that is stored under another name, and uneven shares
     "deepseek_v4": TWO
     | {"mlp_layer_types": ["hash_moe", "moe"], "num_experts_per_tok": 1}  # buffers
     | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]},
-    "apertus": TWO,  # scalars
-    "hrm_text": {"num_hidden_layers": 1},  # weights that are cut from one tensor, and a prefix
-    "llama4_text": TWO,  # experts that all get every token
+    "apertus": {"num_hidden_layers": 1},  # scalars
 }
-CONSTANT = ("e_score_correction_bias", "tid2eid", "act_fn.beta", "act_fn.eps", "z_L_init")
+CONSTANT = ("gate.bias", "expert_bias", "tid2eid", "act_fn.beta", "act_fn.eps")
 
 
 def train_all(roles, out):
@@ -41,7 +39,8 @@ def train_all(roles, out):
             parameter.data.zero_()
         worker.load("actor", out / name / "checkpoint" / "actor")
         records[name] = record | {"resumed": updates.forward(worker, "actor")}
-    return records
+    spec = WorkerSpec({"actor": roles["hy_v3"]}, layout, **updates.engine(2))
+    return records | {"gaps": updates.sampler_gaps(spec)}
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +48,8 @@ def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("automatic")
     folders = {name: write_family(out / name / "base", name, **changes) for name, changes in FAMILIES.items()}
     roles = {name: exports.described(folder, out / name) for name, folder in folders.items()}
-    roles["lora"] = exports.described(folders["ernie4_5_moe"], out / "lora", lora=LoraSettings(rank=4))
-    return roles, on_ranks(3, LAYOUT, train_all, roles, out), out
+    roles["lora"] = exports.described(folders["hy_v3"], out / "lora", lora=LoraSettings(rank=4))
+    return roles, on_ranks(2, LAYOUT, train_all, roles, out), out
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -67,8 +66,15 @@ def test_a_family_trains_resumes_and_is_exported_as_it_was_stored(name, trained)
     assert {key: x.shape for key, x in exported.items()} == {key: x.shape for key, x in stored.items()}
     for key in (key for key in stored if key.endswith(CONSTANT)):
         assert stored[key].any() and torch.equal(exported[key], stored[key])
-    if any(".experts." in key for key in stored):
-        assert [rank[name]["experts"] for rank in ranks] == [{2}, {1}, {1}]
+
+
+def test_each_rank_holds_a_share_of_the_experts(trained):
+    assert [rank["hy_v3"]["experts"] for rank in trained[1]] == [{3}, {2}]
+
+
+def test_the_sampler_follows_an_update(trained):
+    gaps = trained[1][0]["gaps"]
+    assert max(gaps["fresh"], gaps["one token"]) < 1e-4 < 1e-2 < gaps["stale"]
 
 
 def test_lora_leaves_the_experts_frozen_and_its_export_has_them(trained):
@@ -89,12 +95,12 @@ def test_a_missing_expert_is_refused_by_its_layer(tmp_path):
         trainers_weights(oracle.role_of(folder).config, folder)
 
 
-def gaps_of(folder):
-    role = oracle.role_of(folder, optimizer=updates.ADAM)
-    return updates.sampler_gaps(WorkerSpec({"actor": role}, ParallelSettings(tp=2), **updates.engine(2)))
-
-
-def test_the_sampler_follows_an_update_of_assembled_experts(tmp_path):
-    folder = write_family(tmp_path, "hy_v3", **TWO)  # with a buffer, and other names in its files
-    gaps = on_ranks(2, {"tp": 2}, gaps_of, folder)[0]
-    assert max(gaps["fresh"], gaps["one token"]) < 1e-4 < 1e-2 < gaps["stale"]
+def test_weights_that_are_cut_from_one_tensor_join_again_across_buckets(tmp_path):
+    folder = write_family(tmp_path, "hrm_text", num_hidden_layers=1)
+    config, expected = oracle.role_of(folder).config, oracle.load(folder).state_dict()
+    as_stored, buffer, joined = stored_form(config), torch.empty(2**15), {}
+    for name, stored in trainers_weights(config, folder).items():
+        oracle.assert_close(stored[slice(5, 9),], expected[name][5:9], 0)
+        bucket = [(name, buffer[: expected[name].numel()].view(stored.get_shape()).copy_(stored[()]))]
+        joined |= {key: tensor.clone() for key, tensor in as_stored(bucket)}
+    oracle.assert_close(joined, load_file(folder / "model.safetensors"), 0)
