@@ -38,7 +38,7 @@ def require_samplable(config: "PreTrainedConfig", on_gpu: bool) -> None:
     if reason := unsamplable(config, on_gpu):
         raise UserError(
             f"model.path: model_type {config.model_type!r} cannot be sampled from, since {reason}. "
-            "rlhf sft, rm and dpo take it"
+            "rlhf sft and dpo take it"
         )
 
 
