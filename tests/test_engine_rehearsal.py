@@ -20,7 +20,7 @@ pytestmark = [
 SCENES = {
     "eagle": Scene("h100", "llama", ("eagle", "tp")),
     "hybrid": Scene("h100", "qwen3_5_text", ("fp8",), cache_mib=256),
-    "latent": Scene("h100", "deepseek_v3", ("fp8", "routes")),
+    "latent": Scene("h100", "deepseek_v3", ("fp8", "routes", "mtp")),
     "sparse": Scene("h100", "glm_moe_dsa", has_nvcc=True),
     "ada": Scene("l40s", "gemma3_text", ("fp8", "lora", "tp", "images")),
     "ampere": Scene("a100", "qwen3_moe", ("medusa", "tp")),

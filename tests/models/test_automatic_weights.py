@@ -20,7 +20,7 @@ LAYOUT = {"tp": 2, "recompute": True}
 TWO = {"num_hidden_layers": 2}
 # By model_type, each with what it is here for.
 FAMILIES = {
-    "hy_v3": TWO | {"num_experts": 5},  # a buffer that is stored under another name, and uneven shares
+    "hy_v3": TWO | {"num_experts": 5, "num_local_experts": 5},  # a renamed buffer, and uneven shares
     "deepseek_v4": TWO
     | {"mlp_layer_types": ["hash_moe", "moe"], "num_experts_per_tok": 1}  # buffers
     | {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"]},

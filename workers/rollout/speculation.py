@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 # By model_type: the ported families whose multi-token prediction head vLLM 0.26 has.
-_PREDICTING = (
+WITH_PREDICTION_HEAD = (
     *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
     *("nemotron_h", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
 )
@@ -57,10 +57,10 @@ def speculative_config(
 
 
 def _require_prediction_head(policy: "PreTrainedConfig", folder: Path) -> None:
-    if policy.model_type not in _PREDICTING:
+    if policy.model_type not in WITH_PREDICTION_HEAD:
         raise UserError(
             f"rollout.speculate=mtp is not supported for model_type {policy.model_type!r}, "
-            f"only for {', '.join(_PREDICTING)}"
+            f"only for {', '.join(WITH_PREDICTION_HEAD)}"
         )
     if has_weights(folder) and not prediction_head(policy, folder):
         raise UserError(f"rollout.speculate=mtp: the weights in {folder} have no multi-token prediction head")

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.rehearsal.engine.cuda import Machine
+from benchmarks.rehearsal.engine.prediction import write_prediction_head
 from benchmarks.rehearsal.engine.scenes import Scene
 from models.errors import UserError
 from models.families import experts_of
@@ -102,12 +103,16 @@ class Rehearsal:
         settings = with_engine_share(choice, machine.capacity).rollout
         settings.engine["compilation_config"] = {"cudagraph_capture_sizes": _GRAPH_SIZES}
         shapes = _trainers_shapes(actor)
+        if settings.speculate == "mtp":
+            write_prediction_head(actor.config, shapes, actor.folder)
         machine.switch_on(tp)
         prefix, tower = adapters.prefix_length(actor.adapter), None
         if actor.vision:
             shapes |= self._stand_in_for_the_towers_pass(actor.vision)
             tower = EngineTower(actor.vision, actor.folder, torch.bfloat16)
-        engine = Engine(actor.config, settings, torch.bfloat16, spec.context, prefix, tower=tower)
+        engine = Engine(
+            actor.config, settings, torch.bfloat16, spec.context, prefix, folder=actor.folder, tower=tower
+        )
         self._engine = engine  # so that what its end frees is no finding
         (worker,) = engine.llm.collective_rpc(lambda worker: worker)
         outcome.chosen = _choices(worker)

@@ -16,6 +16,7 @@ from models.files.adapters import Lora, SoftPrompt
 from models.vision import Vision
 from models.vision.families import VISION_FAMILIES
 from models.vision.processor import ImageProcessor
+from workers.rollout.speculation import WITH_PREDICTION_HEAD
 from workers.settings import AdamSettings, RolloutSettings
 from workers.spec import Role, WorkerSpec
 
@@ -50,8 +51,9 @@ _SIZES: dict[str, dict[str, Any]] = {
     | {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 8, "moe_intermediate_size": 704},
     "gemma4_unified_text": _SLIDING | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
-FEATURES = ("fp8", "ngram", "medusa", "eagle", "eagle3", "lora", "soft_prompt", "routes", "tp", "images")
-_DRAFTS = {"ngram", "medusa", "eagle", "eagle3"}
+FEATURES = ("fp8", "ngram", "medusa", "eagle", "eagle3", "mtp")
+FEATURES += ("lora", "soft_prompt", "routes", "tp", "images")
+_DRAFTS = {"ngram", "medusa", "eagle", "eagle3", "mtp"}
 # For each language model, the family that reads images with it.
 _READERS = {f"{name}_text": name for name in VISION_FAMILIES} | {"llama": "idefics3"}
 
@@ -73,15 +75,17 @@ class Scene:
         adapter = Lora(8, 16, 0) if "lora" in features else None
         adapter = SoftPrompt((5, 6)) if "soft_prompt" in features else adapter
         (draft,) = features & _DRAFTS or {None}
+        if draft == "mtp":
+            config.update({"num_nextn_predict_layers": 1})
         rollout = RolloutSettings(
             fp8="fp8" in features,
-            speculate=draft if draft in (None, "ngram") else _write_head(draft, config, folder),
+            speculate=draft if draft in (None, "ngram", "mtp") else _write_head(draft, config, folder),
             replay_routes="routes" in features,
             tp=2 if "tp" in features else 1,
             engine={"kv_cache_memory_bytes": self.cache_mib * 2**20} if self.cache_mib else {},
         )
         vision = _trained_tower(config) if "images" in features else None
-        actor = Role("model.path", ".", Path(), config, "language", AdamSettings(), adapter, vision=vision)
+        actor = Role("model.path", ".", folder, config, "language", AdamSettings(), adapter, vision=vision)
         return WorkerSpec({"actor": actor}, rollout=rollout, context=1000, step_samples=32)
 
 
@@ -97,6 +101,7 @@ def scenes_of(card: str, families: Sequence[str]) -> Iterator[Scene]:
     many = "fp8", "eagle", "lora", "routes", "tp", "images"
     for family, wanted in product(families, [(), *zip(FEATURES), many]):
         is_apt = {"routes": bool(experts_of(config_of(family))), "images": family in _READERS}
+        is_apt["mtp"] = family in WITH_PREDICTION_HEAD
         features = tuple(each for each in wanted if is_apt.get(each, True))
         if wanted and not features:
             continue
