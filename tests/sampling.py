@@ -54,18 +54,20 @@ def write_sticky_model(folder, seed, **family):
 
 
 def add_prediction_head(folder):
-    """To a model of two layers, a third as DeepSeek and GLM store it. It proposes that a token repeats."""
+    """One more layer, as DeepSeek and GLM store it. It proposes that a token repeats."""
     weights, config = (
         load_file(folder / "model.safetensors"),
         json.loads((folder / "config.json").read_text()),
     )
-    last = {name.partition("layers.1.")[2]: each for name, each in weights.items() if "layers.1." in name}
+    depth = config["num_hidden_layers"]
     head = {
-        name: each * (1e-3 if "o_proj" in name or "down_proj" in name else 1) for name, each in last.items()
+        name.split(".", 3)[3]: each * (1e-3 if "o_proj" in name or "down_proj" in name else 1)
+        for name, each in weights.items()
+        if f"layers.{depth - 1}." in name or ".indexer." in name  # which GLM's last layer may only borrow
     }
     head |= {f"{name}.weight": torch.ones(WIDTH) for name in ("enorm", "hnorm", "shared_head.norm")}
     head["eh_proj.weight"] = torch.eye(WIDTH, 2 * WIDTH)
-    weights |= {f"model.layers.2.{name}": each for name, each in head.items()}
+    weights |= {f"model.layers.{depth}.{name}": each for name, each in head.items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
     return folder
