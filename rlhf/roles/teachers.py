@@ -27,12 +27,16 @@ class Teachers:
 
     def __init__(self, config: Config, policy: Policy) -> None:
         self._settings, self._response_tokens = config.teacher, config.rollout.max_response_tokens
-        processor, variables = policy.vision and policy.vision.processor, config.data.chat_template_kwargs
+        processor, variables = (
+            policy.vision.processor if policy.vision else None,
+            config.data.chat_template_kwargs,
+        )
         self._renderer = Renderer(policy.tokenizer, variables, policy.started, processor=processor)
 
     def longest_prompt(self, data_sets: Iterable[Prompts], roles: dict[str, Role]) -> int:
         """The most tokens of a privileged prompt. Refuses a row that no teacher can read."""
-        longest, sources = 0, set()
+        longest = 0
+        sources: set[str | None] = set()
         for prompts in data_sets:
             sources |= prompts.sources.keys()
             for index in prompts.sources.values():

@@ -1,6 +1,6 @@
 """Looking at a gradient without applying it: its norm by tensor, and the model a little way along it."""
 
-from collections import Counter
+from collections import defaultdict
 
 import torch
 
@@ -14,14 +14,15 @@ class GradientProbe:
     @torch.no_grad()
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self.squared_norms: Counter[str] = Counter()  # this rank's share, by the tensor's name
+        self.squared_norms: dict[str, float] = defaultdict(float)  # this rank's share, by the tensor's name
         with optimizer.summed_gradients():
             for piece, _, values in optimizer.blocks("gradient"):
                 if piece.span.owner:
                     self.squared_norms[piece.name] += float(torch.linalg.vector_norm(values)) ** 2
             self._kept = [
-                (parameter.dtype, master, master.to("cpu", copy=True), master.grad.to("cpu", copy=True))
+                (parameter.dtype, master, master.to("cpu", copy=True), gradient.to("cpu", copy=True))
                 for parameter, master in optimizer.masters.items()
+                if (gradient := master.grad) is not None
             ]
 
     @torch.no_grad()

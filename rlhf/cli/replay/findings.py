@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +33,7 @@ class Findings:
         """One role's updates together. A share is a part of the sum of their norms."""
         batch, projections = self._batch, torch.zeros(len(self._batch.response_ids))
         own = dict(zip(batch.episodes, batch.split(projections), strict=True))
-        layers: Counter[str] = Counter()
+        layers: dict[str, float] = defaultdict(float)
         for update in updates:
             for episode, values in zip(
                 update.batch.episodes, update.batch.split(update.projections), strict=True
