@@ -60,10 +60,8 @@ class AutomaticModel(Stage):
             place_in_batch[token_index[is_token]] = is_token.flatten().nonzero()[:, 0]
             wanted = (place_in_batch[rows] >= 0).nonzero()[:, 0]
             if len(wanted):  # the pack's own padding may be a batch of its own
-                padded_outputs = self._run(pack.ids[token_index], is_token, is_read[token_index]).flatten(
-                    0, 1
-                )
-                found.append(padded_outputs[place_in_batch[rows[wanted]]])
+                padded_outputs = self._run(pack.ids[token_index], is_token, is_read[token_index])
+                found.append(padded_outputs.flatten(0, 1)[place_in_batch[rows[wanted]]])
                 places.append(wanted)
         outputs = torch.cat(found)[torch.cat(places).argsort()]
         if self.head == "value":

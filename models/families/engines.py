@@ -22,6 +22,8 @@ _RECURRENT = (
     *("falcon_h1", "falcon_mamba", "granitemoehybrid", "jamba"),
     *("mamba", "mamba2", "olmo_hybrid", "zamba2"),
 )
+# vLLM cannot take a rejected token back out of their state.
+_WITHOUT_DRAFTS = ("falcon_mamba", "jamba", "kimi_linear", "lfm2", "lfm2_moe", "mamba")
 
 
 def unsamplable(config: "PreTrainedConfig", on_gpu: bool) -> str | None:
@@ -53,8 +55,10 @@ def unreplayable(config: "PreTrainedConfig") -> str | None:
 
 def require_exact_drafts(config: "PreTrainedConfig", speculate: str | None) -> None:
     """In vLLM's `gdn_attn.py`, a step without a draft reads the state from before the last accepted one."""
-    if speculate and config.model_type == "kimi_linear":
-        raise UserError("rollout.speculate: vLLM's layers for Kimi Linear take no drafts, so leave it out")
+    if speculate and config.model_type in _WITHOUT_DRAFTS:
+        raise UserError(
+            f"rollout.speculate: vLLM's layers for {config.model_type} take no drafts, so leave it out"
+        )
     if speculate == "ngram" and "linear_attention" in (getattr(config, "layer_types", None) or ()):
         raise UserError(
             "rollout.speculate=ngram would give wrong samples for a model with linear attention, since vLLM "
