@@ -136,7 +136,8 @@ def _in_mlp(family: Blueprint, layer: int) -> list[str]:
     if experts.beside_mlp:  # these lie in the layer itself, as its experts do
         modules += [*experts.beside_mlp, *names.mlp_in, names.mlp_out]
     own = _tensors([experts.router, experts.shared_gate, *modules])
-    own += filter(None, [experts.groups and experts.router_bias, experts.scales, experts.router_gain])
+    own += filter(None, [experts.scales, experts.router_gain])
+    own += [experts.router_bias] if experts.groups else []
     return [f"{experts.block}.{name}".lstrip(".") for name in own]
 
 
