@@ -16,7 +16,7 @@ from rlhf.runs.trainers import Trainers
 from workers.batch import Batch, Columns, Loss
 
 # How far the outputs are moved: well above the dtype's rounding, and still nearly on a line.
-_CHANGE = {"float32": 0.01, "bfloat16": 0.1}
+_CHANGE = {"float32": 0.002, "bfloat16": 0.1}
 
 
 class Attribution(NamedTuple):
