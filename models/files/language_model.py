@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 # By model_type: those that leave text to their language model alone.
-MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL: tuple[str, ...] = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
 MULTIMODAL += ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 MULTIMODAL += ("gemma3n", "llama4", "gemma4", "gemma4_unified")
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")

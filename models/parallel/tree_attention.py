@@ -132,7 +132,9 @@ def _causal_gradients(
     query_grads = []
     key_sum, value_sum = (torch.zeros_like(each, dtype=torch.float32) for each in inputs[1:])
     for call, lse in zip(calls, lses, strict=True):
-        query_grad, key_grad, value_grad = gradients(call, lse, key_rows := call.key_rows())
+        key_rows = call.key_rows()
+        assert key_rows is not None  # all calls have spans, or the only one has none
+        query_grad, key_grad, value_grad = gradients(call, lse, key_rows)
         query_grads.append(query_grad)
         key_sum.index_add_(0, key_rows, key_grad.float())
         value_sum.index_add_(0, key_rows, value_grad.float())

@@ -20,11 +20,11 @@ from models.vision import Vision
 _FLASH = "rlhf_flash"
 
 
-def _flash(_: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
+def _flash(_: nn.Module, *heads: Tensor, **options: Any) -> tuple[Any, None]:
     """From queries, keys and values, each (1, heads, patches, width), to (patches, heads, width)."""
     bounds = (options[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
-    inputs = (each[0].transpose(0, 1).contiguous() for each in heads)
-    return varlen.varlen_attn(*inputs, *bounds, scale=options["scaling"]), None
+    query, key, value = (each[0].transpose(0, 1).contiguous() for each in heads)
+    return varlen.varlen_attn(query, key, value, *bounds, scale=options["scaling"]), None
 
 
 AttentionInterface.register(_FLASH, _flash)

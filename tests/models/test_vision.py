@@ -65,11 +65,14 @@ def update_families(folders, layout):
 
 
 @pytest.fixture(scope="module")
-def launched(folder_of):
+def launched(request, folder_of):
+    """One launch of a layout takes all the families whose tests were chosen."""
+    chosen = [x.callspec.params for x in request.session.items if x.module is request.module]
+
     @cache
-    def launch(name, usual):
+    def launch(name):
         size, layout, _ = LAYOUTS[name]
-        folders = {x: folder_of(x) for x in ONLY.get(name, VISION) if is_usual(name, x) == usual}
+        folders = {x["family"]: folder_of(x["family"]) for x in chosen if x["layout"] == name}
         return on_ranks(size, layout, update_families, folders, layout)
 
     return launch
@@ -80,7 +83,7 @@ def launched(folder_of):
     ("layout", "family"), [pytest.param(*x, marks=() if is_usual(*x) else pytest.mark.sweep) for x in PAIRS]
 )
 def test_a_family_equals_transformers_with_its_tower_trained_and_frozen(layout, family, launched, expected):
-    ranks, (outputs, gradients) = launched(layout, is_usual(layout, family)), expected(family)
+    ranks, (outputs, gradients) = launched(layout), expected(family)
     assert max(x.abs().max() for name, x in gradients.items() if is_tower(name)) > 0.05
     language = {name: x for name, x in gradients.items() if not is_tower(name)}
     for role, trained in ("actor", gradients), ("frozen", language):

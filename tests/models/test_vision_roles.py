@@ -127,7 +127,7 @@ def resume(runs):
 @pytest.fixture(scope="module")
 def played(request, folder_of, tmp_path_factory):
     """`played(kind, family)` is a run's roles, its folder, and by name its ranks' records."""
-    chosen = [item for item in request.session.items if "played" in item.fixturenames]
+    chosen = [item for item in request.session.items if item.module is request.module]
     runs = {}
     for key in dict.fromkeys((item.function.kind, item.callspec.params["family"]) for item in chosen):
         out = tmp_path_factory.mktemp(key[0])

@@ -73,7 +73,7 @@ class OwnTower:
     @torch.no_grad()
     def encode(self, images: Iterable[Image]) -> dict[Image, Tensor]:
         """Each image's features, in host memory."""
-        features = {}
+        features: dict[Image, Tensor] = {}
         for chosen in self._rounds(images):
             counts = [self._vision.processor.count(image) for image in chosen]
             joined = torch.zeros(sum(counts), self._vision.width, dtype=self._dtype, device=self._device)
