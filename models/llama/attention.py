@@ -22,11 +22,8 @@ class ParallelLlamaAttention(nn.Module):
         self, config: PreTrainedConfig, family: Blueprint, parallel: TransformerConfig, index: int
     ) -> None:
         super().__init__()
-        sizes, names, group = (
-            sizes_of(config, index),
-            family.names,
-            parallel_state.get_tensor_model_parallel_group(),
-        )
+        sizes, names = sizes_of(config, index), family.names
+        group = parallel_state.get_tensor_model_parallel_group()
         layer, projections = f"{names.layers}.{index}", family.projections(index)
         q, kv = split_heads(sizes.heads, sizes.kv_heads, group.size())[group.rank()]
         per_query = 2 if family.gated_attention else 1
@@ -59,7 +56,7 @@ class ParallelLlamaAttention(nn.Module):
             query, key, value = qkv.view(len(qkv), -1, 3, self.head_dim).unbind(2)
         else:
             query, *own = qkv.view(len(qkv), -1, self.head_dim).split(self.heads, 1)
-            key, value = (own[0], own[-1]) if own else (query[:, :1],) * 2  # which only fill the places
+            key, value = (own[0], own[-1]) if own else (query[:, :1],) * 2  # replaced by the borrowed ones
         if family.gated_attention:
             query, gate = query.unflatten(1, (-1, 2)).unbind(2)
         if self.qk_norms:

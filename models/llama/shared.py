@@ -32,10 +32,8 @@ class Handover:
     ) -> None:
         """`layer` is the first of the later stage."""
         self._family, self._hidden_size = family, config.hidden_size
-        group, later = (
-            parallel_state.get_tensor_model_parallel_group(),
-            range(layer, config.num_hidden_layers),
-        )
+        group = parallel_state.get_tensor_model_parallel_group()
+        later = range(layer, config.num_hidden_layers)
         self._tp, self._sp = group.size(), group.size() if parallel.sequence_parallel else 1
         self._inputs = later if family.layer_input_width else ()
         self._selections = sorted({x for x in map(family.selection_source, later) if x < layer})

@@ -115,6 +115,27 @@ def test_trees_equal_transformers_where_layers_share_selections_or_keys(size, la
         updates.check_gradients({x: each for x, each in gradients.items() if each is not None}, records)
 
 
+def across_stages(config, selection):
+    from models.families import blueprint_of
+    from models.llama.shared import SELECTION, Handover
+    from models.parallel.packing import pack
+    from models.parallel.stage import parallel_config
+
+    handover = Handover(config, blueprint_of(config), parallel_config(config, torch.bfloat16, False), 2)
+    packed = pack([torch.arange(4)], [torch.arange(len(selection) - 4)], [0])
+    hidden = torch.ones(len(selection), 1, config.hidden_size, dtype=torch.bfloat16)
+    _, arrived = handover.split(handover.join(hidden, {(SELECTION, 1): selection}, packed), packed)
+    return arrived[SELECTION, 1]
+
+
+@pytest.mark.slow
+def test_a_selection_crosses_stages_unchanged_in_bfloat16(tiny):
+    """Some of these depths have the bits of a NaN."""
+    config, selection = oracle.role_of(tiny(**MOE["glm_moe_dsa"])).config, torch.arange(32620, 32665)
+    (arrived,) = on_ranks(1, {}, across_stages, config, selection.int().view(9, 5))
+    assert arrived.flatten().tolist() == selection.tolist()
+
+
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 def test_the_tiny_models_select_among_more_keys_than_they_see(family, tiny):
     """Or the comparisons with transformers would pass with dense attention."""
