@@ -199,12 +199,14 @@ _QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 16}
 _GEMMA4_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
 _GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 8}
 _UNIFIED_VISION = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16}
+# Gemma 4's whole model needs a padding token, so it gets one that no test uses.
+_PADDED = {"pad_token_id": VOCAB, "vocab_size": VOCAB + 1, "vocab_size_per_layer_input": VOCAB + 1}
 # The language model of each, and the rest of its config.
 MULTIMODAL = {
     "gemma3": ("gemma3_text", {"vision_config": _VISION, "mm_tokens_per_image": 4}),
     "mistral3": ("mistral", {"vision_config": _VISION | {"head_dim": 8}, "tie_word_embeddings": False}),
-    "gemma4": ("gemma4_text", {"vision_config": _GEMMA4_VISION}),
-    "gemma4_unified": ("gemma4_unified_text", {"vision_config": _UNIFIED_VISION}),
+    "gemma4": ("gemma4_text", {"vision_config": _GEMMA4_VISION, "text_config": _PADDED}),
+    "gemma4_unified": ("gemma4_unified_text", {"vision_config": _UNIFIED_VISION, "text_config": _PADDED}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION, "tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_VISION}),
 }
@@ -212,9 +214,8 @@ MULTIMODAL = {
 
 def write_multimodal_model(folder, model_type):
     text, rest = deepcopy(MULTIMODAL[model_type])
-    config = AutoConfig.for_model(
-        model_type, text_config=tiny_config(**(FAMILIES | MOE)[text]).to_dict(), **rest
-    )
+    own = (FAMILIES | MOE)[text] | rest.pop("text_config", {})
+    config = AutoConfig.for_model(model_type, text_config=tiny_config(**own).to_dict(), **rest)
     return write_tiny_model(folder, AutoModelForImageTextToText, config=config)
 
 

@@ -31,6 +31,8 @@ def in_place_of_dense(config: Any) -> AbstractContextManager:
 class SparseAttention(deepseek_v2.DeepseekV2Attention):
     """A token's row in the cache is its latent, its key's rotated part, and the indexer's key."""
 
+    attn: Any
+
     def __init__(
         self, vllm_config: Any, config: Any, topk_indices_buffer: Tensor, prefix: str, **options: Any
     ) -> None:

@@ -85,7 +85,8 @@ def _sliding_heads(config: PreTrainedConfig) -> tuple[int, int]:
 
 def unread_weights(config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """Zeros for the weights that vLLM has, and never uses, in layers that take another's keys and values."""
-    family, zeros = blueprint_of(config), {}
+    family = blueprint_of(config)
+    zeros: dict[str, torch.Tensor] = {}
     for layer, source in enumerate(family.kv_sources if family else ()):
         if family and source != layer:
             sizes, name = sizes_of(config, layer), f"{family.names.layers}.{layer}.self_attn"
