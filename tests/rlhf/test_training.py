@@ -55,6 +55,14 @@ def test_a_preset_takes_a_step_of_several_updates(preset, cluster, task, tmp_pat
     assert ("critic/loss" in row) == (preset == "ppo")
 
 
+def test_the_token_baseline_takes_a_step_against_the_samplers_log_probs(cluster, task, tmp_path):
+    given = [*without(task, "critic", "algorithm"), "algorithm=grpo", "algorithm.advantage=otb"]
+    given += ["algorithm.loss=sapo", "algorithm.old_policy=sampler", "algorithm.sampler_reject.seq_max_k2=1"]
+    cluster.run("train", *given, "run.steps=1", f"run.dir={tmp_path}")
+    (row,) = metrics(tmp_path)
+    assert row["actor/grad_norm"] > 0.01
+
+
 def test_the_first_grpo_update_is_the_textbooks(cluster, task, tmp_path):
     """From the logged samples and rewards alone, with transformers and torch's AdamW."""
     cluster.run(

@@ -213,3 +213,16 @@ def test_a_supervised_loss_after_an_update_is_that_of_the_export(name, family, c
     else:
         expected = -torch.nn.functional.logsigmoid(0.1 * (gain(7) - gain(8))).mean()
     assert metrics(tmp_path / "run")[-1][f"{name}/loss"] == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_an_evaluation_shows_the_reward_its_images_and_keeps_their_thumbnails(cluster, tmp_path):
+    model, _, *shared = write_task(tmp_path, "idefics3")
+    (tmp_path / "count.py").write_text(
+        "def reward_func(completions, images):\n    return [len(x) for x in images]\n"
+    )
+    given = [f"data.val={tmp_path}/rows.jsonl", f"reward.fn={tmp_path}/count.py", "reward.processes=1"]
+    cluster.run("eval", model, *shared, *given, "rollout.max_response_tokens=3", f"run.dir={tmp_path}/run")
+    rows = read_jsonl(tmp_path / "run/samples/step_0.jsonl")
+    assert [(row["reward"], len(row.get("thumbnails", ()))) for row in rows] == [
+        (len(x), len(x)) for x in SHOWN
+    ]
