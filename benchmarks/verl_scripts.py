@@ -29,7 +29,7 @@ from rlhf.config.loading import SCHEMAS, load
 from rlhf.config.schemas import PlanConfig
 from rlhf.job import Job
 from tests.tiny import BOS, EOS, tiny_tokenizer
-from tests.tiny_vision import PLACEHOLDER, png, tiny_processor
+from tests.tiny_vision import PLACEHOLDER, QWEN_TOKENS, png, tiny_processor
 from workers.layout import check_layout
 from workers.memory.choice import choose
 from workers.memory.state import ByteCounter
@@ -47,6 +47,7 @@ REWARD = "def compute_score(data_source, solution_str, ground_truth, extra_info=
 
 def write_stand_ins(scripts: dict, models: dict) -> None:
     tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(QWEN_TOKENS, special_tokens=True)  # as in Qwen's, so that it can teach a Qwen-VL
     tokenizer.chat_template += "{% if reasoning_effort or enable_thinking %}{% endif %}"  # scripts set these
     for path, config in models.items():
         ids = {"bos_token_id": BOS, "eos_token_id": EOS}
@@ -62,7 +63,7 @@ def write_stand_ins(scripts: dict, models: dict) -> None:
         if path.suffix == ".py":
             path.write_text(REWARD)
         else:
-            pq.write_table(pa.Table.from_pylist([WITH_IMAGE if "geo3k" in path.parts else ROW] * 1024), path)
+            pq.write_table(pa.Table.from_pylist([WITH_IMAGE if "geo3k" in path.parts else ROW] * 1536), path)
 
 
 def check_command(command: str, overrides: list[str]) -> None:

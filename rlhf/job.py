@@ -67,7 +67,7 @@ class Job(BaseJob):
                 policy.tokenizer,
                 config.data.chat_template_kwargs,
                 policy.started,
-                processor=policy.vision and policy.vision.processor,
+                processor=policy.vision.processor if policy.vision else None,
             ).ends
             with suppress(UserError):  # it may refuse every conversation that ends with a reply
                 policy = replace(policy, turn_end_ids=ends.closing_ids())

@@ -59,7 +59,8 @@ class ImageReader:
 
     def read(self, given: Any) -> Image:
         """The record of a content part, bytes, a Pillow image, a URL or a path."""
-        rules, options = self.rules, {}
+        rules = self.rules
+        options: dict[str, Any] = {}
         if rules.needs_processor and not rules.processor:
             raise UserError("there is an image, and model.path is a model that reads only text")
         for _ in range(3):  # as in {"image_url": {"url": ...}}
@@ -95,7 +96,7 @@ class ImageReader:
             return message
         require_no_reply(message.get("role"))
         with naming("messages"):
-            return {**message, "content": self.text_of(content)}
+            return {**message, "content": self.text_of(message["content"])}
 
     def _path_of(self, given: Any) -> Path | None:
         is_name = isinstance(given, str) and not (
@@ -198,7 +199,7 @@ def without_tags(messages: Messages) -> Messages:
 
 def parts_of(text: str, image_part: Callable[[str], dict[str, Any]]) -> list[dict[str, Any]]:
     """A text as content parts. `image_part` gives the one for an image's hash."""
-    parts = []
+    parts: list[dict[str, Any]] = []
     for at, piece in enumerate(TAG.split(text)):
         parts += [image_part(piece)] if at % 2 else [{"type": "text", "text": piece}] if piece else []
     return parts or [{"type": "text", "text": ""}]

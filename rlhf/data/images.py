@@ -26,7 +26,8 @@ _VERLS_PLACE = "<image>"
 
 
 def rules_of(settings: DataSettings, vision: Vision | None) -> ImageRules:
-    return ImageRules(vision and vision.processor, settings.max_image_pixels, settings.allow_image_urls)
+    processor = vision.processor if vision else None
+    return ImageRules(processor, settings.max_image_pixels, settings.allow_image_urls)
 
 
 class RowImages(ImageReader):

@@ -249,7 +249,8 @@ def _read(
             row, shown = images.row, tuple(images.images.values())
             variables = template_variables(row, content, settings, renderer.template)
             text = "" if is_absent else renderer.prompt(content, variables).text
-            ids, spans = [], ()
+            ids: list[int] = []
+            spans: ImageSpans = ()
             if shown:  # here, where an error can name the row, and so that few rows' bytes are held at once
                 ((ids, _, spans),) = renderer.encode([Text(text)], images.images)
                 text = TAG.sub("", text)

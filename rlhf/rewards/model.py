@@ -9,6 +9,7 @@ from models.errors import UserError
 from models.families import unsupported
 from models.files.source import load_tokenizer, locate, read_config
 from models.files.vocabulary import beyond_embedding
+from models.images import Image
 from models.vision.reward import reward_processor
 from rlhf.chat.images import without_tags
 from rlhf.chat.messages import Message, joined, text_of
@@ -48,7 +49,8 @@ class RewardModel:
     ) -> dict[Episode, Grade | Failure]:
         """Each episode's grade, or a `Failure` if its text cannot be rendered or is too long."""
         results: dict[Episode, Grade | Failure] = {}
-        texts, inputs, images, spans = {}, {}, {}, {}
+        texts, inputs, spans = {}, {}, {}
+        images: dict[str, Image] = {}
         for episode in (each for each in episodes_of(groups) if not each.is_final):
             try:
                 texts[episode] = self._text(episode, policy_tokenizer)
@@ -67,7 +69,8 @@ class RewardModel:
                 )
         if inputs:
             read = [kept for group in groups if (kept := [x for x in group.episodes if x in inputs])]
-            sequences, places = ([[table[x] for x in kept] for kept in read] for table in (inputs, spans))
+            sequences = [[inputs[x] for x in kept] for kept in read]
+            places = [[spans[x] for x in kept] for kept in read]
             logits = classify(Batch.sharing_prefixes(sequences, images=places)).float()
             scores = logits[:, 0] if logits.shape[1] == 1 else logits.softmax(-1)[:, self._label]
             results.update(zip(inputs, map(Grade, scores.tolist()), strict=True))

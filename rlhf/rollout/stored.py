@@ -81,7 +81,7 @@ def _fields(stored: Stored, images: Mapping[str, Image]) -> Stored:
 
     turns = [
         Turn(
-            **with_spans(each) | {"completion": Completion(*each["completion"]), "stop": tuple(each["stop"])}
+            **with_spans(each | {"completion": Completion(*each["completion"]), "stop": tuple(each["stop"])})
         )
         for each in stored["turns"]
     ]

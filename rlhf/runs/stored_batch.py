@@ -88,8 +88,9 @@ def _assembled(tensors: dict[str, Tensor], unit: int, rows: list[dict[str, Any]]
 
 
 def _prompt(row: dict[str, Any]) -> Prompt:
-    images = {"images": _spans(row.get("images", ())), "message_images": tuple(row.get("message_images", ()))}
-    return Prompt(**row | images)
+    spans, shown = _spans(row.get("images", ())), tuple(row.get("message_images", ()))
+    fields: dict[str, Any] = row | {"images": spans, "message_images": shown}
+    return Prompt(**fields)
 
 
 def _spans(stored: Any) -> ImageSpans:

@@ -94,7 +94,8 @@ def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
         tokens = _tokens(row, tokenizer)
     if tokenizer and is_agents and row["prompt_ids"]:  # whose first call may hold more than the row's prompt
         prompt = tokenizer.decode(row["prompt_ids"], skip_special_tokens=False)
-    shown = {"prompt": _shortened(prompt), "tokens": tokens, "error": _shortened(row.get("error") or "")}
+    shown: dict[str, Any] = {"prompt": _shortened(prompt), "tokens": tokens}
+    shown["error"] = _shortened(row.get("error") or "")
     if is_agents:
         start = row.get("prompt_messages", 0)
         shown |= {"opening": _lines(row["messages"][:start]), "turns": _lines(row["messages"][start:])}
