@@ -109,7 +109,7 @@ class StoredForm:
         rules = [
             x for x in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(x, skipped)
         ]
-        self._model, model._weight_conversions = model, rules  # type: ignore[assignment]
+        self._model, model._weight_conversions = model, rules
         reverse = _by_kind([rule.reverse_transform() for rule in reversed(rules)])
         self._names: dict[str, str] = {}
         self._assembled: dict[str, list[str]] = defaultdict(list)  # the model's names, by a stored one

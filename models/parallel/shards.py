@@ -57,7 +57,8 @@ def constant(parameter: nn.Parameter) -> nn.Parameter:
     As a parameter it is loaded, synced and exported like any other, and with this mark checkpoints hold it.
     """
     vars(parameter)["is_constant"] = True
-    return parameter.requires_grad_(False)
+    parameter.requires_grad = False
+    return parameter
 
 
 def is_constant(parameter: Tensor) -> bool:
