@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from models.kernels import delta_rule, flash, kda, mamba2, recurrence
+from models.kernels import delta_rule, flash, kda, recurrence
 from models.kernels.blockwise import Blockwise
 from models.kernels.varlen import Lengths
 from models.parallel import tree_attention
@@ -71,6 +71,6 @@ def recurrence_errors(kernels, device=DEVICE, dtype=torch.bfloat16, width=128):
 
 
 @pytest.mark.skipif(not recurrence.has_fla(), reason="it needs the extra `fla`")
-@pytest.mark.parametrize("kernels", [delta_rule, kda, mamba2], ids=["delta_rule", "kda", "mamba2"])
+@pytest.mark.parametrize("kernels", [delta_rule, kda], ids=["delta_rule", "kda"])
 def test_fla_equals_the_loop_in_torch_from_given_states(kernels):
     assert max(on_ranks(1, {}, recurrence_errors, kernels, device=DEVICE)[0]) < 0.02

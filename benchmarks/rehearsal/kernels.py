@@ -1,7 +1,6 @@
 """Stand-ins for the kernels that take no meta tensors. Each holds the memory that its source does."""
 
 import sys
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,8 +17,7 @@ def install() -> None:
     sparse_attention.F = SimpleNamespace(scaled_dot_product_attention=_masked_attention)  # type: ignore[assignment]
     recurrence.has_fla = lambda: True
     sys.modules["fla.ops.gated_delta_rule"] = SimpleNamespace(chunk_gated_delta_rule=_delta_rule)
-    sys.modules["fla.ops.kda"] = SimpleNamespace(chunk_kda=partial(_by_host_lengths, _Kda))
-    sys.modules["fla.ops.simple_gla"] = SimpleNamespace(chunk_simple_gla=partial(_by_host_lengths, _Gla))
+    sys.modules["fla.ops.kda"] = SimpleNamespace(chunk_kda=_kda)
     sys.modules["vllm.vllm_flash_attn.cute.interface"] = SimpleNamespace(
         _flash_attn_fwd=_flash_forward, _flash_attn_bwd=_flash_backward
     )
@@ -85,10 +83,10 @@ class _DeltaRule(torch.autograd.Function):
         return grads
 
 
-def _by_host_lengths(function: Any, *steps: Tensor, **options: Any) -> Any:
+def _kda(*steps: Tensor, **options: Any) -> Any:
     lengths = options["cu_seqlens_cpu"].diff().tolist()
     counts = len(lengths), sum(-(-length // CHUNK) for length in lengths)
-    return function.apply(counts, options["initial_state"], *steps)
+    return _Kda.apply(counts, options["initial_state"], *steps)
 
 
 class _Kda(_DeltaRule):
@@ -107,31 +105,6 @@ class _Kda(_DeltaRule):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
         first, _, *steps, decay = ctx.saved_tensors
         passing = grad.new_zeros(2, *ctx.states), grad.new_zeros(6, *grad.shape), decay.repeat(3, 1, 1, 1)
-        grads = None, None if first is None else torch.zeros_like(first), *map(torch.zeros_like, steps)
-        del passing
-        return grads
-
-
-class _Gla(torch.autograd.Function):
-    """It keeps its inputs alone. The backward pass has each chunk's state and its gradient in float32."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, counts: tuple[int, int], first: Tensor | None, *steps: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        _, key, value, _ = steps
-        state = *key.shape[2:], value.shape[3]
-        ctx.states = counts[1], *state
-        ctx.save_for_backward(first, *(each.contiguous() for each in steps))
-        passing = value.new_zeros(ctx.states)
-        results = torch.zeros_like(value), value.new_zeros(counts[0], *state, dtype=torch.float32)
-        del passing
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
-        first, *steps = ctx.saved_tensors
-        passing = grad.new_zeros(2, *ctx.states, dtype=torch.float32)
         grads = None, None if first is None else torch.zeros_like(first), *map(torch.zeros_like, steps)
         del passing
         return grads

@@ -4,14 +4,14 @@ from functools import cache
 
 import torch
 
-from models.kernels import delta_rule, kda, mamba2, recurrence
+from models.kernels import delta_rule, kda, recurrence
 from models.kernels.blockwise import Blockwise
 from models.kernels.flash import FlashAttention2, FlashAttention4, PackagedFlashAttention2
 from models.kernels.recurrence import Rule
 from models.kernels.sdpa import CpuAttention
 from models.kernels.varlen import Kernel
 
-_RULES = {"delta_rule": delta_rule, "kda": kda, "mamba2": mamba2}
+_RULES = {"delta_rule": delta_rule, "kda": kda}
 
 
 @cache
@@ -37,7 +37,7 @@ def attention_kernel(
 
 @cache
 def recurrence_kernel(rule: str, on_gpu: bool, dtype: torch.dtype) -> Rule:
-    """`rule` is a `Recurrence`'s."""
+    """For `delta_rule` or `kda`."""
     kernels = _RULES[rule]
     if not on_gpu:
         return kernels.in_torch

@@ -4,6 +4,8 @@ With keys and queries of unit length, a token with the decays `a` and the streng
 `S = diag(a) S` and then `S + b k (v - k S)`. Its output is `q S`, over the root of the key's width.
 """
 
+import os
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -18,6 +20,8 @@ _TORCH_CHUNK = 16  # since each pair of a chunk's tokens has a decay for every c
 def in_fla(steps: Steps, lengths: Lengths, states: Tensor | None) -> tuple[Tensor, Tensor]:
     from fla.ops.kda import chunk_kda
 
+    # fla-core 0.6 would take one backward kernel from TileLang, which vLLM's 0.1.9 can fail to compile.
+    os.environ.setdefault("FLA_TILELANG", "0")
     output, states = chunk_kda(
         *(each[None] for each in steps),
         initial_state=states,
@@ -35,7 +39,8 @@ def in_torch(steps: Steps, lengths: Lengths, states: Tensor | None) -> tuple[Ten
 
 def _by_chunk(steps: Steps, state: Tensor | None) -> tuple[Tensor, Tensor]:
     sequences, length, heads, width = steps.key.shape
-    query, key, *rest = (as_chunks(each, min(_TORCH_CHUNK, recurrence.CHUNK, length)) for each in steps)
+    size = min(_TORCH_CHUNK, recurrence.CHUNK, length)
+    query, key, *rest = (as_chunks(each.float(), size) for each in steps)
     query, key = (each * (each.square().sum(4, keepdim=True) + 1e-6).rsqrt() for each in (query, key))
     if state is None:
         state = key.new_zeros(sequences, heads, width, steps.value.shape[3])

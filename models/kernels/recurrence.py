@@ -28,7 +28,7 @@ class Steps(NamedTuple):
 
 
 type Rule = Callable[[Steps, Lengths, Tensor | None], tuple[Tensor, Tensor]]
-"""Gives the outputs, and each sequence's last state as (sequences, value heads, key width, value width)."""
+"""Gives the outputs, and each sequence's last state, from which it can go on."""
 
 
 def has_fla() -> bool:
@@ -57,8 +57,8 @@ def in_padded_batches(
 
 
 def as_chunks(batch: Tensor, size: int) -> Tensor:
-    """From (sequences, length, heads, ...) to (chunks, sequences, heads, size, ...), in float32."""
-    padded = F.pad(batch.float(), (0, 0) * (batch.ndim - 2) + (0, -batch.shape[1] % size))
+    """From (sequences, length, heads, ...) to (chunks, sequences, heads, size, ...)."""
+    padded = F.pad(batch, (0, 0) * (batch.ndim - 2) + (0, -batch.shape[1] % size))
     return padded.unflatten(1, (-1, size)).transpose(2, 3).transpose(0, 1)
 
 

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from models.families.blueprint import Blueprint
+from models.kernels.recurrence import Rule
 from models.llama.recurrent import RecurrentLayer
 from models.parallel.compiled import fused
 from models.parallel.layers import ColumnLinear, RowLinear, new_parameter, stacked_parameter
+from models.parallel.mamba_scan import scan
 from models.parallel.packing import Pack
 from models.parallel.spans import stacked
 
@@ -34,6 +36,9 @@ class ParallelMamba(RecurrentLayer):
         self.skip = new_parameter(parallel, f"{name}.D", self.heads)
         self.gain = new_parameter(parallel, f"{name}.norm.weight", self.values)
         self.out = RowLinear(parallel, f"{name}.out_proj", self.values, hidden, sizes.bias)
+
+    def kernel_for(self, inputs: Tensor) -> Rule:
+        return scan
 
     def forward(self, hidden: Tensor, pack: Pack, *_: object) -> Tensor:
         gate, *convolved, step = self.inputs(hidden)[:, 0].split(self.widths, 1)

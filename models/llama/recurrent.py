@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from models.families.blueprint import Blueprint
 from models.kernels.choice import recurrence_kernel
-from models.kernels.recurrence import Steps
+from models.kernels.recurrence import Rule, Steps
 from models.parallel.attention import to_all_heads, to_all_tokens
 from models.parallel.compiled import fused
 from models.parallel.layers import own_part
@@ -69,6 +69,9 @@ class RecurrentLayer(nn.Module):
             output = to_all_heads(self._mix(pack, _Weights._make(own), *tokens), shares)
         return output.view(len(output), -1, self.sizes.value_dim)
 
+    def kernel_for(self, inputs: Tensor) -> Rule:
+        return recurrence_kernel(self.sizes.rule, inputs.is_cuda, inputs.dtype)
+
     def _by_key_head(self, *parts: Tensor) -> Tensor:
         """(rows, key heads, each one's share of all the parts)"""
         first, *more = (part.reshape(len(part), len(self.key_heads), -1) for part in parts)
@@ -76,7 +79,7 @@ class RecurrentLayer(nn.Module):
 
     def _mix(self, pack: Pack, weights: _Weights, inputs: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
         """(tokens, key heads, the outputs of each one's value heads)"""
-        sizes, rule = self.sizes, recurrence_kernel(self.sizes.rule, inputs.is_cuda, inputs.dtype)
+        sizes, rule = self.sizes, self.kernel_for(inputs)
         plan = pack.segments.planned(plan_levels, sizes.kernel, inputs.device)
         convolved = _convolve(inputs, plan.recent, weights.filters[None].contiguous(), weights.bias)
         query, key, value = convolved.tensor_split((sizes.key_dim, 2 * sizes.key_dim), 2)

@@ -4,7 +4,7 @@ import ast
 import sys
 from importlib.metadata import distribution
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -144,7 +144,8 @@ def trees_and_their_paths():
 
 def through_the_model(role, batch):
     """The outputs, this rank's gradients, and how many rows the recurrence was given."""
-    from models.kernels import choice, recurrence
+    from models.kernels import recurrence
+    from models.llama.recurrent import RecurrentLayer
     from models.parallel.packing import pack
     from models.parallel.shards import pieces_of
     from models.parallel.stage import parallel_config
@@ -157,9 +158,10 @@ def through_the_model(role, batch):
     responses, afters = batch.split(batch.response_ids), batch.split(batch["after"])
     packed = pack(batch.prompts(), responses, batch.group.tolist(), afters=afters).to(model.output.device)
     recurrence.CHUNK = 4
-    kernels = choice._RULES[model.family.recurrence.rule]
-    with patch.object(kernels, "in_torch", wraps=kernels.in_torch) as rule:
-        outputs = model(packed)
+    (layer,) = (each for each in model.modules() if isinstance(each, RecurrentLayer))
+    rule = Mock(wraps=layer.kernel_for(model.output))
+    layer.kernel_for = lambda _: rule
+    outputs = model(packed)
     oracle.weighted_sum(outputs, batch)[0].backward()
     gradients = [(p.name, p.index, p.in_parameter(x.grad)) for x in model.parameters() for p in pieces_of(x)]
     rows = sum(len(call.args[0].key) for call in rule.call_args_list)

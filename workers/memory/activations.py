@@ -17,7 +17,7 @@ from workers.spec import Role
 
 _UNPORTED = 3  # transformers' own layers are not fused, and their batches are padded
 # Copies of a head that the kernels in plain torch keep, most of them in float32.
-_IN_TORCH = {"delta_rule": 20, "kda": 16, "mamba2": 6}
+_IN_TORCH = {"delta_rule": 20, "kda": 16}
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,12 +155,13 @@ def _experts_width(experts: Experts, hidden: int) -> int:
 def _linear_width(sizes: Recurrence, itemsize: int) -> int:
     """Of a recurrent layer, over all ranks."""
     keys, values = sizes.key_heads * sizes.key_dim, sizes.value_heads * sizes.value_dim
+    if sizes.rule == "mamba2":  # its scan keeps only its inputs
+        return 6 * keys + 7 * values
     chunk = recurrence.CHUNK * sizes.value_heads  # a row of a chunk's matrix
     # The projections, the convolution's input, the norm and the gate; and what fla keeps.
     around, in_fla = {
         "delta_rule": (4 * keys + 7 * values, 2 * keys + values + chunk),
         "kda": (2 * keys + 6 * values, 6 * keys + values + 2 * chunk),
-        "mamba2": (4 * keys + 6 * values, 2 * sizes.value_heads * sizes.key_dim + values),
     }[sizes.rule]
     if itemsize < 4 and recurrence.has_fla():
         return around + in_fla
