@@ -7,6 +7,8 @@ import sys
 import pytest
 
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
+# Their runs mostly wait, so they go beside the first other files, whose many ranks can use both cores.
+WAITING = ("test_clusters.py", "test_failures.py", "test_storage.py")
 
 
 def pytest_configure(config):
@@ -38,6 +40,7 @@ def pytest_collection_modifyitems(config, items):
         item.add_marker(pytest.mark.xdist_group(group))
     if hasattr(config, "workerinput"):  # quick files come last, so that both processes end together
         slow = {item.path for item in items if item.get_closest_marker("slow")}
+        items.sort(key=lambda item: not ("cluster" in item.fixturenames and item.path.name in WAITING))
         items.sort(key=lambda item: ("cluster" not in item.fixturenames, item.path not in slow))
 
 

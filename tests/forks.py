@@ -19,6 +19,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from contextlib import suppress
 from functools import cache, partialmethod
 from pathlib import Path
@@ -108,6 +109,10 @@ def _preload(folder):
     sys.modules["torch"].set_num_threads = lambda _: None
     importlib.import_module("tests.collectives").record_where_asked()
     fork_rays_workers(folder)
+    # Hydra finds its plugins and builds its parser on first use.
+    sys.modules["rlhf"].load_config(["model.path=none", "algorithm=grpo"])
+    for finalizer in weakref.finalize._registry:  # or each fork would end by unregistering torch's operators
+        finalizer.atexit = isinstance(finalizer.peek()[0], tempfile.TemporaryDirectory)
     gc.freeze()  # a collection would copy every page that the server shares
     gc.enable()
 
