@@ -10,7 +10,7 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf.chat.arguments import typed
-from rlhf.chat.messages import REASONING, REASONING_TAGS, Message
+from rlhf.chat.messages import REASONING, REASONING_TAGS, Message, function_schema
 from rlhf.chat.plain import nested_deeper
 from rlhf.chat.replies import reply_text
 from rlhf.chat.template import ChatTemplate, Variables
@@ -77,14 +77,8 @@ _FINAL_CHANNEL = "<|channel|>final<|message|>"  # what precedes gpt-oss's answer
 _COMMENTARY = re.compile(r"<\|channel\|>commentary<\|message\|>|<\|end\|>|<\|start\|>assistant")
 _MISTRAL_ID = "[a-zA-Z0-9]{9}"  # its templates refuse any other
 _PROBE = {"type": "function", "function": {"name": "probe", "arguments": {"what": "a b"}}}
-_PROBE_SCHEMA = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "?",
-        "parameters": {"type": "object", "properties": {"what": {"type": "string", "description": "?"}}},
-    },
-}
+_PROBE_PARAMETERS = {"type": "object", "properties": {"what": {"type": "string", "description": "?"}}}
+_PROBE_SCHEMA = function_schema("probe", "?", _PROBE_PARAMETERS)
 
 
 class MalformedCall(Exception):

@@ -24,6 +24,13 @@ def normalised(messages: Any) -> Messages:
     return with_tool_names([_message(each) for each in messages])
 
 
+def function_schema(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
+    """A tool as chat templates expect it."""
+    parameters = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
 def name_of(call: dict[str, Any]) -> str:
     """A call's function, which data may also give without OpenAI's wrapping."""
     return str((call.get("function") or call).get("name", ""))

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
-from rlhf.agents.endpoint.request import Arguments, Json, Request, function_schema, outcome
+from rlhf.agents.endpoint.request import Arguments, Json, Request, outcome
 from rlhf.agents.history import Call
-from rlhf.chat.messages import Message, Messages, Output
+from rlhf.chat.messages import Message, Messages, Output, function_schema
 
 # Claude Code's first system block. It is meant for the server, and changes with every request.
 _BILLING_HEADER = "x-anthropic-billing-header:"

@@ -86,10 +86,3 @@ def outcome(call: Call | None) -> tuple[Message, int, int]:
     if call is None:
         return {"role": "assistant", "content": ""}, 0, 0
     return call.reply, len(call.turn.context), len(call.turn.sampled)
-
-
-def function_schema(name: str, description: str | None, parameters: Json | None) -> Json:
-    """A tool as chat templates expect it."""
-    parameters = parameters or {"type": "object", "properties": {}}
-    function = {"name": name, "description": description or "", "parameters": parameters}
-    return {"type": "function", "function": function}

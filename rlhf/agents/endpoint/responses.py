@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from rlhf.agents.endpoint.request import Arguments, Json, Request, function_schema, outcome
+from rlhf.agents.endpoint.request import Arguments, Json, Request, outcome
 from rlhf.agents.history import Call
-from rlhf.chat.messages import Message, Messages, Output, text_of
+from rlhf.chat.messages import Message, Messages, Output, function_schema, text_of
 from workers.prefixes import common_length
 
 # Some clients send back only a reasoning item's `encrypted_content`. Ours is the text, after this.

@@ -24,7 +24,7 @@ from rlhf.agents.episodes import Setup, StateLost
 from rlhf.agents.timeouts import Timeout
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.chat.images import has_image
-from rlhf.chat.messages import Output
+from rlhf.chat.messages import Output, function_schema
 from rlhf.data.columns import Row
 from rlhf.plugins.outages import FIRST_PAUSE_S, Unavailable
 from rlhf.rewards.remote import LOOPBACK, MAX_REPLY_BYTES
@@ -191,8 +191,7 @@ class _ServedEnvironment(Environment):
         self.separator, self.rewards = "\n\n", [0.0]
         if self._has_tools:
             for tool in (await self._ask("step", {"type": "list_tools"}))["observation"]["tools"]:
-                function = {"name": tool["name"], "description": tool["description"]}
-                schema = {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
+                schema = function_schema(tool["name"], tool["description"], tool["input_schema"])
                 self.tools.append(Tool(schema, partial(self._call_tool, tool["name"])))
 
     async def step(self, reply: str) -> Output | None:

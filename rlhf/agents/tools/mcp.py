@@ -14,7 +14,7 @@ from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.agents.tools.mcp_config import ServerConfig, servers_in
 from rlhf.agents.tools.mcp_session import Session, TransportFailure
 from rlhf.chat.images import UNSHOWN
-from rlhf.chat.messages import Output
+from rlhf.chat.messages import Output, function_schema
 
 _FORGOTTEN = (400, 404)  # what servers answer for a session that they do not know
 _TURNED_AWAY = (401, 403, 429, 503)  # so the call has not been made
@@ -96,8 +96,7 @@ async def _call_alone(session: Session, name: str, arguments: dict[str, Any], ti
 
 
 def schema_of_mcp_tool(tool: Any) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
-    return {"type": "function", "function": function}
+    return function_schema(tool.name, tool.description, tool.input_schema)
 
 
 def output_of_mcp_result(result: Any) -> Output:

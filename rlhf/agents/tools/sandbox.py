@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.agents.tools.base import Tool, ToolContext
+from rlhf.chat.messages import function_schema
 from rlhf.sandbox.box import Sandbox, require_program
 
 # Each tool's program, the name of its one parameter, and what the model reads of both.
@@ -29,10 +30,7 @@ def sandbox_tool(name: str) -> Tool:
     require_program(program)
     properties = {parameter: {"type": "string", "description": meaning}}
     parameters = {"type": "object", "properties": properties, "required": [parameter]}
-    schema = {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+    schema = function_schema(name, description, parameters)
     return Tool(schema, partial(_call, program, parameter), host="the sandbox")
 
 
