@@ -75,7 +75,7 @@ def three_updates(roles, trained, layout):
         gradients = keep_gradients(worker, name)
         free_frames_late(worker.models[name].stages[0])
         for batch, passes in zip(BATCHES, (3, 1, 1), strict=True):
-            rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica()]
+            rows = rank_shares(batch, parallel_state.get_data_parallel_world_size())[worker.replica(name)]
             share = batch.select(rows)
             # The first update accumulates, with forward passes before its last part and before its step.
             *early, last = (share.select(range(at, len(share), passes)) for at in range(passes))
