@@ -109,7 +109,7 @@ def seconds(job: Job, workers: launch.Deployment) -> float:
     with folder.locked(), job.running(folder.logs):
         folder.rewind(0)
         with patch.multiple(job.rewards, begin=lambda ended: None, finish=score_at_random):
-            run: Any = SimpleNamespace(steps=steps, callbacks=Callbacks(job.config))
+            run: Any = SimpleNamespace(steps=steps, keep=lambda *_: None, callbacks=Callbacks(job.config))
             ppo.loop(job, Algorithm(job.config), run, workers)
     step = done[-1]
     print(

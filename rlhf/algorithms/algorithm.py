@@ -22,18 +22,13 @@ _WHERE_PRESENT = ("old_logprobs", "teacher_logprobs", "teacher_top_ids", "teache
 
 def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> dict[str, float]:
     """The spread of the advantages before any whitening, and the critic's explained variance."""
-    values = advantages.numpy()
-    measures = {
-        "mean": values.mean(),
-        "std": ragged.variance(advantages) ** 0.5,
-        "min": values.min(),
-        "max": values.max(),
-    }
+    values, (mean, variance) = advantages.numpy(), ragged.moments(advantages.split(ragged.PIECE))
+    measures = {"mean": mean, "std": variance**0.5, "min": values.min(), "max": values.max()}
     metrics = {f"advantage/{name}": float(value) for name, value in measures.items()}
     # Equal returns differ by the rounding of advantage + value.
-    if returns is not None and (variance := ragged.variance(returns)) > 1e-10:
-        errors = torch.sub(returns, batch["values"], out=ragged.zeros(len(returns)))
-        metrics["critic/explained_variance"] = 1 - ragged.variance(errors) / variance
+    if returns is not None and (variance := ragged.moments(returns.split(ragged.PIECE))[1]) > 1e-10:
+        errors = map(torch.sub, returns.split(ragged.PIECE), batch["values"].split(ragged.PIECE))
+        metrics["critic/explained_variance"] = 1 - ragged.moments(errors)[1] / variance
     return metrics
 
 

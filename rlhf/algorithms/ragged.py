@@ -4,6 +4,7 @@ At millions of tokens the cost lies in allocating, so these work in place or on 
 and use NumPy where torch would first build an index for every token.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
 
@@ -93,10 +94,15 @@ def _scan(values: np.ndarray, factors: np.ndarray) -> None:
     odd[: len(even) - 1] += odd_factors[: len(even) - 1] * even[1:]
 
 
-def variance(values: Tensor) -> float:
-    mean = values.numpy().mean()
-    centred = (piece.numpy() - mean for piece in values.split(PIECE))
-    return sum(float(piece @ piece) for piece in centred) / len(values)
+def moments(pieces: Iterable[Tensor]) -> tuple[float, float]:
+    """The mean and the variance of these pieces' values together."""
+    rows = []
+    for piece in map(Tensor.numpy, pieces):
+        centred = piece - (mean := piece.mean())
+        rows.append((len(piece), mean, centred @ centred))
+    sizes, means, squares = np.array(rows, np.float64).T
+    mean = np.average(means, weights=sizes)
+    return float(mean), float((squares.sum() + sizes @ (means - mean) ** 2) / sizes.sum())
 
 
 def whiten_(values: Tensor, mask: Tensor) -> Tensor:
