@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +109,7 @@ class Rehearsal:
         machine.switch_on(tp)
         prefix, tower = adapters.prefix_length(actor.adapter), None
         if actor.vision:
-            shapes |= self._stand_in_for_the_towers_pass(actor.vision)
+            self._stand_in_for_the_towers_pass(actor.vision)
             tower = EngineTower(actor.vision, actor.folder, torch.bfloat16)
         engine = Engine(
             actor.config, settings, torch.bfloat16, spec.context, prefix, folder=actor.folder, tower=tower
@@ -126,8 +127,8 @@ class Rehearsal:
                 machine.device.flag("the samples do not end")
             engine.sleep()
 
-    def _stand_in_for_the_towers_pass(self, vision: Vision) -> dict[str, tuple[int, ...]]:
-        """It goes by values on the device, which has none. Returns the shapes of the tower's weights."""
+    def _stand_in_for_the_towers_pass(self, vision: Vision) -> None:
+        """It goes by values on the device, which has none."""
         from models.vision.tower import Tower
 
         device = self._machine.device
@@ -139,7 +140,6 @@ class Rehearsal:
             return _on_device("features", (vision.processor.count(image), vision.width))
 
         Tower.forward = forward
-        return {name: tuple(each.shape) for name, each in Tower(vision, torch.bfloat16).weights()}
 
     def _require_values(self, worker: Any) -> None:
         device = self._machine.device
@@ -177,10 +177,10 @@ def _choices(worker: Any) -> dict[str, Any]:
 
 
 def _trainers_shapes(actor: Role) -> dict[str, tuple[int, ...]]:
-    (parameters,), experts = parameters_of(actor, ParallelSettings(), 0, 0), experts_of(actor.config)
+    parts, experts = parameters_of(actor, ParallelSettings(), 0, 0), experts_of(actor.config)
     return {
         piece.name.replace(".experts.0.", f".experts.{expert}."): piece.shape
-        for each in parameters
+        for each in chain.from_iterable(parts)
         for piece in pieces_of(each)
         for expert in range(experts.count if is_expert(piece.name) else 1)
     }
