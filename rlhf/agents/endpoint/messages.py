@@ -173,8 +173,10 @@ def _messages_of(given: _Message) -> Messages:
 
 def _content(blocks: str | Sequence[_Text | _Image | _Block] | None) -> Output:
     """Text, or content parts."""
-    if isinstance(blocks, str) or not blocks:
-        return blocks or ""
+    if not blocks:
+        return ""
+    if isinstance(blocks, str):
+        return blocks
     return [each.model_dump(include={"type", "text" if each.type == "text" else "source"}) for each in blocks]
 
 

@@ -266,9 +266,9 @@ def _reasoning(item: _Item) -> str:
 
 def _content(content: str | Sequence[_Text | _Image] | None) -> Output:
     """Text, or content parts."""
-    return (
-        content or "" if isinstance(content, str) or not content else [each.model_dump() for each in content]
-    )
+    if isinstance(content, str):
+        return content
+    return [each.model_dump() for each in content or ()] or ""
 
 
 def _full_name(namespace: str | None, name: str) -> str:
