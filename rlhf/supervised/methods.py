@@ -19,6 +19,7 @@ from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedCon
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import (
     reference_role,
+    require_balanceable,
     require_context,
     say_what_is_unused,
     say_what_stays_whole,
@@ -83,6 +84,7 @@ class SupervisedJob(BaseJob):
 def worker_spec(config: SupervisedConfig, policy: Policy, weights: bool, context: int) -> WorkerSpec:
     """`context` is the most tokens that the loss needs together."""
     roles = _roles(config, policy, weights)
+    require_balanceable(roles)
     say_what_stays_whole(roles, config.parallel)
     say_what_is_unused(roles)
     spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
