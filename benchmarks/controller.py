@@ -40,7 +40,7 @@ from workers.spec import Request, Update
 WORKERS, PROMPT_TOKENS, RESPONSE_TOKENS = 8, 200, 1800
 
 
-def start_without_models(spec: Any, rank: int, *_: Any) -> int:
+def start_without_models(spec: Any, rank: int, *_: Any) -> dict[str, int]:
     torch.set_num_threads(1)
     if rank == 0:
         from models.parallel import packing
@@ -82,7 +82,7 @@ def start_without_models(spec: Any, rank: int, *_: Any) -> int:
         forward=forward, forward_backward=forward_backward, optim_step=lambda *_: Update({}, 1.0), usage=dict
     )
     held["engine"] = SimpleNamespace(advance=advance)
-    return rank
+    return dict.fromkeys(spec.roles, rank)
 
 
 def no_sync(version: int) -> None:
@@ -137,7 +137,7 @@ def main() -> None:
             "cluster.address=local",
             "cluster.device=cpu",
         ]
-        first = Job.of(rlhf.load_config(given))
+        first = Job.of(rlhf.load_config([*given, "algorithm=ppo"]))  # which has every role
         with (
             connect(first.config.cluster, WORKERS) as cluster,
             closing(processes.Processes([first.spec.parallel], first.spec.rollout).start(cluster)) as actors,
