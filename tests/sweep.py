@@ -50,10 +50,12 @@ def prepare(model_type, folder):
 def on_two_ranks(specs):
     """Each family's results go to its folder at once, so that they outlast a later family's crash."""
     from vllm.distributed import destroy_model_parallel
+    from vllm.model_executor.layers.rotary_embedding import _ROPE_DICT
 
     for spec in specs:
         torch.save(run(spec), result_files(spec)[torch.distributed.get_rank()])
         destroy_model_parallel()  # vLLM makes a group for experts only if its first model has some
+        _ROPE_DICT.clear()  # its modules would serve the next model too, and GLM changes them
         gc.collect()
         torch.distributed.barrier()
 
@@ -98,7 +100,7 @@ def compare(spec):
     check_layout(spec, 2)
     actor, ranks = spec.roles["actor"], [torch.load(file, weights_only=False) for file in result_files(spec)]
     model, records = load_oracle(actor.folder), [record for record, _ in ranks]
-    updates.check_update(model, records, lambda name: name.removeprefix("language_model."))
+    updates.check_update(model, records, lambda name: re.sub(r"^language_model\.|text_model\.", "", name))
     if samples := ranks[0][1]:
         expected = oracle.outputs(model, samples, updates.TEMPERATURE)["logprobs"]
         oracle.assert_close(samples["sampler_logprobs"], expected)
