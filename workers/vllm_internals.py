@@ -154,13 +154,15 @@ MEMBERS = {
     "vllm.v1.sample.metadata.SamplingMetadata": "all_greedy generators temperature",
     "vllm.v1.sample.ops.topk_topp_sampler.TopKTopPSampler": "forward forward_native",
     "vllm.v1.sample.sampler.Sampler": "topk_topp_sampler",
+    "vllm.v1.spec_decode.llm_base_proposer.SpecDecodeBaseProposer": "draft_attn_groups",
     "vllm.v1.worker.cpu_model_runner.CPUModelRunner": "warming_up_model",
-    "vllm.v1.worker.gpu.model_runner.GPUModelRunner": "kv_caches max_num_reqs",
+    "vllm.v1.worker.gpu.model_runner.GPUModelRunner": "attn_groups kv_caches max_num_reqs",
     "vllm.v1.worker.gpu_input_batch.InputBatch": "generators num_reqs sampling_metadata",
     "vllm.v1.worker.gpu_model_runner.GPUModelRunner": (
-        "discard_request_mask input_batch kv_caches max_num_reqs sampler seq_lens"
+        "attn_groups discard_request_mask drafter input_batch kv_caches max_num_reqs sampler seq_lens"
     ),
     "vllm.v1.worker.gpu_worker.Worker": "get_draft_model get_model model_runner use_v2_model_runner",
+    "vllm.v1.worker.utils.AttentionGroup": "metadata_builders",
 }
 
 _HOME_OF = {name: home for home, names in HOMES.items() for name in names.split()}

@@ -28,10 +28,11 @@ class Layouts:
     ) -> None:
         """Without a `config`, all sizes are open."""
         assert spec.rollout
+        self._rollout = spec.rollout
         if config is None:
             roles = {name: replace(x, layout=type(x.layout)()) for name, x in spec.roles.items()}
             spec = replace(spec, roles=roles)
-        self._spec, self._rollout, self._trainers = spec, spec.rollout, workers - spec.engine_workers
+        self._spec, self._trainers = spec, workers - spec.engine_workers
         self._roles: dict[str, list[Role]] = defaultdict(list)
         for role in spec.roles.values():
             self._roles[role.layout_key].append(role)
