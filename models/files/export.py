@@ -13,6 +13,8 @@ type Json = dict[str, Any]
 _BASE = "_name_or_path"
 _ROPE_KEYS = {"gpt_neox": {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}}
 
+_NEMOTRON_H_LETTERS = {"linear_attention": "M", "full_attention": "*", "moe": "E", "mlp": "-"}
+
 
 def write_stop_ids(folder: Path, stop_ids: Sequence[int]) -> None:
     """Enter them in `generation_config.json`, the one place where transformers' `generate` looks."""
@@ -74,6 +76,8 @@ def _config_for_both(config: Json) -> Json:
         old["num_experts"] = config["num_local_experts"]
     if config.get("model_type") in ("gemma4_text", "gemma4_unified_text"):  # which transformers 4 lacks
         return config | old | global_heads(config)
+    if config.get("model_type") == "nemotron_h":
+        return _as_nemotron_h_publishes(config) | old
     rope = dict(config.get("rope_parameters") or {})
     if "full_attention" in rope or "sliding_attention" in rope:  # one for each kind of layer, as in Gemma 3
         local = rope.get("sliding_attention") or {}
@@ -88,6 +92,15 @@ def _config_for_both(config: Json) -> Json:
     return config | old
 
 
+def _as_nemotron_h_publishes(config: Json) -> Json:
+    """With a letter for each layer. The names that transformers 5.17 saves differ between its releases."""
+    for prefix in "", "mtp_":
+        if kinds := config.pop(f"{prefix}layers_block_type", None):
+            config[f"{prefix}hybrid_override_pattern"] = "".join(_NEMOTRON_H_LETTERS[x] for x in kinds)
+    config.pop("time_step_limit", None)  # always the default, whose infinity is no JSON
+    return config | {"num_hidden_layers": len(config["hybrid_override_pattern"])}
+
+
 def global_heads(config: Json) -> Json:
     """Gemma 4's published keys for full attention, which vLLM reads and transformers 5.17 does not save."""
     by_layer = {int(layer): own for layer, own in (config.get("per_layer_config") or {}).items()}
@@ -99,6 +112,7 @@ def _tokenizer_config_for_both(config: Json) -> Json:
     # Under this class both take tokenizer.json as it is. Under a model's own class, transformers 4 would
     # rebuild parts of it from settings that 5 no longer saves, and it does not know 5's generic class.
     config = config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config.pop("auto_map", None)  # it names the model's own code, which no export has
     config.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if isinstance(config.get("extra_special_tokens"), list):  # 4 raises unless this is a mapping
         config["additional_special_tokens"] = config.pop("extra_special_tokens")

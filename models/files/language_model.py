@@ -53,14 +53,14 @@ def language_config(config: "PreTrainedConfig") -> "PreTrainedConfig":
 
 
 def is_multimodal(folder: Path) -> bool:
-    return _model_type(folder) in MULTIMODAL
+    return model_type_of(folder) in MULTIMODAL
 
 
 def language_module(folder: Path) -> str | None:
     """What transformers' base model calls its language model, if the folder's is multimodal."""
     if not is_multimodal(folder):
         return None
-    return "text_model" if _model_type(folder) == "idefics3" else "language_model"
+    return "text_model" if model_type_of(folder) == "idefics3" else "language_model"
 
 
 def processor_files(folder: Path) -> list[Path]:
@@ -84,9 +84,11 @@ def language_weights(folder: Path) -> dict[str, Any]:
     """Those, with a tensor for each expert, as a port reads them."""
     tensors, hidden = text_weights(folder), _hidden_size(folder)
     tensors = dict(item for name, stored in tensors.items() for item in _by_expert(name, stored, hidden))
-    if _model_type(folder) in ("mixtral", "minimax_m2"):  # which transformers 5 renames as it fuses experts
+    if model_type_of(folder) in ("mixtral", "minimax_m2"):  # which transformers 5 renames as it fuses experts
         return {_as_mixtral(name): stored for name, stored in tensors.items()}
-    if _model_type(folder) == "kimi_linear":  # transformers 5.17 saves a dense block under the experts' name
+    if (
+        model_type_of(folder) == "kimi_linear"
+    ):  # transformers 5.17 saves a dense block under the experts' name
         return {_KIMI_DENSE.sub("mlp", name): stored for name, stored in tensors.items()}
     return tensors
 
@@ -116,7 +118,7 @@ def _with_other_weights(
 
     named: Iterator[tuple[str, Tensor]] = ((renamed(name), tensor) for name, tensor in tensors)
     # transformers 5.17 reads this family's experts only if they are fused.
-    if _model_type(base) == "qwen3_vl_moe":
+    if model_type_of(base) == "qwen3_vl_moe":
         named = fused(named, {name: each.get_shape() for name, each in stored.items()}, _hidden_size(base))
     yield from named
     yield from ((renamed(ours), copy_for(folder, stored[theirs])) for ours, theirs in list(others.items()))
@@ -144,12 +146,12 @@ def fused(
 
 def _hidden_size(folder: Path) -> int | None:
     """Of the one family whose files may hold the experts transposed, as only their shapes tell."""
-    if _model_type(folder) != "qwen3_vl_moe":
+    if model_type_of(folder) != "qwen3_vl_moe":
         return None
     return json.loads((folder / "config.json").read_bytes())["text_config"]["hidden_size"]
 
 
-def _model_type(folder: Path) -> str | None:
+def model_type_of(folder: Path) -> str | None:
     file = folder / "config.json"
     return json.loads(file.read_bytes()).get("model_type") if file.exists() else None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from models.files import hub, storage
-from models.files.language_model import language_config
+from models.files.language_model import language_config, model_type_of
 from models.files.weights import SINGLE_FILE, WEIGHT_FILES, indexed_files, weight_files
 
 if TYPE_CHECKING:
@@ -79,12 +79,10 @@ def read_config(folder: Path, overrides: dict[str, Any], key: str, whole: bool =
 
     try:
         stated = json.loads((folder / "config.json").read_bytes())
-        if stated.get("model_type") == "kimi_k2":  # DeepSeek-V3, under a name that transformers lacks
-            config = AutoConfig.for_model(**stated | {"model_type": "deepseek_v3", "auto_map": {}})
-        else:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = _renamed_config(folder) or AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UserError(f"{key}: cannot read {folder / 'config.json'}: {error}") from error
+    vars(config).pop("auto_map", None)  # it names the model's own code, which no export has
     if config.model_type == "minimax_m2" and stated.get("rotary_dim"):
         # transformers 5.17 overlooks this key of the published models, and would rotate whole heads.
         config.rope_parameters.setdefault("partial_rotary_factor", config.rotary_dim / config.head_dim)
@@ -110,6 +108,16 @@ def read_config(folder: Path, overrides: dict[str, Any], key: str, whole: bool =
         raise UserError(f"model.config: {error}") from error
 
 
+def _renamed_config(folder: Path) -> "PreTrainedConfig | None":
+    """Kimi K2's, which is DeepSeek-V3 under a name that transformers lacks."""
+    from transformers import AutoConfig
+
+    if model_type_of(folder) != "kimi_k2":
+        return None
+    stated = json.loads((folder / "config.json").read_bytes())
+    return AutoConfig.for_model(**stated | {"model_type": "deepseek_v3"})
+
+
 def without_quantization(config: "PreTrainedConfig") -> "PreTrainedConfig":
     """A copy that describes the weights as they are once loaded."""
     plain = copy.deepcopy(config)
@@ -123,8 +131,14 @@ def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
     # Without these files transformers 5.17 makes up a tokenizer that knows no word.
     if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.*")):
         raise UserError(f"{key}: {folder} has no tokenizer; add it with tokenizer.save_pretrained")
+    if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+        raise UserError(
+            f"{key}: {folder} has its tokenizer only as tiktoken.model, and how that splits text is in the "
+            "model's own code, which is never run. Add a tokenizer.json, as docs/models.md shows for Kimi"
+        )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = _renamed_config(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():  # a processor's
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     except Exception as error:

@@ -1,18 +1,21 @@
-"""Gemma 4, MiniMax-M2 and the newer GLM and DeepSeek as they are published, and with what a run adds."""
+"""The newest families as they are published, and with what a run adds."""
 
 import json
+import math
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from models.errors import UserError
 from models.families import blueprint_of
 from models.families.weights import unused_weights
 from models.files import adapters
+from models.files.export import add_transformers_4_names
 from models.files.storage import write_files
 from models.settings import LoraSettings, ModelSettings, SoftPromptSettings
 from models.sizes import sizes_by_layer
@@ -52,6 +55,51 @@ def test_gemma_4s_export_has_its_heads_under_the_published_keys_too(tiny, tmp_pa
     read = AutoConfig.from_pretrained(tmp_path)
     assert [(x.kv_heads, x.head_dim) for x in sizes_by_layer(read)] == [(2, 8), (1, 16)]
     assert read.rope_parameters == policy.config.rope_parameters
+
+
+def changed(source, folder, file, **keys):
+    """A copy of a model's folder, with these keys in one of its JSON files."""
+    path = shutil.copytree(source, folder, dirs_exist_ok=True) / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    return folder
+
+
+def test_kimi_k2_opens_with_its_yarn_and_its_name_that_transformers_lacks(tiny, tmp_path):
+    source = tiny(**MOE["deepseek_v3"])
+    yarn = dict(AutoConfig.from_pretrained(source).rope_parameters)
+    rope = {"rope_parameters": None, "rope_theta": yarn.pop("rope_theta"), "rope_scaling": yarn}
+    policy = opened(changed(source, tmp_path, "config.json", model_type="kimi_k2", **rope))
+    assert blueprint_of(policy.config) == blueprint_of(opened(source).config)
+    assert policy.tokenizer.encode("w7 w9") == [7, 9]
+
+
+def test_a_tokenizer_that_is_only_tiktokens_ranks_is_refused(tiny, tmp_path):
+    (shutil.copytree(tiny(), tmp_path / "model") / "tokenizer.json").rename(tmp_path / "model/tiktoken.model")
+    with pytest.raises(UserError, match=r"model\.path.*only as tiktoken\.model"):
+        opened(tmp_path / "model")
+
+
+def test_an_export_opens_for_those_who_trust_its_sources_own_code(tiny, tmp_path):
+    """As the cards of DeepSeek, MiniMax, Kimi and Nemotron tell them to. An export has none of that code."""
+    source, export = tmp_path / "source", tmp_path / "export"
+    changed(tiny(), source, "config.json", auto_map={"AutoConfig": "configuration_own.Config"})
+    own = {"AutoTokenizer": ["tokenization_own.Tokenizer", None]}
+    opened(changed(source, source, "tokenizer_config.json", auto_map=own)).describe(export, "float32")
+    assert AutoConfig.from_pretrained(export, trust_remote_code=True).model_type == "llama"
+    assert AutoTokenizer.from_pretrained(export, trust_remote_code=True).encode("w7 w9") == [7, 9]
+
+
+def test_nemotron_hs_export_spells_its_layers_as_they_are_published(tiny, tmp_path):
+    """vLLM's own class of config knows only that spelling."""
+    from vllm.transformers_utils.configs.nemotron_h import NemotronHConfig
+
+    policy = opened(tiny(**MOE["nemotron_h"], mtp_hybrid_override_pattern="*-"))
+    policy.describe(tmp_path, "float32")
+    add_transformers_4_names(tmp_path)  # again, as `rlhf export` does
+    theirs = NemotronHConfig(**json.loads((tmp_path / "config.json").read_text()))
+    assert theirs.layers_block_type == ["mamba", "moe", "attention", "mlp"]
+    assert (theirs.mtp_hybrid_override_pattern, theirs.time_step_limit) == ("*-", (0, math.inf))
+    assert blueprint_of(AutoConfig.from_pretrained(tmp_path)) == blueprint_of(policy.config)
 
 
 def test_an_engine_must_divide_the_heads_of_both_kinds_of_layer(tiny):

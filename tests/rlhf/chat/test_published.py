@@ -48,6 +48,8 @@ class Family(NamedTuple):
 
 HERMES = '<tool_call>\n{"name":"find","arguments":{"who":"Ada"}}\n</tool_call>'
 XML = "<tool_call>\n<function=find>\n<parameter=who>Ada</parameter>\n</function>\n</tool_call>"
+GLM = "<tool_call>find<arg_key>who</arg_key><arg_value>Ada</arg_value></tool_call>"
+GEMMA = '<|tool_call>call:find{who: <|"|>Ada<|"|>}<tool_call|>'
 FAMILIES = {
     "llama3": Family("<|eot_id|>"),
     "llama3_1": Family("<|eot_id|>", '{"name":"find","parameters":{"who":"Ada"}}'),
@@ -55,11 +57,10 @@ FAMILIES = {
     "qwen3": Family("<|im_end|>", f"<think>\nHm\n</think>\n\n{HERMES}", reasons=True),
     "qwen3_coder": Family("<|im_end|>", XML),
     "qwen3_5_think": Family("<|im_end|>", f"Hm\n</think>\n\n{XML}", reasons=True),
-    "glm4moe": Family(
-        "<|observation|> <|user|>",
-        "\n<think>Hm</think>\n<tool_call>find<arg_key>who</arg_key><arg_value>Ada</arg_value></tool_call>",
-        reasons=True,
-    ),
+    "glm4moe": Family("<|observation|> <|user|>", f"\n<think>Hm</think>\n{GLM}", reasons=True),
+    "glm4_7": Family("<|observation|> <|user|>", f"Hm</think>{GLM}", reasons=True),
+    "glm5_2": Family("<|observation|> <|user|>", f"Hm</think>{GLM}", reasons=True),
+    "nemotron_3_nano": Family("<|im_end|>", f"Hm\n</think>\n{XML}", reasons=True),
     "gptoss": Family(
         "<|call|> <|return|>",
         "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
@@ -67,7 +68,16 @@ FAMILIES = {
         reasons=True,
     ),
     "gemma3": Family("<end_of_turn>"),
-    "gemma4": Family("<|tool_response> <turn|>", '<|tool_call>call:find{who: <|"|>Ada<|"|>}<tool_call|>'),
+    "gemma4": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v2": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v3": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v4": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v5": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v6": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v7": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v8": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v9": Family("<|tool_response> <turn|>", GEMMA),
+    "gemma4_v10": Family("<|tool_response> <turn|>", GEMMA),
     "deepseekv3_v3": Family("<\uff5cend\u2581of\u2581sentence\uff5c>"),
     "olmo3_instruct": Family("<|im_end|> </s>"),
     "phi3": Family("<|end|> </s>"),
