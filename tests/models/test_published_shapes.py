@@ -59,7 +59,7 @@ def test_gemma_4s_export_has_its_heads_under_the_published_keys_too(tiny, tmp_pa
 
 def changed(source, folder, file, **keys):
     """A copy of a model's folder, with these keys in one of its JSON files."""
-    path = shutil.copytree(source, folder, dirs_exist_ok=True) / file
+    path = shutil.copytree(source, folder) / file
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
     return folder
 
@@ -68,7 +68,7 @@ def test_kimi_k2_opens_with_its_yarn_and_its_name_that_transformers_lacks(tiny, 
     source = tiny(**MOE["deepseek_v3"])
     yarn = dict(AutoConfig.from_pretrained(source).rope_parameters)
     rope = {"rope_parameters": None, "rope_theta": yarn.pop("rope_theta"), "rope_scaling": yarn}
-    policy = opened(changed(source, tmp_path, "config.json", model_type="kimi_k2", **rope))
+    policy = opened(changed(source, tmp_path / "kimi", "config.json", model_type="kimi_k2", **rope))
     assert blueprint_of(policy.config) == blueprint_of(opened(source).config)
     assert policy.tokenizer.encode("w7 w9") == [7, 9]
 
@@ -81,10 +81,10 @@ def test_a_tokenizer_that_is_only_tiktokens_ranks_is_refused(tiny, tmp_path):
 
 def test_an_export_opens_for_those_who_trust_its_sources_own_code(tiny, tmp_path):
     """As the cards of DeepSeek, MiniMax, Kimi and Nemotron tell them to. An export has none of that code."""
-    source, export = tmp_path / "source", tmp_path / "export"
-    changed(tiny(), source, "config.json", auto_map={"AutoConfig": "configuration_own.Config"})
-    own = {"AutoTokenizer": ["tokenization_own.Tokenizer", None]}
-    opened(changed(source, source, "tokenizer_config.json", auto_map=own)).describe(export, "float32")
+    code = {"AutoConfig": "own.Config", "AutoTokenizer": ["own.Tokenizer", None]}
+    source, export = changed(tiny(), tmp_path / "half", "config.json", auto_map=code), tmp_path / "export"
+    source = changed(source, tmp_path / "source", "tokenizer_config.json", auto_map=code)
+    opened(source).describe(export, "float32")
     assert AutoConfig.from_pretrained(export, trust_remote_code=True).model_type == "llama"
     assert AutoTokenizer.from_pretrained(export, trust_remote_code=True).encode("w7 w9") == [7, 9]
 

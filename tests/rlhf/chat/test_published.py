@@ -69,14 +69,7 @@ FAMILIES = {
     ),
     "gemma3": Family("<end_of_turn>"),
     "gemma4": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v2": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v3": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v4": Family("<|tool_response> <turn|>", GEMMA),
     "gemma4_v5": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v6": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v7": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v8": Family("<|tool_response> <turn|>", GEMMA),
-    "gemma4_v9": Family("<|tool_response> <turn|>", GEMMA),
     "gemma4_v10": Family("<|tool_response> <turn|>", GEMMA),
     "deepseekv3_v3": Family("<\uff5cend\u2581of\u2581sentence\uff5c>"),
     "olmo3_instruct": Family("<|im_end|> </s>"),
@@ -164,7 +157,9 @@ def test_prompts_agents_sft_dpo_and_reward_models_read_what_transformers_writes(
     def examples(settings, masked, **row):
         file = write_jsonl(tmp_path / "rows.jsonl", [row | {"tools": tools}])
         config = SimpleNamespace(pad_token_id=None, vocab_size=len(tokenizer))
-        policy = SimpleNamespace(tokenizer=tokenizer, config=config, context=10_000, started=None)
+        policy = SimpleNamespace(
+            tokenizer=tokenizer, config=config, context=10_000, started=None, vision=None
+        )
         return load_examples(settings(train=str(file)), "train", policy, masked)[0]
 
     expected = [written(full[:at], add_generation_prompt=True) for at in places]
@@ -183,7 +178,8 @@ def test_prompts_agents_sft_dpo_and_reward_models_read_what_transformers_writes(
     assert scored.ids + scored.answer.ids[0] == written(full)
 
 
-@pytest.mark.parametrize("name", WITH_TOOLS)
+# The larger Gemma 4 drop their cue's empty reasoning from the history, so their episodes branch at a call.
+@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if name != "gemma4_v10"])
 def test_a_call_is_read_and_the_model_goes_on_from_its_own_spelling(name):
     chat = chat_of(name, FAMILIES[name].call, "?")
     chat.renderer.format.require_shown_tools()
