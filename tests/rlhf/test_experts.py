@@ -52,7 +52,7 @@ def test_a_run_whose_layers_share_across_stages_resumes_on_one_worker(family, cl
 
 
 def test_replay_needs_experts(task):
-    with pytest.raises(UserError, match="replay_routes would have no effect"):
+    with pytest.raises(UserError, match=r"rollout\.replay_routes"):
         Job.of(load_config([*task, "rollout.replay_routes=true"]))
 
 
