@@ -108,12 +108,15 @@ def _with_other_weights(
     # transformers renames older layouts only for classes of its own, so a reward model gets today's names.
     is_reward = is_classifier(json.loads((folder / "config.json").read_bytes()).get("architectures"))
     prefixes |= {"model.": f"model.{language_module(folder)}."} if is_reward else {}
+    is_gemma3 = model_type_of(base) == "gemma3"
 
     def renamed(name: str) -> str:
         start, _, rest = name.partition(".")
         if not is_tower(name):
             return prefixes[f"{start}."] + rest
         original = others.pop(name)
+        if is_gemma3:  # transformers 5.17 saves SigLIP without this level, which vLLM 0.26 needs
+            original = re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", original)
         return f"model.{rest}" if is_reward else original
 
     named: Iterator[tuple[str, Tensor]] = ((renamed(name), tensor) for name, tensor in tensors)

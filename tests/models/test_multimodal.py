@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from models.errors import UserError
 from models.families.weights import unused_weights
 from models.files.storage import write_files
+from models.files.tower import tower_name
 from models.settings import LoraSettings, ModelSettings
 from rlhf.roles.policy import Policy
 from tests import oracle, updates
@@ -61,6 +62,7 @@ def test_text_trains_and_the_rest_passes_into_the_export(name, folders, trained)
     assert type(exported) is type(original)
     updates.check_outputs(exported, after)
     stored, written = (load_file(each / "model.safetensors") for each in (folders[name], out / name))
+    stored, written = ({tower_name(key): x for key, x in each.items()} for each in (stored, written))
     others = [key for key in stored if "language_model" not in key and "lm_head" not in key]
     assert others and all(torch.equal(stored[key], written[key]) for key in others)
     assert (out / name / "preprocessor_config.json").read_text() == '{"size": 8}'

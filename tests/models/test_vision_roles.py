@@ -1,5 +1,6 @@
 """What else a run does with a model that reads images: other roles, adapters, checkpoints and exports."""
 
+import shutil
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -8,19 +9,19 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from models.files.classifiers import make_reward_model
 from models.files.language_model import write_model
 from models.files.storage import write_files
-from models.files.tower import is_tower
+from models.files.tower import is_tower, tower_name
 from models.settings import ModelSettings
 from rlhf.config.schemas import ReferenceSettings
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import reference_role
 from tests import oracle, updates, vision_oracle
 from tests.ranks import on_ranks
-from tests.tiny_vision import PLACEHOLDER, VISION, write_vision_model
+from tests.tiny_vision import PLACEHOLDER, VISION, VISION_VOCAB, write_vision_model
 from tests.vision_oracle import FLAT, WIDE, Sample
 from workers.settings import ParallelSettings
 from workers.spec import WorkerSpec
@@ -51,8 +52,9 @@ def families_of(kind):
 def folder_of(tmp_path_factory):
     @cache
     def write(family):
-        folder = write_vision_model(tmp_path_factory.mktemp(family), family)
-        if family == "qwen3_vl_moe":  # as it is published
+        published = {"norm_topk_prob": True} if family == "qwen3_vl_moe" else {}
+        folder = write_vision_model(tmp_path_factory.mktemp(family), family, **published)
+        if published:  # its files have the experts transposed
             stored = load_file(file := folder / "model.safetensors")
             experts = {name: x.mT.contiguous() for name, x in stored.items() if ".experts." in name}
             save_file(stored | experts, file, metadata={"format": "pt"})
@@ -173,8 +175,10 @@ def test_a_trained_tower_goes_into_exports_checkpoints_and_a_reference_that_is_r
     check_resumed(records)
 
     stored, exported = (load_file(each / "model.safetensors") for each in (actor.folder, out / "model"))
-    assert {name: x.shape for name, x in exported.items()} == {name: x.shape for name, x in stored.items()}
-    assert not any(torch.equal(x, stored[name]) for name, x in exported.items() if "patch_embed" in name)
+    shapes = [{tower_name(name): x.shape for name, x in each.items()} for each in (stored, exported)]
+    assert shapes[0] == shapes[1]
+    before, after = ([x for name, x in each.items() if "patch_embed" in name] for each in (stored, exported))
+    assert before and not any(torch.equal(old, new) for old in before for new in after)
     (tmp_path / "config.json").write_bytes((out / "model" / "config.json").read_bytes())
     write_model(tmp_path, StoredState(out / "actor").weights(torch.float32), lambda: actor.folder)
     oracle.assert_close(load_file(tmp_path / "model.safetensors"), exported, 0)
@@ -259,14 +263,18 @@ def test_a_soft_prompt_moves_the_images_along(family, played):
 
 @pytest.mark.sweep
 @run("full")
-def test_vllms_own_class_serves_the_export_as_transformers_reads_it(family, played):
+def test_vllms_own_class_serves_the_export_as_transformers_reads_it(family, played, tmp_path):
     from tests.rlhf.test_vision_runs import served
 
-    export = played("full", family)[1] / "model"
-    message = {"role": "user", "content": [{"type": "image"}]}
-    text = vision_oracle.processor_of(export).apply_chat_template([message])
+    export = shutil.copytree(played("full", family)[1] / "model", tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(export)
+    if family == "gemma3":  # vLLM looks these up
+        tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    tokenizer.add_tokens([f"w{token}" for token in range(len(tokenizer), VISION_VOCAB)])
+    tokenizer.save_pretrained(export)
+    text = tokenizer.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}], tokenize=False)
     ((prompt, ids, logprobs),) = on_ranks(1, {}, served, export, text, [WIDE.open()])
-    inputs = vision_oracle.inputs_of(export, [[4], WIDE, [2, *ids]])
-    assert inputs["input_ids"][0].tolist() == prompt + ids
-    expected = oracle.load(export)(**inputs).logits[0, -4:-1].log_softmax(1)[range(3), ids]
+    inputs = vision_oracle.inputs_of(export, [[4], WIDE, [2, *ids[:-1]]])
+    assert inputs["input_ids"][0].tolist() == prompt + ids[:-1]
+    expected = oracle.load(export)(**inputs).logits[0, -3:].log_softmax(1)[range(3), ids]
     oracle.assert_close(torch.tensor(logprobs), expected)
