@@ -3,6 +3,7 @@
 Loading, export, re-sharding, checkpoints and the gradient norm all derive from it.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -78,9 +79,14 @@ def pieces_of(parameter: Tensor) -> list[Piece]:
 
 def holds_layer_matrices(parameter: Tensor) -> bool:
     """Whether it holds weights of the decoder layers, and no embedding, head, norm, bias or convolution."""
-    return any(
-        len(x.shape) == 2 and is_in_layer(x.name) and not is_tower(x.name) for x in pieces_of(parameter)
-    )
+    return any(_is_matrix(x) and is_in_layer(x.name) and not is_tower(x.name) for x in pieces_of(parameter))
+
+
+def _is_matrix(piece: Piece) -> bool:
+    """Or a stack of experts' matrices. A model without a port also stacks vectors, such as their biases."""
+    if re.search(r"(bias|norm|embed|A_log)\w*(\.weight)?$", piece.name):
+        return False
+    return len(piece.shape) == 2 or (len(piece.shape) == 3 and bool(re.search("expert|moe", piece.name)))
 
 
 def block_of(whole: Tensor, origin: tuple[int, ...], shape: Sequence[int]) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from models.errors import UserError
 from models.files.adapters import Lora
 from tests import oracle, updates
+from tests.every_family import write_family
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MOE
 from workers.balance import rank_shares
@@ -117,6 +118,32 @@ def roles_of(tiny, names=MODELS, optimizer=MUON):
 )
 def test_three_steps_equal_torchs(ranks, layout, tiny, expected):
     check(on_ranks(ranks, layout, train, roles_of(tiny), layout, [0, 1, 2])[0], expected)
+
+
+@pytest.mark.slow
+def test_fused_experts_are_matrices_of_their_own_and_their_biases_are_none(tmp_path, monkeypatch):
+    """gpt-oss has no port, and stacks its experts' weights in three dimensions and their biases in two."""
+    folder = write_family(tmp_path, "gpt_oss", num_hidden_layers=2)
+    roles = {"fused": oracle.role_of(folder, optimizer=MUON.model_copy(update={"weight_decay": 0}))}
+    ours = on_ranks(2, {"tp": 2}, train, roles, {"tp": 2}, [0])[0]["fused"]
+
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    model = oracle.load(folder)
+    oracle.weighted_sum(oracle.outputs(model, BATCHES[0], updates.TEMPERATURE), BATCHES[0])[0].backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    fused = {name: x for name, x in model.named_parameters() if ".experts." in name}
+    matrices = {
+        weight: gradient
+        for x in fused.values()
+        for weight, gradient in zip(x.detach(), x.grad, strict=True)
+        if x.dim() == 3
+    }
+    for weight, gradient in matrices.items():
+        weight.grad = gradient
+    torch.optim.Muon([*matrices], LR, 0, momentum=0.9, adjust_lr_fn="match_rms_adamw").step()
+    torch.optim.AdamW([x for x in fused.values() if x.dim() == 2], LR, eps=1e-5, weight_decay=0).step()
+    assert len(fused) == 8
+    oracle.assert_close({name: ours[name] for name in fused}, {name: x.detach() for name, x in fused.items()})
 
 
 @pytest.mark.slow

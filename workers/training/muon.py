@@ -71,12 +71,13 @@ class Orthogonaliser:
                     block_of(wholes[piece.name], origin, values.shape).copy_(values)
             _sum(bucket, groups)
             rank, ranks = _place_among(groups)
-            for at, whole in enumerate(wholes.values()):
+            matrices = (x for whole in wholes.values() for x in whole.view(-1, *whole.shape[-2:]))
+            for at, whole in enumerate(matrices):  # fused experts are a stack of them
                 whole.copy_(orthogonalised(whole)) if at % ranks == rank else whole.zero_()
             _sum(bucket, groups)
             for piece, origin, values in own:
                 values.copy_(block_of(wholes[piece.name], origin, values.shape))
-                values.mul_(_ADAM_RMS * sqrt(max(piece.shape)))
+                values.mul_(_ADAM_RMS * sqrt(max(piece.shape[-2:])))
 
 
 def _of_all(shapes: dict[str, tuple[int, ...]], group: Any) -> dict[str, tuple[int, ...]]:
