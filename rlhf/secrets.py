@@ -65,7 +65,8 @@ def masked(value: Any, key: str = "") -> Any:
     value = _URL.sub(lambda url: _without_login(url[0]), value)
     for pattern in _WELL_KNOWN, _BEARER:
         value = pattern.sub(lambda secret: _hidden(secret[0]), value)
-    return value if key.startswith("data.") else _ASSIGNED.sub(_without_assigned, value)
+    is_prompt = key.startswith(("data.", "teacher.prompt_template"))
+    return value if is_prompt else _ASSIGNED.sub(_without_assigned, value)
 
 
 def _without_assigned(match: re.Match[str]) -> str:

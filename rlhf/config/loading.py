@@ -43,7 +43,7 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
 _GROUP = "algorithm"
 # Whether these have an effect shows only once a script has given its reward and its validation rows.
 _AWAITING_OBJECTS = ("reward", *NEED_VALIDATION)
-_PROSE_KEYS = ("data.prompt_template", "data.system_prompt")
+_PROSE_KEYS = ("data.prompt_template", "data.system_prompt", "teacher.prompt_template")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")
 _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")  # an odd number of backslashes makes it text

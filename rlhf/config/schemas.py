@@ -191,6 +191,8 @@ class BaseConfig(Settings):
     def idle_keys(self) -> dict[str, str]:
         """Keys, or whole sections, that have no effect given the others, each with the reason."""
         idle = {} if self.data.val else dict.fromkeys(NEED_VALIDATION, "there is no data.val")
+        if self.model.soft_prompt.tokens and self.actor.optimizer == "muon":
+            idle["actor.optimizer"] = "a soft prompt leaves the layers' matrices frozen"
         return idle | {
             f"{name}.{key}": reason
             for name, section in self
@@ -273,7 +275,7 @@ class Config(BaseConfig):
         if not self.algorithm.kl_coef:
             idle["reference"] = "algorithm.kl_coef=0 needs no reference"
         if not self.teacher.is_set:
-            idle["algorithm.teacher_coef"] = idle["algorithm.teacher_top_k"] = "there is no teacher.path"
+            idle |= {f"algorithm.teacher_{x}": "there is no teacher.path" for x in ("coef", "clip", "top_k")}
         if not self.algorithm.teacher_top_k:
             idle["algorithm.teacher_divergence"] = "there is no algorithm.teacher_top_k"
         if self.only_distills:

@@ -21,7 +21,7 @@ class StoredStep(NamedTuple):
     """What a step trains on, and all else that its updates depend on besides the settings and the weights."""
 
     batch: Batch
-    kl_scale: float
+    origin: int | None  # the step of another run's checkpoint, if this launch has started from one
     context: int  # that of the workers
     with_images: bool  # whether the models have their towers
 
@@ -34,6 +34,8 @@ def read_step(file: Path) -> StoredStep:
     try:
         batch, notes = batch_from_bytes(file.read_bytes())
         return StoredStep(batch, *notes)
+    except FileNotFoundError:
+        raise UserError(f"{file} has just been deleted by its run. Replay a copy of the folder") from None
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is no whole batch: {error!r}") from None
 

@@ -140,7 +140,7 @@ class Run:
         """Store the batch that the step is about to train on."""
         job = self._job
         self._folder.keep_batch(
-            step.number, StoredStep(batch, step.kl_scale, job.spec.context, bool(job.policy.vision))
+            step.number, StoredStep(batch, self._saver.origin, job.spec.context, bool(job.policy.vision))
         )
 
     def _end(self, step: Step, validate: Validate) -> None:

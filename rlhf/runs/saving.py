@@ -48,6 +48,7 @@ class Saver:
         self._usual = Criterion.of(usual_metric(config))
         self._criterion = Criterion.of(settings.best_metric or self._usual.metric, settings.best_mode)
         self.saved_step = 0  # of the newest whole checkpoint
+        self.origin: int | None = None  # the step of another run's checkpoint, if one has been restored
         self._saved_at = time.monotonic()
         self._failing_since: float | None = None
         self._unfinished: UnfinishedCheckpoint | None = None
@@ -97,6 +98,8 @@ class Saver:
             console.say(f"Starting from {checkpoint.path}")
         if checkpoint:
             load_roles(checkpoint, workers)
+        is_anothers = checkpoint is self._resume_from or checkpoint is self._fork
+        self.origin = checkpoint.progress.step if checkpoint and is_anothers else None
         self.folder.rewind(progress.step, changes)
         self.saved_step, self._saved_at = progress.step, time.monotonic()
         return progress

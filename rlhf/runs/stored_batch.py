@@ -1,6 +1,7 @@
 """A `Batch` as text for a callback's state, and as a file for a replay. Reading either runs no code."""
 
 import json
+import math
 from base64 import b64decode, b64encode
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch import Tensor
 from models.images import Image, ImageSpan, ImageSpans
 from rlhf.console import printable
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Score
+from rlhf.plugins.runner import Failure
 from rlhf.runs.stored_images import IMAGE, restored_images, stored_images
 from workers.batch import Batch
 
 _TENSORS = ("prompt_ids", "prompt_lengths", "response_ids", "response_lengths", "group")
 _COLUMNS = ("per_token", "per_response", "per_prompt_token")
+_UNSCORED = Score(math.nan, math.nan)
 
 
 def prompts_of(batch: Batch) -> list[Prompt]:
@@ -49,11 +52,36 @@ def batch_from_bytes(content: bytes) -> tuple[Batch, Any]:
 def _tensors_of(batch: Batch) -> dict[str, Tensor]:
     tensors = {name: getattr(batch, name) for name in _TENSORS}
     tensors |= {f"{kind}.{name}": x for kind in _COLUMNS for name, x in getattr(batch, kind).items()}
+    tensors |= {f"score.{name}": x for name, x in _score_columns(batch).items()}
     return {name: x.detach().contiguous().clone() for name, x in tensors.items()}  # none may share memory
 
 
+def _score_columns(batch: Batch) -> dict[str, Tensor]:
+    """The episodes' scores, whose parts and failures GDPO reads. NaN stands for a part that one lacks."""
+    if not any(each and each.score for each in batch.episodes):
+        return {}
+    scores = [(each and each.score) or _UNSCORED for each in batch.episodes]
+    columns = {"whole": [[x.reward, x.unshaped, bool(x.failure)] for x in scores]}
+    for name in dict.fromkeys(name for each in scores for name in each.parts):
+        columns[f"parts.{name}"] = [[each.parts.get(name, math.nan)] for each in scores]
+    return {name: torch.tensor(column, dtype=torch.float64) for name, column in columns.items()}
+
+
+def _scores(columns: dict[str, Tensor]) -> list[Score]:
+    parts = {name.removeprefix("parts."): x[:, 0].tolist() for name, x in columns.items() if name != "whole"}
+    return [
+        Score(
+            reward,
+            unshaped,
+            {name: column[row] for name, column in parts.items() if not math.isnan(column[row])},
+            Failure("its reward had failed before the batch was stored") if has_failed else None,
+        )
+        for row, (reward, unshaped, has_failed) in enumerate(columns["whole"].tolist())
+    ]
+
+
 def _described(batch: Batch, first: Any) -> str:
-    """Of its episodes only their rows of the data are kept, in which a value that JSON lacks becomes text."""
+    """With its episodes' rows of the data, in which a value that JSON lacks becomes text."""
     images: dict[Image, None] = {}
 
     def plain(value: Any) -> Any:
@@ -78,11 +106,14 @@ def _read(text: str) -> list[Any]:
 
 def _assembled(tensors: dict[str, Tensor], unit: int, rows: list[dict[str, Any]], *spans: Any) -> Batch:
     prompts = list(map(_prompt, rows))
-    fields: dict[str, Any] = {kind: {} for kind in _COLUMNS}
+    fields: dict[str, Any] = {kind: {} for kind in (*_COLUMNS, "score")}
     for key, tensor in tensors.items():
         kind, is_column, name = key.partition(".")
         fields[kind] = fields[kind] | {name: tensor} if is_column else tensor
     episodes = tuple(Episode(prompts[group], has_ended=True) for group in fields["group"].tolist())
+    if columns := fields.pop("score"):
+        for episode, score in zip(episodes, _scores(columns), strict=True):
+            episode.score = score
     batch = Batch(**fields, unit=unit, episodes=episodes)
     return batch.with_images(*(list(map(_spans, each)) for each in spans)) if spans else batch
 

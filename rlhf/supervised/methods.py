@@ -16,6 +16,8 @@ from rlhf.algorithms.supervised import dpo_loss, reward_model_loss, sft_loss
 from rlhf.config.objects import with_objects
 from rlhf.config.schemas import BaseConfig
 from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedConfig
+from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
 from rlhf.roles.policy import Policy
 from rlhf.roles.selection import (
     reference_role,
@@ -105,9 +107,10 @@ def _train(config: SupervisedConfig) -> Path:
 
 def next_batch(job: SupervisedJob, step: Step) -> Batch:
     rows = job.config.batch.prompts
-    batch = batch_of(job.prompts.take(step.advance(rows), rows, job.config.run.seed), job.unit)
-    step.count_tokens(batch)
-    return batch
+    examples = job.prompts.take(step.advance(rows), rows, job.config.run.seed)
+    step.count_tokens(batch := batch_of(examples, job.unit))
+    names = [Prompt([], "", where=each.where) for each in examples]  # of the rows, for rlhf replay
+    return replace(batch, episodes=tuple(Episode(names[group]) for group in batch.group.tolist()))
 
 
 def learn(job: BaseJob, trainers: Trainers, step: Step, batch: Batch) -> None:

@@ -1,19 +1,33 @@
 """`rlhf replay` against the run's own log, and its shares of the gradient against transformers."""
 
 import json
+from argparse import Namespace
+from dataclasses import replace
+from datetime import datetime
 from html.parser import HTMLParser
 
 import pytest
 import torch
 
+from models.errors import UserError
+from rlhf.algorithms.algorithm import Algorithm
 from rlhf.cli import main
+from rlhf.cli.replay import command
 from rlhf.cli.replay.attribution import Attribution
 from rlhf.cli.replay.findings import Findings
 from rlhf.cli.replay.page import page
+from rlhf.cli.replay.settings import to_replay
+from rlhf.config.loading import load_config
 from rlhf.config.run import RunSettings
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Score
+from rlhf.plugins.runner import Failure
 from rlhf.runs.batches import BatchFolder, StoredStep, read_step, stored_steps
+from rlhf.runs.checkpoints import seal
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.identity import DEFAULT
+from rlhf.runs.step import Progress
+from rlhf.runs.stored_batch import batch_as_bytes, batch_from_bytes
 from tests import oracle
 from tests.runs import metrics
 from tests.tiny import read_jsonl, tiny_tokenizer, write_jsonl
@@ -145,6 +159,9 @@ def test_a_reward_models_step_replays(cluster, tiny, tmp_path):
     found = replay(cluster, tmp_path / "run", 2, tmp_path / "out")
     assert_as_logged(found, tmp_path / "run", [1, 2])
     assert found["gradients"]["actor"]["explained"] == pytest.approx(1, abs=1e-2)
+    for sample in found["gradients"]["actor"]["samples"]:
+        line = int(sample["row"].rpartition("pairs.jsonl, line ")[2])
+        assert rows[line - 1]["prompt"] in sample["tokens"]["prompt"].split()
 
 
 @pytest.mark.parametrize(
@@ -155,6 +172,8 @@ def test_a_reward_models_step_replays(cluster, tiny, tmp_path):
         (["--step", "2", "rollout.temperature=1"], "rollout.temperature"),
         (["--step", "2", "reward.fn=math"], "reward.fn"),
         (["--step", "2", "actor.min_lr=0"], "actor.min_lr"),
+        (["--step", "2", "algorithm.resample=2"], "algorithm.resample"),
+        (["--step", "2", "algorithm.teacher_clip=2"], "algorithm.teacher_clip"),
         (["--step", "2", "algorithm=remax"], "algorithm.advantage"),
         (["--step", "2", "run.dir=RUN"], "run.dir"),
         (["--step", "2", "run.dir=RUN/replay"], "run.dir"),
@@ -170,7 +189,7 @@ def kept(folder, steps, checkpoints=(), **settings):
         (folder / f"checkpoints/step_{step}").mkdir(parents=True)
     batches = BatchFolder(folder, RunSettings(**settings), 0)
     for step in range(1, steps + 1):
-        batches.begin(step, StoredStep(Batch.of([[1]], [[step] * 25_000], [0]), 0.5, 9, False))
+        batches.begin(step, StoredStep(Batch.of([[1]], [[step] * 25_000], [0]), 2, 9, False))
     batches.wait()
     return list(stored_steps(folder))
 
@@ -190,8 +209,62 @@ def test_which_batches_are_kept(tmp_path, capsys):
     assert (list(stored_steps(tmp_path / "a")), batch.response_ids.tolist(), notes) == (
         [1, 2, 3],
         [3] * 25_000,
-        [0.5, 9, False],
+        [2, 9, False],
     )
+
+
+def test_a_stored_batch_has_the_parts_of_its_rewards():
+    scores = [Score(0, 0, parts) for parts in ({"f": 3.0}, {"f": 1.0}, {})] + [Score(0, 0, {}, Failure("x"))]
+    batch = Batch.of([[1]], [[2]] * 4, [0] * 4).with_per_response(reward=torch.zeros(4))
+    batch = replace(batch, episodes=tuple(Episode(Prompt([1], ""), score=each) for each in scores))
+    keys = ["model.path=m", "algorithm=dr_grpo", "algorithm.advantage=gdpo", "algorithm.gdpo_parts=[f]"]
+    result = Algorithm(load_config(keys)).with_advantages(batch_from_bytes(batch_as_bytes(batch, []))[0], 0)
+    oracle.assert_close(result["advantages"], torch.tensor([2, -1, 0, -1]) / 3**0.5)  # of 3, 1 and 1
+
+
+def stored_run(run, *keys, steps=(1, 2, 3), origin=None):
+    """A run folder with settings and batches alone."""
+    config = load_config(["model.path=m", f"run.dir={run}", *keys])
+    run.mkdir()
+    RunFolder(config.run).write_config(config)
+    batches = BatchFolder(run, config.run, 0)
+    for step in steps:
+        batches.begin(step, StoredStep(Batch.of([[1]], [[2]], [0]), origin, 9, False))
+    batches.wait()
+    return run
+
+
+def settings_at(run, step, *overrides):
+    others = {"trust": False, "config_name": None, "config_dir": None}
+    return to_replay(Namespace(RUN=run, step=step, overrides=overrides, **others))
+
+
+@pytest.mark.parametrize(("key", "done"), [("run.fork_from", 0), ("run.resume_from", 2)])
+def test_a_replay_starts_where_its_run_did_although_the_other_run_has_gone_on(key, done, tmp_path):
+    for step in 2, 3:
+        (folder := tmp_path / f"other/checkpoints/step_{step}").mkdir(parents=True)
+        seal(folder, Progress(step), {}, datetime.now(), {})
+    run = stored_run(tmp_path / "run", f"{key}={tmp_path}/other", steps=range(done + 1, 5), origin=2)
+    checkpoint, after = command._start(run, 4, settings_at(run, 4))
+    assert (checkpoint.progress.step, after) == (2, done)
+    checkpoint.path.rename(tmp_path / "moved")
+    with pytest.raises(UserError, match=key):
+        command._start(run, 4, settings_at(run, 4))
+    assert command._start(run, 4, settings_at(run, 4, f"{key}={tmp_path}/moved"))[0].progress.step == 2
+
+
+def test_a_step_has_its_own_settings_whatever_a_later_resume_has_changed(tmp_path):
+    template = 'teacher.prompt_template="{prompt} secret={answer}"'
+    run = stored_run(tmp_path / "run", template, "user.new=1", "user.old=2", "teacher.sources={a.b/c:y}")
+    before = {"user.new": DEFAULT, "user.old": 3, "teacher.sources.a.b/c": "x (sha256:0)"}
+    write_jsonl(run / "changes.jsonl", [{"step": 3, "key": key, "before": x} for key, x in before.items()])
+    earlier, later = settings_at(run, 2, "algorithm=grpo"), settings_at(run, 3)
+    assert (earlier.user, earlier.teacher.sources) == ({"old": 3}, {"a.b/c": "x"})
+    assert (later.user, later.teacher.sources) == ({"new": 1, "old": 2}, {"a.b/c": "y"})
+    assert later.teacher.prompt_template == "{prompt} secret={answer}"
+    assert "algorithm.advantage=grpo" in command._overrides(run, earlier)
+    with pytest.raises(UserError, match=r"user\.new"):  # steps 1 and 2 would be trained under the new ones
+        command.replay(str(run), 3, later)
 
 
 class Elements(HTMLParser):

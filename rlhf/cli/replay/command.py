@@ -11,7 +11,8 @@ from rlhf.algorithms.algorithm import Algorithm
 from rlhf.cli.replay.attribution import AttributingTrainers
 from rlhf.cli.replay.findings import Findings
 from rlhf.cli.replay.page import page
-from rlhf.config.loading import as_written, flatten, format_override
+from rlhf.cli.replay.settings import changes_of_training
+from rlhf.config.loading import as_written, flatten, format_override, within
 from rlhf.config.schemas import Config
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
@@ -37,20 +38,21 @@ def replay(place: str, number: int, config: Config | SupervisedConfig) -> Path:
     run = storage.path_of(place, "RUN")
     checkpoint, done = _start(run, number, config)
     stored = _batches(run, range(done + 1, number + 1))
+    for change in (each for each in changes_of_training(run) if done + 1 < each["step"] <= number):
+        raise UserError(
+            f"--step: a resume has changed {change['key']} from step {change['step']} on, and the "
+            "checkpoint that it resumed from is gone. See run.keep"
+        )
     last = read_step(stored[number])
     if not len(last.batch):
         raise UserError(f"--step: step {number} has trained on no sample")
     job, folder = _job(config, checkpoint or checkpoints.newest_of(run), last), _folder(run, config)
     logged = {row["step"]: row for row in files.read_metrics(run)}
     start = str(checkpoint.path) if checkpoint else "the start"
-    written = flatten(as_written(config))
-    overrides = [
-        format_override(key, written[key]) for key in config._typed if key in written and key != "run.dir"
-    ]
     found: dict[str, Any] = {
         "run": console.printable(str(run)),
         "start": console.printable(start),
-        "overrides": overrides,
+        "overrides": _overrides(run, config),
         "steps": [],
     }
 
@@ -58,16 +60,17 @@ def replay(place: str, number: int, config: Config | SupervisedConfig) -> Path:
         if checkpoint:
             checkpoint.verify(workers.map)
             load_roles(checkpoint, workers)
+        progress = Progress(done, kl_scale=checkpoint.progress.kl_scale if checkpoint and done else 1.0)
         for at, file in stored.items():
             with console.working(f"Step {at} of {number}", lasting=False):
                 kept = last if at == number else read_step(file)
-                step = Step(Progress(at - 1, kl_scale=kept.kl_scale))
+                step = Step(progress)
                 reset_if_due(workers, at - 1)
                 if at == number:
                     found |= _explained(job, workers, step, kept.batch)
                 elif len(kept.batch):
                     _learn(job, Trainers(workers.trainers, step, _temperature(job)), kept.batch)
-                step.finish(workers)
+                progress = step.finish(workers)
             found["steps"].append(_compared(step, logged.get(at, {})))
         files.write_atomically(folder.path / "replay.json", files.json_line(found))
         files.write_atomically(folder.path / "replay.html", page(found))
@@ -82,10 +85,32 @@ def _start(run: Path, number: int, config: Config | SupervisedConfig) -> tuple[C
     whole = checkpoints.saved_in(run / "checkpoints")
     if earlier := [step for step, path in saved.items() if step < number and path in whole]:
         return Checkpoint.read(saved[earlier[-1]]), earlier[-1]
+    first = next(iter(stored_steps(run).values()), None)
+    if not first or (origin := read_step(first).origin) is None:
+        return None, 0
     if config.run.resume_from:
-        checkpoint = checkpoints.find(config.run.resume_from, "run.resume_from")
-        return checkpoint, min(checkpoint.progress.step, number - 1)
-    return checkpoints.find(config.run.fork_from, "run.fork_from") if config.run.fork_from else None, 0
+        return _origin(config.run.resume_from, "run.resume_from", origin), min(origin, number - 1)
+    return _origin(config.run.fork_from, "run.fork_from", origin), 0
+
+
+def _origin(place: str | None, key: str, step: int) -> Checkpoint:
+    """Another run's checkpoint of this step. That run may have newer ones by now."""
+    if place:
+        path = storage.path_of(place, key)
+        saved = files.by_step(path / "checkpoints") or files.by_step(path)
+        if (checkpoint := checkpoints.find(saved.get(step, path), key)).progress.step == step:
+            return checkpoint
+    raise UserError(f"{key} must lead to another run's checkpoint of step {step}, which this run began with")
+
+
+def _overrides(run: Path, config: Config | SupervisedConfig) -> list[str]:
+    """The user's keys, and what a preset or a mapping among them has changed."""
+    before, typed = flatten(files.read_settings(run)), [key for key in config._typed if key != "run.dir"]
+    return [
+        format_override(key, value)
+        for key, value in flatten(as_written(config)).items()
+        if key in typed or (within(key, *typed) and value != before.get(key))
+    ]
 
 
 def _batches(run: Path, needed: range) -> dict[int, Path]:
@@ -152,6 +177,8 @@ def _compared(step: Step, logged: dict[str, Any]) -> dict[str, Any]:
     for name in (name for name in names if name.endswith("/grad_norm")):
         was = "none" if logged.get(name) is None else f"{logged[name]:.6g}"
         console.say(f"step {step.number}  {name} {step.metrics[name]:.6g}, logged {was}")
+    for role in sorted({role for role, is_finite in step.applied if not is_finite}):
+        console.say(f"step {step.number}  the {role}'s gradient was not finite, so that update was skipped")
     return {"step": step.number, "metrics": metrics}
 
 
