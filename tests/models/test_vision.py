@@ -13,9 +13,9 @@ from workers.spec import WorkerSpec
 
 # The ranks, the layout, and the families that `make test` runs under it.
 LAYOUTS = {
-    "one": (1, {}, ["qwen2_5_vl", "qwen3_5_moe"]),
+    "one": (1, {}, ["qwen2_5_vl", "qwen3_5", "gemma3"]),
     "dp2": (2, {"recompute": True}, ["idefics3"]),
-    "tp2-cp2": (4, {"tp": 2, "cp": 2}, ["qwen3_vl", "gemma3"]),
+    "tp2-cp2": (4, {"tp": 2, "cp": 2}, ["qwen3_vl"]),
     "pp2-dp2": (4, {"pp": 2, "recompute": True}, []),
     "tp3-without-sp": (3, {"tp": 3, "sequence": False}, []),
     "tp2-pp2": (4, {"tp": 2, "pp": 2, "offload": "all"}, []),

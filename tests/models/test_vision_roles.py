@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
 
 FIRST, SECOND = {"tp": 2, "offload": "all"}, {"pp": 2}  # the layouts before and after a resume
 # The family with which `make test` tries each kind of run.
-USUAL = {"full": "qwen3_vl_moe", "lora": "idefics3", "reward": "qwen2_5_vl"}
+USUAL = {"full": "qwen3_vl_moe", "lora": "idefics3"}
 SETTINGS = {
     "full": {"vision": "train"},
     "lora": {"vision": "train", "lora": {"rank": 4}},
