@@ -26,12 +26,17 @@ _TURNS = {
 
 
 def decoded(content: bytes) -> PIL.Image.Image:
-    """The RGB pixels as a viewer shows them: upright, on white, and the first frame of several."""
+    """A file's first frame, as a viewer shows it."""
+    with _opened(content) as picture:
+        return as_shown(picture)
+
+
+def as_shown(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """A copy in RGB, upright and on white."""
     import PIL.Image
 
-    with _opened(content) as picture:
-        picture.load()
-        turn, shown = _TURNS.get(_orientation(picture)), _on_white(_in_8_bits(picture))
+    picture.load()
+    turn, shown = _TURNS.get(_orientation(picture)), _on_white(_in_8_bits(picture))
     shown.info.clear()  # or whoever saves it, or reads its EXIF, would turn it again
     return shown.transpose(PIL.Image.Transpose[turn]) if turn else shown
 

@@ -139,7 +139,9 @@ def load_tokenizer(folder: Path, key: str) -> "PreTrainedTokenizerBase":
     try:
         config = _renamed_config(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():  # a processor's
+        # A processor's template. Beside it, Qwen2.5-VL's tokenizer_config.json has one for text alone.
+        keeps_own = "image" in str(tokenizer.chat_template) or (folder / "chat_template.jinja").exists()
+        if not keeps_own and (file := folder / "chat_template.json").exists():
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     except Exception as error:
         raise UserError(f"{key}: cannot load the tokenizer in {folder}: {error}") from error

@@ -15,12 +15,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 from models import pixels
 from models.errors import UserError, naming
 from models.files import storage
 from models.images import MAX_PIXELS, Image, ImageSpan, hash_of
+from models.vision.families import VISION_FAMILIES
 from models.vision.processor import ImageProcessor
 from rlhf.chat.messages import Message, Messages
 from rlhf.secrets import masked
@@ -35,7 +36,11 @@ _PARTS = ("image", "image_url", "input_image")
 _FIELDS = ("bytes", "image", "image_url", "source", "data", "base64", "url", "path")
 _OPTIONS = ("min_pixels", "max_pixels")
 _BASE64_STARTS = ("iVBORw0KGgo", "/9j/4", "/9j/2", "R0lGOD", "UklGR")  # of PNG, JPEG, GIF and WebP
-_FILE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m)(\?.*)?$", re.IGNORECASE)
+# Also of formats that are not read, and within other text, so that those are refused and not passed over.
+_FILE_NAME = re.compile(
+    r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|jxl|jp2|svg|dcm)(?![\w-])", re.IGNORECASE
+)
+_WEB, _STORES = ("http://", "https://"), ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://")
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,10 @@ class ImageReader:
         rules = self.rules
         options: dict[str, Any] = {}
         if rules.needs_processor and not rules.processor:
-            raise UserError("there is an image, and model.path is a model that reads only text")
+            raise UserError(
+                "there is an image, and model.path is read as a model of text alone. Images need a folder "
+                f"with its processor's files, and one of the types {', '.join(VISION_FAMILIES)}"
+            )
         for _ in range(3):  # as in {"image_url": {"url": ...}}
             if isinstance(given, Mapping):
                 options |= _options_of(given)
@@ -107,8 +115,8 @@ class ImageReader:
         if is_name and not self._folders:
             raise UserError(f"an image must be a data: URL here, and no path is opened: {given!r:.80}")
         try:
-            name = Path(str(given).strip().removeprefix("file://")).expanduser()
-            places = [(folder / name).absolute() for folder in self._folders or [Path()]]
+            names = [Path(each).expanduser() for each in _spellings(str(given).strip())]
+            places = [(folder / name).absolute() for name in names for folder in self._folders or [Path()]]
             return next(filter(Path.is_file, places))
         except (StopIteration, OSError, RuntimeError):
             folders = " or ".join(dict.fromkeys(str(folder.absolute()) for folder in self._folders))
@@ -173,9 +181,8 @@ def is_empty_part(part: Mapping[str, Any]) -> bool:
 def looks_like_image(value: Any) -> bool:
     """False for what another column of that name may hold, such as a container's `python:3.12`."""
     if isinstance(value, str):
-        return (
-            _is_url(value) or value.startswith(("data:", *_BASE64_STARTS)) or bool(_FILE_NAME.search(value))
-        )
+        starts = "data:", "file://", *_WEB, *_STORES, *_BASE64_STARTS
+        return value.startswith(starts) or bool(_FILE_NAME.search(value))
     if isinstance(value, Mapping):
         return any(name in value for name in _FIELDS)
     return not isinstance(value, int | float)
@@ -254,6 +261,12 @@ def _is_url(given: Any) -> bool:
     return isinstance(given, str) and storage.is_url(given[:100])
 
 
+def _spellings(path: str) -> list[str]:
+    """The path as it is, and as Windows or a `file://` URL may mean it."""
+    name = path.removeprefix("file://")
+    return [name, name.replace("\\", "/") if name == path else unquote(name)]
+
+
 def _options_of(given: Mapping[str, Any]) -> dict[str, int]:
     if any(given.get(name) is not None for name in ("resized_width", "resized_height")):
         raise UserError("an image's resized_width and resized_height are not supported; give it max_pixels")
@@ -285,14 +298,11 @@ def _from_data_url(text: str) -> bytes:
 
 
 def _saved(picture: Any, max_pixels: int) -> bytes:
-    """A Pillow image as a file that loses nothing, not even the orientation that it was opened with."""
+    """A Pillow image as a PNG of what a viewer would show."""
     pixels.require_within(picture.size, max_pixels)
     file = io.BytesIO()
     try:
-        if picture.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):
-            picture.save(file, "PNG", compress_level=1, exif=picture.info.get("exif", b""))
-        else:
-            (picture if picture.mode[0] in "IF" else picture.convert("RGBA")).save(file, "TIFF")
+        pixels.as_shown(picture).save(file, "PNG", compress_level=1)
     except Exception as error:  # it may only now read its file, and each decoder has errors of its own
         raise UserError(f"the image is broken: {error}") from None
     return file.getvalue()
@@ -313,11 +323,9 @@ def _read_file(path: Path) -> bytes:
 
 
 def _fetch(url: str) -> bytes:
-    if not url.lower().startswith(("http://", "https://")):
-        if url.partition(":")[0] not in ("s3", "s3a", "gs", "gcs", "az", "abfs") or "::" in url:
-            raise UserError(
-                "an image's URL must be of HTTP, or of S3, GCS or Azure"
-            )  # others reach this disk
+    if not url.lower().startswith(_WEB):
+        if not url.startswith(_STORES) or "::" in url:  # others reach this disk
+            raise UserError("an image's URL must be of HTTP, or of S3, GCS or Azure")
         return _read_file(storage.path_of(url, "data.allow_image_urls"))
     import httpx
 

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from models.errors import UserError
 from models.images import Image
 from models.vision import Vision
+from rlhf import console
 from rlhf.chat.images import (
+    TAG,
     ImageReader,
     ImageRules,
     is_empty_part,
@@ -47,8 +50,15 @@ class RowImages(ImageReader):
         """
         conversations = [_messages(prompt) + _messages(each) for each in responses or [""]]
         said = "".join(x["content"] for each in conversations for x in each if x["role"] != "assistant")
+        if "<video>" in said and find(self.row, "videos", None):
+            raise UserError("the column 'videos' has a video, and only images can be shown; remove the row")
         place = _TRLS_PLACE if _TRLS_PLACE in said else _VERLS_PLACE
         images = self._of_column(is_expected=place in said)
+        for lost in (tag for tag in TAG.finditer(said) if tag[1] not in self.images):
+            raise UserError(
+                f"a message has {lost[0]}, as in a run's saved samples, and the row lacks that image. "
+                f"Write {_VERLS_PLACE} there, and give the image in the column 'images'"
+            )
         if not images and place == _VERLS_PLACE:
             return prompt, list(responses)
         if isinstance(prompt, str):
@@ -80,6 +90,8 @@ class RowImages(ImageReader):
         else:
             return []
         if not (is_named or is_expected or any(map(looks_like_image, given))):
+            if self.rules.processor:
+                _warn_of_unread(name)
             return []
         try:
             images = list(map(self.read, given))
@@ -89,6 +101,14 @@ class RowImages(ImageReader):
         is_list = isinstance(_parsed(value), list | tuple)
         self.row = _with_column(self.row, name, images if is_list else images[0])
         return images
+
+
+@cache
+def _warn_of_unread(column: str) -> None:
+    console.warn(
+        f"the column {column!r} has values that do not look like images, and the model is not shown those. "
+        f"Set data.image_key={column} if they are images, and data.image_key=null if none is"
+    )
 
 
 def _messages(content: Content) -> Messages:

@@ -1,6 +1,7 @@
 """The renderer under the families' own chat templates, which TRL and Mistral's library carry."""
 
 import re
+from copy import deepcopy
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from models.errors import UserError
+from models.vision.families import VISION_FAMILIES
+from models.vision.processor import ImageProcessor
+from rlhf.chat.images import ImageRules, data_url
 from rlhf.chat.renderer import Renderer
 from rlhf.config.data import DataSettings
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings
@@ -22,6 +26,7 @@ from rlhf.supervised.examples import load_examples
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import ask, scripted_chat
 from tests.tiny import write_jsonl
+from tests.tiny_vision import tiny_image
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 CONTROL_TOKEN = re.compile(
@@ -176,6 +181,59 @@ def test_prompts_agents_sft_dpo_and_reward_models_read_what_transformers_writes(
     assert contexts_in(examples(PairDataSettings, True, **pair)) == 2 * expected[-1:]
     scored = examples(PairDataSettings, False, **pair)
     assert scored.ids + scored.answer.ids[0] == written(full)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "stop", "role"),
+    [
+        ("qwen2_5_vl", "qwen2_5_vl", "<|im_end|>", "user"),
+        ("qwen3_vl", "qwen3_vl", "<|im_end|>", "tool"),
+        ("qwen3_5_think", "qwen3_5", "<|im_end|>", "tool"),
+        ("gemma3", "gemma3", "<end_of_turn>", "user"),
+        ("smolvlm", "idefics3", "<end_of_utterance>", "user"),
+    ],
+)
+def test_images_stand_where_the_published_template_puts_them(name, model_type, stop, role, tmp_path):
+    family, tokenizer = VISION_FAMILIES[model_type], deepcopy(tokenizer_of(name))
+    tokenizer.add_tokens([family.marker, family.placeholder, stop], special_tokens=True)
+    options = {**family.fixed, **family.adjustable, "do_image_splitting": False}
+    processor = ImageProcessor(model_type, options, tokenizer.convert_tokens_to_ids(family.placeholder), 1)
+    rules, images = ImageRules(processor), [tiny_image(56, 56), tiny_image(112, 56)]
+    first, second = ({"type": "image", "image": data_url(each)} for each in images)
+    said = [
+        ("system", ["Be brief."]),
+        ("user", [first, "Where?"]),
+        ("assistant", ["Closer."]),
+        (role, ["Here: ", second]),
+        ("assistant", ["Oslo."]),
+    ]
+    messages = [
+        {"role": who, "content": [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts]}
+        for who, parts in said
+    ]
+
+    def assert_written(ids, spans, turns, **options):
+        start, *pieces = tokenizer.apply_chat_template(turns, tokenize=False, **options).split(family.marker)
+        text = start + "".join(processor.expand(x) + rest for x, rest in zip(images, pieces, strict=True))
+        assert tokenizer.decode(ids) == text
+        assert [(x.image, ids[x.start : x.stop]) for x in spans] == [
+            (x, [processor.token_id] * processor.count(x)) for x in images
+        ]
+
+    file = str(write_jsonl(tmp_path / "rows.jsonl", [{"prompt": messages[:4], "completion": messages[4:]}]))
+    (prompt,) = load_prompts(DataSettings(train=file), "train", tokenizer, 10_000, images=rules)
+    assert_written(prompt.ids, prompt.images, messages[:4], add_generation_prompt=True)
+
+    config = SimpleNamespace(pad_token_id=None, vocab_size=len(tokenizer))
+    vision = SimpleNamespace(processor=processor)
+    policy = SimpleNamespace(tokenizer=tokenizer, config=config, context=10_000, started=None, vision=vision)
+    (example,) = load_examples(SFTDataSettings(train=file), "train", policy, masked=True)
+    assert_written(example.ids + example.answer.ids[0], example.images, messages)
+
+    reply = {"qwen3_5_think": "\n</think>\n\n", "smolvlm": " "}.get(name, "") + "Closer."
+    chat = scripted_chat(tokenizer, [reply + stop] * 2, [stop], tokens=10_000, images=rules)
+    ask(chat, [*messages[:2], ask(chat, messages[:2]), messages[3]])
+    assert (chat.asks[1].context.tolist(), chat.asks[1].images) == (prompt.ids, prompt.images)
 
 
 # The larger Gemma 4 drop their cue's empty reasoning from the history, so their episodes branch at a call.

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler
 
@@ -14,11 +15,12 @@ import pytest
 
 import rlhf
 from models.errors import UserError
+from models.files.source import load_tokenizer
 from models.images import Image
 from rlhf.cli.check import check
 from rlhf.config.data import DataSettings
 from rlhf.config.python_object import PythonObject
-from rlhf.data.images import rules_of
+from rlhf.data.images import _warn_of_unread, rules_of
 from rlhf.data.prompts import load_prompts
 from rlhf.job import Job
 from rlhf.roles.policy import Policy
@@ -110,6 +112,7 @@ def test_every_format_gives_the_processors_ids(policies, folder):
             "prompt": verl,
             "images": [{"image": "pictures/wide.png"}, {"path": "pictures/tall.png", "bytes": None}],
         },
+        {"prompt": verl, "images": ["pictures\\wide.png ", f"file://{folder}/pictures/t%61ll.png"]},
         {"prompt": json.dumps(trl), "Images": json.dumps([url(WIDE), b64encode(TALL).decode()])},
         inline(lambda x: {"type": "image", "image": url(x)}),
         inline(lambda x: {"type": "image_url", "image_url": {"url": url(x), "detail": "low"}}),
@@ -131,7 +134,7 @@ def test_every_format_gives_the_processors_ids(policies, folder):
     for kind, policy in policies.items():
         expected = expected_ids(kind, trl, [WIDE, TALL])
         prompts = [each for source in (*sources, table, in_python) for each in read(policy, source)]
-        assert len(prompts) == 13
+        assert len(prompts) == 14
         for prompt in prompts:
             assert prompt.ids == expected, (kind, prompt.where)
             assert shown(prompt.ids, prompt.images) == pixels_of(WIDE, TALL)
@@ -152,6 +155,44 @@ def test_images_without_places_come_first_and_a_marker_without_an_image_is_text(
     assert both.ids[:1] + both.ids[2:] == expected_ids("idefics3", [user(text("w7"), IMAGE)], [TALL])
     assert both.ids[1] == PLACEHOLDER and both.images[0].start > 2
     assert not container.images and container.columns["image"] == "python:3.12"
+
+
+def test_a_column_that_is_passed_over_is_warned_of_once(policies, monkeypatch):
+    monkeypatch.setattr(rlhf.console, "warn", (warnings := []).append)
+    _warn_of_unread.cache_clear()
+    rows = [{"prompt": [user("w7")], "image": each} for each in ("docker://python:3.12", "scans/0017")]
+    assert not read(policies["gemma3"].without_images(), rows).with_images and not warnings
+    assert not read(policies["gemma3"], rows).with_images
+    assert ["data.image_key" in each for each in warnings] == [True]
+
+
+def test_a_pillow_image_looks_as_its_file_does(policies):
+    (exif := PIL.Image.Exif())[0x0112] = 6
+    for mode, options in ("CMYK", {"exif": exif}), ("RGB", {"xmp": b'<x tiff:Orientation="6"/>'}):
+        opened(WIDE).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+        given = opened(file.getvalue())
+        (prompt,) = read(policies["gemma3"], [{"prompt": [user("w7")], "image": given}])
+        upright = opened(file.getvalue()).convert("RGB").rotate(-90, expand=True)
+        assert np.array_equal(prompt.images[0].image.open(), upright) and given.size == (24, 8)
+
+
+def test_the_processors_template_replaces_a_tokenizers_that_knows_no_images(models, policies, tmp_path):
+    folder, template = (
+        shutil.copytree(models["qwen3_vl"], tmp_path / "model"),
+        policies["qwen3_vl"].tokenizer.chat_template,
+    )
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    stored = json.loads((file := folder / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(stored | {"chat_template": "{{ 'w5 ' + messages[0].content }}"}))
+    policy, messages = (
+        Policy.open(rlhf.load_config([f"model.path={folder}"]).model),
+        [user(IMAGE, text("w7"))],
+    )
+    (prompt,) = read(policy, [{"prompt": messages, "image": WIDE}])
+    assert prompt.ids == expected_ids("qwen3_vl", messages, [WIDE])
+    (folder / "chat_template.jinja").write_text("the user's own")
+    assert load_tokenizer(folder, "model.path").chat_template == "the user's own"
 
 
 def test_a_template_that_takes_only_parts_gets_them_and_one_that_drops_an_image_is_refused(policies):
@@ -179,6 +220,10 @@ def test_an_images_own_bounds_change_its_tokens(policies):
     ("row", "keys", "named"),
     [
         ({"image": "pictures/lost.png"}, {}, "lost.png"),
+        ({"prompt": [user(f"<image:{'0' * 64}> w7")]}, {}, "0" * 64),
+        ({"image": "pictures/phone.HEIC"}, {}, "phone.HEIC"),
+        ({"images": "['pictures/wide.png', 'pictures/tall.png']"}, {}, "wide.png"),  # a list in pandas' CSV
+        ({"prompt": [user("<video> w7")], "videos": [{"video": "a.mp4"}]}, {}, "'videos'"),
         ({"image": "a.jsonl", "prompt": [user("<image>")]}, {}, "a.jsonl"),
         ({"image": url(WIDE[:90])}, {}, "'image'"),
         ({"image": "data:image/png;base64,A"}, {}, "'image'"),
