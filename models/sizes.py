@@ -48,6 +48,7 @@ def context_of(config: "PreTrainedConfig") -> int:
 
 def is_mixture(config: "PreTrainedConfig") -> bool:
     """Whether the config counts experts, with or without a port."""
+    names = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
     return any(
-        getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")
+        getattr(each, x, None) for each in (config, getattr(config, "ffn_config", None)) for x in names
     )
