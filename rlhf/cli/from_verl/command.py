@@ -7,7 +7,7 @@ from typing import get_args
 
 from models.errors import UserError
 from rlhf import console
-from rlhf.cli.from_verl import rules
+from rlhf.cli.from_verl import algorithm_rules, reward_rules, rules
 from rlhf.cli.from_verl.layout import plan
 from rlhf.cli.from_verl.length import length
 from rlhf.cli.from_verl.translation import Translation, Verdict
@@ -23,14 +23,14 @@ _TRAIN = (
     rules.data,
     rules.row_limits,
     rules.images,
-    rules.reward,
-    rules.code,
-    rules.overlong_penalty,
+    reward_rules.reward,
+    reward_rules.code,
+    reward_rules.overlong_penalty,
     rules.agent,
-    rules.advantage,
-    rules.loss,
-    rules.correction,
-    rules.kl,
+    algorithm_rules.advantage,
+    algorithm_rules.loss,
+    algorithm_rules.correction,
+    algorithm_rules.kl,
     length,
     rules.optimizers,
     rules.sampling,
@@ -40,7 +40,7 @@ _TRAIN = (
     rules.layouts,
     rules.experts,
     rules.asynchronous,
-    rules.distillation,
+    algorithm_rules.distillation,
     rules.records,
 )
 _SFT = (
@@ -50,7 +50,14 @@ _SFT = (
 _RULES = {
     "train": _TRAIN,
     "sft": (*_SFT, rules.supervised),
-    "eval": (rules.renamed, rules.images, rules.reward, rules.validation, rules.memory, rules.generation),
+    "eval": (
+        rules.renamed,
+        rules.images,
+        reward_rules.reward,
+        rules.validation,
+        rules.memory,
+        rules.generation,
+    ),
 }
 _NAMES = (
     "model.path",
