@@ -17,6 +17,7 @@ from rlhf.config.schemas import ActorSettings
 from tests.cluster import ROOT
 from tests.rlhf.agents.scripts import CHATML
 from tests.tiny import MOE, write_jsonl
+from tests.tiny_vision import png, write_vision_model
 
 REQUIRED = ["model.path=m", "data.train=d"]
 
@@ -72,11 +73,16 @@ def test_every_shipped_config_passes_check_and_each_of_its_keys_acts(file, tiny,
     typed = [format_override(key, value) for key, value in written.items() if key != "defaults"]
     experts = MOE["qwen3_moe"] | {"num_experts": 8, "moe_intermediate_size": 24}
     model = tiny(max_position_embeddings=8192, **experts if "parallel.ep" in written else {})
+    if has_images := any(key.startswith("model.image_processor") for key in written):
+        family = "idefics3" if "SmolVLM" in written["model.path"] else "qwen2_5_vl"
+        model = write_vision_model(tmp_path / "model", family, max_position_embeddings=8192)
+        (tmp_path / "picture.png").write_bytes(png(16, 16))
     stand_ins = [f"model.path={model}"]
     if "reward.model" in written:
         stand_ins += [f"reward.model={tiny('value')}"]
     else:
-        row = dict.fromkeys(("prompt", "question", "name"), "w6") | {"answer": "#### 7"}
+        row = dict.fromkeys(("prompt", "question", "problem", "name"), "w6") | {"answer": "#### 7"}
+        row |= {"image": "picture.png"} if has_images else {}
         row |= {"answer": "assert f()", "data_source": "taco"} if "sandbox.timeout_s" in written else {}
         rows = write_jsonl(tmp_path / "rows.jsonl", [row])
         stand_ins += [f"data.train={rows}", f"data.val={rows}"] + ["reward.fn=gsm8k"] * (not written)
