@@ -12,7 +12,6 @@ from models.families.engines import require_samplable, unreplayable
 from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
-from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.schemas import Config
 from rlhf.data.images import rules_of
@@ -63,12 +62,7 @@ class Job(BaseJob):
         val_prompts = read("val") if training and config.data.val else None
         data_sets = [each for each in (prompts, val_prompts) if each]
         if any(each.has_messages for each in data_sets):  # a base model's EOS may not be what ends a turn
-            ends = Renderer(
-                policy.tokenizer,
-                config.data.chat_template_kwargs,
-                policy.started,
-                processor=policy.vision.processor if policy.vision else None,
-            ).ends
+            ends = policy.renderer(config.data.chat_template_kwargs).ends
             with suppress(UserError):  # it may refuse every conversation that ends with a reply
                 policy = replace(policy, turn_end_ids=ends.closing_ids())
 

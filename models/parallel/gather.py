@@ -76,9 +76,14 @@ def _kinds(stage: Stage, keep: Keep) -> list[_Kind]:
 def _shapes_by_rank(stages: Sequence[Stage], kind: _Kind) -> list[_Shapes]:
     pieces = (piece for stage in stages for each in stage.parameters() for piece in pieces_of(each))
     own = {piece.name: piece.shape for piece in pieces if kind.keep(piece.name)}
-    shapes_by_rank = [own] * kind.group.size()
-    if kind.group.size() > 1:
-        torch.distributed.all_gather_object(shapes_by_rank, own, kind.group)
+    return gathered_shapes(own, kind.group)
+
+
+def gathered_shapes(own: _Shapes, group: Any) -> list[_Shapes]:
+    """Those of each of the group's ranks. All of them must call it."""
+    shapes_by_rank = [own] * group.size()
+    if group.size() > 1:
+        torch.distributed.all_gather_object(shapes_by_rank, own, group)
     return shapes_by_rank
 
 

@@ -40,6 +40,11 @@ class GroupedLinear(nn.Module):
         return output if self.lora is None else self.lora(rows, output, ends)
 
 
+def is_of_experts(parameter: Tensor) -> bool:
+    """Whether `of_experts` has marked it."""
+    return not getattr(parameter, "allreduce", True)
+
+
 def of_experts(parameter: nn.Parameter) -> nn.Parameter:
     """Megatron then reduces its gradient over the ranks that hold the same experts."""
     vars(parameter)["allreduce"] = False

@@ -35,6 +35,8 @@ from models.settings import ModelSettings
 from models.sizes import context_of
 from models.vision import Vision
 from rlhf import console
+from rlhf.chat.renderer import Renderer
+from rlhf.chat.template import Variables
 from rlhf.roles.vision import open_vision
 from rlhf.secrets import masked
 from workers.settings import AdamSettings
@@ -74,6 +76,11 @@ class Policy:
                 f"model.path: a model that reads images needs a port of its language model, and {reason}"
             )
         return replace(policy, vision=vision)
+
+    def renderer(self, variables: Variables) -> Renderer:
+        """`variables` is `data.chat_template_kwargs`."""
+        processor = self.vision.processor if self.vision else None
+        return Renderer(self.tokenizer, variables, self.started, processor=processor)
 
     def without_images(self) -> Self:
         """The policy of a run that will have no image, and so needs nothing of a tower."""

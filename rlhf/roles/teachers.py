@@ -10,7 +10,7 @@ import torch
 from models.errors import UserError, naming
 from models.files.vocabulary import beyond_embedding
 from models.sizes import context_of
-from rlhf.chat.renderer import Renderer, Tokens
+from rlhf.chat.renderer import Tokens
 from rlhf.config.schemas import Config
 from rlhf.data.columns import listed
 from rlhf.data.prompts import Prompt, Prompts
@@ -27,11 +27,7 @@ class Teachers:
 
     def __init__(self, config: Config, policy: Policy) -> None:
         self._settings, self._response_tokens = config.teacher, config.rollout.max_response_tokens
-        processor, variables = (
-            policy.vision.processor if policy.vision else None,
-            config.data.chat_template_kwargs,
-        )
-        self._renderer = Renderer(policy.tokenizer, variables, policy.started, processor=processor)
+        self._renderer = policy.renderer(config.data.chat_template_kwargs)
 
     def longest_prompt(self, data_sets: Iterable[Prompts], roles: dict[str, Role]) -> int:
         """The most tokens of a privileged prompt. Refuses a row that no teacher can read."""

@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import nn
 
-from models.parallel.grouped import of_experts
+from models.parallel.grouped import is_of_experts, of_experts
 from models.parallel.shards import holds_layer_matrices
 from workers.memory.activations import Shape
 from workers.memory.rank_parameters import parameters_of
@@ -80,7 +80,7 @@ class ByteCounter:
             if model not in self._built:
                 self._built[model] = parameters_of(role, layout, place.tp, place.pp)
             chunks = [
-                [_times(held, x) if _is_expert(x) else x for x in chunk] for chunk in self._built[model]
+                [_times(held, x) if is_of_experts(x) else x for x in chunk] for chunk in self._built[model]
             ]
             # As `Trainer` and Megatron's DDP decide it.
             bucket = (
@@ -132,7 +132,7 @@ class ByteCounter:
                 buffers.append(buffer.bucket_indices[-1][1])
                 shards += _shards(buffer, *sharing[kind.is_expert_parallel])
         trained_here = sum(size for _, size in shards)
-        by_muon = sum(size for x, size in shards if muon and (_is_expert(x) or holds_layer_matrices(x)))
+        by_muon = sum(size for x, size in shards if muon and (is_of_experts(x) or holds_layer_matrices(x)))
         # Adam's two moments or Muon's one, and a master unless the weights are one.
         copies = 2 if self.itemsize == _FLOAT32 else 3
         return State(
@@ -140,9 +140,9 @@ class ByteCounter:
             gradients=_FLOAT32 * sum(buffers),
             optimizer=_FLOAT32 * (copies * trained_here - by_muon),
             largest=self.itemsize * max(each.numel() for each in everything),
-            largest_dense=self.itemsize * max(each.numel() for each in everything if not _is_expert(each)),
+            largest_dense=self.itemsize * max(each.numel() for each in everything if not is_of_experts(each)),
             parameters=sum(each.numel() for each in everything),
-            of_experts=sum(each.numel() for each in everything if _is_expert(each)),
+            of_experts=sum(each.numel() for each in everything if is_of_experts(each)),
             trained=trained_here,
         )
 
@@ -150,10 +150,6 @@ class ByteCounter:
 @cache
 def _only_tp(tp: int) -> ParallelSettings:
     return ParallelSettings(tp=tp, ep=tp)
-
-
-def _is_expert(parameter: nn.Parameter) -> bool:
-    return not getattr(parameter, "allreduce", True)
 
 
 def _times(count: int, expert: nn.Parameter) -> nn.Parameter:

@@ -10,6 +10,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from models.parallel.buckets import names_by_bucket
+from models.parallel.gather import gathered_shapes
+from models.parallel.grouped import is_of_experts
 from models.parallel.shards import Piece, block_of, pieces_of
 
 _QUINTIC = 3.4445, -4.7750, 2.0315  # with five iterations, as in torch.optim.Muon
@@ -42,12 +44,11 @@ class Orthogonaliser:
         dense: dict[str, tuple[int, ...]] = {}
         experts: dict[str, tuple[int, ...]] = {}
         for each in parameters:
-            (dense if getattr(each, "allreduce", True) else experts).update(
-                (x.name, x.shape) for x in pieces_of(each)
-            )
+            (experts if is_of_experts(each) else dense).update((x.name, x.shape) for x in pieces_of(each))
         tp = parallel_state.get_tensor_model_parallel_group()
+        dense = {name: shape for own in gathered_shapes(dense, tp) for name, shape in own.items()}
         holders = [
-            (_of_all(dense, tp), [tp, parallel_state.get_data_parallel_group(with_context_parallel=True)]),
+            (dense, [tp, parallel_state.get_data_parallel_group(with_context_parallel=True)]),
             (experts, [parallel_state.get_expert_data_parallel_group()]),
         ]
         self._buckets = [
@@ -78,14 +79,6 @@ class Orthogonaliser:
             for piece, origin, values in own:
                 values.copy_(block_of(wholes[piece.name], origin, values.shape))
                 values.mul_(_ADAM_RMS * sqrt(max(piece.shape[-2:])))
-
-
-def _of_all(shapes: dict[str, tuple[int, ...]], group: Any) -> dict[str, tuple[int, ...]]:
-    """The shapes of all of the group's ranks, in one order."""
-    by_rank = [shapes] * group.size()
-    if group.size() > 1:
-        torch.distributed.all_gather_object(by_rank, shapes, group)
-    return {name: shape for each in by_rank for name, shape in each.items()}
 
 
 def _place_among(groups: Sequence[Any]) -> tuple[int, int]:
