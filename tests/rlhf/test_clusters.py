@@ -123,7 +123,10 @@ def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task
 
 
 def test_a_driver_starts_one_private_ray_after_another_under_uv_run_and_outlives_its_raylet_under_nohup():
-    """Ray caches its token for the process, while each private Ray has its own."""
+    """Ray caches its token for the process, while each private Ray has its own.
+
+    Ray's notice of the raylet's death comes at a moment of its own, so the program also makes one at once.
+    """
     program = (
         "import ray, ray._private.runtime_env.uv_runtime_env_hook as uv\n"
         "uv._get_uv_run_cmdline, uv.hook = lambda: ['uv', 'run', 'rlhf'], lambda _: exit('uploading')\n"
@@ -131,6 +134,8 @@ def test_a_driver_starts_one_private_ray_after_another_under_uv_run_and_outlives
         "for is_last in False, True:\n"
         "    with connect(ClusterSettings(), workers=1) as cluster:\n"
         "        print(ray.cluster_resources()['CPU'])\n"
+        "        notice = {'lines': ['Raylet is terminated.'], 'pid': 'raylet', 'is_err': False}\n"
+        "        ray._private.worker.print_to_stdstream(notice, ignore_prefix=False)\n"
         "        if is_last:\n"
         "            cluster.own_processes['raylet'].kill()\n"
         "            cluster.own_processes['raylet'].wait()\n"

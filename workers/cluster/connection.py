@@ -87,6 +87,8 @@ def connect(
             environment = {"HOME": str(Path.home())}
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rlhf", dir="/tmp")))
             stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            # Ray 2.61 prints its processes' deaths to our standard output, despite `log_to_driver`.
+            stack.enter_context(patch.object(ray._private.worker, "_worker_logs_enabled", False))
             stack.enter_context(_own_token(folder))
             stack.callback(ray.shutdown)
             # Otherwise Ray 2.61 silently ends a driver whose raylet dies after its parent has (nohup).
