@@ -27,7 +27,7 @@ from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.tracking import require_clients
-from rlhf.supervised.examples import sequences_by_response
+from rlhf.supervised.examples import sequences_of
 from rlhf.supervised.methods import SupervisedJob
 from workers.balance import micro_batches, rank_shares
 from workers.batch import Batch
@@ -162,10 +162,11 @@ def _role_in_words(spec: WorkerSpec, role: str, workers: int) -> str:
 def _counts(examples: Prompts) -> str:
     longest, total, trained = np.zeros(len(examples), int), 0, 0
     for index, example in enumerate(examples):
-        lengths = [len(ids) for ids in example.answer.ids]
+        sequences = sequences_of(example.answer)
+        lengths = [len(each.ids) for each in sequences]
         longest[index] = len(example.ids) + max(lengths)
         total += len(example.ids) + sum(lengths)
-        trained += sum(map(sum, example.answer.masks))
+        trained += sum(sum(each.mask) for each in sequences)
     share = f", of which {trained:,} are trained" if trained else ""
     median = np.percentile(longest, 50, method="higher")
     return (
@@ -175,23 +176,21 @@ def _counts(examples: Prompts) -> str:
 
 
 def _show_example(job: SupervisedJob) -> None:
-    example, is_pair, tokenizer = job.prompts[0], job.unit == 2, job.policy.tokenizer
-    sequences, masks = example.answer.ids, example.answer.masks
-    marked = "Trained tokens are" if masks else "The score is read at the token"
+    example, tokenizer = job.prompts[0], job.policy.tokenizer
+    sequences = sequences_of(example.answer)
+    is_masked = bool(sequences[0].mask)
+    marked = "Trained tokens are" if is_masked else "The score is read at the token"
     console.say(f"\n{example.where}, as the model reads it. {marked} between ⟦ and ⟧.", "bold")
-    # A demonstration's sequences are responses of their own in a batch, but one response to a reader.
-    responses = sequences_by_response(example.answer) if is_pair else [range(len(sequences))]
-    for name, own in zip(("chosen", "rejected"), responses, strict=False):
-        if is_pair:
+    for name, own in zip(("chosen", "rejected"), example.answer, strict=False):
+        if len(example.answer) == 2:
             console.say(f"{name}:", "bold")
-        for number, index in enumerate(own, 1):
+        for number, (ids, trained, _) in enumerate(own, 1):
             if len(own) > 1:
                 console.say(f"sequence {number} of {len(own)}, as the template rewrites turns:", "bold")
-            ids = sequences[index]
-            mask = masks[index] if masks else [False] * (len(ids) - 1) + [True]
+            mask = trained or [False] * (len(ids) - 1) + [True]
             console.say(_bracketed(example.ids + ids, [False] * len(example.ids) + mask, tokenizer, 1000))
-    _show_images([*example.images, *(span for own in example.answer.images for span in own)])
-    if masks:
+    _show_images([*example.images, *(span for each in sequences for span in each.images)])
+    if is_masked:
         stops = ", ".join(tokenizer.convert_ids_to_tokens(list(job.policy.stop_ids)))
         console.say(f"\nThe exported model stops at: {stops}")
 

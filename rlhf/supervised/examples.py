@@ -1,14 +1,14 @@
 """The data set of SFT, a reward model or DPO, and its batches.
 
-An example is a `Prompt` whose `ids` are the start that the row's sequences share, and whose `answer` is
-their `Responses` or a `BranchedPair`.
+An example is a `Prompt` whose `ids` are the start that the row's sequences share, and whose `answer` lists
+its responses: that of a demonstration, or the chosen and then the rejected one.
 """
 
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -28,29 +28,11 @@ from rlhf.supervised.rows import expected_columns, split_row
 from workers.batch import Batch
 from workers.prefixes import common_length
 
-
-class Responses(NamedTuple):
-    """The rest of each sequence: the chosen and then the rejected one, or those of one demonstration."""
-
-    ids: list[list[int]]
-    masks: list[list[bool]]  # empty for a reward model
-    images: Sequence[ImageSpans] = ()  # in each of `ids`; empty if none has any
+type Response = list[Tokens]  # one sequence, or several if the chat template rewrites earlier turns
 
 
-class BranchedPair(NamedTuple):
-    """A pair of which a response needs several sequences, as the chat template rewrites its earlier turns."""
-
-    ids: list[list[int]]
-    masks: list[list[bool]]
-    chosen: int  # how many of the sequences are the chosen response's
-    images: Sequence[ImageSpans] = ()
-
-
-def sequences_by_response(answer: Responses | BranchedPair) -> list[range]:
-    """For each response in a batch, the indices of its sequences."""
-    if isinstance(answer, BranchedPair):
-        return [range(answer.chosen), range(answer.chosen, len(answer.ids))]
-    return [range(index, index + 1) for index in range(len(answer.ids))]
+def sequences_of(responses: list[Response]) -> list[Tokens]:
+    return [each for response in responses for each in response]
 
 
 class Examples(Prompts):
@@ -58,8 +40,11 @@ class Examples(Prompts):
 
     @staticmethod
     def _fingerprinted(prompt: Prompt) -> list[Any]:
-        *tokens, images = prompt.answer
-        return [prompt.answer if images else tokens, prompt.columns]
+        ids, masks, images = zip(*sequences_of(prompt.answer), strict=True)
+        answer: list[Any] = [ids, [mask for mask in masks if mask]]
+        if len(prompt.answer) == 2 < len(ids):  # a pair's ids alone do not say which are the chosen ones
+            answer.append(len(prompt.answer[0]))
+        return [[*answer, images] if any(images) else answer, prompt.columns]
 
 
 def load_examples(
@@ -108,43 +93,38 @@ class _RowReader:
     def example(self, row: Row, where: str, folder: Path) -> Prompt | None:
         """The row as an example, or `None` if it is too long and is dropped."""
         images = RowImages(row, folder, self._settings, self._rules)
-        prompt, responses = split_row(row, self._settings, images)
+        prompt, contents = split_row(row, self._settings, images)
         renderer = self.renderer
         variables = template_variables(row, prompt, self._settings, renderer.template)
         if self._masked:
-            texts = [renderer.trained(prompt, response, variables) for response in responses]
+            texts = [renderer.trained(prompt, each, variables) for each in contents]
         else:
-            texts = [[renderer.scored(prompt, response, variables)] for response in responses]
-        by_response = self._within_limit([renderer.encode(own, images.images) for own in texts])
-        sequences = [each for own in by_response for each in own]
-        if not sequences:
+            texts = [[renderer.scored(prompt, each, variables)] for each in contents]
+        responses = self._within_limit([renderer.encode(own, images.images) for own in texts])
+        if not responses:
             return None
-        for each in sequences:
+        for each in sequences_of(responses):
             if reason := beyond_embedding(each.ids, self._config.vocab_size, renderer.tokenizer):
                 raise UserError(f"the row {reason}")
         if not self._masked:
-            sequences = [
-                each._replace(ids=without_padding(each.ids, self._config.pad_token_id), mask=[])
-                for each in sequences
-            ]
+            pad = self._config.pad_token_id
+            responses = [[each._replace(ids=without_padding(each.ids, pad))] for (each,) in responses]
 
-        shared, rest = _split_off_shared_start(sequences)
+        start = _shared_length(sequences_of(responses))
+        ids, _, spans = _part(responses[0][0], 0, start)
+        rests = [[_part(each, start, len(each.ids)) for each in own] for own in responses]
         if not isinstance(prompt, str):
-            is_branched = len(by_response) == 2 < len(sequences)
-            answer = (
-                BranchedPair(rest.ids, rest.masks, len(by_response[0]), rest.images) if is_branched else rest
-            )
-            spans, shown = spans_within(sequences[0].images, 0, len(shared)), tuple(images.images.values())
+            shown = tuple(images.images.values())
             return Prompt(
-                shared, "", answer=answer, messages=prompt, where=where, images=spans, message_images=shown
+                ids, "", answer=rests, messages=prompt, where=where, images=spans, message_images=shown
             )
         # A response may change how the prompt's last word is tokenised, so all that differs is trained.
-        masks = [[True] * len(mask) for mask in rest.masks]
-        return Prompt(shared, "", answer=Responses(rest.ids, masks), where=where)
+        rests = [[each._replace(mask=[True] * len(each.mask))] for (each,) in rests]
+        return Prompt(ids, "", answer=rests, where=where)
 
-    def _within_limit(self, responses: list[list[Tokens]]) -> list[list[Tokens]]:
+    def _within_limit(self, responses: list[Response]) -> list[Response]:
         """Each response's sequences as `data.overlong` leaves them: whole, truncated, or none at all."""
-        length = max(len(each.ids) for own in responses for each in own)
+        length = max(len(each.ids) for each in sequences_of(responses))
         if length <= self.limit:
             return responses
         truncated = ([_truncated(each, self.limit) for each in own] for own in responses)
@@ -161,53 +141,57 @@ class _RowReader:
         )
 
 
+def _part(tokens: Tokens, start: int, stop: int) -> Tokens:
+    return Tokens(tokens.ids[start:stop], tokens.mask[start:stop], spans_within(tokens.images, start, stop))
+
+
 def _truncated(tokens: Tokens, limit: int) -> Tokens:
     """Its start. An image that would be cut goes whole."""
     stop = next((span.start for span in tokens.images if span.start < limit < span.stop), limit)
-    return Tokens(tokens.ids[:stop], tokens.mask[:stop], spans_within(tokens.images, 0, stop))
+    return _part(tokens, 0, stop)
 
 
 def _identities(tokens: Tokens) -> list[int]:
     return identities(tokens.ids, tokens.images).tolist() if tokens.images else tokens.ids
 
 
-def _split_off_shared_start(sequences: list[Tokens]) -> tuple[list[int], Responses]:
-    """The tokens before any is trained or differs, which are computed once, and the rest of each sequence."""
+def _shared_length(sequences: list[Tokens]) -> int:
+    """How many tokens come before any is trained or differs. They are computed once."""
     masks = [each.mask for each in sequences if each.mask]
     first_trained = [mask.index(True) if any(mask) else 0 for mask in masks]
     start = min([common_length([_identities(each)[:-1] for each in sequences]), *first_trained])
     start = next((span.start for span in sequences[0].images if span.start < start < span.stop), start)
     if not all(each.ids for each in sequences) or (masks and not start):
         raise UserError("the prompt has no token of its own")
-    rest = Responses([each.ids[start:] for each in sequences], [mask[start:] for mask in masks])
-    images = [spans_within(each.images, start) for each in sequences]
-    return sequences[0].ids[:start], rest._replace(images=images if any(images) else ())
+    return start
 
 
-def batch_of(examples: Sequence[Prompt], unit: int = 1) -> Batch:
-    """The examples' responses in order, with `mask` if they have one. `unit` is 2 for pairs.
+def batch_of(examples: Sequence[Prompt]) -> Batch:
+    """The examples' responses in order, with `mask` if they have one.
 
-    A response of several sequences is a tree, with a branch from the prompt's end for each.
+    A demonstration's sequences are responses of their own. In a pair, a response of several sequences is a
+    tree, with a branch from the prompt's end for each.
     """
     responses: list[list[int]] = []
-    group, after, images = [], [], []
+    group, after, images, mask = [], [], [], []
+    unit, is_branched = len(examples[0].answer), False
     for index, example in enumerate(examples):
         last_of_prompt = len(example.ids) - 1
-        for own in sequences_by_response(example.answer):
+        for own in example.answer if unit == 2 else [[each] for each in example.answer[0]]:
             response: list[int] = []
             spans: ImageSpans = ()
-            for at in own:
-                ids, start = example.answer.ids[at], len(example.ids) + len(response)
-                if example.answer.images:
-                    spans += spans_within(example.answer.images[at], 0, to=len(response))
-                after += [last_of_prompt, *range(start, start + len(ids) - 1)]
-                response += ids
+            for each in own:
+                start = len(example.ids) + len(response)
+                spans += spans_within(each.images, 0, to=len(response))
+                after += [last_of_prompt, *range(start, start + len(each.ids) - 1)]
+                response += each.ids
+                mask += each.mask
             responses.append(response)
             images.append(spans)
             group.append(index)
+            is_branched |= len(own) > 1
     batch = Batch.of([example.ids for example in examples], responses, group, unit)
     batch = batch.with_images([example.images for example in examples], images)
-    if any(isinstance(example.answer, BranchedPair) for example in examples):
+    if is_branched:
         batch = batch.with_per_token(after=torch.tensor(after, dtype=torch.int32))
-    mask = [trained for example in examples for mask in example.answer.masks for trained in mask]
     return batch.with_per_token(mask=torch.tensor(mask)) if mask else batch

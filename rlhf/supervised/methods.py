@@ -34,7 +34,7 @@ from rlhf.runs.step import Step
 from rlhf.runs.trainers import Trainers
 from rlhf.session import run_to_end
 from rlhf.signals import stop_if_asked
-from rlhf.supervised.examples import batch_of, load_examples
+from rlhf.supervised.examples import batch_of, load_examples, sequences_of
 from workers.batch import Batch, Loss
 from workers.launch import Deployment
 from workers.spec import Role, WorkerSpec
@@ -64,7 +64,6 @@ class SupervisedJob(BaseJob):
     """The type of its config says whether it is SFT, reward modelling or DPO."""
 
     config: SupervisedConfig
-    unit: int  # responses that the loss needs together
 
     @staticmethod
     def of(config: SupervisedConfig, weights: bool = True) -> "SupervisedJob":
@@ -72,15 +71,16 @@ class SupervisedJob(BaseJob):
         policy = open_policy(config, weights)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
-        masked, unit = not isinstance(config, RMConfig), 1 if isinstance(config, SFTConfig) else 2
+        masked = not isinstance(config, RMConfig)
         train = load_examples(config.data, "train", policy, masked)
         val = load_examples(config.data, "val", policy, masked) if config.data.val else None
         policy = replace(policy, turn_end_ids=frozenset(train.turn_end_ids))
         if not (train.with_images or (val and val.with_images)):
             policy = policy.without_images()
-        together: Callable[[Iterable[int]], int] = max if unit == 1 else sum
-        longest = max(len(row.ids) + together(map(len, row.answer.ids)) for row in chain(train, val or ()))
-        return SupervisedJob(config, policy, train, val, worker_spec(config, policy, weights, longest), unit)
+        together: Callable[[Iterable[int]], int] = max if isinstance(config, SFTConfig) else sum
+        rows = chain(train, val or ())
+        longest = max(len(row.ids) + together(len(x.ids) for x in sequences_of(row.answer)) for row in rows)
+        return SupervisedJob(config, policy, train, val, worker_spec(config, policy, weights, longest))
 
 
 def worker_spec(config: SupervisedConfig, policy: Policy, weights: bool, context: int) -> WorkerSpec:
@@ -108,7 +108,7 @@ def _train(config: SupervisedConfig) -> Path:
 def next_batch(job: SupervisedJob, step: Step) -> Batch:
     rows = job.config.batch.prompts
     examples = job.prompts.take(step.advance(rows), rows, job.config.run.seed)
-    step.count_tokens(batch := batch_of(examples, job.unit))
+    step.count_tokens(batch := batch_of(examples))
     names = [Prompt([], "", where=each.where) for each in examples]  # of the rows, for rlhf replay
     return replace(batch, episodes=tuple(Episode(names[group]) for group in batch.group.tolist()))
 
@@ -126,7 +126,7 @@ def validate(job: SupervisedJob, trainers: TrainerGroup) -> dict[str, float]:
     total = 0
     for examples in batched(job.val_prompts or (), job.config.batch.prompts):
         stop_if_asked()
-        batch, loss = _loss(job.config, trainers, batch_of(examples, job.unit))
+        batch, loss = _loss(job.config, trainers, batch_of(examples))
         weight = int(batch["mask"].sum()) if batch.unit == 1 else len(examples)  # what the loss averages
         total += weight
         for name, mean in loss(trainers.forward("actor", batch).result(), batch)[1].items():

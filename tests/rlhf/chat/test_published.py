@@ -22,7 +22,7 @@ from rlhf.chat.renderer import Renderer
 from rlhf.config.data import DataSettings
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings
 from rlhf.data.prompts import load_prompts
-from rlhf.supervised.examples import load_examples
+from rlhf.supervised.examples import load_examples, sequences_of
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import ask, scripted_chat
 from tests.tiny import write_jsonl
@@ -144,7 +144,7 @@ def contexts_in(example):
     """Of each stretch of trained tokens."""
     return [
         example.ids + ids[:at]
-        for ids, mask in zip(example.answer.ids, example.answer.masks, strict=True)
+        for ids, mask, _ in sequences_of(example.answer)
         for at in range(len(ids))
         if mask[at] and not (at and mask[at - 1])
     ]
@@ -180,7 +180,7 @@ def test_prompts_agents_sft_dpo_and_reward_models_read_what_transformers_writes(
     pair = {"chosen": given, "rejected": [*given[:-1], assistant("No.")]}
     assert contexts_in(examples(PairDataSettings, True, **pair)) == 2 * expected[-1:]
     scored = examples(PairDataSettings, False, **pair)
-    assert scored.ids + scored.answer.ids[0] == written(full)
+    assert scored.ids + scored.answer[0][0].ids == written(full)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_images_stand_where_the_published_template_puts_them(name, model_type, s
     vision = SimpleNamespace(processor=processor)
     policy = SimpleNamespace(tokenizer=tokenizer, config=config, context=10_000, started=None, vision=vision)
     (example,) = load_examples(SFTDataSettings(train=file), "train", policy, masked=True)
-    assert_written(example.ids + example.answer.ids[0], example.images, messages)
+    assert_written(example.ids + example.answer[0][0].ids, example.images, messages)
 
     reply = {"qwen3_5_think": "\n</think>\n\n", "smolvlm": " "}.get(name, "") + "Closer."
     chat = scripted_chat(tokenizer, [reply + stop] * 2, [stop], tokens=10_000, images=rules)

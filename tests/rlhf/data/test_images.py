@@ -359,7 +359,7 @@ def test_a_pair_shares_its_prompts_image_and_no_other(policies, folder, command)
         },
         {"prompt": [user("w7")], "chosen": later("tall"), "rejected": later("other")},
     ]
-    batch = batch_of(list(examples_of(policies["qwen3_vl"], command, rows, folder)), 2)
+    batch = batch_of(list(examples_of(policies["qwen3_vl"], command, rows, folder)))
     assert [shown(*each) for each in sequences_of(batch)] == [pixels_of(x) for x in (WIDE, WIDE, TALL, OTHER)]
     assert [len(each) for each in batch.prompt_images] == [1, 0]
 

@@ -36,7 +36,7 @@ def train_and_use(start, task, folder):
     pairs, export = write_jsonl(folder / "pairs.jsonl", PAIRS), folder / "model"
     job = methods.SupervisedJob.of(load(RMConfig, [f"model.path={start}", f"data.train={pairs}"]))
     trainer = TrainerRank(job.spec)
-    updates.train(trainer, "actor", *methods.reward_model_loss(methods.batch_of(job.prompts, 2)), 1e-2, 1.0)
+    updates.train(trainer, "actor", *methods.reward_model_loss(methods.batch_of(job.prompts)), 1e-2, 1.0)
     job.policy.describe(export, "float32")
     trainer.export("actor", export)
 
