@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from rlhf.config.data import Sources
 from rlhf.secrets import masked
 
 
@@ -21,7 +22,8 @@ def interleaved(weights: Sequence[float], start: int) -> Iterator[tuple[int, int
         drawn[source] += 1
 
 
-def source_names(entries: Sequence[object]) -> list[str]:
+def source_names(sources: Sources) -> list[str]:
     """For rows without a `data_source`: each entry's file name without its endings, if those all differ."""
+    entries = [sources] if isinstance(sources, str) else sources
     names = [PurePosixPath(str(entry).partition("?")[0]).name.partition(".")[0] for entry in entries]
     return names if all(names) and len(set(names)) == len(names) else list(masked(list(map(str, entries))))

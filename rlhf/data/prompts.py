@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
 from math import ceil
 from typing import Any, Literal
@@ -26,7 +26,7 @@ from rlhf.data.columns import Row, find, folded, is_blank, listed, require, spel
 from rlhf.data.images import RowImages
 from rlhf.data.mixing import interleaved, source_names
 from rlhf.data.rendering import prompt_content, template_variables, with_system_turn
-from rlhf.data.rows import rows_with_folders
+from rlhf.data.rows import rows_with_origins
 from rlhf.data.spool import Spool
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
@@ -185,17 +185,10 @@ def load_prompts(
         )
 
     entries = getattr(settings, split)
-    read = partial(_read, settings, key, renderer, images, quiet, optional)
-    untokenised = read(entries)
-    if by_source or settings.weights:
-        entries = [entries] if isinstance(entries, str) else entries
-        if split == "train" and isinstance(settings.weights, list) and len(settings.weights) != len(entries):
-            raise UserError(f"data.weights needs {len(entries)} entries, one for each of data.train")
-        untokenised = (
-            replace(prompt, source=prompt.source or name, entry=at)
-            for at, name in enumerate(source_names(entries))
-            for prompt in read(entries[at])
-        )
+    names = source_names(entries) if by_source or settings.weights else []
+    if split == "train" and isinstance(settings.weights, list) and len(settings.weights) != len(names):
+        raise UserError(f"data.weights needs {len(names)} entries, one for each of data.train")
+    untokenised = _read(settings, key, renderer, images, quiet, optional, entries, names)
     untokenised = islice(untokenised, getattr(settings, f"max_{split}_rows"))
     try:
         prompts = Prompts(map(fitted, _tokenised(untokenised, renderer)), settings.shuffle)
@@ -233,9 +226,11 @@ def _read(
     quiet: bool,
     optional: bool,
     entries: Any,
+    names: list[str],
 ) -> Iterator[Prompt]:
     prompt_key = folded(settings.prompt_key)
-    for where, row, folder in rows_with_folders(entries, key, settings.template_columns()[0], quiet=quiet):
+    rows = rows_with_origins(entries, key, settings.template_columns()[0], quiet=quiet)
+    for where, row, folder, entry in rows:
         with naming(f"{key}: {where}"):
             images = RowImages(row, folder, settings, rules)
             is_absent = (
@@ -257,7 +252,7 @@ def _read(
             answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
         # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
         columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
-        source = "" if source is None else str(source).strip()
+        source = ("" if source is None else str(source).strip()) or (names[entry] if names else None)
         messages = None if isinstance(content, str) else content
         if (
             shown
@@ -266,7 +261,7 @@ def _read(
         ):
             columns[name] = messages  # its parts may hold the images' bytes
         yield Prompt(
-            ids, text, source or None, answer, messages, columns, where, variables or None, 0, spans, shown
+            ids, text, source, answer, messages, columns, where, variables or None, entry, spans, shown
         )
 
 

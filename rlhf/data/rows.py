@@ -29,13 +29,13 @@ def read_rows(sources: Sources | None, key: str, *columns: str, quiet: bool = Fa
     The rows should have one of `columns`. Any marks a table's header, and the first names a text file's
     lines. Unless `quiet`, it prints each file's count of rows, and the files that it leaves out.
     """
-    return ((where, row) for where, row, _ in rows_with_folders(sources, key, *columns, quiet=quiet))
+    return ((where, row) for where, row, _, _ in rows_with_origins(sources, key, *columns, quiet=quiet))
 
 
-def rows_with_folders(
+def rows_with_origins(
     sources: Sources | None, key: str, *columns: str, quiet: bool = False
-) -> Iterator[tuple[str, Row, Path]]:
-    """As `read_rows`, with the folder that each row's paths are relative to."""
+) -> Iterator[tuple[str, Row, Path, int]]:
+    """As `read_rows`, with the folder that each row's paths are relative to, and the index of its entry."""
     if sources is None:
         raise UserError(f"{key} is required")
     entries = [sources] if isinstance(sources, str) else sources
@@ -45,26 +45,26 @@ def rows_with_folders(
     shown = partial(_by_its_url, copies)
     try:
         # Every name is resolved before any file is read, so that a mistake in the last shows at once.
-        parts: list[tuple[object, Rows, Path]] = []
-        for entry in entries:
+        parts: list[tuple[object, Rows, Path, int]] = []
+        for index, entry in enumerate(entries):
             if isinstance(entry, PythonObject):
-                parts.append((entry, _given_rows(entry, columns), Path()))
+                parts.append((entry, _given_rows(entry, columns), Path(), index))
             elif entry.startswith("hf:") and entry not in copies:
-                parts.append((entry, _hub_rows(entry), Path()))
+                parts.append((entry, _hub_rows(entry), Path(), index))
             else:
                 selection = select_files(str(copies.get(entry, entry.removeprefix("file://"))), split)
                 parts += [
-                    (shown(x), _file_rows(x, columns), x.parent)
+                    (shown(x), _file_rows(x, columns), x.parent, index)
                     for x, reason in selection.items()
                     if not reason
                 ]
                 if not quiet:
                     _show_left_out(key, selection, shown)
-        for source, rows, folder in parts:
+        for source, rows, folder, index in parts:
             count, prefix = 0, f"{source}, "
             for place, row in rows:
                 count += 1
-                yield prefix + place, row, folder
+                yield prefix + place, row, folder, index
             if not count:
                 raise UserError(f"{source} has no rows")
             if not quiet:

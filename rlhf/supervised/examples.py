@@ -21,7 +21,7 @@ from rlhf.data.columns import Row
 from rlhf.data.images import RowImages, rules_of
 from rlhf.data.prompts import Prompt, Prompts
 from rlhf.data.rendering import template_variables
-from rlhf.data.rows import rows_with_folders
+from rlhf.data.rows import rows_with_origins
 from rlhf.rewards.model import without_padding
 from rlhf.roles.policy import Policy
 from rlhf.supervised.rows import expected_columns, split_row
@@ -57,8 +57,8 @@ def load_examples(
     key, reader = f"data.{split}", _RowReader(settings, split, policy, masked)
 
     def each_example() -> Iterator[Prompt | None]:
-        rows = rows_with_folders(getattr(settings, split), key, *expected_columns(settings))
-        for where, row, folder in islice(rows, getattr(settings, f"max_{split}_rows")):
+        rows = rows_with_origins(getattr(settings, split), key, *expected_columns(settings))
+        for where, row, folder, _ in islice(rows, getattr(settings, f"max_{split}_rows")):
             with naming(f"{key}: {where}"):
                 yield reader.example(row, where, folder)
 

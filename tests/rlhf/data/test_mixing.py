@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from rlhf import UserError, load_config
+from rlhf.config.objects import with_objects
 from rlhf.data.mixing import interleaved
 from rlhf.job import Job
 from rlhf.rewards.summary import source_metrics
@@ -42,6 +43,13 @@ def test_each_step_has_the_shares_and_each_source_its_own_epochs(weights, mixed)
     assert all(Counter(each.source for each in step) == {"sums": 3, "chat": 1} for step in steps)
     drawn = Counter(each.text for step in steps for each in step)
     assert drawn == {"w6": 30, "w7": 30} | {f"w{at}": 1 for at in range(10, 30)}
+
+
+def test_a_scripts_rows_are_mixed_by_their_source(tiny):
+    rows = [{"prompt": "w6", "data_source": "sums"}, *3 * [{"prompt": "w7", "data_source": "chat"}]]
+    keys = {"model.path": tiny(), "rollout.max_response_tokens": 4, "data.weights": {"sums": 3, "chat": 1}}
+    prompts = Job.of(with_objects(load_config(keys), data=rows)).prompts
+    assert Counter(each.text for each in prompts.take(0, 8, seed=0)) == {"w6": 6, "w7": 2}
 
 
 def test_each_source_has_its_own_reward_and_metrics(mixed):
