@@ -4,13 +4,13 @@ import hashlib
 import json
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from math import ceil
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from models.errors import UserError, naming
 from models.files.vocabulary import beyond_embedding
 from models.images import Image, ImageSpans, spans_within
 from rlhf.chat.images import TAG, ImageRules
-from rlhf.chat.messages import Messages
+from rlhf.chat.messages import Content, Messages
 from rlhf.chat.renderer import Renderer
 from rlhf.chat.template import Text, Variables
 from rlhf.config.data import DataSettings
@@ -28,6 +28,9 @@ from rlhf.data.mixing import interleaved, source_names
 from rlhf.data.rendering import prompt_content, template_variables, with_system_turn
 from rlhf.data.rows import rows_with_origins
 from rlhf.data.spool import Spool
+
+type Split = Literal["train", "val"]
+type NewPrompt = Callable[..., Prompt]  # `Prompt`, with a row's `source`, `where` and `entry` filled in
 
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer")
 _TOKENISED_AT_ONCE = 250_000  # characters
@@ -82,6 +85,21 @@ class Prompts:
         self.longest = int(self.lengths.max(initial=0))
         self.fingerprint = digest.hexdigest()
         self._mix: list[tuple[float, Sequence[int]]] = [(1, range(len(self)))]  # each weight and its rows
+
+    @classmethod
+    def of(cls, prompts: Iterable[Prompt | None], settings: DataSettings, split: Split, limit: str) -> Self:
+        """The data set of `data.train` or `data.val`. `limit` says in words what a dropped row exceeds."""
+        try:
+            rows = cls(prompts, settings.shuffle)
+        except OSError as error:
+            raise UserError(
+                f"data.{split}: no room for the rows in {tempfile.gettempdir()} (TMPDIR): {error}"
+            ) from None
+        if not rows:
+            raise UserError(f"data.{split}: all {rows.dropped} rows are too long for {limit}")
+        if split == "train" and settings.chat_template_kwargs and not rows.has_messages:
+            raise UserError("data.chat_template_kwargs has no effect on text rows without data.as_chat=true")
+        return rows
 
     @staticmethod
     def _fingerprinted(prompt: Prompt) -> list[Any]:
@@ -138,9 +156,32 @@ def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState(np.random.PCG64([seed, epoch])).permutation(rows)
 
 
+def parsed_rows[Parsed](
+    parse: Callable[[Row, RowImages, NewPrompt], Parsed],
+    settings: DataSettings,
+    split: Split,
+    columns: Sequence[str],
+    rules: ImageRules,
+    quiet: bool = False,
+    by_source: bool = False,
+) -> Iterator[Parsed]:
+    """What `parse` makes of each row of `data.train` or `data.val`, which should have one of `columns`."""
+    key, entries = f"data.{split}", getattr(settings, split)
+    names = source_names(entries) if by_source or settings.weights else []
+    if split == "train" and isinstance(settings.weights, list) and len(settings.weights) != len(names):
+        raise UserError(f"data.weights needs {len(names)} entries, one for each of data.train")
+    rows = rows_with_origins(entries, key, *columns, quiet=quiet)
+    for where, row, folder, entry in islice(rows, getattr(settings, f"max_{split}_rows")):
+        with naming(f"{key}: {where}"):
+            given = find(row, "data_source", None)
+            source = ("" if given is None else str(given).strip()) or (names[entry] if names else None)
+            new_prompt = partial(Prompt, source=source, where=where, entry=entry)
+            yield parse(row, RowImages(row, folder, settings, rules), new_prompt)
+
+
 def load_prompts(
     settings: DataSettings,
-    split: Literal["train", "val"],
+    split: Split,
     tokenizer: Any,
     room: int,
     now: datetime | None = None,
@@ -184,25 +225,10 @@ def load_prompts(
             f"and the model's context leaves {room}. Shorten it, or set data.overlong=truncate"
         )
 
-    entries = getattr(settings, split)
-    names = source_names(entries) if by_source or settings.weights else []
-    if split == "train" and isinstance(settings.weights, list) and len(settings.weights) != len(names):
-        raise UserError(f"data.weights needs {len(names)} entries, one for each of data.train")
-    untokenised = _read(settings, key, renderer, images, quiet, optional, entries, names)
-    untokenised = islice(untokenised, getattr(settings, f"max_{split}_rows"))
-    try:
-        prompts = Prompts(map(fitted, _tokenised(untokenised, renderer)), settings.shuffle)
-    except OSError as error:
-        raise UserError(
-            f"{key}: no room for the prompts in {tempfile.gettempdir()} (TMPDIR): {error}"
-        ) from None
-    if not len(prompts):
-        raise UserError(
-            f"{key} has no prompt of at most {limit} tokens; {prompts.dropped} are longer. Raise "
-            "data.max_prompt_tokens, lower rollout.max_response_tokens, or set data.overlong=truncate"
-        )
-    if split == "train" and settings.chat_template_kwargs and not prompts.has_messages:
-        raise UserError("data.chat_template_kwargs has no effect on string prompts without data.as_chat=true")
+    parse = partial(_prompt, settings, renderer, optional)
+    rows = parsed_rows(parse, settings, split, settings.template_columns()[:1], images, quiet, by_source)
+    cure = "Raise data.max_prompt_tokens, lower rollout.max_response_tokens, or set data.overlong=truncate"
+    prompts = Prompts.of(map(fitted, _tokenised(rows, renderer)), settings, split, f"{limit} tokens. {cure}")
     if split == "train" and settings.weights:
         prompts.mix(settings.weights)
     return prompts
@@ -218,51 +244,31 @@ def _require_hidden_answer(settings: DataSettings) -> None:
             )
 
 
-def _read(
-    settings: DataSettings,
-    key: str,
-    renderer: Renderer,
-    rules: ImageRules,
-    quiet: bool,
-    optional: bool,
-    entries: Any,
-    names: list[str],
-) -> Iterator[Prompt]:
+def _prompt(
+    settings: DataSettings, renderer: Renderer, optional: bool, row: Row, images: RowImages, new: NewPrompt
+) -> Prompt:
+    """The row's prompt. Unless it has images, `_tokenised` is yet to give it its ids."""
+    is_absent = optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None))
+    if is_absent:
+        content: Content = with_system_turn([], row, settings)
+    else:
+        content, _ = images.placed(prompt_content(row, settings, images))
+    row, shown = images.row, tuple(images.images.values())
+    variables = template_variables(row, content, settings, renderer.template)
+    text = "" if is_absent else renderer.prompt(content, variables).text
+    messages = None if isinstance(content, str) else content
+    # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
     prompt_key = folded(settings.prompt_key)
-    rows = rows_with_origins(entries, key, settings.template_columns()[0], quiet=quiet)
-    for where, row, folder, entry in rows:
-        with naming(f"{key}: {where}"):
-            images = RowImages(row, folder, settings, rules)
-            is_absent = (
-                optional and not settings.prompt_template and is_blank(find(row, settings.prompt_key, None))
-            )
-            content = (
-                with_system_turn([], row, settings) if is_absent else prompt_content(row, settings, images)
-            )
-            if not is_absent:
-                content, _ = images.placed(content)
-            row, shown = images.row, tuple(images.images.values())
-            variables = template_variables(row, content, settings, renderer.template)
-            text = "" if is_absent else renderer.prompt(content, variables).text
-            ids: list[int] = []
-            spans: ImageSpans = ()
-            if shown:  # here, where an error can name the row, and so that few rows' bytes are held at once
-                ((ids, _, spans),) = renderer.encode([Text(text)], images.images)
-                text = TAG.sub("", text)
-            answer, source = _answer(row, settings.answer_key), find(row, "data_source", None)
-        # A column called anything but `prompt` stays, since a TRL function may ask for it by name.
-        columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
-        source = ("" if source is None else str(source).strip()) or (names[entry] if names else None)
-        messages = None if isinstance(content, str) else content
-        if (
-            shown
-            and (name := spelling(settings.prompt_key, tuple(columns)))
-            and isinstance(columns[name], list)
-        ):
-            columns[name] = messages  # its parts may hold the images' bytes
-        yield Prompt(
-            ids, text, source, answer, messages, columns, where, variables or None, entry, spans, shown
-        )
+    columns = {name: row[name] for name in row if not folded(name) == prompt_key == "prompt"}
+    answer = _answer(row, settings.answer_key)
+    prompt = new([], text, answer=answer, messages=messages, columns=columns, variables=variables or None)
+    if not shown:
+        return prompt
+    if (name := spelling(settings.prompt_key, tuple(columns))) and isinstance(columns[name], list):
+        columns[name] = messages  # its parts may hold the images' bytes
+    # Here, where an error can name the row, and so that few rows' bytes are held at once.
+    ((ids, _, spans),) = renderer.encode([Text(text)], images.images)
+    return replace(prompt, ids=ids, text=TAG.sub("", text), images=spans, message_images=shown)
 
 
 def _answer(row: Row, column: str | None) -> Any:

@@ -4,24 +4,20 @@ An example is a `Prompt` whose `ids` are the start that the row's sequences shar
 its responses: that of a demonstration, or the chosen and then the rejected one.
 """
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from models.errors import UserError, naming
+from models.errors import UserError
 from models.files.vocabulary import beyond_embedding
 from models.images import ImageSpans, identities, spans_within
-from rlhf.chat.renderer import Renderer, Tokens
+from rlhf.chat.renderer import Tokens
 from rlhf.config.supervised import SupervisedDataSettings
 from rlhf.data.columns import Row
 from rlhf.data.images import RowImages, rules_of
-from rlhf.data.prompts import Prompt, Prompts
+from rlhf.data.prompts import NewPrompt, Prompt, Prompts, Split, parsed_rows
 from rlhf.data.rendering import template_variables
-from rlhf.data.rows import rows_with_origins
 from rlhf.rewards.model import without_padding
 from rlhf.roles.policy import Policy
 from rlhf.supervised.rows import expected_columns, split_row
@@ -47,31 +43,14 @@ class Examples(Prompts):
         return [[*answer, images] if any(images) else answer, prompt.columns]
 
 
-def load_examples(
-    settings: SupervisedDataSettings, split: Literal["train", "val"], policy: Policy, masked: bool
-) -> Examples:
+def load_examples(settings: SupervisedDataSettings, split: Split, policy: Policy, masked: bool) -> Examples:
     """The tokenised rows of `data.train` or `data.val`.
 
     `masked` is for a language head, which must know the assistant's tokens; a reward model need not.
     """
-    key, reader = f"data.{split}", _RowReader(settings, split, policy, masked)
-
-    def each_example() -> Iterator[Prompt | None]:
-        rows = rows_with_origins(getattr(settings, split), key, *expected_columns(settings))
-        for where, row, folder, _ in islice(rows, getattr(settings, f"max_{split}_rows")):
-            with naming(f"{key}: {where}"):
-                yield reader.example(row, where, folder)
-
-    try:
-        examples = Examples(each_example(), settings.shuffle)
-    except OSError as error:
-        raise UserError(f"{key}: no room for the rows in {tempfile.gettempdir()} (TMPDIR): {error}") from None
-    if not len(examples):
-        raise UserError(
-            f"{key}: all {examples.dropped} rows are too long for data.max_tokens, which is {reader.limit}"
-        )
-    if split == "train" and settings.chat_template_kwargs and not examples.has_messages:
-        raise UserError("data.chat_template_kwargs has no effect on text rows without data.as_chat=true")
+    reader, rules = _RowReader(settings, split, policy, masked), rules_of(settings, policy.vision)
+    rows = parsed_rows(reader.example, settings, split, expected_columns(settings), rules)
+    examples = Examples.of(rows, settings, split, f"data.max_tokens, which is {reader.limit}")
     examples.turn_end_ids = reader.renderer.ends.ids
     return examples
 
@@ -79,10 +58,7 @@ def load_examples(
 class _RowReader:
     def __init__(self, settings: SupervisedDataSettings, split: str, policy: Policy, masked: bool) -> None:
         self._settings, self._masked, self._config = settings, masked, policy.config
-        self._rules = rules_of(settings, policy.vision)
-        self.renderer = Renderer(
-            policy.tokenizer, settings.chat_template_kwargs, policy.started, processor=self._rules.processor
-        )
+        self.renderer = policy.renderer(settings.chat_template_kwargs)
         self._may_drop = split == "train" and settings.overlong != "error"
         self.limit = settings.max_tokens or policy.context
         if self.limit > policy.context:
@@ -90,9 +66,8 @@ class _RowReader:
         if split == "val" and settings.overlong == "drop":
             self.limit = policy.context  # a validation row is kept whole
 
-    def example(self, row: Row, where: str, folder: Path) -> Prompt | None:
+    def example(self, row: Row, images: RowImages, new: NewPrompt) -> Prompt | None:
         """The row as an example, or `None` if it is too long and is dropped."""
-        images = RowImages(row, folder, self._settings, self._rules)
         prompt, contents = split_row(row, self._settings, images)
         renderer = self.renderer
         variables = template_variables(row, prompt, self._settings, renderer.template)
@@ -115,12 +90,10 @@ class _RowReader:
         rests = [[_part(each, start, len(each.ids)) for each in own] for own in responses]
         if not isinstance(prompt, str):
             shown = tuple(images.images.values())
-            return Prompt(
-                ids, "", answer=rests, messages=prompt, where=where, images=spans, message_images=shown
-            )
+            return new(ids, "", answer=rests, messages=prompt, images=spans, message_images=shown)
         # A response may change how the prompt's last word is tokenised, so all that differs is trained.
         rests = [[each._replace(mask=[True] * len(each.mask))] for (each,) in rests]
-        return Prompt(ids, "", answer=rests, where=where)
+        return new(ids, "", answer=rests)
 
     def _within_limit(self, responses: list[Response]) -> list[Response]:
         """Each response's sequences as `data.overlong` leaves them: whole, truncated, or none at all."""

@@ -12,7 +12,7 @@ import pytest
 from mistral_common.integrations.chat_templates.chat_templates import generate_chat_template
 from mistral_common.tokens.tokenizers.base import TokenizerVersion
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from models.errors import UserError
 from models.vision.families import VISION_FAMILIES
@@ -22,6 +22,7 @@ from rlhf.chat.renderer import Renderer
 from rlhf.config.data import DataSettings
 from rlhf.config.supervised import PairDataSettings, SFTDataSettings
 from rlhf.data.prompts import load_prompts
+from rlhf.roles.policy import Policy
 from rlhf.supervised.examples import load_examples, sequences_of
 from tests.rlhf.agents.loops import user
 from tests.rlhf.agents.scripts import ask, scripted_chat
@@ -140,6 +141,11 @@ def conversations_of(name):
     return given + rest, full + rest
 
 
+def policy_of(tokenizer, vision=None):
+    config = LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=10_000)
+    return Policy("", Path(), config, tokenizer, vision=vision)
+
+
 def contexts_in(example):
     """Of each stretch of trained tokens."""
     return [
@@ -161,11 +167,7 @@ def test_prompts_agents_sft_dpo_and_reward_models_read_what_transformers_writes(
 
     def examples(settings, masked, **row):
         file = write_jsonl(tmp_path / "rows.jsonl", [row | {"tools": tools}])
-        config = SimpleNamespace(pad_token_id=None, vocab_size=len(tokenizer))
-        policy = SimpleNamespace(
-            tokenizer=tokenizer, config=config, context=10_000, started=None, vision=None
-        )
-        return load_examples(settings(train=str(file)), "train", policy, masked)[0]
+        return load_examples(settings(train=str(file)), "train", policy_of(tokenizer), masked)[0]
 
     expected = [written(full[:at], add_generation_prompt=True) for at in places]
     file = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": given[:at], "tools": tools} for at in places])
@@ -224,9 +226,7 @@ def test_images_stand_where_the_published_template_puts_them(name, model_type, s
     (prompt,) = load_prompts(DataSettings(train=file), "train", tokenizer, 10_000, images=rules)
     assert_written(prompt.ids, prompt.images, messages[:4], add_generation_prompt=True)
 
-    config = SimpleNamespace(pad_token_id=None, vocab_size=len(tokenizer))
-    vision = SimpleNamespace(processor=processor)
-    policy = SimpleNamespace(tokenizer=tokenizer, config=config, context=10_000, started=None, vision=vision)
+    policy = policy_of(tokenizer, SimpleNamespace(processor=processor))
     (example,) = load_examples(SFTDataSettings(train=file), "train", policy, masked=True)
     assert_written(example.ids + example.answer[0][0].ids, example.images, messages)
 

@@ -151,9 +151,13 @@ def test_answers_and_sources(load):
             "show .* the answer",
         ),
         ({"prompt": [said("w7")]}, {"chat_template_kwargs": {"think": 1}}, "no such variable"),
-        ({"prompt": "w7"}, {"chat_template_kwargs": {"chat_template": "x"}}, "no effect on string prompts"),
+        (
+            {"prompt": "w7"},
+            {"chat_template_kwargs": {"chat_template": "x"}},
+            "data.chat_template_kwargs has no effect",
+        ),
         ({"prompt": "w7"}, {"max_prompt_tokens": 21}, "context leaves 20"),
-        ({"prompt": "w7 w8"}, {"max_prompt_tokens": 2}, "no prompt of at most 2 tokens; 1 are longer"),
+        ({"prompt": "w7 w8"}, {"max_prompt_tokens": 2}, "all 1 rows are too long for 2 tokens"),
         (
             {"prompt": "w7 w8"},
             {"max_prompt_tokens": 2, "overlong": "error"},
