@@ -99,6 +99,8 @@ class Prompts:
             raise UserError(f"data.{split}: all {rows.dropped} rows are too long for {limit}")
         if split == "train" and settings.chat_template_kwargs and not rows.has_messages:
             raise UserError("data.chat_template_kwargs has no effect on text rows without data.as_chat=true")
+        if split == "train" and settings.weights:
+            rows.mix(settings.weights)
         return rows
 
     @staticmethod
@@ -228,10 +230,7 @@ def load_prompts(
     parse = partial(_prompt, settings, renderer, optional)
     rows = parsed_rows(parse, settings, split, settings.template_columns()[:1], images, quiet, by_source)
     cure = "Raise data.max_prompt_tokens, lower rollout.max_response_tokens, or set data.overlong=truncate"
-    prompts = Prompts.of(map(fitted, _tokenised(rows, renderer)), settings, split, f"{limit} tokens. {cure}")
-    if split == "train" and settings.weights:
-        prompts.mix(settings.weights)
-    return prompts
+    return Prompts.of(map(fitted, _tokenised(rows, renderer)), settings, split, f"{limit} tokens. {cure}")
 
 
 def _require_hidden_answer(settings: DataSettings) -> None:

@@ -200,6 +200,21 @@ def test_truncation_keeps_the_start_and_drops_rows_left_with_nothing_to_learn(bu
     assert method.prompts.dropped == 1
 
 
+@pytest.mark.parametrize(
+    ("command", "weights"), [("sft", "[3,1]"), ("rm", "{few:3,many:1}"), ("dpo", "{many:0.25,few:0.75}")]
+)
+def test_each_step_has_the_shares_of_data_weights(build, tmp_path, command, weights):
+    rows = [
+        {"prompt": f"w{at}", "completion": " w7", "chosen": " w7", "rejected": " w8"} for at in range(10, 17)
+    ]
+    few = write_jsonl(tmp_path / "few.jsonl", rows[:1])
+    given = [each | {"data_source": "many"} for each in rows[1:]], f"data.train=[{few},ROWS]", "data.val=ROWS"
+    plain, mixed = build(command, *given).prompts, build(command, *given, f"data.weights={weights}").prompts
+    steps = [sorted(each.ids[0] for each in mixed.take(4 * step, 4, seed=0)) for step in range(6)]
+    assert sorted(steps) == [[10, 10, 10, at] for at in range(11, 17)]
+    assert mixed.fingerprint == plain.fingerprint
+
+
 def template(text):
     return f'data.chat_template_kwargs.chat_template="{text}"'
 
@@ -226,6 +241,7 @@ REFUSED = [
     ("sft", LONG, ["data.max_tokens=2"], "data.train: all 3 rows are too long"),
     ("sft", LONG, ["data.max_tokens=257"], "the model's context is 256"),
     ("sft", [TEXT], ["data.max_prompt_tokens=9"], "is not a key. Did you mean data.max_tokens?"),
+    ("sft", [TEXT], ["data.weights=[1,2]"], "data.weights needs 1 entries"),
     ("sft", [TEXT], ["run.logged_samples=1"], "run.logged_samples would have no effect"),
     ("sft", [TEXT], ["run.keep_best=true"], "there is no data.val"),
     ("rm", [WHOLE], ["dpo.beta=1"], "dpo.beta is not a key"),
