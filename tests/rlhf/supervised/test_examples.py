@@ -1,9 +1,11 @@
 """Rows become the right tokens and masks, and bad ones are refused by name."""
 
+import hashlib
 import json
 import re
 import subprocess
 import sys
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -264,6 +266,20 @@ def test_a_reward_model_needs_no_mask_and_is_exported_with_its_template(build, t
     row = {"chosen": chat("w6", "w7", "w8", "w9"), "rejected": chat("w6", "w10", "w8", "w11")}
     build("rm", [row], FORGETFUL).policy.describe(tmp_path, "float32")
     assert "loop.last" in (tmp_path / "chat_template.jinja").read_text()
+
+
+def test_the_fingerprints_are_those_that_checkpoints_hold(build):
+    def digest(*answer):
+        shared = array("i", [4, 6, EOS, 5]).tobytes()
+        return hashlib.sha256(shared + json.dumps([answer, None]).encode()).hexdigest()
+
+    turns, both = chat("w6", "w7", "w8", "w9"), [True, True]
+    ids, masks = [[7, EOS], [EOS, 4, 8, EOS, 5, 9, EOS]], [both, [False] * 5 + both]
+    assert build("sft", [{"messages": turns}], FORGETFUL).prompts.fingerprint == digest(ids, masks)
+    assert build("dpo", [WHOLE]).prompts.fingerprint == digest([[7, EOS], [8, EOS]], [both, both])
+    assert build("rm", [WHOLE]).prompts.fingerprint == digest([[7], [8]], [])
+    branched = build("dpo", [WHOLE | {"chosen": turns}], FORGETFUL).prompts
+    assert branched.fingerprint == digest([*ids, [8, EOS]], [*masks, both], 2)
 
 
 def test_the_settings_load_nothing_heavy():
