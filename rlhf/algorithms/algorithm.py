@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,12 +23,12 @@ _WHERE_PRESENT = ("old_logprobs", "teacher_logprobs", "teacher_top_ids", "teache
 
 def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> dict[str, float]:
     """The spread of the advantages before any whitening, and the critic's explained variance."""
-    values, (mean, variance) = advantages.numpy(), ragged.moments(advantages.split(ragged.PIECE))
+    values, (mean, variance) = advantages.numpy(), ragged.moments(ragged.pieces(advantages))
     measures = {"mean": mean, "std": variance**0.5, "min": values.min(), "max": values.max()}
     metrics = {f"advantage/{name}": float(value) for name, value in measures.items()}
     # Equal returns differ by the rounding of advantage + value.
-    if returns is not None and (variance := ragged.moments(returns.split(ragged.PIECE))[1]) > 1e-10:
-        errors = map(torch.sub, returns.split(ragged.PIECE), batch["values"].split(ragged.PIECE))
+    if returns is not None and (variance := ragged.moments(ragged.pieces(returns))[1]) > 1e-10:
+        errors = map(np.subtract, ragged.pieces(returns), ragged.pieces(batch["values"]))
         metrics["critic/explained_variance"] = 1 - ragged.moments(errors)[1] / variance
     return metrics
 

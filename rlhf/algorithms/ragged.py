@@ -1,7 +1,8 @@
 """Arithmetic on a whole step's tokens, on the controller's CPU, in time and memory linear in their number.
 
 At millions of tokens the cost lies in allocating, so these work in place or on pieces that fit the cache,
-and use NumPy where torch would first build an index for every token.
+and use NumPy where torch would first build an index for every token. Its one thread also never waits for a
+second, whose core a worker may have.
 """
 
 from collections.abc import Iterable
@@ -36,6 +37,8 @@ def spread(batch: Batch, values: Tensor) -> Tensor:
 def count(batch: Batch, mask: Tensor) -> Tensor:
     """How many of each response's tokens the mask keeps."""
     flat, stops = mask.numpy(), batch.response_lengths.cumsum(0).tolist()
+    if flat.all():
+        return batch.response_lengths
     counts = [np.count_nonzero(flat[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)]
     return torch.tensor(counts, dtype=torch.long)
 
@@ -94,12 +97,17 @@ def _scan(values: np.ndarray, factors: np.ndarray) -> None:
     odd[: len(even) - 1] += odd_factors[: len(even) - 1] * even[1:]
 
 
-def moments(pieces: Iterable[Tensor]) -> tuple[float, float]:
+def pieces(values: Tensor) -> list[np.ndarray]:
+    """Views of the values, each of which fits the cache."""
+    return [piece.numpy() for piece in values.split(PIECE)]
+
+
+def moments(pieces: Iterable[np.ndarray]) -> tuple[float, float]:
     """The mean and the variance of these pieces' values together."""
     rows = []
-    for piece in map(Tensor.numpy, pieces):
+    for piece in pieces:
         centred = piece - (mean := piece.mean())
-        rows.append((len(piece), mean, centred @ centred))
+        rows.append((len(piece), mean, np.square(centred, out=centred).sum()))
     sizes, means, squares = np.array(rows, np.float64).T
     mean = np.average(means, weights=sizes)
     return float(mean), float((squares.sum() + sizes @ (means - mean) ** 2) / sizes.sum())
@@ -110,6 +118,9 @@ def whiten_(values: Tensor, mask: Tensor) -> Tensor:
     tokens = int(np.count_nonzero(mask.numpy()))
     # Summed in float64, so that equal values leave no rounding error for the scaling to blow up.
     mean = float(values.numpy().sum(dtype=np.float64)) / max(tokens, 1)
-    pieces = zip(values.split(PIECE), mask.split(PIECE), strict=True)
-    squares = sum(float(piece.sub_(mean).mul_(live).square().sum()) for piece, live in pieces)
+    squares = 0.0
+    for piece, live in zip(pieces(values), pieces(mask), strict=True):
+        piece -= mean
+        piece *= live
+        squares += float(np.square(piece).sum())
     return values.mul_((squares / max(tokens - 1, 1) + 1e-8) ** -0.5)

@@ -44,9 +44,9 @@ class Backlog:
         self._latest_segment = (step, number + 1 if step == latest_step else 0)
         position, size = cursor + sum(each.rows for each in self._admitted), self._config.batch.prompts
         for at in range(size):
-            kept = self._next_kept(position)
+            kept, prompt = self._next_kept(position)
             seed = seed_of(self._config.run.seed, *self._latest_segment, at)
-            self._admitted.append(self._new(kept, seed, step, rows=kept + 1 - position))
+            self._admitted.append(self._new(prompt, kept, seed, step, rows=kept + 1 - position))
             position = kept + 1
 
     def take(self) -> list[Group]:
@@ -71,8 +71,8 @@ class Backlog:
         state = from_json(snapshot)
         self._latest_segment = tuple(state["round"])
         self._admitted = [
-            self._new(each["position"], each["seed"], each["step"], each.get("rows", 1))
-            for each in state["prompts"]
+            self._new(self._at(x["position"]), x["position"], x["seed"], x["step"], x.get("rows", 1))
+            for x in state["prompts"]
         ]
         if state["source"] != self._source():
             console.warn("the data or the sampling has changed, so the carried prompts are sampled afresh")
@@ -97,16 +97,18 @@ class Backlog:
                 for each in group.episodes
             ]
 
-    def _next_kept(self, start: int) -> int:
+    def _at(self, position: int) -> Prompt:
+        return self._prompts.take(position, 1, self._config.run.seed)[0]
+
+    def _next_kept(self, start: int) -> tuple[int, Prompt]:
         for position in range(start, start + self._prompts.period):
-            if self._keeps(*self._prompts.take(position, 1, self._config.run.seed)):
-                return position
+            if self._keeps(prompt := self._at(position)):
+                return position, prompt
         raise UserError(
             "keep_prompt has refused every row. It must give the same answer until on_batch is called"
         )
 
-    def _new(self, position: int, seed: int, step: int, rows: int) -> Group:
-        (prompt,) = self._prompts.take(position, 1, self._config.run.seed)
+    def _new(self, prompt: Prompt, position: int, seed: int, step: int, rows: int) -> Group:
         sampling, *greedy = self._samplings
         baseline = Group(prompt, greedy[0], seed, step) if greedy else None
         return Group(prompt, sampling, seed, step, position, rows, baseline)

@@ -44,10 +44,12 @@ def shared_context(episodes: Sequence[Episode]) -> np.ndarray:
         return NO_IDS
     first, *others = begun
     others = [each for each in others if each.context is not first.context or each.images != first.images]
+    if not others:
+        return first.context
     own, *theirs = (
         identities(x.context, spans_within(x.images, 0, len(x.context))) for x in (first, *others)
     )
-    return first.context[: min(shared_length(own, other) for other in theirs)] if others else first.context
+    return first.context[: min(shared_length(own, other) for other in theirs)]
 
 
 def _with_images(batch: Batch) -> Batch:
@@ -70,7 +72,7 @@ def _with_column(batch: Batch, name: str) -> Batch:
     def last(column: np.ndarray | None, length: int) -> np.ndarray:
         column = like[:0] if column is None else column
         if len(column) >= length:
-            return column[len(column) - length :]
+            return column if len(column) == length else column[len(column) - length :]
         return np.concatenate([np.zeros_like(like, shape=(length - len(column), *like.shape[1:])), column])
 
     lengths = batch.response_lengths.tolist()
