@@ -12,12 +12,10 @@ from copy import deepcopy
 from itertools import count
 from typing import Annotated, Any, Protocol
 
-import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 from transformers import PreTrainedTokenizerBase
 
 from models.files.vocabulary import beyond_embedding
-from models.images import ImageSpans, identities
 from rlhf.agents.budget import Budget
 from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.history import Call, Context, History
@@ -120,13 +118,13 @@ class Chat:
         context = self._render(messages, tools, template_kwargs)
         while True:
             with self._lock:
-                ids, images = self._encode(context)
-                if not (earlier := self.budget.call_to_wait_for(own := identities(ids, images), max_tokens)):
-                    seed = self._seed(own, stops, max_tokens)
-                    if not (room := self.budget.room(own, seed)):
+                turn = self._encode(context)
+                if not (earlier := self.budget.call_to_wait_for(turn, max_tokens)):
+                    turn.seed = self._seed(turn, stops, max_tokens)
+                    if not (room := self.budget.room(turn)):
                         self._refuse()
                         return None
-                    turn = self._begin(context, ids, images, seed, min(room, max_tokens or room), stops)
+                    self._begin(context, turn, min(room, max_tokens or room), stops)
                     sampling = self._sample(turn, context.tools)  # within the lock, so that the order holds
                     break
             await asyncio.wrap_future(earlier)
@@ -135,7 +133,7 @@ class Chat:
                 raise EpisodeOver("the step has been given up")
         except BaseException:
             with self._lock:
-                self._seeds.remove(seed)  # if the call is made again, the controller has its reply
+                self._seeds.remove(turn.seed)  # if the call is made again, the controller has its reply
                 self.budget.end(turn)
             raise
         with self._lock:
@@ -150,7 +148,7 @@ class Chat:
         """The length of the context that such a call would have."""
         context = self._render(messages, tools, template_kwargs)
         with self._lock:
-            return len(self.history.encode(context, MAX_CHARACTERS)[0])
+            return len(self.history.encode(context, MAX_CHARACTERS).context)
 
     def calls_in_order(self) -> list[Call]:
         """One task's calls keep their order. Those of several are sorted, so that no race shows."""
@@ -168,19 +166,19 @@ class Chat:
             self.renderer.format.require_tools()
         return self.history.render(self.history.normalised(messages), variables)
 
-    def _encode(self, context: Context) -> tuple[np.ndarray, ImageSpans]:
+    def _encode(self, context: Context) -> Turn:
         if self._is_closed:
             raise EpisodeOver("the episode has ended")
         most = self.setup.max_prompt_tokens + self.setup.max_response_tokens
-        ids, images = self.history.encode(context, most)
-        highest, embedded = [int(ids.max(initial=0))], self.setup.vocab_size
+        turn = self.history.encode(context, most)
+        highest, embedded = [int(turn.context.max(initial=0))], self.setup.vocab_size
         if embedded and (reason := beyond_embedding(highest, embedded, self.renderer.tokenizer)):
             raise ValueError(f"the model call {reason}")
-        return ids, images
+        return turn
 
-    def _seed(self, ids: np.ndarray, stops: tuple[str, ...], max_tokens: int | None) -> int:
+    def _seed(self, turn: Turn, stops: tuple[str, ...], max_tokens: int | None) -> int:
         """It follows from the call itself, so neither a tool's speed nor the order of calls changes it."""
-        first = seed_of(self._task.seed, ids.tolist(), stops, max_tokens) + 1
+        first = seed_of(self._task.seed, turn.context_identities.tolist(), stops, max_tokens) + 1
         return next(seed for seed in count(first) if seed not in self._seeds)
 
     def _refuse(self) -> None:
@@ -188,24 +186,14 @@ class Chat:
         if self.is_over:
             raise EpisodeOver("it went on after agent.max_turns or rollout.max_response_tokens")
 
-    def _begin(
-        self,
-        context: Context,
-        ids: np.ndarray,
-        images: ImageSpans,
-        seed: int,
-        tokens: int,
-        stops: tuple[str, ...],
-    ) -> Turn:
+    def _begin(self, context: Context, turn: Turn, tokens: int, stops: tuple[str, ...]) -> None:
         self._has_overlapped |= self.waiting
         if threading.current_thread() is threading.main_thread():  # the endpoint has a task for each request
             self._callers.add(asyncio.current_task())
-        own = identities(ids, images)
-        spent, known = self.budget.spent(own), self.history.known_tokens(context, own)
-        turn = Turn(ids, Completion(), seed, tokens, (*self.setup.stop, *stops), spent, known, images=images)
-        self._seeds.add(seed)
+        turn.max_tokens, turn.stop = tokens, (*self.setup.stop, *stops)
+        turn.spent, turn.known_tokens = self.budget.spent(turn), self.history.known_tokens(context, turn)
+        self._seeds.add(turn.seed)
         self.budget.begin(turn)
-        return turn
 
 
 def _counts_of(call: Call) -> dict[str, int]:

@@ -108,8 +108,8 @@ class History:
         ]
         return Context(messages, variables, prompt(guarded, variables).text)
 
-    def encode(self, context: Context, most: int) -> tuple[np.ndarray, ImageSpans]:
-        """The context's ids and images. Of one with far more than `most` ids, only an overlong start."""
+    def encode(self, context: Context, most: int) -> Turn:
+        """A new turn with this context. Of one with far more than `most` ids, only an overlong start."""
         self._learn_last_reply(context)
         start, known, images = self._known_start(context.text)
         expanded = self._renderer.expand(Text(context.text[start:]), self.reader.images)
@@ -117,16 +117,15 @@ class History:
         while True:
             ids = self._renderer.encode_part(rest[:reach], follows=bool(start))
             if reach >= len(rest) or len(ids) > 2 * most:
-                return np.concatenate([known, np.array(ids, np.int32)]), images + expanded.spans(
-                    ids, len(known)
-                )
+                images += expanded.spans(ids, len(known))
+                return Turn(np.concatenate([known, np.array(ids, np.int32)]), images=images)
             reach *= 4
 
-    def known_tokens(self, context: Context, ids: np.ndarray) -> int:
-        """For how many of these identities the last call has columns, if it must come first in the tree."""
+    def known_tokens(self, context: Context, turn: Turn) -> int:
+        """For how much of its context the last call has columns, if that must come first in the tree."""
         if not self.calls or len(context.messages) <= len((last := self.calls[-1]).messages):
             return 0
-        shared = shared_length(ids, last.turn.identities)
+        shared = shared_length(turn.context_identities, last.turn.identities)
         return shared - 1 if shared > len(last.turn.context) else 0
 
     def record(self, context: Context, turn: Turn, stops: Sequence[str]) -> Call:
