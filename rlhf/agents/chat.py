@@ -66,7 +66,6 @@ class Chat:
         reader = ImageReader(setup.images, known=task.prompt.message_images)
         self.history, self.budget = History(renderer, task.prompt.messages or [], reader), Budget(setup)
         self._lock = threading.Lock()
-        self._seeds: set[int] = set()  # of the calls that are under way or answered
         self._callers: set[object] = set()
         self._numbers = count()
         self._has_overlapped = self._is_closed = False
@@ -133,8 +132,7 @@ class Chat:
                 raise EpisodeOver("the step has been given up")
         except BaseException:
             with self._lock:
-                self._seeds.remove(turn.seed)  # if the call is made again, the controller has its reply
-                self.budget.end(turn)
+                self.budget.end(turn)  # its seed is free: if it is made again, the controller has its reply
             raise
         with self._lock:
             turn.completion, turn.number = Completion(*answer), number
@@ -179,7 +177,8 @@ class Chat:
     def _seed(self, turn: Turn, stops: tuple[str, ...], max_tokens: int | None) -> int:
         """It follows from the call itself, so neither a tool's speed nor the order of calls changes it."""
         first = seed_of(self._task.seed, turn.context_identities.tolist(), stops, max_tokens) + 1
-        return next(seed for seed in count(first) if seed not in self._seeds)
+        taken = {each.seed for each in self.budget.under_way} | {x.turn.seed for x in self.history.calls}
+        return next(seed for seed in count(first) if seed not in taken)
 
     def _refuse(self) -> None:
         self.truncated, self._empty_replies = True, self._empty_replies + 1
@@ -192,7 +191,6 @@ class Chat:
             self._callers.add(asyncio.current_task())
         turn.max_tokens, turn.stop = tokens, (*self.setup.stop, *stops)
         turn.spent, turn.known_tokens = self.budget.spent(turn), self.history.known_tokens(context, turn)
-        self._seeds.add(turn.seed)
         self.budget.begin(turn)
 
 
