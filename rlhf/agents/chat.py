@@ -139,7 +139,8 @@ class Chat:
             self.budget.end(turn)
             self.truncated |= turn.completion.truncated and turn.max_tokens == room
             call = self.history.record(context, turn, stops)
-            self.counts.update(_counts_of(call))
+            self.counts["tool_calls"] += len(call.reply.get("tool_calls", ()))
+            self.counts["malformed_calls"] += call.malformed is not None
         return call
 
     def count_tokens(self, messages: Any, tools: Any, template_kwargs: Any = None) -> int:
@@ -192,12 +193,6 @@ class Chat:
         turn.max_tokens, turn.stop = tokens, (*self.setup.stop, *stops)
         turn.spent, turn.known_tokens = self.budget.spent(turn), self.history.known_tokens(context, turn)
         self.budget.begin(turn)
-
-
-def _counts_of(call: Call) -> dict[str, int]:
-    if call.malformed is not None:
-        return {"malformed_calls": 1}
-    return {"tool_calls": len(call.reply.get("tool_calls", ()))}
 
 
 class _Limits(BaseModel):
