@@ -2,15 +2,13 @@
 
 import asyncio
 import inspect
-import socket
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
 from copy import deepcopy
 from itertools import count
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveInt
 from transformers import PreTrainedTokenizerBase
@@ -28,6 +26,8 @@ from rlhf.chat.without_torch import json_schema
 from rlhf.episode import Turn, seed_of
 from workers.completion import Completion
 
+type Sample = Callable[[Turn, Schemas], Future]  # as `Caller.send` answers
+
 MAX_STOP_CHARACTERS = 10_000  # of all the stop strings of a call
 EMPTY_REPLIES = 32  # that an agent gets once its episode is at a limit, so that it can end by itself
 # These say how a template is applied, and are not variables of it.
@@ -38,14 +38,6 @@ class EpisodeOver(BaseException):
     """No `Exception`, so that an agent's own retries do not catch it."""
 
 
-class Server(Protocol):
-    """The endpoint, which offers a `Chat` over HTTP."""
-
-    def url_for(self, chat: "Chat") -> str: ...
-
-    def serve_on(self, chat: "Chat", listener: socket.socket) -> AbstractAsyncContextManager[None]: ...
-
-
 class Chat:
     """One episode's model. It may be called from several tasks and threads at once.
 
@@ -53,16 +45,9 @@ class Chat:
     and `sample` has the engines complete that `Turn`. The reply then joins the history.
     """
 
-    def __init__(
-        self,
-        renderer: Renderer,
-        setup: Setup,
-        task: Task,
-        sample: Callable[[Turn, Schemas], Future],  # as `Caller.send` answers
-        server: Server,
-    ) -> None:
+    def __init__(self, renderer: Renderer, setup: Setup, task: Task, sample: Sample) -> None:
         self.renderer, self.setup, self.user = renderer, setup, setup.user
-        self._task, self._sample, self._server = task, sample, server
+        self._task, self._sample = task, sample
         reader = ImageReader(setup.images, known=task.prompt.message_images)
         self.history, self.budget = History(renderer, task.prompt.messages or [], reader), Budget(setup)
         self._lock = threading.Lock()
@@ -84,15 +69,6 @@ class Chat:
         """The assistant's message. `tools` are schemas or functions. The text ends before a `stop` string."""
         call = await self.call(messages, tools, max_tokens, stop, chat_template_kwargs)
         return deepcopy(call.reply) if call else {"role": "assistant", "content": ""}
-
-    @property
-    def base_url(self) -> str:
-        """An endpoint on loopback for OpenAI's and Anthropic's clients, for this episode alone."""
-        return self._server.url_for(self)
-
-    def serve_on(self, listener: socket.socket) -> AbstractAsyncContextManager[None]:
-        """Within this block, a listening socket serves this episode and no other, at `/v1`."""
-        return self._server.serve_on(self, listener)
 
     @property
     def waiting(self) -> bool:

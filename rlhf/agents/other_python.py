@@ -13,6 +13,7 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf.agents.chat import Chat
+from rlhf.agents.endpoint.server import ServedChat
 from rlhf.agents.function import Activity
 from rlhf.agents.guest import GuestChat, load_guest
 from rlhf.config.agent import AgentSettings
@@ -40,7 +41,7 @@ class OtherPython:
             raise UserError(f"agent.python={settings.python}: {message.text}")
         threading.Thread(target=self._listen, daemon=True).start()
 
-    async def play(self, row: dict[str, Any], chat: Chat) -> Grade | None:
+    async def play(self, row: dict[str, Any], chat: ServedChat) -> Grade | None:
         self._chats[url := chat.base_url] = chat
         try:
             outcome = await asyncio.wrap_future(self._call((row, GuestChat(url, chat.user))))

@@ -10,7 +10,7 @@ from typing import Any
 from models.errors import UserError
 from models.images import Image
 from rlhf.agents.chat import Chat, EpisodeOver
-from rlhf.agents.endpoint.server import Endpoint, keep_clients_local
+from rlhf.agents.endpoint.server import Endpoint, ServedChat, keep_clients_local
 from rlhf.agents.environments.base import Environment
 from rlhf.agents.environments.loading import load_environments
 from rlhf.agents.episodes import Caller, FailedEpisode, Setup, StateLost, Task
@@ -90,7 +90,7 @@ class Player:
     async def _attempt(self, task: Task) -> Episode | Failure:
         """Raises `Unavailable` if an outage calls for another attempt."""
         sample = Script(self._renderer, task.prompt) if task.scripted else Caller(task.number).send
-        chat = Chat(self._renderer, self._setup, task, sample, self._endpoint)
+        chat = ServedChat(self._renderer, self._setup, task, sample, self._endpoint)
         try:
             row = self._row_of(task.prompt)
             play = self._play_users_loop if self._function else self._play_built_in_loop
@@ -103,7 +103,6 @@ class Player:
             failure = Failure.of(error)
         finally:
             chat.close()
-            self._endpoint.end(chat)
         failure = replace(failure, text=redacted(text_of(failure.text)))
         if failure.outage:
             return failure
@@ -135,7 +134,7 @@ class Player:
                     "openai.AsyncOpenAI, or make the agent a plain `def`"
                 )
 
-    async def _play_users_loop(self, task: Task, chat: Chat, row: Row) -> Episode:
+    async def _play_users_loop(self, task: Task, chat: ServedChat, row: Row) -> Episode:
         assert self._function
         try:
             grade = await self._function.play(row, chat)

@@ -10,20 +10,21 @@ import secrets
 import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property
 from typing import Any
 
 from aiohttp import web
 
 from models.errors import UserError
-from rlhf.agents.chat import Chat, EpisodeOver
+from rlhf.agents.chat import Chat, EpisodeOver, Sample
 from rlhf.agents.endpoint.completions import CompletionsRequest
 from rlhf.agents.endpoint.messages import MessagesRequest
 from rlhf.agents.endpoint.request import Arguments, Json, Request
 from rlhf.agents.endpoint.responses import ResponsesRequest
+from rlhf.agents.episodes import Setup, Task
 from rlhf.agents.history import Call
+from rlhf.chat.renderer import Renderer
 
 MAX_REQUEST_BYTES = 32 << 20
 KEEP_ALIVE_S = 2.0  # httpx gives up after 5 s of silence, and the openai client after 600 s
@@ -54,13 +55,30 @@ def keep_clients_local() -> None:
         os.environ.update(no_proxy=hosts, NO_PROXY=hosts)
 
 
-@dataclass
-class _Served:
-    """An episode, as the server knows it."""
+class ServedChat(Chat):
+    """An episode's model, which the endpoint also offers over HTTP until it is closed."""
 
-    chat: Chat
-    stored: Json = field(default_factory=dict)  # see `Request.arguments`
-    ended: dict[bytes, Sampling] = field(default_factory=dict)  # the last for each request's digest
+    def __init__(
+        self, renderer: Renderer, setup: Setup, task: Task, sample: Sample, endpoint: "Endpoint"
+    ) -> None:
+        super().__init__(renderer, setup, task, sample)
+        self._endpoint, self._secret = endpoint, secrets.token_hex(16)
+        self.stored: Json = {}  # see `Request.arguments`
+        self.ended: dict[bytes, Sampling] = {}  # the last for each request's digest
+        endpoint.chats[self._secret] = self
+
+    @property
+    def base_url(self) -> str:
+        """An endpoint on loopback for OpenAI's and Anthropic's clients, for this episode alone."""
+        return self._endpoint.url_for(self._secret)
+
+    def serve_on(self, listener: socket.socket) -> AbstractAsyncContextManager[None]:
+        """Within this block, a listening socket serves this episode and no other, at `/v1`."""
+        return self._endpoint.serve_on(self._secret, listener)
+
+    def close(self) -> None:
+        super().close()
+        self._endpoint.chats.pop(self._secret, None)
 
 
 class Endpoint:
@@ -68,34 +86,23 @@ class Endpoint:
 
     def __init__(self, require_free_loop: Callable[[Chat], Awaitable[None]]) -> None:
         self._require_free_loop = require_free_loop
-        self._served: dict[str, _Served] = {}  # by the secret in its path
-        self._secrets: dict[Chat, str] = {}
+        self.chats: dict[str, ServedChat] = {}  # by the secret in its path
         self._lock = threading.Lock()
 
-    def url_for(self, chat: Chat) -> str:
+    def url_for(self, secret: str) -> str:
         with self._lock:
-            return f"http://127.0.0.1:{self._port}/{self._secret_of(chat)}/v1"
+            return f"http://127.0.0.1:{self._port}/{secret}/v1"
 
     @asynccontextmanager
-    async def serve_on(self, chat: Chat, listener: socket.socket) -> AsyncIterator[None]:
+    async def serve_on(self, secret: str, listener: socket.socket) -> AsyncIterator[None]:
         """Within this block, serve this episode alone on a listening socket, which is then closed."""
         with self._lock:
-            serving = asyncio.run_coroutine_threadsafe(
-                self._listen(listener, self._secret_of(chat)), self._loop
-            )
+            serving = asyncio.run_coroutine_threadsafe(self._listen(listener, secret), self._loop)
         stop = await asyncio.wrap_future(serving)
         try:
             yield
         finally:
             await asyncio.shield(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(stop(), self._loop)))
-
-    def end(self, chat: Chat) -> None:
-        self._served.pop(self._secrets.pop(chat, ""), None)
-
-    def _secret_of(self, chat: Chat) -> str:
-        secret = self._secrets.setdefault(chat, secrets.token_hex(16))
-        self._served.setdefault(secret, _Served(chat))
-        return secret
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -121,8 +128,8 @@ class Endpoint:
             path = _PATH.fullmatch(http.path)
             assert path
             secret = path["secret"] or only
-            served = self._served.get(secret or "") if only in (None, secret) else None
-            return await self._handle(http.clone(client_max_size=MAX_REQUEST_BYTES), served, path["route"])
+            chat = self.chats.get(secret or "") if only in (None, secret) else None
+            return await self._handle(http.clone(client_max_size=MAX_REQUEST_BYTES), chat, path["route"])
 
         async def stop() -> None:
             accepting.close()
@@ -134,10 +141,10 @@ class Endpoint:
         accepting = await self._loop.create_server(server, sock=listener, backlog=_CONNECTIONS)
         return stop
 
-    async def _handle(self, http: web.BaseRequest, served: _Served | None, route: str) -> web.StreamResponse:
+    async def _handle(self, http: web.BaseRequest, chat: ServedChat | None, route: str) -> web.StreamResponse:
         api = (_SAMPLING | _COUNTING).get(route)
         dialect = api or (MessagesRequest if "anthropic-version" in http.headers else Request)
-        if served is None:
+        if chat is None:
             return _refusal(dialect, 404, "there is no such episode, or it has ended")
         if route == "models":
             return web.json_response({"object": "list", "data": [_MODEL], "has_more": False})
@@ -147,13 +154,13 @@ class Endpoint:
             )
         try:
             request = api.of(json.loads(body := await http.read()))
-            arguments = request.arguments(served.stored)
+            arguments = request.arguments(chat.stored)
             if route in _COUNTING:
-                tokens = served.chat.count_tokens(
+                tokens = chat.count_tokens(
                     arguments.messages, arguments.tools, arguments.chat_template_kwargs
                 )
                 return web.json_response({"object": "response.input_tokens", "input_tokens": tokens})
-            await self._require_free_loop(served.chat)
+            await self._require_free_loop(chat)
         except web.HTTPRequestEntityTooLarge:
             return _refusal(api, 400, f"the request has more than {MAX_REQUEST_BYTES >> 20} MiB")
         except _REFUSALS as error:
@@ -163,14 +170,14 @@ class Endpoint:
             hashlib.sha256(body).digest(),
             http.headers.get("x-stainless-retry-count", "0") != "0",
         )
-        sampling = served.ended.get(digest) if is_retry else None
+        sampling = chat.ended.get(digest) if is_retry else None
         if not sampling or sampling.cancelling():
-            sampling = asyncio.create_task(_sample(served.chat, arguments))
+            sampling = asyncio.create_task(_sample(chat, arguments))
         try:
-            return await _respond(http, request, sampling, served.stored)
+            return await _respond(http, request, sampling, chat.stored)
         finally:
             sampling.cancel()
-            served.ended[digest] = sampling
+            chat.ended[digest] = sampling
 
 
 async def _sample(chat: Chat, arguments: Arguments) -> Call | str | None:

@@ -10,8 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf.agents.chat import Chat
-from rlhf.agents.endpoint.server import Endpoint
+from rlhf.agents.endpoint.server import Endpoint, ServedChat
 from rlhf.agents.episodes import Setup, Task
 from rlhf.chat.images import ImageRules
 from rlhf.chat.renderer import Renderer
@@ -98,7 +97,7 @@ def scripted_chat(
 
     renderer = Renderer(setup.tokenizer, format=agent.format, stop_ids=stop_ids, processor=images.processor)
     prompt = SimpleNamespace(messages=[], variables={}, message_images=())
-    chat = Chat(renderer, setup, Task(0, prompt, 0, 0), sample, server)
+    chat = ServedChat(renderer, setup, Task(0, prompt, 0, 0), sample, server)
     chat.asks = asks
     return chat
 
