@@ -21,10 +21,10 @@ class Outage(Exception):
 class Unavailable(Outage):
     """An outage that may pass, so that the same request is worth sending again."""
 
-    def __init__(self, text: str, retry_after: str = "") -> None:
-        """`retry_after` is the HTTP header of that name."""
+    def __init__(self, text: str, retry_after: str = "", status: int | None = None) -> None:
+        """`retry_after` is the HTTP header of that name, and `status` is HTTP's, if there was an answer."""
         super().__init__(text)
-        self.retry_after_s = _seconds(retry_after)
+        self.retry_after_s, self.status = _seconds(retry_after), status
 
 
 def outage_in(error: BaseException) -> Outage | None:

@@ -12,9 +12,10 @@ from rlhf.agents.episodes import Setup, StateLost
 from rlhf.agents.timeouts import Timeout
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.agents.tools.mcp_config import ServerConfig, servers_in
-from rlhf.agents.tools.mcp_session import Session, TransportFailure
+from rlhf.agents.tools.mcp_session import Session
 from rlhf.chat.images import UNSHOWN
 from rlhf.chat.messages import Output, function_schema
+from rlhf.plugins.outages import Unavailable
 
 _FORGOTTEN = (400, 404)  # what servers answer for a session that they do not know
 _TURNED_AWAY = (401, 403, 429, 503)  # so the call has not been made
@@ -48,14 +49,14 @@ class McpServer:
         self._session = Session(self.config)
         try:
             return list(map(schema_of_mcp_tool, await self._session.list_tools()))
-        except TransportFailure as failure:
+        except Unavailable as failure:
             raise UserError(str(failure)) from None
         finally:
             if self.config.url or self.for_each_episode:  # a command is slow to start again
                 await self.aclose()
 
     async def call(self, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
-        """The tool's result. Raises a `TransportFailure` if the call is worth making again."""
+        """The tool's result. Raises `Unavailable` if the call is worth making again."""
         if not (session := self._session) or not session.is_open:
             if session and session.has_answered and self.for_each_episode:
                 raise StateLost(f"the MCP server {self.config.host} has lost the episode's session")
@@ -69,7 +70,7 @@ class McpServer:
             except TimeoutError:  # it is the tool's only if the server still answers other requests
                 await session.list_tools(min(_PROBE_S, timeout.seconds))
                 raise
-        except TransportFailure as failure:
+        except Unavailable as failure:
             is_unsure = self.for_each_episode and failure.status not in _TURNED_AWAY
             if self.config.command or self.config.is_sse or failure.status in _FORGOTTEN or is_unsure:
                 await session.aclose()
@@ -91,7 +92,7 @@ async def _call_alone(session: Session, name: str, arguments: dict[str, Any], ti
     await session.connected()
     try:
         return await timeout.wait_for(session.call_tool(name, arguments))
-    except TransportFailure as failure:
+    except Unavailable as failure:
         raise UserError(str(failure)) from None
 
 

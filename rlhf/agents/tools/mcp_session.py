@@ -25,12 +25,6 @@ _CONNECT_S = _CLOSE_S = 10
 _MAX_EVENT_BYTES = 64 << 20  # a tool's result, where it is streamed
 
 
-class TransportFailure(Unavailable):
-    def __init__(self, text: str, status: int | None = None, retry_after: str = "") -> None:
-        super().__init__(text, retry_after)
-        self.status = status  # HTTP's, if the server has answered
-
-
 class Session:
     """A task of its own holds it open, since the SDK wants a client left by the task that has entered it."""
 
@@ -38,7 +32,7 @@ class Session:
         self._server, self._keeps_state = server, keeps_state
         self._client: asyncio.Future[mcp.Client] = asyncio.Future()
         self._holder = asyncio.create_task(self._hold())
-        self._failure: TransportFailure | None = None  # that has ended it
+        self._failure: Unavailable | None = None  # that has ended it
         self.has_answered = False  # a tool call, so that it may have state
 
     @property
@@ -70,7 +64,7 @@ class Session:
         return [tool for page in pages for tool in page.tools]
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Any error but a `TransportFailure` is the server's answer to this call."""
+        """Any error but `Unavailable` is the server's answer to this call."""
         from mcp.shared.exceptions import ConnectionClosedError, MCPError
         from mcp.types import PARSE_ERROR, CallToolResult
 
@@ -91,13 +85,13 @@ class Session:
         self.has_answered = True
         return result
 
-    def failure(self, text: str, status: int | None = None, retry_after: str = "") -> TransportFailure:
-        return TransportFailure(f"the MCP server {self._server.host} {text}", status, retry_after)
+    def failure(self, text: str, retry_after: str = "", status: int | None = None) -> Unavailable:
+        return Unavailable(f"the MCP server {self._server.host} {text}", retry_after, status)
 
-    def _failure_behind(self, error: BaseException, text: str) -> TransportFailure:
+    def _failure_behind(self, error: BaseException, text: str) -> Unavailable:
         """Of other errors only the type is named, since their texts may hold the URL or a header."""
         *_, first = causes = list(_causes(error))
-        known = next((each for each in causes if isinstance(each, TransportFailure)), self._failure)
+        known = next((each for each in causes if isinstance(each, Unavailable)), self._failure)
         return known or self.failure(f"{text}: {type(first).__name__}")
 
     async def _hold(self) -> None:
@@ -145,7 +139,7 @@ class Session:
             return
         status, kind = response.status_code, response.headers.get("content-type", "no content type")
         retry_after = response.headers.get("retry-after", "")
-        failure = self.failure(f"answered {status} with {kind}", status, retry_after)
+        failure = self.failure(f"answered {status} with {kind}", retry_after, status)
         if self._server.is_sse:  # where the SDK stops sending, and leaves the calls waiting
             self._failure = failure
             self._holder.cancel()
