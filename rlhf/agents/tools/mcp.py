@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from models.errors import UserError
 from models.pixels import FORMATS
@@ -12,10 +12,12 @@ from rlhf.agents.episodes import Setup, StateLost
 from rlhf.agents.timeouts import Timeout
 from rlhf.agents.tools.base import Tool, ToolContext
 from rlhf.agents.tools.mcp_config import ServerConfig, servers_in
-from rlhf.agents.tools.mcp_session import Session
 from rlhf.chat.images import UNSHOWN
 from rlhf.chat.messages import Output, function_schema
 from rlhf.plugins.outages import Unavailable
+
+if TYPE_CHECKING:
+    from rlhf.agents.tools.mcp_session import Session
 
 _FORGOTTEN = (400, 404)  # what servers answer for a session that they do not know
 _TURNED_AWAY = (401, 403, 429, 503)  # so the call has not been made
@@ -46,7 +48,7 @@ class McpServer:
             await self._session.aclose()
 
     async def schemas(self) -> list[dict[str, Any]]:
-        self._session = Session(self.config)
+        self._session = _new_session(self.config)
         try:
             return list(map(schema_of_mcp_tool, await self._session.list_tools()))
         except Unavailable as failure:
@@ -60,7 +62,7 @@ class McpServer:
         if not (session := self._session) or not session.is_open:
             if session and session.has_answered and self.for_each_episode:
                 raise StateLost(f"the MCP server {self.config.host} has lost the episode's session")
-            session = self._session = Session(self.config, self.for_each_episode)
+            session = self._session = _new_session(self.config, self.for_each_episode)
         if self.config.command and self.for_each_episode:
             return await _call_alone(session, name, arguments, timeout)
         await session.connected()
@@ -77,8 +79,14 @@ class McpServer:
             if self.config.url:
                 raise
         # Any of the calls under way may have crashed or blocked the command's process.
-        async with aclosing(Session(self.config)) as alone:
+        async with aclosing(_new_session(self.config)) as alone:
             return await _call_alone(alone, name, arguments, timeout)
+
+
+def _new_session(config: ServerConfig, keeps_state: bool = False) -> "Session":
+    from rlhf.agents.tools.mcp_session import Session  # the SDK is slow to import
+
+    return Session(config, keeps_state)
 
 
 async def _call_tool(server: McpServer, name: str, arguments: dict[str, Any], context: ToolContext) -> Output:
@@ -87,7 +95,7 @@ async def _call_tool(server: McpServer, name: str, arguments: dict[str, Any], co
     return output_of_mcp_result(await server.call(name, arguments, context.timeout))
 
 
-async def _call_alone(session: Session, name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
+async def _call_alone(session: "Session", name: str, arguments: dict[str, Any], timeout: Timeout) -> Any:
     """A command is the user's code. If a process of it that serves one episode ends, that is to blame."""
     await session.connected()
     try:

@@ -1,24 +1,21 @@
-"""One session with an MCP server, over the official SDK. What its transport fails in becomes an outage.
-
-The SDK is slow to import, so each function imports what it needs.
-"""
-
-from __future__ import annotations
+"""One session with an MCP server, over the official SDK. What its transport fails in becomes an outage."""
 
 import asyncio
 import json
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import httpx2
+import mcp
+from mcp import types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from rlhf.agents.tools.mcp_config import ServerConfig
 from rlhf.plugins.outages import Unavailable
-
-if TYPE_CHECKING:
-    import httpx2
-    import mcp
 
 START_S = 120
 _CONNECT_S = _CLOSE_S = 10
@@ -65,9 +62,6 @@ class Session:
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         """Any error but `Unavailable` is the server's answer to this call."""
-        from mcp.shared.exceptions import ConnectionClosedError, MCPError
-        from mcp.types import PARSE_ERROR, CallToolResult
-
         client = await self.connected()
         try:
             result = await client.call_tool(name, arguments)
@@ -76,9 +70,9 @@ class Session:
             if others or (first["type"], first["loc"]) != ("missing", ("content",)):
                 raise self.failure(f"gave a result of {name} that cannot be read") from None
             # Some servers send only `structuredContent`, though the protocol asks for both.
-            result = CallToolResult.model_validate({**first["input"], "content": []})
+            result = types.CallToolResult.model_validate({**first["input"], "content": []})
         except Exception as error:
-            is_garbled = isinstance(error, MCPError) and error.code == PARSE_ERROR
+            is_garbled = isinstance(error, MCPError) and error.code == types.PARSE_ERROR
             if is_garbled or isinstance(error, ConnectionClosedError) or not self.is_open:
                 raise self._failure_behind(error, f"was lost during a call of {name}") from None
             raise
@@ -95,8 +89,6 @@ class Session:
         return known or self.failure(f"{text}: {type(first).__name__}")
 
     async def _hold(self) -> None:
-        import mcp
-
         # The protocol's version of 2026 has neither SSE nor sessions over HTTP.
         mode = "legacy" if self._server.is_sse or (self._keeps_state and self._server.url) else "auto"
         try:
@@ -109,11 +101,6 @@ class Session:
             self._failure = self._failure_behind(error, "cannot be reached")
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
-        import httpx2
-        import mcp
-        from mcp.client.sse import sse_client
-        from mcp.client.streamable_http import streamable_http_client
-
         server = self._server
         if server.command:
             return mcp.StdioServerParameters(**server.model_dump(include={"command", "args", "env", "cwd"}))
@@ -133,8 +120,6 @@ class Session:
 
     async def _require_answer(self, response: httpx2.Response) -> None:
         """mcp 2.4 reports a gateway's 502 like an error of the tool. It passes a network error on as such."""
-        import httpx2
-
         if await _is_for_the_sdk(response, self._server.is_sse):
             return
         status, kind = response.status_code, response.headers.get("content-type", "no content type")
@@ -148,8 +133,6 @@ class Session:
 
 async def _is_for_the_sdk(response: httpx2.Response, is_sse: bool) -> bool:
     """Whether it is the MCP server's own answer to what it was sent, good or bad."""
-    from mcp import types
-
     request, status = response.request, response.status_code
     if request.method != "POST":  # the stream of events, which only SSE cannot do without
         return not (is_sse and response.is_error)
