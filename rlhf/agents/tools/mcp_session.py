@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
@@ -84,9 +83,9 @@ class Session:
 
     def _failure_behind(self, error: BaseException, text: str) -> Unavailable:
         """Of other errors only the type is named, since their texts may hold the URL or a header."""
-        *_, first = causes = list(_causes(error))
-        known = next((each for each in causes if isinstance(each, Unavailable)), self._failure)
-        return known or self.failure(f"{text}: {type(first).__name__}")
+        if isinstance(cause := _first_cause(error), Unavailable):
+            return cause
+        return self._failure or self.failure(f"{text}: {type(cause).__name__}")
 
     async def _hold(self) -> None:
         # The protocol's version of 2026 has neither SSE nor sessions over HTTP.
@@ -151,8 +150,7 @@ async def _is_for_the_sdk(response: httpx2.Response, is_sse: bool) -> bool:
     return False
 
 
-def _causes(error: BaseException | None) -> Iterator[Exception]:
-    """The error, and in turn what has led to it."""
-    while isinstance(error, Exception):
-        yield error
-        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+def _first_cause(error: BaseException) -> BaseException:
+    """What has led to the error, through any groups. The errors of `Session.failure` have no cause."""
+    cause = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return _first_cause(cause) if isinstance(cause, Exception) else error
