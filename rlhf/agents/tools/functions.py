@@ -5,7 +5,7 @@ from typing import Any
 
 from models.errors import UserError
 from rlhf.agents.tools.base import Tool, ToolContext
-from rlhf.chat.images import has_image, is_image
+from rlhf.chat.images import has_image, is_image, is_text_part
 from rlhf.chat.messages import Output, text_of
 from rlhf.chat.without_torch import json_schema
 
@@ -15,7 +15,7 @@ def function_tool(function: Callable[..., Any]) -> Tool:
         value = await context.timeout.call(function, **arguments)
         if parts := parts_with_images(value):
             return parts
-        is_parts = isinstance(value, list) and value and all(map(_is_text_part, value))
+        is_parts = isinstance(value, list) and value and all(is_text_part(x) and "type" in x for x in value)
         return text_of(value) if is_parts else str(value)
 
     return Tool(schema_of(function), call)
@@ -35,7 +35,3 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
             f"{getattr(function, '__name__', function)} needs type hints and a Google-style docstring to "
             f"be a tool, or a leading _ to be none: {error}"
         ) from None
-
-
-def _is_text_part(value: Any) -> bool:
-    return isinstance(value, dict) and "type" in value and "text" in value
