@@ -161,9 +161,8 @@ class Player:
             reward = await environment.reward()
             grade = None if reward is None else Grade(reward)
             episode = _episode(task, chat, context.messages, grade=grade, tool_rewards=context.tool_rewards)
-            if self._environments:
-                run = Context(self._renderer.tokenizer, task.step, task.steps)
-                await self._live_rewards.grade(episode, environment.instance, run, timeout.call)
+            run = Context(self._renderer.tokenizer, task.step, task.steps)
+            await self._live_rewards.grade(episode, environment.instance, run, timeout.call)
             return episode
 
 

@@ -1,15 +1,13 @@
 """An episode's model calls as one tree of tokens, in which what they share stands once."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from models.images import ImageSpans, spans_within
+from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Turn
-
-if TYPE_CHECKING:
-    from rlhf.data.prompts import Prompt
 
 
 def shared_length(one: np.ndarray, other: np.ndarray) -> int:
@@ -41,7 +39,7 @@ class Branches:
 
 
 def episode_of(
-    prompt: "Prompt", turns: Sequence[Turn], counts: Mapping[str, float] = {}, **fields: Any
+    prompt: Prompt, turns: Sequence[Turn], counts: Mapping[str, float] = {}, **fields: Any
 ) -> Episode:
     """The ended episode of these turns, with any further `fields` of an `Episode`.
 
