@@ -59,26 +59,23 @@ def _output_of(observation: Any) -> Output:
     """Its images, which are the observation itself or some of its fields, and then the text of the rest."""
     if parts := _images_in(observation):
         return parts
-    fields = observation if isinstance(observation, Mapping) else getattr(observation, "__dict__", {})
-    images = {name: x for name in fields if name not in BOOKKEEPING and (x := _images_in(fields[name]))}
-    if not images:
-        return _text_of(observation)
-    text = _text_of({name: value for name, value in fields.items() if name not in images})
-    return [*(part for own in images.values() for part in own), {"type": "text", "text": text}]
-
-
-def _images_in(value: Any) -> list[Any]:
-    return [{"type": "image", "image": value}] if is_encoded_image(value) else parts_with_images(value)
-
-
-def _text_of(observation: Any) -> str:
-    """An observation with one text field is shown as that text, and any other as JSON."""
     if observation is None or isinstance(observation, str | int | float):
         return "" if observation is None else str(observation)
     if not (isinstance(observation, Mapping) or hasattr(observation, "__dict__")):
         return _as_json(observation)
     fields = observation if isinstance(observation, Mapping) else vars(observation)
     shown = {name: value for name, value in fields.items() if name not in BOOKKEEPING and value is not None}
+    images = [part for value in shown.values() for part in _images_in(value)]
+    text = _text_of({name: value for name, value in shown.items() if not _images_in(value)})
+    return [*images, {"type": "text", "text": text}] if images else text
+
+
+def _images_in(value: Any) -> list[Any]:
+    return [{"type": "image", "image": value}] if is_encoded_image(value) else parts_with_images(value)
+
+
+def _text_of(shown: dict[str, Any]) -> str:
+    """An observation with one text field is shown as that text, and any other as JSON."""
     if len(shown) == 1 and isinstance(text := next(iter(shown.values())), str):
         return text
     return _as_json(shown) if shown else ""
