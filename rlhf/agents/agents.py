@@ -17,6 +17,7 @@ from rlhf.agents.episodes import FailedEpisode, Setup, Task, TurnRequest
 from rlhf.agents.player import load_player
 from rlhf.agents.tree import episode_of
 from rlhf.config.agent import is_url
+from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Group, Turn
 from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool, Request
@@ -98,10 +99,9 @@ class Agents:
             setup.server_schemas.update(self._pool.descriptions[0])
             yield
 
-    def rehearse(self, task: Task) -> Episode:
+    def rehearse(self, prompt: Prompt) -> Episode | Failure:
         """Play one episode with a script in the model's place."""
-        outcome = self._pool.submit([(0, replace(task, scripted=True))])[0].result()
-        return Episode.left_out(task.prompt, outcome) if isinstance(outcome, Failure) else outcome
+        return self._pool.submit([(0, Task(0, prompt, 0, 0, scripted=True))])[0].result()
 
     @property
     def is_replaying(self) -> bool:

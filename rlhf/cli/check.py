@@ -14,7 +14,6 @@ from models.errors import UserError
 from models.images import ImageSpan
 from models.trees import runs_of
 from rlhf import console
-from rlhf.agents.episodes import Task
 from rlhf.algorithms.algorithm import Algorithm
 from rlhf.config.schemas import Config
 from rlhf.config.supervised import SupervisedConfig
@@ -98,9 +97,9 @@ def _show_images(spans: Iterable[ImageSpan]) -> None:
 def _show_an_episode(job: Job) -> None:
     assert job.agents
     prompt, tokenizer = job.prompts[0], job.policy.tokenizer
-    episode = job.agents.rehearse(Task(0, prompt, 0, 0))
-    if isinstance(episode.grade, Failure):
-        raise UserError(f"the agent fails on {prompt.where}: {episode.grade.text}")
+    episode = job.agents.rehearse(prompt)
+    if isinstance(episode, Failure):
+        raise UserError(f"the agent fails on {prompt.where}: {episode.text}")
     console.say(
         "\nAn episode with a script as the model, which calls the first tool and gives the row's answer.",
         "bold",
