@@ -12,6 +12,7 @@ from models.families.engines import require_samplable, unreplayable
 from models.files.adapters import SoftPrompt
 from rlhf.agents.agents import Agents
 from rlhf.agents.episodes import Setup
+from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import BareTokenizer
 from rlhf.config.schemas import Config
 from rlhf.data.images import rules_of
@@ -135,20 +136,22 @@ def _samplings(config: Config, policy: Policy) -> tuple[Sampling, Sampling]:
 def _agents_setup(config: Config, policy: Policy, longest_prompt: int) -> Setup:
     if not policy.tokenizer.is_fast:
         raise UserError("model.path: agents need a fast tokenizer, which tokenizer.json holds")
+    bare, variables = BareTokenizer(policy.tokenizer), config.data.chat_template_kwargs
+    images = rules_of(config.data, policy.vision)
+    new_renderer = partial(
+        Renderer, bare, variables, policy.started, config.agent.format, policy.stop_ids, images.processor
+    )
     return Setup(
         config.agent,
         config.reward,
-        BareTokenizer(policy.tokenizer),
-        config.data.chat_template_kwargs,
-        policy.started,
-        policy.stop_ids,
+        new_renderer,
         tuple(config.rollout.stop),
         longest_prompt,
         config.rollout.max_response_tokens,
         config.rollout.segments > 1,
         vocab_size=policy.config.vocab_size,
         user=config.user,
-        images=rules_of(config.data, policy.vision),
+        images=images,
     )
 
 

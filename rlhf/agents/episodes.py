@@ -1,8 +1,8 @@
 """What the controller tells an agent's process, and what it gets back."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from models.images import ImageSpans, spans_within
 from rlhf.agents.tree import shared_length
 from rlhf.chat.images import ImageRules
-from rlhf.chat.without_torch import BareTokenizer
+from rlhf.chat.renderer import Renderer
 from rlhf.config.agent import AgentSettings
 from rlhf.config.reward import RewardSettings
 from rlhf.data.prompts import Prompt
@@ -26,10 +26,7 @@ class Setup:
 
     settings: AgentSettings
     reward: RewardSettings
-    tokenizer: BareTokenizer
-    template_variables: dict[str, Any]
-    started: datetime  # the time that the chat template is told
-    stop_ids: tuple[int, ...]
+    new_renderer: Callable[[], Renderer]  # since a renderer cannot be pickled
     stop: tuple[str, ...]
     max_prompt_tokens: int  # of an episode's first call
     max_response_tokens: int

@@ -25,7 +25,6 @@ from rlhf.agents.tools.verl import selected_by
 from rlhf.agents.tree import episode_of
 from rlhf.chat.images import data_url, images_in, with_data_urls, with_images_as, with_parts
 from rlhf.chat.messages import Messages, normalised, text_of
-from rlhf.chat.renderer import Renderer
 from rlhf.config.agent import is_url
 from rlhf.data.columns import Row
 from rlhf.data.prompts import Prompt
@@ -52,14 +51,7 @@ def load_player(setup: Setup) -> Plugin:
 class Player:
     def __init__(self, setup: Setup) -> None:
         self._setup, settings = setup, setup.settings
-        self._renderer = Renderer(
-            setup.tokenizer,
-            setup.template_variables,
-            setup.started,
-            settings.format,
-            setup.stop_ids,
-            setup.images.processor,
-        )
+        self._renderer = setup.new_renderer()
         self._tools = load_tools(setup)
         if self._tools:
             self._renderer.format.require_shown_tools()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from concurrent.futures import Future
-from datetime import datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -72,18 +71,10 @@ def scripted_chat(
     replies, asks = iter(replies), []
     stop_ids = tuple(tokenizer.convert_tokens_to_ids(list(stops)))
     agent = AgentSettings(fn="f.py:f", **settings)
-    setup = Setup(
-        agent,
-        RewardSettings(),
-        BareTokenizer(tokenizer),
-        {},
-        datetime.now(),
-        stop_ids,
-        (),
-        4000,
-        tokens,
-        images=images,
+    renderer = Renderer(
+        BareTokenizer(tokenizer), format=agent.format, stop_ids=stop_ids, processor=images.processor
     )
+    setup = Setup(agent, RewardSettings(), lambda: renderer, (), 4000, tokens, images=images)
 
     def sample(ask, tools):
         asks.append(ask)
@@ -95,7 +86,6 @@ def scripted_chat(
         asyncio.get_running_loop().call_later(delay_s, future.set_result, response)
         return future
 
-    renderer = Renderer(setup.tokenizer, format=agent.format, stop_ids=stop_ids, processor=images.processor)
     prompt = SimpleNamespace(messages=[], variables={}, message_images=())
     chat = ServedChat(renderer, setup, Task(0, prompt, 0, 0), sample, server)
     chat.asks = asks

@@ -374,10 +374,11 @@ def test_an_agents_process_does_without_torch():
     script = """
 import pickle, sys
 from rlhf.agents import player
+from rlhf.chat.renderer import Renderer
 from rlhf.chat.without_torch import json_schema
 def find(who: str):
     "Finds someone.\\n\\nArgs:\\n    who: Their name."
-renderer, tools = player.Renderer(pickle.load(sys.stdin.buffer), stop_ids=[0]), [json_schema(find)]
+renderer, tools = Renderer(pickle.load(sys.stdin.buffer), stop_ids=[0]), [json_schema(find)]
 renderer.format.require_shown_tools()
 text = renderer.prompt([{"role": "user", "content": renderer.guard.text("<|end|>")}], {"tools": tools}).text
 print(len(renderer.encode_part(text)), "torch" in sys.modules)
