@@ -15,49 +15,35 @@ from rlhf.config import verl_keys
 from rlhf.config.loading import SCHEMAS, flatten, format_override, load, within
 from rlhf.config.schemas import BaseConfig, Config
 
-_TRAIN = (
-    rules.renamed,
-    rules.fully_async_batch,
-    rules.lora,
-    rules.critic,
-    rules.data,
-    rules.row_limits,
-    rules.images,
-    reward_rules.reward,
-    reward_rules.code,
-    reward_rules.overlong_penalty,
-    rules.agent,
-    algorithm_rules.advantage,
-    algorithm_rules.loss,
-    algorithm_rules.correction,
-    algorithm_rules.kl,
-    length,
-    rules.optimizers,
-    rules.sampling,
-    rules.speculation,
-    rules.validation,
-    rules.memory,
-    rules.layouts,
-    rules.experts,
-    rules.asynchronous,
-    algorithm_rules.distillation,
-    rules.records,
-)
-_SFT = (
-    *(rules.renamed, rules.lora, rules.row_limits, rules.images, length),
-    *(rules.optimizers, rules.memory, rules.experts, rules.records),
-)
-_RULES = {
-    "train": _TRAIN,
-    "sft": (*_SFT, rules.supervised),
-    "eval": (
-        rules.renamed,
-        rules.images,
-        reward_rules.reward,
-        rules.validation,
-        rules.memory,
-        rules.generation,
-    ),
+_RULES = {  # in the order in which they run, each with the commands that it serves
+    rules.renamed: ("train", "sft", "eval"),
+    rules.fully_async_batch: ("train",),
+    rules.lora: ("train", "sft"),
+    rules.critic: ("train",),
+    rules.data: ("train",),
+    rules.row_limits: ("train", "sft"),
+    rules.images: ("train", "sft", "eval"),
+    reward_rules.reward: ("train", "eval"),
+    reward_rules.code: ("train",),
+    reward_rules.overlong_penalty: ("train",),
+    rules.agent: ("train",),
+    algorithm_rules.advantage: ("train",),
+    algorithm_rules.loss: ("train",),
+    algorithm_rules.correction: ("train",),
+    algorithm_rules.kl: ("train",),
+    length: ("train", "sft"),
+    rules.optimizers: ("train", "sft"),
+    rules.sampling: ("train",),
+    rules.speculation: ("train",),
+    rules.validation: ("train", "eval"),
+    rules.memory: ("train", "sft", "eval"),
+    rules.layouts: ("train",),
+    rules.experts: ("train", "sft"),
+    rules.asynchronous: ("train",),
+    algorithm_rules.distillation: ("train",),
+    rules.records: ("train", "sft"),
+    rules.supervised: ("sft",),
+    rules.generation: ("eval",),
 }
 _NAMES = (
     "model.path",
@@ -75,8 +61,9 @@ _ORDER = ["model", "data", *_RL_SECTIONS, *BaseConfig.model_fields]
 
 def from_verl(arguments: Sequence[str]) -> None:
     verl = Translation(arguments)
-    for rule in _RULES[verl.command]:
-        rule(verl)
+    for rule, commands in _RULES.items():
+        if verl.command in commands:
+            rule(verl)
     overrides = _needed(verl)
     if verl.command != "eval" and verl.ours.get("cluster.workers", 1) > 1:
         plan(verl, overrides)
