@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import get_args
 
 from models.errors import UserError
 from rlhf import console
@@ -68,19 +67,16 @@ def from_verl(arguments: Sequence[str]) -> None:
     if verl.command != "eval" and verl.ours.get("cluster.workers", 1) > 1:
         plan(verl, overrides)
         overrides = _needed(verl)
-    verdicts = {key: _verdict(verl, key) for key in verl.given}
     by_section = groupby(overrides.items(), lambda item: item[0].partition(".")[0])
     lines = [shlex.join(override for _, override in section) for _, section in by_section]
     print(
         console.printable(" \\\n    ".join([f"rlhf {verl.command}", *lines]))
     )  # rich would turn tabs into spaces
 
-    topics = {
-        kind.capitalize(): [
-            f"{verl.spelling[key]}{text}" for key, (its, text) in verdicts.items() if its == kind
-        ]
-        for kind in get_args(Verdict.__value__)
-    }
+    topics: dict[str, list[str]] = {"Translated": [], "Not needed here": [], "Unsupported": []}
+    for key, spelling in verl.spelling.items():
+        kind, text = _verdict(verl, key)
+        topics[kind.capitalize()].append(spelling + text)
     topics["From verl's defaults"] = [
         override for key, override in overrides.items() if not verl.given.keys() & set(verl.sources[key])
     ]
@@ -121,12 +117,8 @@ def _needed(verl: Translation) -> dict[str, str]:
 def _in_verls_words(verl: Translation, message: str) -> Iterator[str]:
     yield "the translated settings are refused:"
     for line in message.splitlines():
-        theirs = [
-            each
-            for key, sources in verl.sources.items()
-            if key in line.replace(":", " ").split()
-            for each in sources
-        ]
+        words = dict.fromkeys(line.replace(":", " ").split())
+        theirs = [each for word in words for each in verl.sources.get(word, ())]
         yield f"  {line}" + (f" (from {', '.join(theirs)})" if theirs else "")
 
 
