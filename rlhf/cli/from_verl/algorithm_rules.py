@@ -187,9 +187,8 @@ def distillation(verl: Translation) -> None:
         verl.notes.append("verl clips the task's and the teacher's terms apart. Here their sum is clipped.")
         return
     kept = ("algorithm.teacher_", "algorithm.average", "algorithm.sampler_")
-    for key in [key for key in verl.ours if key.startswith(("reward", "algorithm"))]:
-        if not key.startswith(kept):
-            verl.drop(key, "verl trains on the teacher's term alone")
+    of_the_task = (key for key in verl.ours if key.startswith(("reward", "algorithm")))
+    verl.drop("verl trains on the teacher's term alone", *(x for x in of_the_task if not x.startswith(kept)))
     verl.put("algorithm", "distill", enabled, rewarded)
     verl.put("algorithm.dual_clip", 3.0)
     verl.notes.append("verl still grades the responses for its metrics. Here nothing is graded.")

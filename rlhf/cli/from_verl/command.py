@@ -104,12 +104,10 @@ def _needed(verl: Translation) -> dict[str, str]:
     except UserError as error:
         raise UserError("\n".join(_in_verls_words(verl, str(error)))) from None
     for section, reason in config.idle_keys().items():
-        for key in [key for key in overrides if within(key, section)]:
-            del overrides[key]
-            verl.drop(key, reason)
-    least = names + [overrides[key] for key in overrides.keys() & {"algorithm"}]
+        verl.drop(reason, *(key for key in verl.ours if within(key, section)))
+    least = names + [overrides[key] for key in verl.ours.keys() & {"algorithm"}]
     defaults = flatten(load(schema, least, complete=False).model_dump())
-    kept = [key for key in overrides if key not in defaults or verl.ours[key] != defaults[key]]
+    kept = [key for key, value in verl.ours.items() if key not in defaults or value != defaults[key]]
     kept.sort(key=lambda key: (_ORDER.index(key.partition(".")[0]), "." in key))
     return {key: overrides[key] for key in kept}
 

@@ -73,8 +73,7 @@ def plan(verl: Translation, overrides: dict[str, str]) -> None:
         verl.notes.append(f"No layout was planned ({str(error).splitlines()[0].rstrip('.')}). {advice}")
         return
 
-    for key in _LEFT_OPEN:
-        verl.drop(key, "the layout is planned anew, and the run chooses its memory settings to fit")
+    verl.drop("the layout is planned anew, and the run chooses its memory settings to fit", *_LEFT_OPEN)
     from rlhf.cli.plan.layouts import layout_keys
 
     for key, size in layout_keys(best.spec).items():

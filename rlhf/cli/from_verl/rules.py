@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from models.errors import UserError
 from rlhf.cli.from_verl.translation import Translation
 from rlhf.config.data import DataSettings
-from rlhf.config.loading import keys_of
+from rlhf.config.loading import keys_of, within
 from rlhf.config.supervised import SFTConfig
 from rlhf.config.verl_keys import (
     ACTOR,
@@ -16,7 +16,6 @@ from rlhf.config.verl_keys import (
     MODEL,
     RENAMED,
     ROLLOUT,
-    SECTIONS,
     TURNS,
     ours_for,
     why_not_needed,
@@ -311,10 +310,7 @@ def records(verl: Translation) -> None:
 def supervised(verl: Translation) -> None:
     """After the rules that verl's SFT trainer shares with its PPO trainer."""
     known = keys_of(SFTConfig)
-    for key in [
-        key for key in verl.ours if key not in known and not key.startswith(tuple(SECTIONS.values()))
-    ]:
-        verl.drop(key, "rlhf sft has no use for it")
+    verl.drop("rlhf sft has no use for it", *(key for key in verl.ours if not within(key, *known)))
     verl.put("data.max_tokens", verl["data.max_length"], "data.max_length")
     verl.put("data.completion_key", verl["data.messages_key"], "data.messages_key")
     # Without padding, verl keeps a row's start whichever side is named.

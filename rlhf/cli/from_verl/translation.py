@@ -77,13 +77,13 @@ class Translation:
     def put(self, key: str, value: Any, *sources: str) -> None:
         self.ours[key], self.sources[key] = value, sources
 
-    def drop(self, key: str, reason: str) -> None:
-        """Take one of ours back. The keys that decided nothing else are not needed, for this reason."""
-        self.ours.pop(key, None)
-        sources = self.sources.pop(key, ())
-        self.not_needed(
-            reason, *(each for each in sources if not (each in self.verdicts or self.targets(each)))
-        )
+    def drop(self, reason: str, *keys: str) -> None:
+        """Take these of ours back. The keys that decided nothing else are not needed, for this reason."""
+        for key in keys:
+            self.ours.pop(key, None)
+            for source in self.sources.pop(key, ()):
+                if not self.targets(source):
+                    self.verdicts.setdefault(source, ("not needed here", reason))
 
     def targets(self, key: str) -> list[str]:
         """Ours that a key of verl's decided."""
