@@ -1,6 +1,7 @@
 """verl's overrides, and what has become of each while the rules run."""
 
 import re
+from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -20,7 +21,6 @@ _LAUNCHER = re.compile(rf"(.*/)?python[\d.]*|-[mu]|{_SCRIPT.pattern}|[A-Z][A-Z\d
 _TORCHRUN = {"trainer.nnodes": "--nnodes", "trainer.n_gpus_per_node": "--nproc[-_]per[-_]node"}
 _CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo_(megatron_)?trainer(\.yaml)?")
 _RECIPES = {"fully_async": "async_training.partial_rollout=True", "one_step_off": "rollout.nnodes=1"}
-_OPTIONS = ("--config-name", "-cn", "--config-path", "-cp", "--config-dir", "-cd")
 _KINDS: dict[type, tuple[Any, str]] = {
     bool: (bool, "True or False"),
     int: (int | float, "a number"),
@@ -116,16 +116,13 @@ def _without_launcher(arguments: Sequence[str]) -> list[str]:
 
 def _overrides(arguments: Sequence[str]) -> list[str]:
     """A whole pasted command will do, as long as it starts from one of verl's own configs."""
-    overrides, rest = [], iter(arguments)
-    for argument in rest:
-        option, _, value = argument.partition("=")
-        if option in _OPTIONS:
-            value = value or next(rest, "")
-            if option in _OPTIONS[:2] and not _CONFIGS.fullmatch(value):
-                raise UserError(f"{option}: {value} is not read; give its settings as overrides")
-        elif not _LAUNCHER.fullmatch(argument):
-            overrides.append(argument.strip())
-        # A recipe's script or config shows in one of its defaults, which the user's own keys replace.
-        name = value if option in _OPTIONS[:2] else argument if _SCRIPT.fullmatch(argument) else ""
-        overrides[:0] = [default for recipe, default in _RECIPES.items() if recipe in name]
-    return overrides
+    parser = ArgumentParser("rlhf from-verl", add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-name", "-cn", default="ppo_trainer")
+    parser.add_argument("--config-path", "-cp", "--config-dir", "-cd")
+    options, rest = parser.parse_known_args(arguments)
+    if not _CONFIGS.fullmatch(options.config_name):
+        raise UserError(f"--config-name: {options.config_name} is not read; give its settings as overrides")
+    # A recipe's script or config shows in one of its defaults, which the user's own keys replace.
+    names = " ".join([options.config_name, *filter(_SCRIPT.fullmatch, rest)])
+    defaults = [default for recipe, default in _RECIPES.items() if recipe in names]
+    return defaults + [each.strip() for each in rest if not _LAUNCHER.fullmatch(each)]
