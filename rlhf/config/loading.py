@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
+from itertools import product
 from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -96,7 +97,7 @@ def load[Schema: BaseConfig](
     `beneath` is given the user's settings, and returns others that lie beneath them.
     """
     typed = {_key_of(override): override for override in overrides}
-    for key in typed.keys() - {_GROUP} if _GROUP in schema.model_fields else typed:
+    for key in typed:
         _require_known(key, schema)
     for key in typed.keys() & _PROSE_KEYS:
         if _BACKSLASH_N.search(typed[key]):
@@ -105,7 +106,7 @@ def load[Schema: BaseConfig](
                 f"break itself inside the quotes, or put the text in a file and give {key}=FILE"
             )
     try:
-        tree: Any = _compose(overrides, name, folder)
+        tree: Any = _compose(overrides, name or "default", folder)
         if beneath:
             tree = OmegaConf.merge(beneath(OmegaConf.to_container(tree)), tree)
         written: Any = OmegaConf.to_container(tree)
@@ -274,39 +275,36 @@ def _require_known(key: str, schema: type[BaseConfig]) -> None:
     raise UserError(f"{key} is not a key.{guess} {listing}. Keys of your own go under user.")
 
 
-def _compose(overrides: Sequence[str], name: str | None, folder: str | None) -> DictConfig:
+def _compose(overrides: Sequence[str], name: str, folder: str | None) -> DictConfig:
     folders = [BUNDLED]
     if folder is not None:
         if not Path(folder).is_dir():
             raise UserError(f"--config-dir: there is no folder {folder}")
         folders.insert(0, Path(folder).resolve())
-    stem = re.sub(r"\.ya?ml$", "", name or "default")
-    endings = [Path(name).suffix] if name and name != stem else [".yaml", ".yml"]
-    candidates = ((each, f"{stem}{ending}") for each in folders for ending in endings)
-    home, file = next(((each, file) for each, file in candidates if (each / file).is_file()), (None, ""))
-    if home is None:
-        names = sorted({file.stem for each in folders for file in each.glob("*.y*ml")})
-        raise UserError(f"--config-name: there is no {stem}{endings[0]}. There are: {', '.join(names)}")
-    if file.endswith(".yaml"):
-        return _compose_file(overrides, stem, home, folders)
-    with TemporaryDirectory() as copies:  # Hydra 1.3 reads no other ending
-        # Its subfolder decides where Hydra puts a file's keys. A path that leads elsewhere has none.
-        stem = Path(stem).name if Path(stem).is_absolute() or ".." in Path(stem).parts else stem
-        copy = Path(copies) / f"{stem}.yaml"
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes((home / file).read_bytes())
-        return _compose_file(overrides, stem, Path(copies), folders)
+    files = [name] if name.endswith((".yaml", ".yml")) else [f"{name}.yaml", f"{name}.yml"]
+    for home, file in product(folders, files):
+        if (home / file).is_file():
+            return _compose_file(overrides, Path(file), home, folders)
+    names = sorted({file.stem for each in folders for file in each.glob("*.y*ml")})
+    raise UserError(f"--config-name: there is no {files[0]}. There are: {', '.join(names)}")
 
 
-def _compose_file(overrides: Sequence[str], stem: str, home: Path, folders: list[Path]) -> DictConfig:
-    search = "hydra.searchpath=[" + ",".join(f"'file://{each}'" for each in folders if each != home) + "]"
+def _compose_file(overrides: Sequence[str], file: Path, home: Path, folders: list[Path]) -> DictConfig:
+    # Its subfolder decides where Hydra puts a file's keys. A path that leads elsewhere has none.
+    if file.is_absolute() or ".." in file.parts:
+        home, file = (home / file).parent.resolve(), Path(file.name)
+    stem = str(file.with_suffix(""))
+    search = format_override("hydra.searchpath", [f"file://{x}" for x in dict.fromkeys([home, *folders])])
 
     # The schema, not the file, says which keys exist, so Hydra may add any.
     choices = [each.lstrip("+") for each in overrides if _key_of(each) == _GROUP]
     values = [
         each if each[0] == "~" else "++" + each.lstrip("+") for each in overrides if _key_of(each) != _GROUP
     ]
-    with initialize_config_dir(str(home), version_base="1.3"):
+    with TemporaryDirectory() as links, initialize_config_dir(links, version_base="1.3"):
+        link = Path(links, f"{stem}.yaml")  # Hydra 1.3 reads no other ending
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(home / file)
         if choices and not _chooses_a_preset(stem, search):
             choices.append(f"+{choices[-1]}")
         return compose(stem, [search, *choices[-1:], *values])

@@ -151,6 +151,20 @@ def test_a_file_may_end_in_yml(tmp_path, name):
     assert (config.run.seed, config.run.steps, config.algorithm.needs_critic) == (5, 7, False)
 
 
+@pytest.mark.parametrize("ending", [".yaml", ".yml"])
+def test_a_file_is_found_by_its_path_and_named_in_an_error(tmp_path, ending):
+    file = tmp_path / "it's mine" / f"mine{ending}"
+    file.parent.mkdir()
+    file.write_text("defaults: [beside, _self_]")
+    file.with_name("beside.yaml").write_text("run: {steps: 7}")
+    assert rlhf.load_config(REQUIRED, name=str(file)).run.steps == 7
+    assert rlhf.load_config(REQUIRED, name="mine", folder=str(file.parent)).run.steps == 7
+    file.write_text("run: {steps: 7")
+    with pytest.raises(rlhf.UserError) as error:
+        rlhf.load_config(REQUIRED, name=str(file))
+    assert str(file) in str(error.value)
+
+
 def test_a_warm_up_rises_from_its_start():
     actor = rlhf.load_config(
         [*REQUIRED, "actor.lr=1", "actor.warmup_steps=4", "actor.warmup_start=0.2"]
