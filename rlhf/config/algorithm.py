@@ -175,34 +175,26 @@ class AlgorithmSettings(Settings):
 
     def idle_keys(self) -> dict[str, str]:
         """The keys that have no effect given the others, each with the reason."""
-        built_in = self.advantage in _NEEDS  # a plugin receives the settings and may read any of them
         advantage, loss = f"algorithm.advantage={self.advantage}", f"algorithm.loss={self.loss}"
-        rules = {
-            "advantage_needs": (built_in, f"{advantage} is not a function of your own"),
-            "gamma": (
-                built_in and self.advantage not in ("gae", "reinforce"),
-                f"{advantage} has no discount",
-            ),
-            "lam": (built_in and self.advantage != "gae", f"{advantage} does not use GAE"),
-            **dict.fromkeys(
-                ("gdpo_parts", "gdpo_weights"),
-                (built_in and self.advantage != "gdpo", f"{advantage} is not gdpo"),
-            ),
-            **{
-                key: (key not in _BOUNDS_OF.get(self.loss, _CLIPS), f"{loss} has no such bound")
-                for key in _CLIPS
-            },
-            "sapo_temperatures": (self.loss in _BOUNDS_OF and self.loss != "sapo", f"{loss} is not sapo"),
-            "sampler_cap": (
-                self.sampler_cap is not None and not self.weighs_by_sampler,
-                "under algorithm.old_policy=sampler the ratio corrects the gap",
-            ),
-            "sampler_level": (
-                self.loss == "score_centering" or not (self.weighs_by_sampler or self.sampler_mask),
-                "no weight or mask is taken from a response's ratio to the sampler",
-            ),
-            "kl_target": (self.kl_coef == 0, "algorithm.kl_coef=0 leaves no coefficient to adapt"),
-            "value_clip": (not self.needs_critic, f"{advantage} has no critic"),
-            "critic_warmup": (not self.needs_critic, f"{advantage} has no critic"),
-        }
-        return {key: reason for key, (idle, reason) in rules.items() if idle}
+        idle = {}
+        if self.advantage in _NEEDS:  # a plugin receives the settings and may read any of them
+            idle["advantage_needs"] = f"{advantage} is not a function of your own"
+            if self.advantage not in ("gae", "reinforce"):
+                idle["gamma"] = f"{advantage} has no discount"
+            if self.advantage != "gae":
+                idle["lam"] = f"{advantage} does not use GAE"
+            if self.advantage != "gdpo":
+                idle |= dict.fromkeys(("gdpo_parts", "gdpo_weights"), f"{advantage} is not gdpo")
+        if self.loss in _BOUNDS_OF:
+            idle |= {key: f"{loss} has no such bound" for key in _CLIPS if key not in _BOUNDS_OF[self.loss]}
+            if self.loss != "sapo":
+                idle["sapo_temperatures"] = f"{loss} is not sapo"
+        if self.sampler_cap is not None and not self.weighs_by_sampler:
+            idle["sampler_cap"] = "under algorithm.old_policy=sampler the ratio corrects the gap"
+        if self.loss == "score_centering" or not (self.weighs_by_sampler or self.sampler_mask):
+            idle["sampler_level"] = "no weight or mask is taken from a response's ratio to the sampler"
+        if not self.kl_coef:
+            idle["kl_target"] = "algorithm.kl_coef=0 leaves no coefficient to adapt"
+        if not self.needs_critic:
+            idle |= dict.fromkeys(("value_clip", "critic_warmup"), f"{advantage} has no critic")
+        return idle
