@@ -34,7 +34,14 @@ def text_or_file(value: str) -> str:
     return text
 
 
+def _with_placeholder(template: str) -> str:
+    if not _placeholders(template):
+        raise ValueError("the template needs {prompt}, or a column's name in braces")
+    return template
+
+
 type TextOrFile = Annotated[Name, AfterValidator(text_or_file)]
+type PromptTemplate = Annotated[TextOrFile, AfterValidator(_with_placeholder)]
 
 
 class DataSettings(Settings):
@@ -53,7 +60,7 @@ class DataSettings(Settings):
     """The limit for a prompt; by default what the model's context leaves."""
     overlong: Literal["drop", "truncate", "error"] = "drop"
     """What becomes of a longer prompt. `truncate` keeps its end. A validation row is never dropped."""
-    prompt_template: TextOrFile | None = None
+    prompt_template: PromptTemplate | None = None
     """Text around the prompt, or the last user message: `{prompt}` stands for it, `{name}` for a column.
     It can be a file's name."""
     system_prompt: TextOrFile | None = None
@@ -84,13 +91,6 @@ class DataSettings(Settings):
         return (
             variables | {"chat_template": text_or_file(template)} if isinstance(template, str) else variables
         )
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _has_placeholder(cls, template: str | None) -> str | None:
-        if template is not None and not _placeholders(template):
-            raise ValueError("the template needs {prompt}, or a column's name in braces")
-        return template
 
     def template_columns(self) -> list[str]:
         """The columns that a prompt is made of."""

@@ -1,9 +1,7 @@
 """The `teacher.*` keys."""
 
-from pydantic import field_validator
-
 from models.settings import Settings
-from rlhf.config.data import PLACEHOLDER, Name, text_or_file
+from rlhf.config.data import Name, PromptTemplate
 from workers.settings import LayoutSettings
 
 
@@ -12,19 +10,11 @@ class TeacherSettings(Settings):
     """The teacher of on-policy distillation: a language model with the policy's tokenizer."""
     sources: dict[str, Name] = {}
     """Further teachers: for a `data_source`, the model that takes the place of `teacher.path` on its rows."""
-    prompt_template: Name | None = None
+    prompt_template: PromptTemplate | None = None
     """A privileged prompt that only the teachers read, or its file: `{prompt}` stands for the policy's prompt
     or last user message, `{answer}` for the reference answer, and `{name}` for a column. On rows that have no
     other teacher, the policy itself teaches."""
     parallel: LayoutSettings = LayoutSettings()
-
-    @field_validator("prompt_template")
-    @classmethod
-    def _from_file(cls, template: str | None) -> str | None:
-        template = template and text_or_file(template)
-        if template and not any(name for _, name in PLACEHOLDER.findall(template)):
-            raise ValueError("the template needs {prompt}, {answer}, or a column's name in braces")
-        return template
 
     @property
     def is_set(self) -> bool:
