@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,9 @@ _HEADER = "| key | values | default | meaning |\n|---|---|---|---|"
 
 def settings_page() -> str:
     train = _rows("train")
-    sections = defaultdict(list)
-    for key, row in train.items():
-        sections[key.partition(".")[0]].append(row)
-    parts = [
-        _INTRODUCTION,
-        *("\n".join([f"## {name}\n", _HEADER, *rows, ""]) for name, rows in sections.items()),
-    ]
+    parts = [_INTRODUCTION]
+    for section, keys in groupby(train, lambda key: key.partition(".")[0]):
+        parts.append("\n".join([f"## {section}\n", _HEADER, *(train[key] for key in keys), ""]))
     for command in _SUPERVISED:
         rows = _rows(command)
         absent = ", ".join(f"`{name}`" for name in _absent(train, rows))
