@@ -7,7 +7,7 @@ from typing import Any
 from models.errors import UserError
 from models.files import storage
 from rlhf.cli.trust import REFERENCE, require_trust
-from rlhf.config.loading import ALL_KEYS, flatten, keys_of, within
+from rlhf.config.loading import ALL_KEYS, flatten, keys_of, unflatten, within
 from rlhf.config.python_object import PREFIX
 from rlhf.config.schemas import EvalConfig
 from rlhf.runs.files import by_step, read_settings
@@ -143,14 +143,7 @@ def inherited_settings(
 
 
 def as_tree(settings: dict[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        *sections, name = key.split(".")
-        parent = tree
-        for section in sections:
-            parent = parent.setdefault(section, {})
-        parent[name] = _escaped(value)
-    return tree
+    return _escaped(unflatten(settings))
 
 
 def _require_recorded(settings: dict[str, Any], run: Path) -> None:

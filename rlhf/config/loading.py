@@ -167,6 +167,17 @@ def flatten(tree: Mapping[str, Any], prefix: str = "", whole: Container[str] = (
     return flat
 
 
+def unflatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        parent = tree
+        for section in sections:
+            parent = parent.setdefault(section, {})
+        parent[name] = value
+    return tree
+
+
 def within(key: str, *sections: str) -> bool:
     """Whether the key is one of these, or lies in one of them."""
     return any(f"{key}.".startswith(f"{section}.") for section in sections)

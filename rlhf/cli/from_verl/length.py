@@ -1,6 +1,5 @@
 """How many steps verl would run. It leaves out each epoch's last, partial batch, and we carry it over."""
 
-from collections.abc import Iterable
 from itertools import islice
 
 from pydantic import ValidationError
@@ -10,6 +9,7 @@ from models.files.source import load_tokenizer, locate
 from models.settings import ModelSettings
 from rlhf.cli.from_verl.translation import Translation
 from rlhf.config.data import DataSettings
+from rlhf.config.loading import unflatten, within
 
 
 def length(verl: Translation) -> None:
@@ -41,23 +41,16 @@ def _rows(verl: Translation) -> int:
     from rlhf.data.rows import read_rows
     from rlhf.roles.vision import open_vision
 
-    if verl.command == "sft":
-        files = DataSettings(train=verl.ours["data.train"]).train
-        return _counted(read_rows(files, "data.train_files", verl["data.messages_key"], quiet=True), verl)
-    keys = {key.removeprefix("data."): value for key, value in verl.ours.items() if key.startswith("data.")}
-    template = "chat_template_kwargs."
-    variables = {key.removeprefix(template): keys.pop(key) for key in list(keys) if key.startswith(template)}
-    data = DataSettings(**keys, chat_template_kwargs=variables)
-    rows = _counted(read_rows(data.train, "data.train_files", data.prompt_key, quiet=True), verl)
-    if data.overlong != "drop":
-        return rows
-    folder = locate(path := str(verl.ours.get("model.path")), "model.path", weights=False)
-    prefix = "model.image_processor."
-    sizes = {key.removeprefix(prefix): value for key, value in verl.ours.items() if key.startswith(prefix)}
-    vision = open_vision(folder, ModelSettings(path=path, image_processor=sizes))
+    keys = ("data", "model.path", "model.image_processor")
+    ours = unflatten({key: value for key, value in verl.ours.items() if within(key, *keys)})
+    data = DataSettings(**ours["data"])
+    column = verl["data.messages_key"] if verl.command == "sft" else data.prompt_key
+    rows = read_rows(data.train, "data.train_files", column, quiet=True)
+    count = sum(1 for _ in islice(rows, data.max_train_rows))
+    if verl.command == "sft" or data.overlong != "drop":
+        return count
+    model = ModelSettings.model_validate(ours.get("model"))
+    folder = locate(model.path, "model.path", weights=False)
+    vision = open_vision(folder, model)
     tokenizer, room = load_tokenizer(folder, "model.path"), verl["data.max_prompt_length"]
     return len(load_prompts(data, "train", tokenizer, room, quiet=True, images=rules_of(data, vision)))
-
-
-def _counted(rows: Iterable[object], verl: Translation) -> int:
-    return sum(1 for _ in islice(rows, verl.ours.get("data.max_train_rows")))
