@@ -185,14 +185,13 @@ def within(key: str, *sections: str) -> bool:
 
 def as_written(config: BaseConfig) -> dict[str, Any]:
     """Every setting, with credentials masked and those from the environment left unresolved."""
-    tree = config.model_dump(mode="json")
-    for key, text in config._written.items():
-        *sections, last = key.split(".")
-        parent = tree
-        for section in sections:
-            parent = parent[section]
-        parent[last] = text
-    return masked(tree)
+
+    def unresolved(key: str, value: Any) -> Any:
+        if key in config._written or not isinstance(value, dict):
+            return config._written.get(key, value)
+        return {name: unresolved(f"{key}.{name}", each) for name, each in value.items()}
+
+    return masked({name: unresolved(name, each) for name, each in config.model_dump(mode="json").items()})
 
 
 def keys_of(schema: type[Settings]) -> dict[str, Any]:

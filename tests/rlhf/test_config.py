@@ -110,6 +110,8 @@ def test_a_value_from_the_environment_is_used_and_not_stored(monkeypatch):
     config = rlhf.load_config([*REQUIRED, format_override("user.path", r"C:\\${oc.env:JUDGE_KEY}")])
     assert config.user == {"path": r"C:\secret"}
     assert "secret" not in str(as_written(config))
+    config = rlhf.load_config([*REQUIRED, "user={qwen2.5:'${oc.env:JUDGE_KEY}'}"])
+    assert as_written(config)["user"] == {"qwen2.5": "${oc.env:JUDGE_KEY}"}
 
 
 @pytest.mark.parametrize(
