@@ -428,6 +428,11 @@ def test_a_tool_format_is_mapped_and_an_unknown_format_or_script_is_named(transl
     assert "own.trainer" in "".join(capsys.readouterr())
 
 
+def test_tools_from_the_environment_keep_their_limits(translate):
+    arguments, _ = translate(f"{TURNS}.tool_config_path=${{oc.env:TOOLS}} {TURNS}.max_assistant_turns=3")
+    assert "agent.max_turns=3" in arguments
+
+
 CORRECTION = "algorithm.rollout_correction"
 GROUPS = "algorithm.adv_estimator=grpo A.rollout.n=4"
 NAMED = "+distillation.teacher_models"

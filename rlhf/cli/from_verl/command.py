@@ -50,6 +50,7 @@ _NAMES = (
     "data.val",
     "reward.fn",
     "reward.model",
+    "agent.tools",
     "reference.path",
     "teacher.path",
 )
