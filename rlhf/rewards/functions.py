@@ -83,7 +83,7 @@ def start_functions(
             columns,
             sources[at],
             is_default=not settings.fn,
-            is_live=bool(config.agent.env) and reward.takes_environments,
+            is_live=bool(config.agent.env) and "environments" in reward.parameters,
         )
         if function.is_live and settings.python:
             raise UserError(f"reward.python: {entries[at]} takes `environments`, so it runs beside agent.env")

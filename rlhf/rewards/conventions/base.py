@@ -48,11 +48,6 @@ class Reward(ABC):
             return None
         return cls(name, tuple(each.name for each in named), required, Parameter.VAR_KEYWORD in kinds)
 
-    @property
-    def takes_environments(self) -> bool:
-        """Whether it reads an agent's live environment, so that it must run in the agent's process."""
-        return False
-
     def taken(self, arguments: Arguments) -> Arguments:
         """Those of the arguments that the function accepts."""
         return {name: each for name, each in arguments.items() if self.takes_any or name in self.parameters}

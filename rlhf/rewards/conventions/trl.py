@@ -20,10 +20,6 @@ class Trl(Reward):
     given = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
     takes_columns = True
 
-    @property
-    def takes_environments(self) -> bool:
-        return "environments" in self.parameters
-
     def arguments(self, episode: Episode, context: Context) -> Arguments:
         prompt: Any = episode.prompt.messages or episode.prompt.text
         completion: Any = (
