@@ -1,14 +1,14 @@
 """Processes that run plugins while the controller does other work. One that hangs or dies is replaced."""
 
 import math
+import os
 import pickle
-import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -92,11 +92,9 @@ class Pool:
         self._size, self._concurrency, self._on_request = size, concurrency, on_request
         self._slots: list[_Slot] = []
         self._numbers, self._lock, self._closed = count(), threading.Lock(), False
-        self._bell, self._ringer = socket.socketpair()  # wakes the thread
-        self._ringer.setblocking(False)
+        self._bell = os.eventfd(0)  # wakes the thread
         with ExitStack() as stack:
-            stack.enter_context(self._bell)
-            stack.enter_context(self._ringer)
+            stack.callback(os.close, self._bell)
             output, nodes = stack.enter_context(output_to(log)), None
             if placement.resources:
                 nodes = stack.enter_context(closing(Nodes(placement.cluster, placement.resources, output)))
@@ -130,7 +128,7 @@ class Pool:
                 raise RuntimeError("the plugins' processes have ended")
             for job in jobs:
                 self._lanes[job.call.plugin].queue.append(job)
-        self._ring()
+            os.eventfd_write(self._bell, 1)
         return [job.future for job in jobs]
 
     @property
@@ -147,13 +145,9 @@ class Pool:
 
     def close(self) -> None:
         self._closed = True
-        self._ring()
+        os.eventfd_write(self._bell, 1)
         self._thread.join()
         self._resources.close()
-
-    def _ring(self) -> None:
-        with suppress(BlockingIOError):  # it is ringing already
-            self._ringer.send(b"!")
 
     def _unanswered(self) -> list[_Job]:
         queued = (job for lane in self._lanes for job in lane.queue)
@@ -166,7 +160,7 @@ class Pool:
                 connections = [slot.process.connection for slot in self._slots]
                 speaking = wait([self._bell, *connections], max(0, min(deadlines)) if deadlines else None)
                 if self._bell in speaking:
-                    self._bell.recv(1 << 16)
+                    os.eventfd_read(self._bell)
                 with self._lock:
                     for slot in list(self._slots):
                         self._listen(slot, slot.process.connection in speaking)
