@@ -101,7 +101,7 @@ class Agents:
 
     def rehearse(self, prompt: Prompt) -> Episode | Failure:
         """Play one episode with a script in the model's place."""
-        return self._pool.submit([(0, Task(0, prompt, 0, 0, scripted=True))])[0].result()
+        return self._pool.submit(0, Task(0, prompt, 0, 0, scripted=True)).result()
 
     @property
     def is_replaying(self) -> bool:
@@ -110,7 +110,8 @@ class Agents:
 
     def begin(self, groups: Sequence[Group], steps: int) -> None:
         """Start those unfinished episodes of the groups that are not being played yet."""
-        begun, new = {each.episode for each in self._playing.values()}, []
+        begun = {each.episode for each in self._playing.values()}
+        self._pool.begin_step()
         for group in groups:
             for at, episode in enumerate(group.episodes):
                 if not episode.has_ended and episode not in begun:
@@ -119,9 +120,7 @@ class Agents:
                     self._playing[number] = _Playing(
                         group, episode, task, {_key(x): x for x in episode.turns}
                     )
-                    new.append(task)
-        self._pool.begin_step()
-        self._start(new)
+                    self._start(task)
 
     def waiting(self) -> list[tuple[Group, Episode, Turn]]:
         """The turns that agents wait for."""
@@ -157,12 +156,8 @@ class Agents:
         while self._waiting:
             self._waiting.popitem()[1][1].reply(None)
 
-    def _start(self, tasks: Sequence[Task]) -> None:
-        def report(number: int, outcome: Future) -> None:
-            self._inbox.put((number, outcome))
-
-        for task, outcome in zip(tasks, self._pool.submit([(0, task) for task in tasks]), strict=True):
-            outcome.add_done_callback(partial(report, task.number))
+    def _start(self, task: Task) -> None:
+        self._pool.submit(0, task).add_done_callback(lambda outcome: self._inbox.put((task.number, outcome)))
 
     def _end(self, playing: _Playing, outcome: Episode | Failure) -> bool:
         """Fill the episode in, unless it gets another attempt. Returns whether it has ended."""
@@ -171,7 +166,7 @@ class Agents:
         elif isinstance(outcome, Failure):
             if not outcome.outage and playing.attempts < 2:  # its process was lost, perhaps by chance
                 playing.attempts = 2
-                self._start([playing.task])
+                self._start(playing.task)
                 return False
             outcome = playing.failed(outcome)
         del self._playing[playing.task.number]

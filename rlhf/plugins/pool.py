@@ -120,16 +120,17 @@ class Pool:
             for lane in self._lanes:
                 lane.has_answered, lane.strikes = False, 0
 
-    def submit(self, calls: Sequence[tuple[int, Any]]) -> list[Future]:
-        """For each plugin and argument, the future of its outcome: the plugin's result, or a `Failure`."""
-        jobs = [_Job(Call(next(self._numbers), plugin, pickle.dumps(argument))) for plugin, argument in calls]
+    def submit(self, plugin: int, argument: Any) -> Future:
+        """The future of a call's outcome: the plugin's result, or a `Failure`."""
+        job = _Job(Call(next(self._numbers), plugin, pickle.dumps(argument)))
         with self._lock:
             if self._closed:
                 raise RuntimeError("the plugins' processes have ended")
-            for job in jobs:
-                self._lanes[job.call.plugin].queue.append(job)
-            os.eventfd_write(self._bell, 1)
-        return [job.future for job in jobs]
+            queue = self._lanes[plugin].queue
+            if not queue:  # or else the thread is woken already, or waits for room
+                os.eventfd_write(self._bell, 1)
+            queue.append(job)
+        return job.future
 
     @property
     def is_replaying(self) -> bool:

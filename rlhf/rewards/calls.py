@@ -4,58 +4,51 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 
 from rlhf import console
 from rlhf.episode import Episode
 from rlhf.grade import Grade
 from rlhf.plugins.outages import FIRST_PAUSE_S, LONGEST_PAUSE_S
-from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.context import Context
-from rlhf.rewards.conventions.base import Arguments, Outcome
+from rlhf.rewards.conventions.base import Outcome
 from rlhf.rewards.functions import Function
 from rlhf.rewards.sources import is_server
 from rlhf.signals import stop_if_asked
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Call:
+    """A call of a function. Making one starts it."""
+
     function: Function
     episodes: list[Episode]  # one, or for a batched function those of one prompt
     context: Context
 
-    def question(self) -> tuple[Arguments, int]:
-        arguments = self.function.reward.question(self.episodes, self.context, self.function.columns)
-        return arguments | self.function.kwargs, len(self.episodes)
+    def __post_init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        function = self.function
+        arguments = function.reward.question(self.episodes, self.context, function.columns) | function.kwargs
+        self.future = function.pool.submit(function.index, (arguments, len(self.episodes)))
 
 
-def start(calls: Sequence[Call]) -> dict[Call, Future[Outcome]]:
-    by_pool: dict[Pool, list[Call]] = defaultdict(list)
-    for call in calls:
-        by_pool[call.function.pool].append(call)
-    futures: dict[Call, Future[Outcome]] = {}
-    for pool, own in by_pool.items():
-        futures.update(zip(own, pool.submit([(x.function.index, x.question()) for x in own]), strict=True))
-    return futures
-
-
-def results(
-    started: dict[Call, Future[Outcome]], retry_s: float
-) -> dict[Function, dict[Episode, Grade | Failure]]:
+def results(calls: Sequence[Call], retry_s: float) -> dict[Function, dict[Episode, Grade | Failure]]:
     """Wait for the calls. An episode is blamed only for a failure that repeats.
 
     So each episode of a failed call is tried alone. Those that pass are then scored together, since the
     function may compare them. If none passes, it may need them together, and is given them all once more.
     """
-    first = _outcomes(started, retry_s)
+    first = _outcomes(calls, retry_s)
     singles = {
         call: [replace(call, episodes=[episode]) for episode in call.episodes]
         for call, outcome in first.items()
         if isinstance(outcome, Failure) and not outcome.outage
     }
-    alone = _outcomes(start([single for own in singles.values() for single in own]), retry_s)
+    alone = _outcomes([single for own in singles.values() for single in own], retry_s)
     rests = []
     for call, own in singles.items():
         passed = [single.episodes[0] for single in own if not isinstance(alone[single], Failure)]
@@ -65,15 +58,15 @@ def results(
             del alone[own[0]]
 
     found: dict[Function, dict[Episode, Grade | Failure]] = defaultdict(dict)
-    for call, outcome in (first | alone | _outcomes(start(rests), retry_s)).items():  # the latest counts
+    for call, outcome in (first | alone | _outcomes(rests, retry_s)).items():  # the latest counts
         for at, episode in enumerate(call.episodes):
             found[call.function][episode] = outcome if isinstance(outcome, Failure) else outcome[at]
     return found
 
 
-def _outcomes(started: dict[Call, Future[Outcome]], retry_s: float) -> dict[Call, Outcome]:
+def _outcomes(calls: Sequence[Call], retry_s: float) -> dict[Call, Outcome]:
     """Wait for the calls. Those in which a function raises `Outage` are made again, within `retry_s`."""
-    outcomes, waited_for = _awaited(started), math.inf
+    outcomes, waited_for = _awaited(calls), math.inf
     while waiting := {call: each for call, each in outcomes.items() if _may_pass(each)}:
         if len(waiting) < waited_for:  # as for a host, the time starts anew whenever a call gets through
             pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + retry_s
@@ -84,7 +77,9 @@ def _outcomes(started: dict[Call, Future[Outcome]], retry_s: float) -> dict[Call
             console.say(f"Waiting for up to reward.retry_s={left_s:.0f} s after {reason}", "dim")
         time.sleep(min(pause_s, left_s))
         stop_if_asked()
-        outcomes |= _awaited(start(list(waiting)))
+        for call in waiting:
+            call.start()
+        outcomes |= _awaited(list(waiting))
         pause_s, waited_for = min(2 * pause_s, LONGEST_PAUSE_S), len(waiting)
     return outcomes
 
@@ -94,11 +89,11 @@ def _may_pass(outcome: Outcome) -> bool:
     return isinstance(outcome, Failure) and outcome.outage and not outcome.timed_out
 
 
-def _awaited(futures: dict[Call, Future[Outcome]]) -> dict[Call, Outcome]:
+def _awaited(calls: Sequence[Call]) -> dict[Call, Outcome]:
     """The outcomes. Whatever fails at a server is an outage, for which its client has waited already."""
-    while wait(futures.values(), timeout=0.5).not_done:
+    while wait([call.future for call in calls], timeout=0.5).not_done:
         stop_if_asked()
-    outcomes = {call: future.result() for call, future in futures.items()}
+    outcomes = {call: call.future.result() for call in calls}
     for call, outcome in outcomes.items():
         if isinstance(outcome, Failure) and is_server(call.function.entry):
             outcomes[call] = replace(outcome, timed_out=True, outage=True)

@@ -1,7 +1,6 @@
 """The rewards of a run: functions that grade each episode as it ends, and a reward model."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -16,8 +15,7 @@ from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode, Group, episodes_of
 from rlhf.grade import Grade
 from rlhf.plugins.placement import Placement
-from rlhf.rewards import calls
-from rlhf.rewards.calls import Call
+from rlhf.rewards.calls import Call, results
 from rlhf.rewards.context import Context, set_texts
 from rlhf.rewards.functions import Function, has_graders, start_functions
 from rlhf.rewards.model import Classify, RewardModel
@@ -36,7 +34,7 @@ class Rewards:
         self.steps = 0  # the run's length, which some functions read
         self.functions: list[Function] = []
         self.model: RewardModel | None = None
-        self._started: WeakKeyDictionary[Group, dict[Call, Future]] = WeakKeyDictionary()
+        self._started: WeakKeyDictionary[Group, list[Call]] = WeakKeyDictionary()
         self._failure_shown = False
 
     @contextmanager
@@ -67,13 +65,10 @@ class Rewards:
         set_texts(self.tokenizer, [episode for _, episode in ended])
         singles = [(group, [episode]) for group, episode in ended]
         wholes = [(group, group.episodes) for group in dict(ended) if not group.unfinished]
-        groups: dict[Call, Group] = {}
         for function in self.functions:
             for group, episodes in wholes if function.reward.batched else singles:
                 if own := list(filter(function.applies, episodes)):
-                    groups[Call(function, own, self._context(group.step))] = group
-        for call, future in calls.start(list(groups)).items():
-            self._started.setdefault(groups[call], {})[call] = future
+                    self._started.setdefault(group, []).append(Call(function, own, self._context(group.step)))
 
     def finish(self, groups: Sequence[Group], classify: Classify | None) -> None:
         """Wait for the functions, and give each episode of these groups its `score`.
@@ -85,12 +80,12 @@ class Rewards:
         if self.model and classify:  # first, while the functions still run
             weight = settings.weights[-1] if settings.weights else 1.0
             of_model.append(Part("model", weight, self.model.grade(groups, self.tokenizer, classify)))
-        started = {call: future for group in groups for call, future in self._started.pop(group, {}).items()}
-        results = calls.results(started, settings.retry_s)
+        calls = [call for group in groups for call in self._started.pop(group, [])]
+        found = results(calls, settings.retry_s)
         parts = [Part("agent", 1.0, {each: each.grade for each in episodes if each.grade})]
         for at, function in enumerate(self.functions):
             live = {each: each.live_grades[at] for each in episodes if at in each.live_grades}
-            parts.append(Part(function.name, function.weight, results[function] | live))
+            parts.append(Part(function.name, function.weight, found[function] | live))
             function.pool.begin_step()
         blank = [Part("none", 1.0, dict.fromkeys(episodes, Grade(0.0)))] if self.absent else []
         set_scores(episodes, parts + of_model + blank, settings, self._config.rollout.max_response_tokens)

@@ -60,8 +60,8 @@ def play_in_this_process(patch):
             asyncio.set_event_loop(None)
             threading.Thread(target=loop.run_forever, daemon=True).start()
 
-        def submit(self, calls):
-            return [asyncio.run_coroutine_threadsafe(self._call(task), self._loop) for _, task in calls]
+        def submit(self, plugin, task):
+            return asyncio.run_coroutine_threadsafe(self._call(task), self._loop)
 
         async def _call(self, task):
             try:

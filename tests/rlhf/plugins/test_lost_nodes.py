@@ -40,7 +40,7 @@ def test_a_call_is_made_again_without_blame_until_it_has_lost_three_nodes(
         fault.touch()
     processes = pool.Pool([Source(load, 0.5, "")], 1, 1, None, placement=Placement(resources={"CPU": 1}))
     try:
-        outcome = processes.submit([(0, faults)])[0].result(60)
+        outcome = processes.submit(0, faults).result(60)
     finally:
         processes.close()
     assert outcome == "done" if is_done else isinstance(outcome, Failure) and outcome.outage

@@ -22,7 +22,7 @@ def test_each_question_gets_its_own_reply_in_any_order():
     inbox = queue.SimpleQueue()
     pool = Pool([Source(load, 60, "a minute")], 1, 8, None, inbox.put)
     try:
-        outcomes = pool.submit([(0, number) for number in (1, 2, 3)])
+        outcomes = [pool.submit(0, number) for number in (1, 2, 3)]
         for request in reversed([inbox.get(timeout=60) for _ in outcomes]):
             request.reply(10 * request.question)
         for _ in outcomes:

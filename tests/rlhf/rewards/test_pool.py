@@ -342,7 +342,7 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
         "from rlhf.rewards.conventions.loading import load_function\n"
         "open('runs', 'a').write('x')\n"
         "pool = Pool([Source(partial(load_function, 'plugin.py:f'), 600, '')], 1, 1, None)\n"
-        "pool.submit([(0, ({'solution_str': ''}, 1))])[0].result()\n"
+        "pool.submit(0, ({'solution_str': ''}, 1)).result()\n"
     )
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, env=environment, stderr=-1) as script:
