@@ -59,10 +59,10 @@ def start_functions(
     """Those of `reward.fn`, or else the graders that the data's sources choose. They end with `pools`."""
     settings, user = config.reward, config.user
     found = {source: prompts[at].where for prompts in data for source, at in prompts.sources.items()}
-    graders = {} if settings.fn else _graders(found)
-    entries = settings.functions or list(graders)
-    sources = _sources_of_each(settings, found) if settings.fn else list(graders.values())
-    places = start_pools(settings.entries or entries, settings, log, placement, pools)
+    if not settings.fn:
+        settings = _with_graders(settings, found)
+    entries, sources = settings.functions, _sources_of_each(settings, found)
+    places = start_pools(settings, log, placement, pools)
     rewards: list[Reward] = [pool.descriptions[index] for pool, index in places]
     if settings.include_prompt and not any(each.can_include_prompt for each in rewards):
         raise UserError("reward.include_prompt would have no effect: no function of yours has solution_str")
@@ -76,13 +76,13 @@ def start_functions(
         function = Function(
             entries[at],
             names[at],
-            settings.weights[at if settings.fn else 0] if settings.weights else 1.0,
+            settings.weights[at] if settings.weights else 1.0,
             reward,
             *places[at],
             kwargs[at],
             columns,
             sources[at],
-            is_default=not settings.fn,
+            is_default=not config.reward.fn,
             is_live=bool(config.agent.env) and "environments" in reward.parameters,
         )
         if function.is_live and settings.python:
@@ -97,8 +97,8 @@ def has_graders(data: Sequence[Prompts]) -> bool:
     return all(source and grader_for(source) for prompts in data for source in prompts.sources)
 
 
-def _graders(found: dict[str | None, str]) -> dict[str, list[str]]:
-    """The built-in graders that these sources choose, each with its sources."""
+def _with_graders(settings: RewardSettings, found: dict[str | None, str]) -> RewardSettings:
+    """The settings as if they named the built-in graders that these sources choose."""
     graders: dict[str, list[str]] = {}
     cure = f"Set reward.model, or reward.fn to file.py:name, a URL or one of {listed(BUILT_IN)}"
     for source, where in found.items():
@@ -109,7 +109,9 @@ def _graders(found: dict[str | None, str]) -> dict[str, list[str]]:
         graders.setdefault(grader, []).append(source)
     if not graders:
         raise UserError(f"There is no reward. {cure}")
-    return dict(sorted(graders.items()))
+    names = sorted(graders)
+    sources, weights = [graders[name] for name in names], settings.weights and settings.weights * len(names)
+    return settings.model_copy(update={"fn": names, "sources": sources, "weights": weights})
 
 
 def _sources_of_each(settings: RewardSettings, found: dict[str | None, str]) -> Sequence[list[str] | None]:

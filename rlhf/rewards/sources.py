@@ -30,21 +30,18 @@ def is_server(entry: str) -> bool:
 
 
 def start_pools(
-    entries: Sequence[Entry],
-    settings: RewardSettings,
-    log: Path | None,
-    placement: Placement,
-    stack: ExitStack,
+    settings: RewardSettings, log: Path | None, placement: Placement, stack: ExitStack
 ) -> list[tuple[Pool, int]]:
     """Each entry's pool, and its index there.
 
     Users' functions from different folders get different pools, since each folder may have a `utils.py`.
     """
+    entries = settings.entries
     placements = [_placement_of(entry, placement) for entry in entries]
     for key in "python", "resources":
         if getattr(placement, key) and not any(getattr(each, key) for each in placements):
             raise UserError(f"reward.{key} would have no effect on {listed(entries)}")
-    folders = [_folder(entry) for entry in entries]
+    folders = [_folder(entry) for entry in settings.functions]
     shared = next(filter(None, folders), None)
     members: dict[tuple, list[int]] = defaultdict(list)
     for at, (folder, own) in enumerate(zip(folders, placements, strict=True)):
@@ -82,10 +79,8 @@ def _placement_of(entry: Entry, placement: Placement) -> Placement:
     return replace(placement, python=None) if entry in BUILT_IN else placement
 
 
-def _folder(entry: Entry) -> Path | None:
-    """That of the user's code. Our own functions have none."""
-    if isinstance(entry, PythonObject):
-        return Path.cwd()
+def _folder(entry: str) -> Path | None:
+    """That of the user's code; a script's object has that of a module. Our own functions have none."""
     return None if entry in BUILT_IN or is_server(entry) else folder_of(entry.partition(":")[0])
 
 
