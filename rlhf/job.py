@@ -108,8 +108,8 @@ class Job(BaseJob):
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(*gc.get_threshold()[:2], 1000)
             if self.agents:
-                places = tuple(at for at, each in enumerate(self.rewards.functions) if each.is_live)
-                stack.enter_context(self.agents.running(logs and logs / "agents.log", places, cluster))
+                live = {at: each.reward for at, each in enumerate(self.rewards.functions) if each.is_live}
+                stack.enter_context(self.agents.running(logs and logs / "agents.log", live, cluster))
             yield
 
 

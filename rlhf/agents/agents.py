@@ -22,6 +22,7 @@ from rlhf.episode import Episode, Group, Turn
 from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool, Request
 from rlhf.plugins.runner import Failure, Source
+from rlhf.rewards.conventions.base import Reward
 from rlhf.sandbox.plugins import with_sandbox
 from workers.completion import NO_IDS, Completion
 from workers.settings import ClusterSettings
@@ -83,7 +84,7 @@ class Agents:
 
     @contextmanager
     def running(
-        self, log: Path | None, live_rewards: tuple[int, ...], cluster: ClusterSettings | None
+        self, log: Path | None, live_rewards: dict[int, Reward], cluster: ClusterSettings | None
     ) -> Iterator[None]:
         """Start the agent's processes for this block. `agent.resources` places them on the `cluster`."""
         settings = self._setup.settings

@@ -17,6 +17,7 @@ from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Turn
 from rlhf.plugins.outages import Outage
 from rlhf.plugins.runner import Failure, controller
+from rlhf.rewards.conventions.base import Reward
 from workers.completion import NO_IDS
 
 
@@ -31,7 +32,7 @@ class Setup:
     max_prompt_tokens: int  # of an episode's first call
     max_response_tokens: int
     may_pause: bool = False  # in a model call, until a later segment
-    live_rewards: tuple[int, ...] = ()  # the places in `reward.fn` of functions that take `environments`
+    live_rewards: dict[int, Reward] = field(default_factory=dict)  # see `LiveRewards`
     vocab_size: int | None = None  # the tokens that the model embeds
     user: dict[str, Any] = field(default_factory=dict)
     images: ImageRules = field(default_factory=ImageRules)

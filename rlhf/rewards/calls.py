@@ -31,9 +31,8 @@ class Call:
         self.start()
 
     def start(self) -> None:
-        function = self.function
-        arguments = function.reward.question(self.episodes, self.context, function.columns) | function.kwargs
-        self.future = function.pool.submit(function.index, (arguments, len(self.episodes)))
+        arguments = self.function.reward.question(self.episodes, self.context)
+        self.future = self.function.pool.submit(self.function.index, (arguments, len(self.episodes)))
 
 
 def results(calls: Sequence[Call], retry_s: float) -> dict[Function, dict[Episode, Grade | Failure]]:

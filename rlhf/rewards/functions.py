@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from models.errors import UserError
 from rlhf import console
 from rlhf.config.reward import RewardSettings
 from rlhf.config.schemas import Config
-from rlhf.data.columns import listed
+from rlhf.data.columns import listed, spelling
 from rlhf.data.prompts import Prompts
 from rlhf.episode import Episode
 from rlhf.plugins.placement import Placement
@@ -19,7 +19,7 @@ from rlhf.rewards.code.grader import require_gradable
 from rlhf.rewards.conventions.base import Arguments, Reward
 from rlhf.rewards.conventions.loading import BUILT_IN
 from rlhf.rewards.graders import grader_for
-from rlhf.rewards.sources import columns_for, start_pools
+from rlhf.rewards.sources import start_pools
 
 _RESERVED = (
     "mean",
@@ -41,16 +41,13 @@ class Function:
     reward: Reward
     pool: Pool
     index: int  # in that pool
-    kwargs: Arguments
-    columns: list[str]  # of the data, which it is given
-    sources: list[str] | None  # whose rows it scores, if not all
     is_default: bool  # a `data_source` has chosen it, so it gives way to an agent's own grade
     is_live: bool  # it runs in the agent's process; see `LiveRewards`
 
     def applies(self, episode: Episode) -> bool:
         if self.is_live or episode.is_final or (self.is_default and episode.grade):
             return False
-        return not self.sources or episode.prompt.source in self.sources
+        return self.reward.scores(episode.prompt.source)
 
 
 def start_functions(
@@ -70,18 +67,15 @@ def start_functions(
     all_columns = list({name: None for prompts in data for name in prompts.columns})
     functions = []
     for at, reward in enumerate(rewards):
-        columns = columns_for(reward, all_columns)
+        columns = _columns_for(reward, all_columns)
         if user and "user" in reward.parameters and "user" not in columns:
             kwargs[at].setdefault("user", user)
         function = Function(
             entries[at],
             names[at],
             settings.weights[at] if settings.weights else 1.0,
-            reward,
+            replace(reward, kwargs=kwargs[at], columns=columns, sources=sources[at]),
             *places[at],
-            kwargs[at],
-            columns,
-            sources[at],
             is_default=not config.reward.fn,
             is_live=bool(config.agent.env) and "environments" in reward.parameters,
         )
@@ -152,29 +146,35 @@ def _share_kwargs(settings: RewardSettings, rewards: Sequence[Reward]) -> list[A
     return shares
 
 
+def _columns_for(reward: Reward, columns: Sequence[str]) -> list[str]:
+    """The data's columns that a function is given, spelled as its parameters are."""
+    if not reward.takes_columns:
+        return []
+    named = [name for name in reward.parameters if spelling(name, tuple(columns))]
+    return list(dict.fromkeys([*named, *(columns if reward.takes_any else ())]))
+
+
 def _check_arguments(function: Function, data: Sequence[Prompts]) -> None:
-    entry, reward, sources = function.entry, function.reward, function.sources
-    supplied = {*reward.given, "images", *function.kwargs, *(["environments"] if function.is_live else [])}
+    entry, reward = function.entry, function.reward
+    supplied = {*reward.given, "images", *reward.kwargs, *(["environments"] if function.is_live else [])}
     for prompts in data:
         for name in reward.required:
-            if name in supplied or name in columns_for(reward, list(prompts.columns)):
+            if name in supplied or name in _columns_for(reward, list(prompts.columns)):
                 continue
             cure = f"Set reward.kwargs.{name}, or take only what it is given: {listed(reward.given)}"
             cure += f", and the data's columns: {listed(prompts.columns)}" if reward.takes_columns else ""
             raise UserError(f"reward.fn: {entry}: nothing supplies its parameter {name!r}. {cure}")
-        unanswered = [where for name, where in prompts.unanswered.items() if not sources or name in sources]
+        unanswered = [where for name, where in prompts.unanswered.items() if reward.scores(name)]
         if entry in BUILT_IN and "ground_truth" in reward.required and unanswered:
             raise UserError(
                 f"The grader {entry} needs an answer, and {unanswered[0]} has none. Fill it in, "
                 f"or set data.answer_key to one of: {listed(prompts.columns)}"
             )
     if entry == "code":  # each source's first row stands for the others, which may hold gigabytes of tests
-        rows = (
-            each[at] for each in data for name, at in each.sources.items() if not sources or name in sources
-        )
-        require_gradable(rows, function.kwargs)
+        rows = (each[at] for each in data for name, at in each.sources.items() if reward.scores(name))
+        require_gradable(rows, reward.kwargs)
     if entry == "regex":
         try:
-            re.compile(str(function.kwargs.get("pattern")))
+            re.compile(str(reward.kwargs.get("pattern")))
         except re.error as error:
             raise UserError(f"reward.kwargs.pattern is no regular expression: {error}") from None

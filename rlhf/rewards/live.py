@@ -1,6 +1,6 @@
 """Reward functions that take `environments`. They run in the agent's process, beside the live objects."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,26 +10,25 @@ from rlhf.episode import Episode
 from rlhf.plugins.outages import Unavailable, host, outage_in
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.context import Context
-from rlhf.rewards.sources import columns_for, load_entry
+from rlhf.rewards.conventions.base import Reward
+from rlhf.rewards.sources import load_entry
 
 
 class LiveRewards:
-    def __init__(self, settings: RewardSettings, places: Sequence[int]) -> None:
-        """`places` says which of `reward.fn` they are."""
-        self._plugins = {at: load_entry(settings.entries[at]) for at in places}
-        kwargs, self._retry_s = settings.kwargs, settings.retry_s
-        self._kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(settings.functions)
+    def __init__(self, settings: RewardSettings, rewards: Mapping[int, Reward]) -> None:
+        """`rewards` go by their places in `reward.fn`."""
+        self._rewards, self._retry_s = rewards, settings.retry_s
+        self._plugins = {at: load_entry(settings.entries[at]) for at in rewards}
 
     async def grade(
         self, episode: Episode, environment: Any, context: Context, call: Callable[..., Awaitable[Any]]
     ) -> None:
         """Fill in the episode's `live_grades`, by each function's place in `reward.fn`."""
-        for at, plugin in self._plugins.items():
-            reward = plugin.description
-            columns = columns_for(reward, list(episode.prompt.columns or ()))
-            arguments = reward.question([episode], context, columns, decoded)
-            arguments |= reward.taken({"environments": [environment]} | self._kwargs[at])
-            request = partial(call, plugin.call, (arguments, 1))
+        for at, reward in self._rewards.items():
+            if not reward.scores(episode.prompt.source):
+                continue
+            arguments = reward.question([episode], context, decoded) | {"environments": [environment]}
+            request = partial(call, self._plugins[at].call, (arguments, 1))
             for _ in range(2):  # the episode is blamed only for a failure that repeats
                 try:
                     outcome = await host(f"reward {at}").ask(partial(_attempt, request), self._retry_s)

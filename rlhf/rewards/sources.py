@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -12,12 +11,11 @@ from models.errors import UserError, naming
 from rlhf.config.data import Entry
 from rlhf.config.python_object import PythonObject
 from rlhf.config.reward import RewardSettings, is_url
-from rlhf.data.columns import listed, spelling
+from rlhf.data.columns import listed
 from rlhf.plugins.loading import folder_of
 from rlhf.plugins.placement import Placement
 from rlhf.plugins.pool import Pool
 from rlhf.plugins.runner import Plugin, Source
-from rlhf.rewards.conventions.base import Reward
 from rlhf.rewards.conventions.loading import BUILT_IN, JUDGE, load_function, plugin_of
 from rlhf.rewards.conventions.verl import BuiltIn
 from rlhf.sandbox.plugins import with_sandbox
@@ -60,14 +58,6 @@ def start_pools(
 
 def load_entry(entry: Entry) -> Plugin:
     return plugin_of(entry.value, entry.name) if isinstance(entry, PythonObject) else load_function(entry)
-
-
-def columns_for(reward: Reward, columns: Sequence[str]) -> list[str]:
-    """The data's columns that a function is given, spelled as its parameters are."""
-    if not reward.takes_columns:
-        return []
-    named = [name for name in reward.parameters if spelling(name, tuple(columns))]
-    return list(dict.fromkeys([*named, *(columns if reward.takes_any else ())]))
 
 
 def _placement_of(entry: Entry, placement: Placement) -> Placement:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import Parameter, isawaitable
 from numbers import Number
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -30,6 +30,10 @@ class Reward(ABC):
     parameters: tuple[str, ...]
     required: tuple[str, ...]
     takes_any: bool  # it has **kwargs
+    # The controller adds these from the settings and the data.
+    kwargs: Arguments = field(default_factory=dict)
+    columns: Sequence[str] = ()  # of the data, which it is given
+    sources: Sequence[str] | None = None  # whose rows it scores, if not all
 
     form: ClassVar[str]  # as users are shown it
     markers: ClassVar[tuple[str, ...]]  # a function with such a parameter follows this convention
@@ -52,25 +56,25 @@ class Reward(ABC):
         """Those of the arguments that the function accepts."""
         return {name: each for name, each in arguments.items() if self.takes_any or name in self.parameters}
 
+    def scores(self, source: str | None) -> bool:
+        return not self.sources or source in self.sources
+
     def question(
-        self,
-        episodes: Sequence[Episode],
-        context: Context,
-        columns: Sequence[str],
-        picture: Callable[[bytes], Any] = Picture,
+        self, episodes: Sequence[Episode], context: Context, picture: Callable[[bytes], Any] = Picture
     ) -> Arguments:
-        """All that the function takes of what its convention offers, and of these columns of the data.
+        """All that the function takes of what its convention offers, with its `columns` and `kwargs`.
 
         Any function with a parameter `images` gets those of the whole episode, unless a column has that name.
         """
         own = [
             ({"images": context.images(each)} if "images" in self.parameters else {})
-            | {x: context.column(each, x) for x in columns}
+            | {x: context.column(each, x) for x in self.columns}
             | self.arguments(each, context)
             for each in episodes
         ]
         offered = {name: [each[name] for each in own] for name in own[0]} if self.batched else own[0]
-        return context.with_pictures(self.taken(offered | self.shared_arguments(context)), episodes, picture)
+        taken = self.taken(offered | self.shared_arguments(context))
+        return context.with_pictures(taken, episodes, picture) | self.kwargs
 
     @abstractmethod
     def arguments(self, episode: Episode, context: Context) -> Arguments:

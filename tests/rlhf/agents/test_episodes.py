@@ -245,6 +245,19 @@ def test_trls_environment_has_state_tools_and_a_reward(environments):
     assert environments.counter_again.said == ["11"]
 
 
+def test_a_function_that_takes_environments_gets_its_sources_the_user_keys_and_every_column(tmp_path):
+    rows = {"with": {"bonus": 2}, "without": {}, "other": {"data_source": "b"}}
+    columns = {name: {"start": 10, "data_source": "a"} | own for name, own in rows.items()}
+    functions = f"reward.fn=[{PLUGINS}/rewards.py:reads_settings,{PLUGINS}/rewards.py:reads_state]"
+    given = f"agent.env={PLUGINS}/environments.py:Counter", functions, "reward.sources=[a,b]", "user.base=5"
+    with played(tmp_path, {name: ["."] for name in rows}, *given, columns=columns) as run:
+        assert [getattr(run, name).parts for name in rows] == [
+            {"agent": 1, "reads_settings": 7},
+            {"agent": 1, "reads_settings": 5},
+            {"agent": 1, "reads_state": 10},
+        ]
+
+
 def test_openenvs_environment_takes_each_reply_as_an_action(environments):
     guess = environments.guess
     assert guess.messages[0]["content"] == "(guess)\n\nGuess."

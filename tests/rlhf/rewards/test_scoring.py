@@ -21,6 +21,7 @@ from rlhf.grade import Grade
 from rlhf.packages import ROOT
 from rlhf.plugins.runner import Failure
 from rlhf.rewards.context import Context
+from rlhf.rewards.conventions.loading import recognise
 from rlhf.rewards.live import LiveRewards
 from rlhf.rewards.scoring import Rewards, groups_of
 from rlhf.rewards.summary import reward_metrics, validation_metrics
@@ -286,7 +287,8 @@ def takes_environments(completions, environments):
 
 
 def test_a_function_that_takes_environments_is_waited_for():
-    live = LiveRewards(RewardSettings(fn=f"{__name__}:takes_environments"), [0])
+    settings = RewardSettings(fn=f"{__name__}:takes_environments")
+    live = LiveRewards(settings, {0: recognise(takes_environments, "f")})
 
     async def call(function, question):
         return function(question)

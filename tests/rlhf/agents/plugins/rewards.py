@@ -9,5 +9,9 @@ def as_trl(prompts, completions, **columns):
     return [len(completion) for completion in completions]
 
 
+def reads_settings(environments, user, bonus):
+    return [user["base"] + (bonus[0] or 0)]
+
+
 def reads_state(environments, **columns):
     return [getattr(each, "count", None) for each in environments]
