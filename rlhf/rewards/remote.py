@@ -21,10 +21,6 @@ LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 _HEADER = re.compile(r"[!-9;-~]+:[ -~]*")
 
 
-class _InternalError(Unavailable):
-    """Status 500."""
-
-
 class Server:
     """Uses the environment's proxies, except for loopback. Follows no redirect, which would take the keys."""
 
@@ -75,8 +71,8 @@ class Server:
             try:
                 reply, self._answered = await self._exchange(body), body
                 return reply
-            except _InternalError as error:
-                if self._answered in (b"", body):
+            except Unavailable as error:
+                if error.status != 500 or error.retry_after_s or self._answered in (b"", body):
                     raise
                 fault = error
             await self._exchange(self._answered)
@@ -94,9 +90,9 @@ class Server:
             return reply
         status, retry_after = response.status_code, response.headers.get("Retry-After", "")
         text = f"{self}: status {status}: {_start_of(reply)}"
-        if status == 500 and not retry_after:
-            raise _InternalError(text)
-        raise Unavailable(text, retry_after) if status >= 500 or status in (408, 429) else Outage(text)
+        if status >= 500 or status in (408, 429):
+            raise Unavailable(text, retry_after, status)
+        raise Outage(text)
 
     async def _post(self, body: bytes) -> tuple[httpx.Response, bytes]:
         reply = bytearray()
