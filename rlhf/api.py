@@ -31,7 +31,7 @@ from rlhf.runs.run import Run
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Progress, Step
 from rlhf.runs.trainers import Trainers
-from rlhf.session import as_begun, new_workers, open_run, require_runnable, session
+from rlhf.session import new_workers, open_run, require_runnable, session
 from workers.batch import Batch, Loss
 from workers.spec import Update
 
@@ -49,9 +49,9 @@ class Workers:
         callbacks: Sequence[Any] = (),
     ) -> None:
         """The keywords are those of `rlhf.train`."""
-        self._config = config = as_begun(with_objects(config, reward, data, val, callbacks))
-        self._job, self._callbacks = Job.of(config), Callbacks(config)
-        self._folder = RunFolder(config.run)
+        self._job = Job.of(with_objects(config, reward, data, val, callbacks))
+        self._config = config = self._job.config
+        self._callbacks, self._folder = Callbacks(config), RunFolder(config.run)
         self.tokenizer = self._job.policy.tokenizer
         self.folder = self._folder.home
         self._present: Step | None = None  # within `steps`

@@ -39,7 +39,7 @@ from rlhf.runs.run import Run
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
 from rlhf.runs.trainers import Trainers
-from rlhf.session import as_begun, run_to_end
+from rlhf.session import run_to_end
 from workers.batch import Batch
 from workers.launch import Deployment
 
@@ -51,10 +51,9 @@ def train(
 
     `reward` is a function or a list of them. `data` and `val` are lists of rows, or `datasets.Dataset`s.
     """
-    config = with_objects(config, reward, data, val, callbacks)
-    config = as_begun(config)  # a resumed run keeps the defaults that it began with
-    algorithm, job = Algorithm(config), Job.of(config)
-    return run_to_end(job, Callbacks(config), partial(loop, job, algorithm), trial=partial(try_rewards, job))
+    job = Job.of(with_objects(config, reward, data, val, callbacks))
+    algorithm, hooks = Algorithm(job.config), Callbacks(job.config)
+    return run_to_end(job, hooks, partial(loop, job, algorithm), trial=partial(try_rewards, job))
 
 
 def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:

@@ -11,13 +11,10 @@ from models.errors import UserError
 from models.files import storage
 from rlhf import console
 from rlhf.config.loading import format_override
-from rlhf.config.schemas import Config
 from rlhf.head_start import worker_processes
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
-from rlhf.runs.checkpoints import to_resume
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.identity import with_earlier_defaults
 from rlhf.runs.run import Run
 from rlhf.runs.saving import Saver
 from rlhf.runs.tracking import require_clients
@@ -108,12 +105,6 @@ def run_to_end(
                 console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")
     console.say(f"The model is in {folder.home / 'model'}")
     return folder.home
-
-
-def as_begun(config: Config) -> Config:
-    """The settings, with the defaults that the run in `run.dir` began with."""
-    checkpoint = to_resume(config.run)
-    return with_earlier_defaults(config, checkpoint.identity) if checkpoint else config
 
 
 def require_runnable(job: BaseJob) -> None:

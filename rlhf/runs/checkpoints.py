@@ -26,7 +26,7 @@ from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.roles.policy import Policy
 from rlhf.runs import files
-from rlhf.runs.identity import COMMITS
+from rlhf.runs.identity import COMMITS, with_earlier_defaults
 from rlhf.runs.step import Progress
 from workers.training.checkpoint_files import read_frozen_names
 from workers.training.checkpoint_format_1 import open_state
@@ -149,6 +149,12 @@ def to_resume(settings: RunSettings) -> Checkpoint | None:
     """The checkpoint that a launch with these settings goes on from."""
     own = newest_of(settings.dir)
     return own or (find(settings.resume_from, "run.resume_from") if settings.resume_from else None)
+
+
+def as_begun[Config: BaseConfig](config: Config) -> Config:
+    """The settings, with the defaults that the run began with if they resume one."""
+    checkpoint = to_resume(config.run) if config.trains else None
+    return with_earlier_defaults(config, checkpoint.identity) if checkpoint else config
 
 
 def open_policy(config: BaseConfig, weights: bool) -> Policy:

@@ -28,7 +28,7 @@ from rlhf.roles.selection import (
 )
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
-from rlhf.runs.checkpoints import open_policy
+from rlhf.runs.checkpoints import as_begun, open_policy
 from rlhf.runs.run import Run
 from rlhf.runs.step import Step
 from rlhf.runs.trainers import Trainers
@@ -68,6 +68,7 @@ class SupervisedJob(BaseJob):
     @staticmethod
     def of(config: SupervisedConfig, weights: bool = True) -> "SupervisedJob":
         """Without `weights` none need exist."""
+        config = as_begun(config)
         policy = open_policy(config, weights)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
@@ -102,7 +103,7 @@ def _train(config: SupervisedConfig) -> Path:
             run.keep(step, batch := next_batch(job, step))
             learn(job, Trainers(workers.trainers, step), step, batch)
 
-    return run_to_end(job, Callbacks(config), loop)
+    return run_to_end(job, Callbacks(job.config), loop)
 
 
 def next_batch(job: SupervisedJob, step: Step) -> Batch:

@@ -21,7 +21,7 @@ from rlhf.job import Job
 from rlhf.runs.checkpoints import seal
 from rlhf.runs.identity import Identity, with_earlier_defaults
 from rlhf.runs.step import Progress
-from rlhf.session import as_begun
+from rlhf.supervised.methods import SupervisedJob
 from tests.models.test_hub import FIRST, NAME, SECOND, hub  # noqa: F401
 from tests.oracle import assert_close
 from tests.runs import metrics
@@ -47,7 +47,7 @@ def test_a_run_of_the_release_goes_on_as_it_would_have_with_the_same_command(clu
     assert_close(load_file(task / "run/model/model.safetensors"), expected, 1e-5)
     assert not (task / "run/changes.jsonl").exists() and not (task / "run/exports").exists()
     with chdir(task):  # and so does the next resume
-        assert as_begun(rlhf.load_config([*OF_THE_RELEASE, "run.dir=run"])).reward.on_failure is None
+        assert Job.of(rlhf.load_config([*OF_THE_RELEASE, "run.dir=run"])).config.reward.on_failure is None
 
 
 @pytest.mark.slow
@@ -145,6 +145,25 @@ def test_a_default_that_has_changed_is_a_change_like_any_other():
             Identity(with_earlier_defaults(config(f"reward.on_failure={value}"), stored), {}).require_same(
                 stored, []
             )
+
+
+@pytest.mark.parametrize(
+    ("command", "kind", "key", "own"),
+    [
+        ("train", Job, "reward.on_failure", ["reward.fn=gsm8k", "rollout.max_response_tokens=4"]),
+        ("sft", SupervisedJob, "actor.balance_experts", []),
+    ],
+)
+def test_every_kind_of_run_keeps_the_defaults_that_it_began_with(command, kind, key, own, tiny, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "w7", "completion": " w8"}])
+    given = [f"model.path={tiny()}", f"data.train={rows}", f"run.dir={tmp_path}/run", *own]
+    config = rlhf.load_config(given, command=command)
+    new = kind.of(config)
+    of_the_release = {name: each for name, each in new.identity({}).stored.items() if name != key}
+    assert [each.key for each in new.identity({}).changes(of_the_release)] == [key]
+    (checkpoint := tmp_path / "run/checkpoints/step_1").mkdir(parents=True)
+    seal(checkpoint, Progress(1), of_the_release, new.policy.started, {})
+    assert kind.of(config).identity({}).changes(of_the_release) == []
 
 
 def job_of(model, rows, folder, *overrides):
