@@ -34,7 +34,6 @@ from rlhf.rollout.evaluation import validate
 from rlhf.rollout.stream import RolloutStream
 from rlhf.rollout.trial import try_rewards
 from rlhf.runs.base_job import BaseJob
-from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.run import Run
 from rlhf.runs.samples import sample_rows
 from rlhf.runs.step import Step
@@ -52,8 +51,7 @@ def train(
     `reward` is a function or a list of them. `data` and `val` are lists of rows, or `datasets.Dataset`s.
     """
     job = Job.of(with_objects(config, reward, data, val, callbacks))
-    algorithm, hooks = Algorithm(job.config), Callbacks(job.config)
-    return run_to_end(job, hooks, partial(loop, job, algorithm), trial=partial(try_rewards, job))
+    return run_to_end(job, partial(loop, job, Algorithm(job.config)), trial=partial(try_rewards, job))
 
 
 def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:

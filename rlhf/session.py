@@ -74,13 +74,11 @@ def new_workers(job: BaseJob, folder: RunFolder, command: bool = True) -> Iterat
 
 
 def run_to_end(
-    job: BaseJob,
-    callbacks: Callbacks,
-    loop: Callable[[Run, Deployment], None],
-    trial: Callable[[], Any] = lambda: None,
+    job: BaseJob, loop: Callable[[Run, Deployment], None], trial: Callable[[], Any] = lambda: None
 ) -> Path:
     """Run a loop, again from the last checkpoint whenever a worker is lost. Returns the run folder."""
-    config, folder = job.config, RunFolder(job.config.run)
+    config = job.config
+    callbacks, folder = Callbacks(config), RunFolder(config.run)
     require_runnable(job)
     restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
     with session(job, folder, job.steps, trial=trial):

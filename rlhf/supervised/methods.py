@@ -27,7 +27,6 @@ from rlhf.roles.selection import (
     say_what_stays_whole,
 )
 from rlhf.runs.base_job import BaseJob
-from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.checkpoints import as_begun, open_policy
 from rlhf.runs.run import Run
 from rlhf.runs.step import Step
@@ -103,7 +102,7 @@ def _train(config: SupervisedConfig) -> Path:
             run.keep(step, batch := next_batch(job, step))
             learn(job, Trainers(workers.trainers, step), step, batch)
 
-    return run_to_end(job, Callbacks(job.config), loop)
+    return run_to_end(job, loop)
 
 
 def next_batch(job: SupervisedJob, step: Step) -> Batch:
