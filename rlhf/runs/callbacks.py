@@ -56,41 +56,42 @@ class StepView:
 
 class Callbacks:
     def __init__(self, config: BaseConfig) -> None:
-        self._hooks: dict[str, dict[str, Callable[..., Any]]] = {}  # by each callback's name
+        self._names: set[str] = set()
+        # For each hook, the method of each callback that has it, by the callback's name
+        self._hooks: dict[str, dict[str, Callable[..., Any]]] = {hook: {} for hook in _HOOKS}
         for entry in config.run.callback_entries:
             name = str(entry).rpartition(":")[2]
-            while name in self._hooks:
+            while name in self._names:
                 name += "'"
-            self._hooks[name] = {
-                method: _naming_errors(f"the callback {name}.{method}", RunStopped)(hook)
-                for method, hook in _hooks_of(entry, config).items()
-            }
+            self._names.add(name)
+            for hook, method in _hooks_of(entry, config).items():
+                self._hooks[hook][name] = _naming_errors(f"the callback {name}.{hook}", RunStopped)(method)
         self._first_states = dict(self.states())
         if not isinstance(config, Config):
             self.refuse_rollout_hooks("only rlhf train samples")
-        elif config.batch.mini_batch_prompts > config.batch.prompts and not any(self._having("on_batch")):
+        elif config.batch.mini_batch_prompts > config.batch.prompts and not self._hooks["on_batch"]:
             raise UserError(
                 f"batch.prompts_per_update is larger than batch.prompts ({config.batch.prompts}), and no "
                 "callback has on_batch to add prompts"
             )
 
     def __contains__(self, name: str | None) -> bool:
-        return name in self._hooks
+        return name in self._names
 
     def refuse_rollout_hooks(self, reason: str) -> None:
         for hook in _OF_ROLLOUTS:
-            for name, _ in self._having(hook):
+            for name in self._hooks[hook]:
                 raise UserError(f"the callback {name} has {hook}, which would never be called: {reason}")
 
     def keeps(self, prompt: Prompt) -> bool:
-        return all((kept := keep(prompt)) is None or kept for _, keep in self._having("keep_prompt"))
+        return all((kept := keep(prompt)) is None or kept for keep in self._hooks["keep_prompt"].values())
 
     def on_batch(self, step: Step, batch: Batch) -> Batch:
         """The batch as the callbacks leave it, with the column `replayed` for the responses that they add."""
-        if not len(batch) or not any(self._having("on_batch")):
+        if not len(batch) or not self._hooks["on_batch"]:
             return batch
         fresh, batch = set(batch.episodes), with_token_rewards(batch)
-        for name, hook in self._having("on_batch"):
+        for name, hook in self._hooks["on_batch"].items():
             label, could_train = f"{name}.on_batch", _trains_anything(batch)
             masks = _masks(batch)
             with _viewing(step, name, label) as view:
@@ -105,21 +106,18 @@ class Callbacks:
         return batch.with_per_response(replayed=torch.tensor(replayed, dtype=torch.bool))
 
     def on_step_end(self, step: Step) -> None:
-        for name, hook in self._having("on_step_end"):
+        for name, hook in self._hooks["on_step_end"].items():
             with _viewing(step, name, f"{name}.on_step_end") as view:
                 hook(view)
 
     def states(self) -> Iterator[tuple[str, str]]:
         """Each callback's name, and its state as JSON."""
-        return ((name, _as_json(state_dict(), name)) for name, state_dict in self._having("state_dict"))
+        return ((name, _as_json(hook(), name)) for name, hook in self._hooks["state_dict"].items())
 
     def restore(self, states: dict[str, str]) -> None:
         """A callback that is not among these goes back to how it began."""
-        for name, load in self._having("load_state_dict"):
+        for name, load in self._hooks["load_state_dict"].items():
             load(json.loads(states.get(name, self._first_states[name]), object_hook=_with_batches))
-
-    def _having(self, hook: str) -> Iterator[tuple[str, Callable[..., Any]]]:
-        return ((name, hooks[hook]) for name, hooks in self._hooks.items() if hook in hooks)
 
 
 @contextmanager
