@@ -19,26 +19,22 @@ NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "t
 class Client(Protocol):
     id: str  # by which a later launch goes on with the same tracked run
 
-    def __init__(self, config: BaseConfig, folder: Path, id: str | None) -> None: ...
+    def __init__(self, config: BaseConfig, folder: Path, id: str | None, first_step: int) -> None: ...
     def log(self, step: int, metrics: dict[str, float]) -> None: ...
     def finish(self, succeeded: bool) -> None: ...
 
 
 class TensorBoard:
-    def __init__(self, config: BaseConfig, folder: Path, id: str | None) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    def __init__(self, config: BaseConfig, folder: Path, id: str | None, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
 
-        self.id, self._event, self._started = "events", Event, False
-        self._writer = EventFileWriter(str(folder / "tensorboard"))
+        # Readers now forget what an earlier launch wrote from that step on.
+        self._writer = SummaryWriter(folder / "tensorboard", purge_step=first_step)
+        self.id = "events"
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
-        stamp = {"step": step, "wall_time": time.time()}
-        if not self._started:  # readers now forget what an earlier launch wrote from this step on
-            self._writer.add_event(self._event(session_log={"status": "START"}, **stamp))
-            self._started = True
-        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
-        self._writer.add_event(self._event(summary={"value": values}, **stamp))
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
     def finish(self, succeeded: bool) -> None:
@@ -46,7 +42,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, config: BaseConfig, folder: Path, id: str | None) -> None:
+    def __init__(self, config: BaseConfig, folder: Path, id: str | None, first_step: int) -> None:
         import wandb
 
         self.id = id or secrets.token_hex(8)
@@ -73,7 +69,7 @@ class WeightsAndBiases:
 
 
 class MLflow:
-    def __init__(self, config: BaseConfig, folder: Path, id: str | None) -> None:
+    def __init__(self, config: BaseConfig, folder: Path, id: str | None, first_step: int) -> None:
         # mlflow-skinny 3.18 has no database, and refuses its store of plain files unless told.
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         from mlflow import MlflowClient, entities

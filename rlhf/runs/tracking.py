@@ -87,11 +87,10 @@ class _Tracker(threading.Thread):
                     return
 
     def _send(self, row: dict[str, Any]) -> None:
-        self._client = self._client or CLIENTS[self.name](self._config, self._folder, self._earlier.get("id"))
-        self._client.log(
-            row["step"], {name: x for name, x in row.items() if name != "step" and x is not None}
-        )
-        write_atomically(self._bookmark, json.dumps({"id": self._client.id, "step": row["step"]}))
+        step, id = row["step"], self._earlier.get("id")
+        self._client = self._client or CLIENTS[self.name](self._config, self._folder, id, step)
+        self._client.log(step, {name: x for name, x in row.items() if name != "step" and x is not None})
+        write_atomically(self._bookmark, json.dumps({"id": self._client.id, "step": step}))
 
     def end(self, succeeded: bool) -> None:
         self._has_succeeded = succeeded
