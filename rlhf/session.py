@@ -14,6 +14,8 @@ from rlhf.config.loading import format_override
 from rlhf.head_start import worker_processes
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.callbacks import Callbacks
+from rlhf.runs.checkpoints import to_resume
+from rlhf.runs.files import read_settings
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.run import Run
 from rlhf.runs.saving import Saver
@@ -114,7 +116,9 @@ def require_runnable(job: BaseJob) -> None:
 
 def open_run(job: BaseJob, folder: RunFolder) -> Saver:
     """Record the settings in a locked folder, unless it holds another run."""
-    saver = Saver(folder, job.config, job.policy, job.identity(folder.earlier_settings()))
+    checkpoint = to_resume(job.config.run)
+    earlier = read_settings(checkpoint.run) if checkpoint and checkpoint.run else {}
+    saver = Saver(folder, job.config, job.policy, job.identity(earlier))
     folder.write_config(job.config)
     console.say(f"Run folder: {folder.home}")
     if job.prompts.dropped:

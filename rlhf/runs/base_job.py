@@ -46,7 +46,7 @@ class BaseJob:
         yield
 
     def identity(self, earlier: Mapping[str, Any]) -> Identity:
-        """`earlier` has the settings of the run folder's last launch, by dotted key."""
+        """`earlier` has the settings of the last launch of the run that is resumed, by dotted key."""
         written, allowed = flatten(as_written(self.config)), self.config.run.allow_changes
         folders = {role.key: role.folder for role in self.spec.roles.values()}
         contents = {key: fingerprint(folder) for key, folder in folders.items()}

@@ -16,7 +16,7 @@ from rlhf import console
 from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
-from rlhf.runs import checkpoints, files
+from rlhf.runs import files
 from rlhf.runs.batches import BatchFolder, StoredStep
 from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock, is_run_folder
@@ -114,13 +114,6 @@ class RunFolder:
         files.write_atomically(file := self.path / "config.yaml", text)
         if not self._mirror:  # a copy of the file has another, which its sender cannot foresee
             files.write_atomically(self.path / files.INODE, str(file.stat().st_ino))
-
-    def earlier_settings(self) -> dict[str, Any]:
-        """Those of the folder's last launch, or of the run that it goes on from, by dotted key."""
-        if (own := files.read_settings(self.path)) or not self.settings.resume_from:
-            return own
-        other = checkpoints.find(self.settings.resume_from, "run.resume_from").run
-        return files.read_settings(other) if other else {}
 
     def copy_history(self, other: Path, step: int) -> None:
         """Take over another run's metrics, changes and samples. `rewind` cuts them off after the step."""

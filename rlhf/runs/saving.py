@@ -59,13 +59,11 @@ class Saver:
                 "replace it. Choose another run.dir"
             )
         self._resume_from: Checkpoint | None = None  # until this folder has a checkpoint of its own
+        began_with = files.read_settings(folder.path).get("run.resume_from")
         if settings.resume_from and newest is None:
             newest = self._resume_from = checkpoints.find(settings.resume_from, "run.resume_from")
             identity.require_same(newest.identity, settings.allow_changes)
-        elif (
-            settings.resume_from
-            and folder.earlier_settings().get("run.resume_from") != as_written(config)["run"]["resume_from"]
-        ):
+        elif settings.resume_from and began_with != as_written(config)["run"]["resume_from"]:
             raise UserError(
                 f"run.resume_from: {folder.home} has checkpoints, and did not begin with that one. "
                 "Choose a new run.dir, so that nothing is lost"
