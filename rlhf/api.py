@@ -58,8 +58,7 @@ class Workers:
         self._start = Progress()  # where `steps` has resumed
         self._is_used = False
         self._sampling_ahead = ExitStack()  # from a step's `rollout` to its end
-        self._first_row = 0  # of the present step
-        self._rolled_out = 0  # the latest step that has called `rollout`
+        self._first_row: int | None = None  # of the present step, until it calls `rollout`
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -123,10 +122,9 @@ class Workers:
     def rollout(self) -> Batch:
         """The present step's samples with their rewards, as `rlhf.train` would train on them."""
         step = self._present
-        if not step or step.number == self._rolled_out:
+        if not step or self._first_row is None:
             raise UserError("call workers.rollout() once for each step, inside `for step in workers.steps()`")
-        self._rolled_out = step.number
-        step.cursor = self._first_row  # the stream counts the rows that it uses
+        step.cursor, self._first_row = self._first_row, None  # the stream counts the rows that it uses
         batch = self._callbacks.on_batch(step, with_token_rewards(batch_of(self._rollouts.take(step))))
         step.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
         self._sampling_ahead.enter_context(self._rollouts.sampling_ahead(step))
