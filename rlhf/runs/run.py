@@ -152,13 +152,9 @@ class Run:
             self._validate_if_due(step, validate)  # it may have become the last
 
     def _note_callbacks(self, step: Step, is_reported: bool) -> None:
-        states = dict(self._progress.states)
-        try:
-            states.update(self.callbacks.states())
-        finally:  # a callback whose state_dict fails keeps its last state
-            self._progress = replace(
-                self._progress, states=states, stopped_by=step.stopped_by, is_reported=is_reported
-            )
+        self._progress = replace(self._progress, stopped_by=step.stopped_by, is_reported=is_reported)
+        for name, state in self.callbacks.states():  # a callback whose state_dict fails keeps its last state
+            self._progress = replace(self._progress, states=self._progress.states | {name: state})
 
     def _make_up_for_an_ending(self, validate: Validate) -> None:
         """A signal puts the checkpoint before a step's validation and export. Step 0 has a validation too."""
