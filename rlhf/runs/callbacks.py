@@ -91,11 +91,10 @@ class Callbacks:
         if not len(batch) or not self._hooks["on_batch"]:
             return batch
         fresh, batch = set(batch.episodes), with_token_rewards(batch)
-        for name, hook in self._hooks["on_batch"].items():
+        for name in self._hooks["on_batch"]:
             label, could_train = f"{name}.on_batch", _trains_anything(batch)
             masks = _masks(batch)
-            with _viewing(step, name, label) as view:
-                changed = hook(view, prompts_of(batch), batch)
+            changed = self._call("on_batch", name, step, prompts_of(batch), batch)
             batch = _narrowed(_checked(batch if changed is None else changed, batch, label), masks)
             if could_train and not _trains_anything(batch):
                 console.warn(
@@ -106,9 +105,8 @@ class Callbacks:
         return batch.with_per_response(replayed=torch.tensor(replayed, dtype=torch.bool))
 
     def on_step_end(self, step: Step) -> None:
-        for name, hook in self._hooks["on_step_end"].items():
-            with _viewing(step, name, f"{name}.on_step_end") as view:
-                hook(view)
+        for name in self._hooks["on_step_end"]:
+            self._call("on_step_end", name, step)
 
     def states(self) -> Iterator[tuple[str, str]]:
         """Each callback's name, and its state as JSON."""
@@ -119,14 +117,13 @@ class Callbacks:
         for name, load in self._hooks["load_state_dict"].items():
             load(json.loads(states.get(name, self._first_states[name]), object_hook=_with_batches))
 
-
-@contextmanager
-def _viewing(step: Step, name: str, label: str) -> Iterator[StepView]:
-    """The step's metrics stay numbers, whatever the callback does."""
-    view = StepView(step.number, dict(step.metrics), lambda: setattr(step, "stopped_by", name))
-    yield view
-    with _naming_errors(label, UserError):
-        step.metrics = as_numbers(view.metrics)
+    def _call(self, hook: str, name: str, step: Step, *arguments: Any) -> Any:
+        """Call a hook with a view of the step, whose metrics stay numbers whatever the callback does."""
+        view = StepView(step.number, dict(step.metrics), lambda: setattr(step, "stopped_by", name))
+        result = self._hooks[hook][name](view, *arguments)
+        with _naming_errors(f"{name}.{hook}", UserError):
+            step.metrics = as_numbers(view.metrics)
+        return result
 
 
 @contextmanager
