@@ -5,10 +5,12 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 from models.errors import UserError
 from rlhf import console
@@ -26,17 +28,14 @@ def require_clients(settings: RunSettings) -> None:
             raise UserError(f"run.trackers: {name} is not installed. In a clone, pip install '.[{name}]'")
 
 
-class Tracking:
-    """To be entered once the run folder has been rewound."""
+class Tracking(AbstractContextManager):
+    """To be made once the run folder has been rewound."""
 
     def __init__(self, config: BaseConfig, folder: Path) -> None:
         self._trackers = [_Tracker(name, config, folder) for name in dict.fromkeys(config.run.trackers)]
-
-    def __enter__(self) -> Self:
         for tracker in self._trackers:
             os.environ.update(NO_TELEMETRY)
             tracker.start()
-        return self
 
     def log(self, row: Mapping[str, Any]) -> None:
         for tracker in self._trackers:
@@ -45,7 +44,8 @@ class Tracking:
     def __exit__(self, error: object, *_: object) -> None:
         deadline = time.monotonic() + PATIENCE_S
         for tracker in self._trackers:
-            tracker.end(succeeded=error is None)
+            tracker.outcome.set_result(error is None)
+            tracker.rows.put(None)
         for tracker in self._trackers:
             tracker.join(max(0, deadline - time.monotonic()))
             if tracker.is_alive():
@@ -59,7 +59,7 @@ class _Tracker(threading.Thread):
         super().__init__(name=name, daemon=True)
         self._config, self._folder, self._bookmark = config, folder, folder / "logs" / f"{name}.json"
         self._client: Client | None = None
-        self._has_ended, self._has_succeeded = threading.Event(), False
+        self.outcome: Future[bool] = Future()  # once the run has ended, whether it has succeeded
         if not (history := read_metrics(folder)):  # the run starts over
             self._bookmark.unlink(missing_ok=True)
         self._earlier = json.loads(self._bookmark.read_bytes()) if self._bookmark.exists() else {}
@@ -76,14 +76,12 @@ class _Tracker(threading.Thread):
                     self._send(row)
                     row = self.rows.get()
                 if self._client:
-                    self._client.finish(self._has_succeeded)
+                    self._client.finish(self.outcome.result())
                 return
             except (Exception, SystemExit) as error:
-                again = (
-                    "" if self._has_ended.is_set() else f", and is tried again in {RETRY_S / 60:g} minutes"
-                )
+                again = "" if self.outcome.done() else f", and is tried again in {RETRY_S / 60:g} minutes"
                 self.warn(f"failed{again}: {error!r:.500}")
-                if self._has_ended.wait(RETRY_S):
+                if wait([self.outcome], RETRY_S).done:
                     return
 
     def _send(self, row: dict[str, Any]) -> None:
@@ -91,11 +89,6 @@ class _Tracker(threading.Thread):
         self._client = self._client or CLIENTS[self.name](self._config, self._folder, id, step)
         self._client.log(step, {name: x for name, x in row.items() if name != "step" and x is not None})
         write_atomically(self._bookmark, json.dumps({"id": self._client.id, "step": step}))
-
-    def end(self, succeeded: bool) -> None:
-        self._has_succeeded = succeeded
-        self._has_ended.set()
-        self.rows.put(None)
 
     def warn(self, what: str) -> None:
         console.warn(f"the tracker {self.name} {what}. metrics.jsonl has every step")
