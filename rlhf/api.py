@@ -62,7 +62,7 @@ class Workers:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(session(self._job, self._folder, self._config.run.steps or 0, command=False))
+            stack.enter_context(session(self._job, self._folder, command=False))
             self._workers = workers = stack.enter_context(new_workers(self._job, self._folder, command=False))
             self._stack = stack.pop_all()
         self._trainers, self._weights = workers.trainers, workers.weights

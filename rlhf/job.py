@@ -97,12 +97,13 @@ class Job(BaseJob):
         self.rewards.steps = steps
 
     @contextmanager
-    def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
-        """Start the processes of the rewards and the agent for this block. `steps` is the run's length.
+    def running(self, logs: Path | None) -> Iterator[None]:
+        """Start the processes of the rewards and the agent for this block.
 
         Without `logs`, as in a check, they all run on this machine and print to its terminal.
         """
-        cluster, self.rewards.steps = self.config.cluster if logs else None, steps
+        self.announce_length(self.steps if self.config.trains else 0)
+        cluster = self.config.cluster if logs else None
         with sandbox_defaults(self.config.sandbox), ExitStack() as stack:
             stack.enter_context(self.rewards.running(logs and logs / "rewards.log", cluster))
             # A step's episodes would set off a full collection, which visits every object of the libraries.

@@ -31,13 +31,9 @@ from workers.memory.resolve import MemorySettings
 
 @contextmanager
 def session(
-    job: BaseJob,
-    folder: RunFolder,
-    steps: int = 0,
-    command: bool = True,
-    trial: Callable[[], Any] = lambda: None,
+    job: BaseJob, folder: RunFolder, command: bool = True, trial: Callable[[], Any] = lambda: None
 ) -> Iterator[None]:
-    """Lock the run folder and start the plugins, which a `trial` tries. `steps` is the run's length.
+    """Lock the run folder and start the plugins, which a `trial` tries.
 
     A `command` shows its progress, and takes over signals and standard error. A script does not.
     """
@@ -50,7 +46,7 @@ def session(
         if command:
             stack.enter_context(console.noise_to(folder.logs / "controller.log"))
         try:
-            stack.enter_context(job.running(folder.logs, steps))
+            stack.enter_context(job.running(folder.logs))
             trial()
         except UserError:
             if is_new:
@@ -83,7 +79,7 @@ def run_to_end(
     callbacks, folder = Callbacks(config), RunFolder(config.run)
     require_runnable(job)
     restarts: Counter[int] = Counter()  # for each checkpoint, how often the run went back to it
-    with session(job, folder, job.steps, trial=trial):
+    with session(job, folder, trial=trial):
         saver = open_run(job, folder)
         while True:
             try:

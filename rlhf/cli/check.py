@@ -76,7 +76,7 @@ def _show_prompt_and_rewards(job: Job) -> None:
     if first.answer is not None:
         console.say(f"Its answer: {first.answer!r:.300}")
 
-    with job.running(None, job.config.run.steps or 0):
+    with job.running(None):
         trial = try_rewards(job)
         if job.agents:
             _show_an_episode(job)

@@ -41,7 +41,7 @@ class BaseJob:
         """Tell the user's code how many steps the run has, which a resume on new data can change."""
 
     @contextmanager
-    def running(self, logs: Path | None, steps: int = 0) -> Iterator[None]:
+    def running(self, logs: Path | None) -> Iterator[None]:
         """Start whatever the job needs besides the workers, for this block."""
         yield
 
