@@ -25,7 +25,7 @@ from rlhf.rewards.summary import show_scores
 from rlhf.rollout.trial import require_a_score, try_rewards
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.tracking import require_clients
+from rlhf.session import require_runnable
 from rlhf.supervised.examples import sequences_of
 from rlhf.supervised.methods import SupervisedJob
 from workers.balance import micro_batches, rank_shares
@@ -48,7 +48,7 @@ def check(config: Config | SupervisedConfig) -> None:
     workers = config.cluster.workers or count_workers(job.spec, config.cluster)
     check_layout(job.spec, workers)
     RunFolder(config.run)
-    require_clients(config.run)
+    require_runnable(job)
 
     for key, prompts in ("data.train", job.prompts), ("data.val", job.val_prompts):
         if prompts:
