@@ -46,13 +46,8 @@ class BatchFolder:
     def __init__(self, run: Path, settings: RunSettings, step: int) -> None:
         """Deletes the batches after this step, which the run will make again."""
         self._run, self._settings = run, settings
-        self._sizes: dict[int, int] = {}
         files.recover(run / "batches")
-        for number, file in stored_steps(run).items():
-            if number > step:
-                file.unlink()
-            else:
-                self._sizes[number] = file.stat().st_size
+        self._files = files.StepFiles(run / "batches", _SUFFIX, step, files.write_atomically)
         self._writing: Future[None] | None = None
         self._has_warned = False
 
@@ -72,14 +67,13 @@ class BatchFolder:
     @storage.client_errors_as_os_errors()
     def _write(self, number: int, step: StoredStep) -> None:
         content, cap = batch_as_bytes(step.batch, step[1:]), self._settings.batches_mb * 2**20
-        self._delete_up_to(self._last_needless(number))
-        is_full = sum(self._sizes.values()) + len(content) > cap
+        sizes, last_needless = self._files.sizes, self._last_needless(number)
+        self._files.delete([each for each in sizes if each <= last_needless])
+        is_full = sum(sizes.values()) + len(content) > cap
         if len(content) <= cap:
-            while sum(self._sizes.values()) + len(content) > cap:
-                self._delete_up_to(min(self._sizes))
-            storage.make_folder(self._run / "batches")
-            files.write_atomically(self._file(number), content)
-            self._sizes[number] = len(content)
+            while sum(sizes.values()) + len(content) > cap:
+                self._files.delete([min(sizes)])
+            self._files.add(number, content)
         if is_full:
             raise OSError(f"they would take more than run.batches_mb={self._settings.batches_mb:g}")
 
@@ -89,11 +83,3 @@ class BatchFolder:
             return number - self._settings.keep_batches
         saved = checkpoints.saved_in(self._run / "checkpoints")
         return int(saved[0].name.removeprefix("step_")) if len(saved) >= self._settings.keep else 0
-
-    def _delete_up_to(self, last: int) -> None:
-        for number in [number for number in self._sizes if number <= last]:
-            self._file(number).unlink(missing_ok=True)
-            del self._sizes[number]
-
-    def _file(self, number: int) -> Path:
-        return self._run / "batches" / f"step_{number}{_SUFFIX}"

@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,29 @@ def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """The entries called `step_N`, in the order of N."""
     matches = ((re.fullmatch(rf"step_(\d+){suffix}", path.name), path) for path in folder.glob("step_*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+class StepFiles:
+    """A folder with a file for each step. It knows their `sizes`, so that no step has to list it."""
+
+    def __init__(self, folder: Path, suffix: str, step: int, write: Callable[[Path, bytes], object]) -> None:
+        """Deletes the files after this step, which the run will make again."""
+        self._folder, self._suffix, self._write = folder, suffix, write
+        self.sizes = {number: path.stat().st_size for number, path in by_step(folder, suffix).items()}
+        self.delete([number for number in self.sizes if number > step])
+
+    def add(self, step: int, content: bytes) -> None:
+        storage.make_folder(self._folder)
+        self._write(self._path(step), content)
+        self.sizes[step] = len(content)
+
+    def delete(self, steps: list[int]) -> None:
+        for step in steps:
+            self._path(step).unlink(missing_ok=True)
+            del self.sizes[step]
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"step_{step}{self._suffix}"
 
 
 def vacant(path: str | Path, key: str) -> Path:

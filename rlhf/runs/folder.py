@@ -21,7 +21,6 @@ from rlhf.runs.batches import BatchFolder, StoredStep
 from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock, is_run_folder
 from rlhf.runs.mirror import Mirror
-from rlhf.runs.samples import SampleFolder
 from rlhf.secrets import scrub
 from workers.cluster.connection import is_temporary
 
@@ -145,10 +144,7 @@ class RunFolder:
             files.recover(folder)
         kept = [row for row in files.read_metrics(self.path) if step and row["step"] <= step]
         files.write_lines(self._metrics, kept)
-        for number, path in files.by_step(self.path / "samples", ".jsonl").items():
-            if number > step:
-                path.unlink()
-        self._samples = SampleFolder(self.path / "samples", self.settings.samples_mb * 2**20)
+        self._samples = files.StepFiles(self.path / "samples", ".jsonl", step, Path.write_bytes)
         if self._batches:  # before a restart
             self._batches.wait()
         self._batches = BatchFolder(self.home, self.settings, step)
@@ -169,7 +165,11 @@ class RunFolder:
 
     def record_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         self.lock.raise_if_lost() if self._mirror else self.lock.confirm()  # the copy is this launch's own
-        self._samples.write(step, samples)
+        if samples:
+            self._samples.add(step, "".join(map(files.json_line, samples)).encode())
+            sizes, cap = self._samples.sizes, self.settings.samples_mb * 2**20
+            while sum(sizes.values()) > cap and len(sizes) > 2:
+                self._samples.delete([sorted(sizes)[1]])  # the first and the newest stay
         if self._batches:
             self._batches.wait()
 

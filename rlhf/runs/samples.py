@@ -1,14 +1,11 @@
-"""The samples that a run writes out, in a folder of bounded size."""
+"""The samples that a run writes out."""
 
 import math
-from collections import deque
-from pathlib import Path
 from typing import Any
 
 from rlhf.chat.decoding import decode
 from rlhf.chat.plain import each_text
 from rlhf.console import printable
-from rlhf.runs.files import by_step, json_line
 from rlhf.runs.thumbnails import Thumbnails
 from rlhf.secrets import redacted
 from workers.batch import Batch
@@ -62,24 +59,3 @@ def sample_rows(batch: Batch, tokenizer: Any, count: int) -> list[dict[str, Any]
 def _writable(text: str) -> str:
     """Without secrets, and with half a character, which UTF-8 cannot hold, as its escape."""
     return redacted(text).encode(errors="backslashreplace").decode()
-
-
-class SampleFolder:
-    def __init__(self, folder: Path, cap_bytes: float) -> None:
-        self._folder, self._cap_bytes = folder, cap_bytes
-        self._files = deque((path, path.stat().st_size) for path in by_step(folder, ".jsonl").values())
-        self._bytes = sum(size for _, size in self._files)
-
-    def write(self, step: int, rows: list[dict[str, Any]]) -> None:
-        if not rows:
-            return
-        self._folder.mkdir(exist_ok=True)
-        path = self._folder / f"step_{step}.jsonl"
-        size = path.write_bytes("".join(map(json_line, rows)).encode())
-        self._files.append((path, size))
-        self._bytes += size
-        while self._bytes > self._cap_bytes and len(self._files) > 2:  # the first and the newest stay
-            path, size = self._files[1]
-            del self._files[1]
-            path.unlink(missing_ok=True)
-            self._bytes -= size

@@ -25,7 +25,7 @@ from rlhf.rollout.batching import batch_of
 from rlhf.rollout.evaluation import evaluate
 from rlhf.rollout.scheduler import run_segment
 from rlhf.runs import thumbnails
-from rlhf.runs.samples import SampleFolder, sample_rows
+from rlhf.runs.samples import sample_rows
 from tests.fake_workers import FakeWorkers
 from tests.rlhf.agents.playing import PLUGINS, play_in_this_process
 from tests.rlhf.agents.plugins.pictures import encoded, grey_of, picture
@@ -159,7 +159,8 @@ def test_samples_and_the_report_have_small_copies_within_a_cap(with_tools, tmp_p
     jpegs = [each["jpeg"] for row in rows for each in row["thumbnails"] if "jpeg" in each]
     found = [grey_of(PIL.Image.open(io.BytesIO(b64decode(each)))) for each in jpegs]
     assert found == [7, 1, 2, 8, 9]  # each once
-    SampleFolder(tmp_path / "samples", 2**20).write(1, rows)
+    (tmp_path / "samples").mkdir()
+    write_jsonl(tmp_path / "samples/step_1.jsonl", rows)
     (tmp_path / "config.yaml").write_text(f"model: {{path: {with_tools.job.policy.path}}}\n")
     write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "reward/mean": 0}])
     page = report([str(tmp_path)]).read_text()
