@@ -22,7 +22,7 @@ from rlhf.roles.policy import Policy
 from rlhf.roles.selection import roles_for, worker_spec
 from rlhf.roles.teachers import Teachers
 from rlhf.runs.base_job import BaseJob
-from rlhf.runs.checkpoints import as_begun, open_policy
+from rlhf.runs.checkpoints import as_begun
 from rlhf.sandbox.plugins import sandbox_defaults
 from workers.rollout.speculation import speculative_config
 from workers.settings import FP8_NEEDS_BFLOAT16
@@ -45,8 +45,7 @@ class Job(BaseJob):
     @staticmethod
     def of(config: Config, weights: bool = True, training: bool = True) -> "Job":
         """Without `weights` none need exist. Without `training` the prompts are `data.val`."""
-        config = as_begun(config)
-        policy = open_policy(config, weights)
+        config, policy = as_begun(config, weights)
         _require_usable(config, policy)
         limit, room = config.rollout.max_response_tokens, policy.context - config.rollout.max_response_tokens
         read = partial(

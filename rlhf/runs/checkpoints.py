@@ -151,20 +151,16 @@ def to_resume(settings: RunSettings) -> Checkpoint | None:
     return own or (find(settings.resume_from, "run.resume_from") if settings.resume_from else None)
 
 
-def as_begun[Config: BaseConfig](config: Config) -> Config:
-    """The settings, with the defaults that the run began with if they resume one."""
-    checkpoint = to_resume(config.run) if config.trains else None
-    return with_earlier_defaults(config, checkpoint.identity) if checkpoint else config
-
-
-def open_policy(config: BaseConfig, weights: bool) -> Policy:
-    """Open the policy as the run began with it: on the hub at the run's commit, and with the run's date.
+def as_begun[Config: BaseConfig](config: Config, weights: bool) -> tuple[Config, Policy]:
+    """The settings and the policy as the run began with them: its defaults, commits on the hub and date.
 
     Call this before any other model is opened, since it pins those too.
     """
     if checkpoint := to_resume(config.run):
         checkpoint.pin_models()
-    return Policy.open(config.model, weights, config.run.seed, checkpoint.started if checkpoint else None)
+        config = with_earlier_defaults(config, checkpoint.identity) if config.trains else config
+    started = checkpoint.started if checkpoint else None
+    return config, Policy.open(config.model, weights, config.run.seed, started)
 
 
 @storage.client_errors_as_os_errors()

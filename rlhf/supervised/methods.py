@@ -27,7 +27,7 @@ from rlhf.roles.selection import (
     say_what_stays_whole,
 )
 from rlhf.runs.base_job import BaseJob
-from rlhf.runs.checkpoints import as_begun, open_policy
+from rlhf.runs.checkpoints import as_begun
 from rlhf.runs.run import Run
 from rlhf.runs.step import Step
 from rlhf.runs.trainers import Trainers
@@ -67,8 +67,7 @@ class SupervisedJob(BaseJob):
     @staticmethod
     def of(config: SupervisedConfig, weights: bool = True) -> "SupervisedJob":
         """Without `weights` none need exist."""
-        config = as_begun(config)
-        policy = open_policy(config, weights)
+        config, policy = as_begun(config, weights)
         if template := config.data.chat_template_kwargs.get("chat_template"):
             policy.tokenizer.chat_template = template  # so that the export has the one that it learnt
         masked = not isinstance(config, RMConfig)

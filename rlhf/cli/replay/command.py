@@ -127,7 +127,7 @@ def _batches(run: Path, needed: range) -> dict[int, Path]:
 def _job(config: Config | SupervisedConfig, checkpoint: Checkpoint | None, last: StoredStep) -> BaseJob:
     """The run's trained models and those that their losses need. There are no data, rewards or engines."""
     pinned = config.replaced({"run.dir": None, "run.resume_from": checkpoint and str(checkpoint.path)})
-    policy = checkpoints.open_policy(pinned, weights=True)
+    _, policy = checkpoints.as_begun(pinned, weights=True)
     policy = policy if last.with_images else policy.without_images()
     if not isinstance(config, Config):
         return BaseJob(
