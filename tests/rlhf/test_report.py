@@ -268,6 +268,11 @@ def test_a_long_run_is_smoothed_over_a_band_and_a_zoom_shows_its_true_values(lon
     page.locator("#time .bars .point").first.hover(force=True)
     page.wait_for_selector("#time .hoverlayer .legendtext")
     assert "generate 3 s, 75%" in page.locator("#time .hoverlayer .legendtext").all_text_contents()
+    page.emulate_media(color_scheme="dark")
+    for part, fill in (".bg", "rgb(20, 24, 30)"), (".legendtext", "rgb(227, 232, 239)"):
+        assert (
+            page.locator(f"#time .hoverlayer {part}").first.evaluate("x => getComputedStyle(x).fill") == fill
+        )
     assert troubles == []
 
 
@@ -284,9 +289,13 @@ def test_a_phone_in_the_dark_scrolls_filters_and_keeps_the_legend_in_view(long_r
     assert page.locator("#runs").bounding_box()["y"] >= 0 and "second" in page.locator("#runs").text_content()
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
-    for part in "body", ".main-svg":
-        background = page.locator(part).first.evaluate("part => getComputedStyle(part).backgroundColor")
-        assert background == "rgb(20, 24, 30)"
+    def style(part, name):
+        return page.locator(part).first.evaluate(f"part => getComputedStyle(part).{name}")
+
+    assert style("body", "backgroundColor") == "rgb(20, 24, 30)"
+    assert style(".main-svg", "backgroundColor") == "rgba(255, 255, 255, 0)"
+    assert style(".xtick text", "fill") == "rgb(160, 171, 186)"
+    assert style(".ygrid", "stroke") == "rgb(50, 59, 71)"
     page.fill("#filter", "ENTR")
     assert page.locator("figure:visible figcaption").all_text_contents() == ["Entropy", "actor/entropy"]
     assert troubles == []

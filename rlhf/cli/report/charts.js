@@ -15,19 +15,6 @@ const short = (value) => {
 // Plotly reads tags and links in its labels.
 const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-function theme() {
-  const style = getComputedStyle(document.documentElement);
-  const [page, text, faint, line] = ["page", "text", "faint", "line"].map((x) => style.getPropertyValue(`--${x}`));
-  return {
-    "font.color": faint,
-    "yaxis.gridcolor": line,
-    "hoverlabel.bgcolor": page,
-    "hoverlabel.font.color": text,
-    paper_bgcolor: page,
-    plot_bgcolor: page,
-  };
-}
-
 function plot(figure, traces, layout) {
   const area = add(figure, "div", "", "plot");
   // Plotly would take a swipe for a zoom. A tap still reaches it as the mouse's, and shows the values.
@@ -35,16 +22,14 @@ function plot(figure, traces, layout) {
   const shared = {
     margin: { l: 52, r: 8, t: 6, b: 24 },
     font: { family: "system-ui, sans-serif", size: 11 },
+    paper_bgcolor: "rgba(255, 255, 255, 0)",
+    plot_bgcolor: "rgba(255, 255, 255, 0)",
     showlegend: false,
     hovermode: "x unified",
     hoverlabel: { namelength: -1 },
     xaxis: { showgrid: false, zeroline: false, tickformat: ",d", dtick: lastStep < 8 ? 1 : undefined },
     yaxis: { zeroline: false, exponentformat: "e", ticksuffix: " ", automargin: true },
   };
-  for (const [path, value] of Object.entries(theme())) {
-    const names = path.split(".");
-    names.slice(0, -1).reduce((part, name) => (part[name] ??= {}), shared)[names.at(-1)] = value;
-  }
   const options = { responsive: true, displayModeBar: false, doubleClick: "autosize", showTips: false };
   Plotly.newPlot(area, traces, { ...shared, ...layout }, options);
   return area;

@@ -135,6 +135,3 @@ showSettings();
 byId("more").addEventListener("toggle", showAllMetrics);
 byId("filter").addEventListener("input", filter);
 for (const id of ["from", "to"]) byId(id).addEventListener("change", zoom);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
-  for (const area of document.querySelectorAll(".plot")) Plotly.relayout(area, theme());
-});
