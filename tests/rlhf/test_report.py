@@ -84,7 +84,7 @@ def test_a_real_runs_page_shows_its_numbers_and_samples(unbroken, visit, tmp_pat
         ("best", max(samples, key=lambda each: each["reward"])),
         ("worst", min(reversed(samples), key=lambda each: each["reward"])),
     ):
-        tokens = page.locator(f"#{side} .response").first.locator("span")
+        tokens = page.locator(f"[data-kind={side}] .response").first.locator("span")
         words = [word.strip() for word in tokens.all_text_contents() if "<" not in word]
         assert words == sample["response"].split()
         titles = tokens.evaluate_all("spans => spans.map(span => Number(span.title.split(' ')[1]))")
@@ -129,7 +129,7 @@ def test_a_real_tool_calling_runs_page_sets_the_episode_apart_from_its_prompt(cl
     page, troubles = visit(report(tmp_path / "run"))
 
     best = max(read_jsonl(tmp_path / "run/samples/step_1.jsonl"), key=lambda each: each["reward"])
-    card = page.locator("#best .sample").first
+    card = page.locator("[data-kind=best] .sample").first
     assert card.locator(".opening .message:visible").all_text_contents() == ["user: 20 + 22?"]
     turns = card.locator(".turns .message").all_text_contents()
     assert [each.partition(":")[0] for each in turns] == [each["role"] for each in best["messages"][4:]]
@@ -205,10 +205,10 @@ def test_failures_conversations_and_long_episodes_are_shown(visit, tmp_path):
     assert traces(page, "Failed samples") == [[[1], [2]], [[1], [1]]]
 
     page.select_option("#step", label="step 2")
-    said, result = page.locator("#best .message").all_text_contents()
+    said, result = page.locator("[data-kind=best] .message").all_text_contents()
     assert json.loads(said.removeprefix("assistant: ")) == call["function"] and result == f"tool: {HOSTILE}"
-    assert page.locator("#best .trained").all_text_contents() == ["f", "n", "e"]
-    assert page.locator("#best .response").text_content() == "fi\n[a branch after token 1]\nne"
+    assert page.locator("[data-kind=best] .trained").all_text_contents() == ["f", "n", "e"]
+    assert page.locator("[data-kind=best] .response").text_content() == "fi\n[a branch after token 1]\nne"
 
     for count, shown in (87, 87), (1000, 128):
         page.select_option("#step", label=f"step {count}")
@@ -312,9 +312,9 @@ def test_text_from_a_run_stays_text(visit, tmp_path):
     page.click("#more summary")
     page.wait_for_selector("#more .plot svg")
 
-    assert page.locator("#best .response").all_text_contents() == [HOSTILE, "so-so"]
-    assert page.locator("#best .prompt").first.text_content() == HOSTILE
-    assert page.locator("#worst .response").all_text_contents() == ["bad"]
+    assert page.locator("[data-kind=best] .response").all_text_contents() == [HOSTILE, "so-so"]
+    assert page.locator("[data-kind=best] .prompt").first.text_content() == HOSTILE
+    assert page.locator("[data-kind=worst] .response").all_text_contents() == ["bad"]
     assert f"reward/{HOSTILE}" in page.locator("#more figcaption").all_text_contents()
     assert f"{name} 50%" in page.locator("#time .legendtext").all_text_contents()
     assert page.locator("h1 > span").first.text_content().startswith(name)
@@ -323,7 +323,8 @@ def test_text_from_a_run_stays_text(visit, tmp_path):
 
     colour = "span => getComputedStyle(span).backgroundColor"
     best, worst = (
-        page.locator(f"#{side} .response span").first.evaluate(colour) for side in ("best", "worst")
+        page.locator(f"[data-kind={side}] .response span").first.evaluate(colour)
+        for side in ("best", "worst")
     )
     assert (best, worst) == ("rgba(40, 130, 240, 0.55)", "rgba(245, 120, 20, 0.55)")
     settings = page.locator("#settings").text_content()
@@ -368,7 +369,7 @@ def test_only_some_steps_samples_are_on_the_page(tmp_path):
     data = report(run).read_text().partition('type="application/json">')[2].partition("</script>")[0]
     samples = json.loads(data)[0]["samples"]
     assert (len(samples), samples[0]["step"], samples[-1]["step"]) == (20, 1, 100)
-    assert ["\n[4,904 tokens left out]\n", None] in samples[0]["best"][0]["tokens"]
+    assert ["\n[4,904 tokens left out]\n", None] in samples[0]["cards"]["best"][0]["tokens"]
 
 
 def test_a_character_of_several_tokens_is_shown_whole():

@@ -1,7 +1,9 @@
 // The cards of a step's samples.
 
 const PROMPT_END = { characters: 300, lines: 3 }; // what a card shows of a prompt before it is unfolded
-const FAILURES = {
+const KINDS = {
+  best: ["Best"],
+  worst: ["Worst"],
   code: ["Your code failed", "It failed twice on each. Those that show a reward are trained on with it."],
   outage: ["Something outside failed", "A server or a judge did not answer. These samples are left out of the loss."],
   unscored: ["Without a reward", "These samples are left out of the loss."],
@@ -72,25 +74,22 @@ function addCard(parent, sample, scale, jpegs) {
   }
 }
 
-function showSamples({ best, worst, failed, logged, jpegs = {} }) {
-  const shown = [...best, ...worst, ...failed.flatMap((each) => each.samples)];
-  const advantages = shown.flatMap((sample) => sample.tokens.map(([, advantage]) => advantage));
+// `cards` has the samples to show of each kind, and `failed` how many there were of each kind of failure.
+function showSamples({ cards, failed, logged, jpegs }) {
+  const advantages = Object.values(cards).flat().flatMap((sample) => sample.tokens.map(([, advantage]) => advantage));
   const scale = advantages.filter(Number.isFinite).reduce((most, each) => Math.max(most, Math.abs(each)), 0);
-  const failures = sum(failed.map((each) => each.count));
+  const failures = sum(Object.values(failed));
   byId("legend").textContent = [
     `${logged} logged${failures ? `, of which ${failures} failed or have no reward` : ""}.`,
     scale ? `Blue tokens have a positive advantage and orange ones a negative, up to ±${scale}.` : "",
     advantages.some((each) => typeof each === "string") ? "A wavy line marks an advantage that is not finite." : "",
   ].join(" ");
-  for (const id of ["best", "worst", "failed"]) byId(id).replaceChildren();
-  byId("ranked").style.display = best.length ? "" : "none";
-  for (const sample of best) addCard(byId("best"), sample, scale, jpegs);
-  for (const sample of worst) addCard(byId("worst"), sample, scale, jpegs);
-  for (const { kind, count, samples } of failed) {
-    const [title, meaning] = Object.hasOwn(FAILURES, kind) ? FAILURES[kind] : [kind, ""];
-    const column = add(byId("failed"), "div");
+  for (const id of ["ranked", "failed"]) byId(id).replaceChildren();
+  for (const [kind, samples] of Object.entries(cards)) {
+    const [title, meaning] = Object.hasOwn(KINDS, kind) ? KINDS[kind] : [kind];
+    const column = add(byId(failed[kind] ? "failed" : "ranked"), "div");
     column.dataset.kind = kind;
-    add(column, "h3", `${title}: ${counted(count, "sample")}`);
+    add(column, "h3", failed[kind] ? `${title}: ${counted(failed[kind], "sample")}` : title);
     add(column, "div", meaning, "note");
     for (const sample of samples) addCard(column, sample, scale, jpegs);
   }

@@ -49,32 +49,20 @@ def extremes(run: Path, metrics: Rows, tokenizer: Tokenizer | None) -> Iterator[
         jpegs = {x["hash"]: x["jpeg"] for row in rows for x in row.get("thumbnails", ()) if "jpeg" in x}
         by_failure: dict[str | None, list[dict[str, Any]]] = defaultdict(list)
         for row in rows:
-            by_failure[row.get("failure") or ("unscored" if finite(row["reward"]) is None else None)].append(
-                row
-            )
+            failure = row.get("failure") or ("unscored" if finite(row["reward"]) is None else None)
+            by_failure[failure].append(row)
         ranked = sorted(by_failure.pop(None, []), key=lambda row: -row["reward"])
-        count = min(EACH_END, (len(ranked) + 1) // 2)
-        shown = {
+        half = (len(ranked) + 1) // 2
+        columns = {"best": ranked[:half], "worst": ranked[half:][::-1], **by_failure}
+        picked = {kind: own[:EACH_END] for kind, own in columns.items() if own}
+        used = {each["hash"] for own in picked.values() for row in own for each in _images(row)}
+        yield {
             "step": step,
             "logged": len(rows),
-            "best": [_shown(row, tokenizer) for row in ranked[:count]],
-            "worst": [_shown(row, tokenizer) for row in ranked[count:][::-1][:count]],
-            "failed": [
-                {
-                    "kind": kind,
-                    "count": len(own),
-                    "samples": [_shown(row, tokenizer) for row in own[:EACH_END]],
-                }
-                for kind, own in by_failure.items()
-            ],
+            "failed": {kind: len(own) for kind, own in by_failure.items()},
+            "cards": {kind: [_shown(row, tokenizer) for row in own] for kind, own in picked.items()},
+            "jpegs": {each: jpegs[each] for each in jpegs if each in used},
         }
-        cards = [
-            *ranked[:count],
-            *ranked[count:][::-1][:count],
-            *(x for own in by_failure.values() for x in own[:EACH_END]),
-        ]
-        used = {each["hash"] for row in cards for each in _images(row)}
-        yield shown | ({"jpegs": {each: jpegs[each] for each in jpegs if each in used}} if used else {})
 
 
 def _images(row: dict[str, Any]) -> list[dict[str, Any]]:

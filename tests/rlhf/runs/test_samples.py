@@ -65,4 +65,4 @@ def test_the_report_does_not_decode_ids_that_spell_a_secret(tmp_path, monkeypatc
     episode = episode_of(PROMPT, turns, messages=[], transcript=[7, 8], score=Score(0, 0))
     record(tmp_path, sample_rows(batch_of([group_of(episode)]), tokenizer, 1))
     (step,) = extremes(tmp_path, [], tokenizer.backend_tokenizer)
-    assert step["best"][0]["tokens"] == [("call ***", None)]
+    assert step["cards"]["best"][0]["tokens"] == [("call ***", None)]
