@@ -56,7 +56,12 @@ class Policy:
 
     @classmethod
     def open(
-        cls, settings: ModelSettings, weights: bool = True, seed: int = 0, started: datetime | None = None
+        cls,
+        settings: ModelSettings,
+        weights: bool = True,
+        seed: int = 0,
+        started: datetime | None = None,
+        with_tokenizer: bool = True,
     ) -> Self:
         folder = locate(settings.path, "model.path", weights)
         config = read_config(folder, settings.config, "model.path")
@@ -68,7 +73,7 @@ class Policy:
                 config.tie_word_embeddings = False  # as transformers does
                 outcome = "so the two are not tied, although config.json says so"
             console.warn(f"model.path: the stored head differs from the embedding, {outcome}")
-        tokenizer = load_tokenizer(folder, "model.path")
+        tokenizer = load_tokenizer(folder, "model.path") if with_tokenizer else None
         adapter = _adapter(settings, config, tokenizer, seed)
         policy = cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
         if (vision := open_vision(folder, settings)) and (reason := unsupported(config)):
@@ -176,6 +181,8 @@ def _adapter(settings: ModelSettings, config: Any, tokenizer: Any, seed: int) ->
         )
     if count >= (context := context_of(config)):
         raise UserError(f"model.soft_prompt.tokens is {count}, but the model's context is {context}")
+    if tokenizer is None:  # to `rlhf plan`, only its size matters
+        return SoftPrompt((0,) * count)
     if text is None:
         return SoftPrompt(
             tuple(random.Random(seed).choices(range(min(len(tokenizer), config.vocab_size)), k=count))

@@ -164,6 +164,11 @@ def test_the_prompts_are_measured_where_there_is_data(task):
     assert (spec.context, source) == (9 + 6, "the data's longest")
 
 
+def test_a_soft_prompt_is_counted_without_a_tokenizer(plan):
+    output = plan("1B", "cluster.gpu=h100 algorithm=grpo model.soft_prompt.tokens=10")
+    assert f"actor {1_235_814_400 + 10 * 2048:,}." in output
+
+
 @pytest.mark.parametrize(
     ("overrides", "chosen"),
     [
