@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from models.errors import UserError
-from models.families import is_quantised, is_transposed, require_supported, unsupported
+from models.families import is_quantised, is_transposed, require_supported
 from models.families.weights import has_head_of_its_own
 from models.files import adapters, hub, storage
 from models.files.adapters import Adapter, Lora, SoftPrompt
@@ -75,12 +75,10 @@ class Policy:
             console.warn(f"model.path: the stored head differs from the embedding, {outcome}")
         tokenizer = load_tokenizer(folder, "model.path") if with_tokenizer else None
         adapter = _adapter(settings, config, tokenizer, seed)
-        policy = cls(settings.path, folder, config, tokenizer, adapter, started or datetime.now())
-        if (vision := open_vision(folder, settings)) and (reason := unsupported(config)):
-            raise UserError(
-                f"model.path: a model that reads images needs a port of its language model, and {reason}"
-            )
-        return replace(policy, vision=vision)
+        vision = open_vision(folder, settings)
+        return cls(
+            settings.path, folder, config, tokenizer, adapter, started or datetime.now(), vision=vision
+        )
 
     def renderer(self, variables: Variables) -> Renderer:
         """`variables` is `data.chat_template_kwargs`."""
