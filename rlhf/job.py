@@ -19,7 +19,7 @@ from rlhf.data.images import rules_of
 from rlhf.data.prompts import load_prompts
 from rlhf.rewards.scoring import Rewards
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.roles.selection import worker_spec
 from rlhf.roles.teachers import Teachers
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.checkpoints import as_begun
@@ -73,7 +73,7 @@ class Job(BaseJob):
         longest = max(each.longest for each in data_sets)
         if config.agent.is_set:
             longest = min(max(longest, config.data.max_prompt_tokens or longest + AGENT_ALLOWANCE), room)
-        spec = worker_spec(config, roles_for(config, policy, weights, training), longest + limit)
+        spec = worker_spec(config, policy, weights, longest + limit, training)
         if teachers := Teachers(config, policy) if training and config.teacher.is_set else None:
             privileged = teachers.longest_prompt(data_sets, spec.roles)
             spec = replace(spec, context=max(spec.context, min(privileged, room) + limit))

@@ -19,28 +19,13 @@ from workers.settings import LayoutSettings, ParallelSettings
 from workers.spec import Role, WorkerSpec
 
 
-def roles_for(config: Config, policy: Policy, weights: bool, training: bool) -> dict[str, Role]:
-    builders = {
-        "actor": lambda: policy.actor("language", config.actor),
-        "reference": lambda: reference_role(config.reference, policy, weights),
-        "critic": lambda: with_layout(_critic(config, policy, weights), "critic", config.critic.parallel),
-    }
-    roles = {"actor": policy.role("language")}
-    if training:
-        roles = {name: builders[name]() for name in config.algorithm.roles}
-        for path, (name, key) in config.teacher.models.items():
-            teacher = _reading_the_policy(key, path, policy, weights)
-            roles[name] = with_layout(teacher, "teacher", config.teacher.parallel)
+def worker_spec(
+    config: Config, policy: Policy, weights: bool, context: int, training: bool = True
+) -> WorkerSpec:
+    """`context` is the most tokens of a prompt with its response."""
+    roles = _training_roles(config, policy, weights) if training else {"actor": policy.role("language")}
     if config.reward.model:
         roles["reward"] = _reward_model(config.reward.model, weights, has_images=bool(policy.vision))
-    require_balanceable(roles)
-    say_what_stays_whole(roles, config.parallel)
-    say_what_is_unused(roles)
-    return roles
-
-
-def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerSpec:
-    """`context` is the most tokens of a prompt with its response."""
     sizes = config.batch
     spec = WorkerSpec(
         roles,
@@ -53,6 +38,26 @@ def worker_spec(config: Config, roles: dict[str, Role], context: int) -> WorkerS
         update_samples=sizes.mini_batch_prompts * sizes.samples_per_prompt,
         step_updates=sizes.passes * -(-sizes.prompts // sizes.mini_batch_prompts),
     )
+    return checked(spec)
+
+
+def _training_roles(config: Config, policy: Policy, weights: bool) -> dict[str, Role]:
+    roles = {"actor": policy.actor("language", config.actor)}
+    if "reference" in config.algorithm.roles:
+        roles["reference"] = reference_role(config.reference, policy, weights)
+    if "critic" in config.algorithm.roles:
+        roles["critic"] = with_layout(_critic(config, policy, weights), "critic", config.critic.parallel)
+    for path, (name, key) in config.teacher.models.items():
+        teacher = _reading_the_policy(key, path, policy, weights)
+        roles[name] = with_layout(teacher, "teacher", config.teacher.parallel)
+    return roles
+
+
+def checked(spec: WorkerSpec) -> WorkerSpec:
+    """The spec of any kind of run, after the refusals and warnings about its models."""
+    require_balanceable(spec.roles)
+    say_what_stays_whole(spec.roles, spec.parallel)
+    say_what_is_unused(spec.roles)
     require_context(spec)
     return spec
 

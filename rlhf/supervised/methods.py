@@ -19,13 +19,7 @@ from rlhf.config.supervised import DPOConfig, RMConfig, SFTConfig, SupervisedCon
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import (
-    reference_role,
-    require_balanceable,
-    require_context,
-    say_what_is_unused,
-    say_what_stays_whole,
-)
+from rlhf.roles.selection import checked, reference_role
 from rlhf.runs.base_job import BaseJob
 from rlhf.runs.checkpoints import as_begun
 from rlhf.runs.run import Run
@@ -85,12 +79,8 @@ class SupervisedJob(BaseJob):
 def worker_spec(config: SupervisedConfig, policy: Policy, weights: bool, context: int) -> WorkerSpec:
     """`context` is the most tokens that the loss needs together."""
     roles = _roles(config, policy, weights)
-    require_balanceable(roles)
-    say_what_stays_whole(roles, config.parallel)
-    say_what_is_unused(roles)
     spec = WorkerSpec(roles, config.parallel, config.model.dtype, config.batch.micro_tokens)
-    require_context(spec := replace(spec, context=context, update_samples=config.batch.prompts))
-    return spec
+    return checked(replace(spec, context=context, update_samples=config.batch.prompts))
 
 
 def _train(config: SupervisedConfig) -> Path:

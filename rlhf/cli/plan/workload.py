@@ -4,7 +4,7 @@ from models.errors import UserError
 from rlhf.config.schemas import PlanConfig
 from rlhf.job import Job
 from rlhf.roles.policy import Policy
-from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.roles.selection import worker_spec
 from workers.spec import WorkerSpec
 
 _USUAL_PROMPT = 1024
@@ -29,6 +29,4 @@ def planned_spec(config: PlanConfig) -> tuple[WorkerSpec, str]:
             f"the model's context is {policy.context}, too short for rollout.max_response_tokens={limit} "
             "and a prompt. Lower that, or data.max_prompt_tokens"
         )
-    return worker_spec(
-        config, roles_for(config, policy, weights=False, training=True), prompt + limit
-    ), source
+    return worker_spec(config, policy, weights=False, context=prompt + limit), source

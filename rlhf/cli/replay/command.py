@@ -16,7 +16,7 @@ from rlhf.config.loading import as_written, flatten, format_override, within
 from rlhf.config.schemas import Config
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
-from rlhf.roles.selection import roles_for, worker_spec
+from rlhf.roles.selection import worker_spec
 from rlhf.roles.teachers import Teachers
 from rlhf.runs import checkpoints, files
 from rlhf.runs.base_job import BaseJob
@@ -136,7 +136,7 @@ def _job(config: Config | SupervisedConfig, checkpoint: Checkpoint | None, last:
     Algorithm(config)  # which refuses a user's function before any worker starts
     if config.algorithm.needs_greedy and "greedy_reward" not in last.batch:
         raise UserError("algorithm.advantage needs greedy responses, which the run has not sampled")
-    spec = replace(worker_spec(config, roles_for(config, policy, True, True), last.context), rollout=None)
+    spec = replace(worker_spec(config, policy, True, last.context), rollout=None)
     teachers = Teachers(config, policy) if config.teacher.is_set else None
     return BaseJob(config, policy, Prompts([]), None, spec, teachers=teachers)
 
