@@ -2,10 +2,12 @@
 
 import argparse
 import gc
+import logging
 import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -57,6 +59,9 @@ def _run(name: str, argv: Sequence[str], is_whole_process: bool) -> None:
     if not sys.stderr.isatty():
         quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ.update(quiet | dict(os.environ))
+    # Importing Megatron 0.21 warns that Apex is missing, and makes torch warn that CUDA is.
+    warnings.filterwarnings("ignore", module="megatron")
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     if not command.takes_settings:
         return _call(command.function, arguments, head_start=False)
 

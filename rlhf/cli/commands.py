@@ -37,7 +37,7 @@ COMMANDS = {
     ),
     "plan": Command(
         "list the layouts that fit a cluster, from the model's config alone",
-        "rlhf.cli.plan.command:plan",
+        "rlhf.cli.plan.printing:plan",
     ),
     "score": Command(
         "grade saved or handwritten responses, where breakpoint() works",

@@ -1,11 +1,9 @@
 """`rlhf score`: grade saved or handwritten responses on this terminal, where `breakpoint()` works."""
 
-import os
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -174,8 +172,7 @@ def _classifier(path: str | None) -> Classify | None:
         raise UserError(
             "reward.model: only the workers load GPTQ weights; use rlhf eval, or unquantised ones"
         )
-    with console.noise_to(Path(os.devnull)):  # it brings Megatron, which is slow to import and warns
-        from workers.training.classifier import Classifier
+    from workers.training.classifier import Classifier  # it brings Megatron, which is slow to import
 
     model = Classifier(
         role, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32, 2048
