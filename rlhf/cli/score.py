@@ -41,12 +41,10 @@ def score(file: str, config: ScoreConfig) -> None:
     rows = list(read_rows(file, "FILE", "response", quiet=True))
     if checkpoint := newest_of(run_holding(file)):
         checkpoint.pin_models()
-    tokenizer = _tokenizer(config)
+    tokenizer, images = _tokenizer_and_image_rules(config)
     texts = [_response(where, row) for where, row in rows]
     now = checkpoint.started if checkpoint else datetime.now()
-    read = partial(
-        load_prompts, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True, images=_image_rules(config)
-    )
+    read = partial(load_prompts, tokenizer=tokenizer, room=_ANY_LENGTH, now=now, quiet=True, images=images)
     if config.data.train or config.data.val:
         read = partial(read, config.data, by_source=bool(config.reward.sources))
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
@@ -72,9 +70,11 @@ def score(file: str, config: ScoreConfig) -> None:
         raise RunError("no response could be scored")
 
 
-def _tokenizer(config: ScoreConfig) -> Any:
+def _tokenizer_and_image_rules(config: ScoreConfig) -> tuple[Any, ImageRules]:
+    """With a model, a prompt's text is as in training. Without one, any image is taken."""
     if config.model.path:
-        return load_tokenizer(locate(config.model.path, "model.path", weights=False), "model.path")
+        folder = locate(config.model.path, "model.path", weights=False)
+        return load_tokenizer(folder, "model.path"), rules_of(config.data, open_vision(folder, config.model))
     if config.reward.length_penalty:
         raise UserError("reward.length_penalty counts tokens, so it needs model.path for the tokenizer")
     console.say("Without model.path a token is a byte, and a conversation is its messages on lines.", "dim")
@@ -82,16 +82,8 @@ def _tokenizer(config: ScoreConfig) -> Any:
     core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     template = "{% for message in messages %}{{ message['content'] + '\n' }}{% endfor %}"
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
-
-
-def _image_rules(config: ScoreConfig) -> ImageRules:
-    """With a model, a prompt's text is as in training. Without one, any image is taken."""
-    if not config.model.path:
-        return replace(rules_of(config.data, None), needs_processor=False)
-    folder = locate(config.model.path, "model.path", weights=False)
-    has_config = (folder / "config.json").exists()  # a tokenizer alone will do
-    return rules_of(config.data, open_vision(folder, config.model) if has_config else None)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template)
+    return tokenizer, replace(rules_of(config.data, None), needs_processor=False)
 
 
 def _response(where: str, row: Row) -> str:
