@@ -49,6 +49,10 @@ def test_a_reward_that_always_fails_is_found_before_any_worker_starts(rlhf, comm
     assert not (tmp_path / "run").exists()
 
 
+def test_check_refuses_a_profile_of_a_step_that_the_run_never_reaches(rlhf, task):
+    assert "run.profile" in rlhf("check", *task, "run.steps=2", "run.profile=3", status=2)
+
+
 def test_score_grades_handwritten_rows_without_a_model(rlhf, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os\ndef compute_score(solution_str):\n"
