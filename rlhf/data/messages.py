@@ -93,8 +93,8 @@ def _message(given: Any, column: str, images: RowImages) -> Message:
     content, calls = find(given, "content", None), from_json(find(given, "tool_calls", None))
     if not calls and (call := from_json(find(given, "function_call", None))):  # OpenAI's older form
         calls = [{"type": "function", "function": call}]
-    parts = list(map(from_json, content)) if isinstance(content, list) else [None]
-    if all(is_image(part) or _is_text(part) for part in parts):
+    parts = list(map(from_json, content)) if isinstance(content, list) else None
+    if parts is not None and all(is_image(part) or _is_text(part) for part in parts):
         if isinstance(role, str) and any(map(is_image, parts)):
             require_no_reply(_role(role))
         content = "".join(images.text_of_part(x) if is_image(x) else _text_in(x) for x in parts)

@@ -43,8 +43,8 @@ def with_system_turn(messages: Messages, row: Row, settings: DataSettings) -> Me
     if settings.system_prompt:
         return [{"role": "system", "content": settings.system_prompt}, *messages[len(own) :]]
     column = find(row, "system", None)
-    is_shown = "system" in map(folded, settings.template_columns())
-    if is_shown or not isinstance(column, str) or not column.strip():
+    has_text = isinstance(column, str) and column.strip()
+    if not has_text or "system" in map(folded, settings.template_columns()):  # or the prompt shows it already
         return messages
     if own and own[0].strip() not in ("", column.strip()):
         raise UserError("the column 'system' differs from the prompt's own system message; remove one")
@@ -67,9 +67,11 @@ def template_variables(
     if not (is_blank(own) or isinstance(own, dict)):
         raise UserError(f"the column 'chat_template_kwargs' must hold a mapping, not {own!r:.80}")
     variables = {name: value for name, value in (own or {}).items() if value is not None}
-    thinks = from_json(str(find(row, "enable_thinking", None)).lower())  # a column of verl's
-    if thinks in (0, 1) and "enable_thinking" in template.source:
-        variables = {"enable_thinking": bool(thinks)} | variables
+    thinks = find(row, "enable_thinking", None)  # a column of verl's
+    if thinks is not None and "enable_thinking" in template.source:
+        thinks = from_json(str(thinks).lower())
+        if thinks in (0, 1):
+            variables = {"enable_thinking": bool(thinks)} | variables
     if has_tools:
         if "tools" not in template.source:
             template.warn_once("the chat template has no place for tools, so the column 'tools' is not shown")
