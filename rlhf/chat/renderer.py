@@ -1,6 +1,6 @@
 """The one way from conversations to tokens and back, for prompts, agents, SFT, DPO and reward models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
@@ -101,13 +101,14 @@ class Renderer:
         if masked and not tokenizer.is_fast:
             raise UserError("the tokenizer of model.path cannot place its tokens; it needs tokenizer.json")
         for special in set(kinds):
-            rows = [row for row, kind in enumerate(kinds) if kind == special]
-            options = {"return_offsets_mapping": masked, "return_attention_mask": False, "verbose": False}
-            output = tokenizer([texts[row].text for row in rows], add_special_tokens=special, **options)
-            for at, (row, ids) in enumerate(zip(rows, output["input_ids"], strict=True)):
-                offsets = output["offset_mapping"][at] if masked else []
-                encoded[row] = self._masked(texts[row], ids, offsets) if masked else Tokens(ids, [])
-        return [encoded[row] for row in range(len(texts))]
+            own = [each for each, kind in zip(texts, kinds, strict=True) if kind == special]
+            encoded[special] = (self._with_masks if masked else _without_masks)(tokenizer, own, special)
+        return [next(encoded[kind]) for kind in kinds]
+
+    def _with_masks(self, tokenizer: Any, texts: list[Text], special: bool) -> Iterator[Tokens]:
+        options = {"return_offsets_mapping": True, "return_attention_mask": False, "verbose": False}
+        output = tokenizer([each.text for each in texts], add_special_tokens=special, **options)
+        return map(self._masked, texts, output["input_ids"], output["offset_mapping"])
 
     def _masked(self, text: Text, ids: list[int], offsets: list[tuple[int, int]]) -> Tokens:
         starts, stops = np.reshape(offsets, (-1, 2)).T
@@ -151,3 +152,15 @@ class Renderer:
         """A copy that can read guarded text. The tokenizer stays as it is, since it may be exported."""
         drop_breaks((copy := deepcopy(self.tokenizer)).backend_tokenizer)
         return copy
+
+
+def _without_masks(tokenizer: Any, texts: list[Text], special: bool) -> Iterator[Tokens]:
+    strings = [each.text for each in texts]
+    if not tokenizer.is_fast:
+        output = tokenizer(strings, add_special_tokens=special, verbose=False)
+        return (Tokens(ids, []) for ids in output["input_ids"])
+    # transformers 5.17 always works out the tokens' offsets, which is slow. Its call only resets the backend,
+    # which tokenizer.json or an earlier call may have told to truncate or to pad.
+    tokenizer("")
+    encodings = tokenizer.backend_tokenizer.encode_batch_fast(strings, add_special_tokens=special)
+    return (Tokens(each.ids, []) for each in encodings)

@@ -178,6 +178,13 @@ def test_messages_need_a_chat_template(load, tokenizer):
     assert load({"prompt": [said("w7")]}, chat_template_kwargs=own)[0].ids == [7, 9]
 
 
+def test_a_tokenizer_that_was_saved_to_truncate_and_pad_does_neither(load, tokenizer):
+    tokenizer.backend_tokenizer.enable_truncation(3)
+    tokenizer.backend_tokenizer.enable_padding()
+    prompts = load({"prompt": "w6"}, {"prompt": "w6 w7 w8 w9"})
+    assert [each.ids for each in prompts] == [[BOS, 6], [BOS, 6, 7, 8, 9]]
+
+
 def test_overlong_prompts(load):
     rows = {"prompt": "w6 w7"}, {"prompt": "w6 w7 w8 w9"}
     dropped = load(*rows, room=3)
