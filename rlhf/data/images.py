@@ -26,6 +26,7 @@ from rlhf.data.columns import Row, find, is_blank, require, spelling
 
 _TRLS_PLACE = "<image:next>"  # what the part {"type": "image"} becomes, until it gets its image
 _VERLS_PLACE = "<image>"
+_WORKING_FOLDER = Path()
 
 
 def rules_of(settings: DataSettings, vision: Vision | None) -> ImageRules:
@@ -37,7 +38,7 @@ class RowImages(ImageReader):
     """`folder` is that of the row's file. `row` has records in its column of images, once they are placed."""
 
     def __init__(self, row: Row, folder: Path, settings: DataSettings, rules: ImageRules) -> None:
-        super().__init__(rules, (folder, Path()))
+        super().__init__(rules, (folder, _WORKING_FOLDER))
         self.row, self._key = row, settings.image_key
 
     def text_of_part(self, part: Any) -> str:

@@ -34,7 +34,7 @@ def content_of(row: Row, column: str, key: str, images: RowImages) -> Content:
             return value
     elif isinstance(row, ArrowRow):
         value = _without_nulls(value)
-    given = [value] if _is_message(value) else value
+    given = [value] if isinstance(value, dict) and _is_message(value) else value
     if not isinstance(given, list) or not given:
         raise UserError(f"the column {column!r} must hold text or a list of messages, not {value!r:.80}")
     return [_message(from_json(each), column, images) for each in given]

@@ -28,9 +28,8 @@ class Spool:
         for image in images:
             if not isinstance(image.source, Path) and image.hash not in self._images:
                 self._images[image.hash] = self._write(image.read())
-        content = io.BytesIO()
-        (_Pickler(content, self._images) if images else pickle.Pickler(content)).dump(row)
-        self._places.extend(self._write(content.getvalue()))
+        content = _Pickler(self._images).dumps(row) if images else pickle.dumps(row)
+        self._places.extend(self._write(content))
 
     def flush(self) -> None:
         self._file.flush()
@@ -47,9 +46,13 @@ class Spool:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, places: Mapping[str, tuple[int, int]]) -> None:
-        super().__init__(file)
-        self._places = places
+    def __init__(self, places: Mapping[str, tuple[int, int]]) -> None:
+        self._places, self._content = places, io.BytesIO()
+        super().__init__(self._content)
+
+    def dumps(self, row: Any) -> bytes:
+        self.dump(row)
+        return self._content.getvalue()
 
     def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
         if not isinstance(value, Image):
