@@ -5,6 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from rlhf.plugins import pool
+from tests.rlhf.plugins import clock as plugins_clock
+
+
+@pytest.fixture
+def clock(tmp_path, monkeypatch):
+    """The pool's time limits count only the time in `spend` and `hang` of `plugins/clock.py`."""
+    (tmp_path / "clock").touch()
+    monkeypatch.setenv(plugins_clock.VARIABLE, str(tmp_path / "clock"))
+    monkeypatch.setattr(pool, "time", plugins_clock)
+
 
 @pytest.fixture(scope="session")
 def bare_python(tmp_path_factory):

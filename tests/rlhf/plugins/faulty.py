@@ -1,10 +1,10 @@
 """A plugin whose process imports nothing slow."""
 
 import os
-import time
 from pathlib import Path
 
 from rlhf.plugins.runner import Plugin
+from tests.rlhf.plugins.clock import hang
 
 
 def load():
@@ -12,7 +12,7 @@ def load():
         """It uses up the first of its faults, each of which is a file."""
         for fault in filter(Path.exists, faults):
             fault.unlink()
-            time.sleep(600) if fault.suffix == ".silent" else os._exit(1)
+            hang() if fault.suffix == ".silent" else os._exit(1)
         return "done"
 
     return Plugin(call, False, None)

@@ -31,7 +31,7 @@ class StandIn:
     ("one_loss_s", "is_done"), [(600, True), (0, False)], ids=["one node", "three nodes"]
 )
 def test_a_call_is_made_again_without_blame_until_it_has_lost_three_nodes(
-    tmp_path, monkeypatch, one_loss_s, is_done
+    clock, tmp_path, monkeypatch, one_loss_s, is_done
 ):
     monkeypatch.setattr(pool, "Nodes", StandIn)
     monkeypatch.setattr(pool, "_ONE_LOSS_S", one_loss_s)

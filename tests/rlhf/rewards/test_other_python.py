@@ -25,7 +25,7 @@ def openrlhf(queries, prompts, labels):
 """
 
 
-def test_each_form_runs_there_with_the_same_blame_and_built_ins_stay_here(judge, listed, bare_python):
+def test_each_form_runs_there_with_the_same_blame_and_built_ins_stay_here(clock, judge, listed, bare_python):
     Path("models.py").write_text("OWN = 100")
     names = [*(f"plugin.py:{name}" for name in ("verl", "trl", "openrlhf")), "exact_match"]
     rows = [{"prompt": "w6", "answer": "w7", "level": 2}]

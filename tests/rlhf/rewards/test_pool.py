@@ -59,8 +59,7 @@ def test_signal_alarm_works(judge, listed):
     def ring(*_): raise TimeoutError
     def f(solution_str):
         signal.signal(signal.SIGALRM, ring)
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
-        try: time.sleep(600)
+        try: signal.setitimer(signal.ITIMER_REAL, 0.01); time.sleep(600)
         except TimeoutError: return 1
     """
     assert listed(judge(source)("w7", "w7").reward) == [1, 1]
@@ -71,26 +70,29 @@ def test_an_alarm_left_behind_hits_no_other_sample(judge, listed):
     assert listed(judge(source)("w7", "w7").reward) == [0, 0]
 
 
-def test_two_of_eight_calls_loop_for_ever(judge, listed):
+def test_two_of_eight_calls_loop_for_ever(clock, judge, listed):
+    """One process serves the other six while the first loops. The clock runs once both do."""
     source = """
+    import glob, os
+    from tests.rlhf.plugins.clock import hang
     def f(solution_str):
-        while solution_str == "w8": pass
+        if solution_str == "w8":
+            os.mkdir(f"looping_{os.getpid()}")
+            while len(glob.glob("looping_*")) < 2: pass
+            hang()
         return 1
     """
-    score = judge(source, timeout_s=0.5, processes=2)
-    scores = score("w8", "w7", "w7", "w7", "w8", "w7", "w7", "w7")
-    assert listed(scores.reward) == [None, 1, 1, 1, None, 1, 1, 1]
-    assert "reward.timeout_s=0.5" in scores.first_error
+    score = judge(source, timeout_s=0.1, processes=2)
+    scores = score("w8", *["w7"] * 6, "w8")
+    assert listed(scores.reward) == [None, *[1] * 6, None]
+    assert "reward.timeout_s=0.1" in scores.first_error
     assert listed(score("w7").reward) == [1]
 
 
 @either_kind
-def test_queueing_does_not_count(judge, define):
-    pause = "time.sleep(0.04)" if define == "def" else "await asyncio.sleep(0.04)"
-    score = judge(
-        f"import asyncio, time\n{define} f(solution_str): {pause}; return 1", timeout_s=0.5, concurrency=1
-    )
-    assert score(*["w7"] * 20).reward.tolist() == [1] * 20
+def test_queueing_does_not_count(clock, judge, define):
+    source = f"from tests.rlhf.plugins.clock import spend\n{define} f(solution_str): spend(0.04); return 1"
+    assert judge(source, timeout_s=0.2, concurrency=1)(*["w7"] * 16).reward.tolist() == [1] * 16
 
 
 @either_kind
@@ -107,17 +109,18 @@ def test_a_crash_costs_its_own_sample(judge, listed, define):
     assert "signal 9" in scores.first_error
 
 
-@pytest.mark.parametrize("stall", ["await asyncio.sleep(600)", "time.sleep(600)"])
-def test_an_async_call_that_stalls_costs_its_own_sample(judge, listed, stall):
+@pytest.mark.parametrize("stall", ["await asyncio.sleep(600)", "hang()"])
+def test_an_async_call_that_stalls_costs_its_own_sample(clock, judge, listed, stall):
     source = f"""
-    import asyncio, time
+    import asyncio
+    from tests.rlhf.plugins.clock import hang
     async def f(solution_str):
         if solution_str == "w8": {stall}
         return 1
     """
-    scores = judge(source, timeout_s=0.3)("w7", "w8", "w7")
+    scores = judge(source, timeout_s=0.1)("w7", "w8", "w7")
     assert listed(scores.reward) == [1, None, 1]
-    assert "reward.timeout_s=0.3" in scores.first_error
+    assert "reward.timeout_s=0.1" in scores.first_error
 
 
 def test_async_calls_fill_the_limit_on_one_lasting_loop(judge):
@@ -141,33 +144,35 @@ def test_async_calls_fill_the_limit_on_one_lasting_loop(judge):
     [
         ("def", "if len(completions) > 1: raise KeyError('only together')", "only together"),
         ("async def", "if len(completions) > 1: os._exit(3)", "status 3"),
-        ("def", "while len(completions) > 1: pass", "reward.timeout_s"),
+        ("def", "if len(completions) > 1: hang()", "reward.timeout_s"),
         ("async def", "assert len(completions) > 1; raise KeyError('only together')", "only together"),
     ],
     ids=["raises", "crashes", "hangs", "refuses single samples too"],
 )
-def test_a_failure_of_the_whole_group_is_reported(judge, listed, define, fault, message):
+def test_a_failure_of_the_whole_group_is_reported(clock, judge, listed, define, fault, message):
     source = f"""
     import os
+    from tests.rlhf.plugins.clock import hang
     {define} f(completions):
         if "w9" not in completions:
             {fault}
         return [1] * len(completions)
     """
-    scores = judge(source, [{"prompt": "w6"}] * 2, timeout_s=0.5)("w7", "w9", "w8", "w7", group=[0, 1, 0, 1])
+    scores = judge(source, [{"prompt": "w6"}] * 2, timeout_s=0.1)("w7", "w9", "w8", "w7", group=[0, 1, 0, 1])
     assert listed(scores.reward) == [None, 1, None, 1]
     assert message in scores.first_error
 
 
-@pytest.mark.parametrize("fault", ["raise KeyError", "while True: pass"])
-def test_the_response_that_breaks_a_batch_is_punished_and_the_rest_are_compared(judge, listed, fault):
+@pytest.mark.parametrize("fault", ["raise KeyError", "hang()"])
+def test_the_response_that_breaks_a_batch_is_punished_and_the_rest_are_compared(clock, judge, listed, fault):
     source = f"""
+    from tests.rlhf.plugins.clock import hang
     def f(completions):
         if "w8" in completions:
             {fault}
         return [sorted(completions).index(text) for text in completions]
     """
-    assert listed(judge(source, on_failure=-1, timeout_s=0.5)("w9", "w8", "w6", "w7").reward) == [2, -1, 0, 1]
+    assert listed(judge(source, on_failure=-1, timeout_s=0.1)("w9", "w8", "w6", "w7").reward) == [2, -1, 0, 1]
 
 
 @either_kind
@@ -209,10 +214,11 @@ def test_what_a_function_does_to_its_streams_changes_no_reward(judge):
     assert score("w7", "w8", "w9").reward.tolist() == [7, 8, 9]
 
 
-@pytest.mark.parametrize("ending", ["return 1", "time.sleep(600)", "os._exit(1)"])
-def test_detached_children_end_with_the_run(judge, ending):
+@pytest.mark.parametrize("ending", ["return 1", "hang()", "os._exit(1)"])
+def test_detached_children_end_with_the_run(clock, judge, ending):
     source = f"""
-    import os, subprocess, time
+    import os, subprocess
+    from tests.rlhf.plugins.clock import hang
     def f(solution_str):
         child = subprocess.Popen(["sleep", "600"], start_new_session=True)
         orphan = "trap '' TERM HUP; sleep 600 >/dev/null & echo $!"
@@ -221,7 +227,7 @@ def test_detached_children_end_with_the_run(judge, ending):
             print(child.pid, orphan, file=file)
         {ending}
     """
-    score = judge(source, timeout_s=0.7)
+    score = judge(source, timeout_s=0.1)
     score("w7")
     children = Path("ids").read_text().split()
     if ending == "return 1":  # it may be a server that later calls use
@@ -246,10 +252,10 @@ def test_a_group_that_fails_once_is_still_compared_and_nobody_is_blamed(judge, l
     assert listed(judge(source)("w9", "w8", "w6").reward) == [2, 1, 0]
 
 
-def test_a_function_that_never_answers_is_given_up(judge, monkeypatch):
+def test_a_function_that_never_answers_is_given_up(clock, judge, monkeypatch):
     monkeypatch.setattr(pool, "GIVE_UP_AFTER", 2)
-    source = "import time\ndef f(solution_str): print('called'); time.sleep(600)"
-    score = judge(source, fn=["plugin.py:f", "exact_match"], timeout_s=0.5)
+    source = "from tests.rlhf.plugins.clock import hang\ndef f(solution_str): print('called'); hang()"
+    score = judge(source, fn=["plugin.py:f", "exact_match"], timeout_s=0.1)
     scores = score(*["w7"] * 100)
     score.close()
     assert scores.failed.all() and scores.parts["exact_match"].tolist() == [1] * 100
@@ -354,7 +360,7 @@ def test_processes_die_with_an_unguarded_script_even_when_stuck(tmp_path):
     assert (tmp_path / "runs").read_text() == "x"
 
 
-def test_a_process_that_is_left_with_a_spinning_thread_is_replaced(judge, listed):
+def test_a_process_that_is_left_with_a_spinning_thread_is_replaced(clock, judge, listed):
     source = """
     import asyncio, os
     def spin():
