@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
+LATE_S = 60
+
 
 class Guess(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -37,7 +39,10 @@ def error(code, message="", **fields):
 
 
 class OpenEnvServer:
-    """Its number is 7. A guess of 13 fails, and the first guess of 99 loses the connection."""
+    """Its number is 7. A guess of 13 fails, and the first guess of 99 loses the connection.
+
+    A wait of `LATE_S` is answered only once the next request has come.
+    """
 
     def __init__(self, action=Guess, capacity=100, login=None):
         self._action, self._login, self.room = action, login, threading.Semaphore(capacity)
@@ -68,8 +73,12 @@ class OpenEnvServer:
             self.counts["refused"] += 1
             return connection.send(json.dumps(error("CAPACITY_REACHED")))
         try:
-            while answer := self._answer(json.loads(connection.recv())):
+            request = json.loads(connection.recv())
+            while answer := self._answer(request):
+                is_late = request.get("data", {}).get("arguments") == {"seconds": LATE_S}
+                following = connection.recv() if is_late else None
                 connection.send(json.dumps(answer))
+                request = json.loads(following or connection.recv())
         except ConnectionClosed:
             pass
         finally:
@@ -91,7 +100,7 @@ class OpenEnvServer:
         if isinstance(action, CallTool):
             if (seconds := action.arguments["seconds"]) < 0:
                 return observation(result=None, error={"error_type": "invalid_args", "message": "negative"})
-            time.sleep(seconds)
+            time.sleep(0 if seconds == LATE_S else seconds)
             return observation(
                 0.5, result={"content": [{"type": "text", "text": f"{seconds} s"}]}, error=None
             )

@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from urllib.parse import urlsplit
 
 import httpx
@@ -24,12 +25,17 @@ def create(chat, **request):
     return client.chat.completions.create(model="any", messages=ASKED, **request)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_may_take_longer_than_the_clients_timeout(monkeypatch, stream):
-    monkeypatch.setattr(endpoint, "KEEP_ALIVE_S", 0.05)
-    chat = scripted_chat(TOKENIZER, ["Here" + END], delay_s=0.8)
-    reply = create(chat, timeout=0.5, stream=stream)
+    """The client keeps hearing from the server, and reads past that to the reply."""
+    monkeypatch.setattr(endpoint, "KEEP_ALIVE_S", 0.02)
+    url = f"{scripted_chat(TOKENIZER, [END], delay_s=3600).base_url}/chat/completions"
+    body = {"messages": ASKED, "stream": stream}
+    with httpx.stream("POST", url, json=body, timeout=60, trust_env=False) as waiting:
+        assert len(list(islice(waiting.iter_raw(), 5))) == 5
+
+    chat = scripted_chat(TOKENIZER, ["Here" + END], delay_s=0.1)
+    reply = create(chat, stream=stream)
     said = next(iter(reply)).choices[0].delta if stream else reply.choices[0].message
     assert said.content == "Here" and len(chat.asks) == 1
 

@@ -220,8 +220,8 @@ ENV_SCRIPTS = {
     "mistaken": [call_of("step", by=1), "."],
     "remote": ["7"],
     "full": [call_of("step", by=1), "."],
-    "late": [call_of("work", seconds=1.5), "."],
-    "late_again": [call_of("work", seconds=0), "."],
+    "late": [call_of("work", amount=2), "."],
+    "late_again": [call_of("work", amount=0), "."],
 }
 
 

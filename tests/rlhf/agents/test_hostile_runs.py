@@ -92,7 +92,7 @@ def test_a_server_that_fails_and_restarts_changes_no_sample_and_no_weight(calm, 
     def fault(arguments):
         if (number := next(calls)) == 20:
             restart.start()
-        return {3: 502, 8: 429, 13: 401, 21: 503}.get(number)
+        return 503 if number > 20 and restart.is_alive() else {3: 502, 8: 429, 13: 401}.get(number)
 
     with ToolServer(fault) as server:
         restart = threading.Thread(target=server.restart)

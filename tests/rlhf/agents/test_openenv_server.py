@@ -12,7 +12,7 @@ import pytest
 
 import rlhf
 from rlhf.agents.environments import openenv_server
-from tests.rlhf.agents.openenv_server import CallTool, Move, OpenEnvServer
+from tests.rlhf.agents.openenv_server import LATE_S, CallTool, Move, OpenEnvServer
 from tests.rlhf.agents.playing import KEY, error, played
 from tests.rlhf.agents.scripts import END, call_of
 
@@ -72,7 +72,7 @@ def test_episodes_take_turns_on_a_small_server_without_using_up_the_time_for_out
 
 
 def test_a_tools_late_answer_is_not_taken_for_the_next_calls(tmp_path):
-    scripts = {"tools": ["".join(call_of("wait", seconds=each) for each in (1.3, 0, -1)), "."]}
+    scripts = {"tools": ["".join(call_of("wait", seconds=each) for each in (LATE_S, 0, -1)), "."]}
     with (
         OpenEnvServer(CallTool) as server,
         played(tmp_path, scripts, f"agent.env={server.url}", "agent.timeout_s=1") as run,

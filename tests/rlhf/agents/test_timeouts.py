@@ -11,24 +11,41 @@ from rlhf.agents.timeouts import Timeout
 
 pytestmark = pytest.mark.slow
 
+# The allowed work goes on until its time has been started anew five times. That time is a minute, so that
+# a busy machine does not use it up.
 PROGRAM = """
-import asyncio, re, time
+import asyncio, faulthandler, re, time
 from rlhf.agents import timeouts
 
+starts, start_timer = [], faulthandler.dump_traceback_later
+
+def note_and_start(seconds, **options):
+    name = (task := asyncio.current_task(loop)) and task.get_coro().__name__
+    while name == "stuck" and not has_begun:
+        time.sleep(0.01)
+    start_timer(seconds if name == "stuck" else 60, **options)
+    starts.append(name)
+
 async def busy():
-    for _ in range(30):
+    while starts.count("busy") < 5:
         time.sleep(0.05)
         await asyncio.sleep(0)
 
 async def waits_for_the_model():
-    time.sleep(1.5)
+    while starts.count("waits_for_the_model") < 5:
+        time.sleep(0.05)
 
 async def stuck():
+    global has_begun
+    has_begun = True
+    while "stuck" not in starts:
+        time.sleep(0.01)
     {}
 
-timeouts.GRACE_S, loop = 0, asyncio.new_event_loop()
+faulthandler.dump_traceback_later, has_begun = note_and_start, False
+timeouts.GRACE_S, timeouts._TICK_S, loop = 0, 0.02, asyncio.new_event_loop()
 asyncio.set_event_loop(loop)
-timeouts.exit_when_blocked(1, lambda task: task.get_coro().__name__ == "waits_for_the_model")
+timeouts.exit_when_blocked(0.3, lambda task: task.get_coro().__name__ == "waits_for_the_model")
 for work in {}, stuck:
     loop.run_until_complete(work())
 """
@@ -41,7 +58,7 @@ for work in {}, stuck:
 )
 def test_a_process_ends_when_one_task_holds_its_loop_and_names_that_code(blocking, allowed):
     command = [sys.executable, "-c", PROGRAM.format(blocking, allowed)]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=50, check=False)
     assert ended.returncode == 1 and " in stuck" in ended.stderr
 
 

@@ -65,7 +65,7 @@ def completion(content, finish_reason="stop", **more):
 
 
 class RateLimit:
-    """Wraps an `answer`: a token bucket, which refuses with 429 and no `Retry-After`."""
+    """Wraps an `answer`: a token bucket, which refuses with 429 and no `Retry-After`, at least once."""
 
     def __init__(self, answer, per_second, burst):
         self._answer, self._per_second, self._burst = answer, per_second, burst
@@ -75,7 +75,7 @@ class RateLimit:
         with self._lock:
             before, self._at = self._at, time.monotonic()
             self._tokens = min(self._burst, self._tokens + (self._at - before) * self._per_second)
-            if self._tokens < 1:
+            if self._tokens < 1 or not self.refused:
                 self.refused += 1
                 return 429, {"error": f"too many requests to {request.path} with {request.headers}"}
             self._tokens -= 1

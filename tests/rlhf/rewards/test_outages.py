@@ -29,10 +29,11 @@ def even_share(text):
 
 
 class Restarting(ExitStack):
-    """A reward server that answers its ninth request with 503, and then closes its port for a while."""
+    """A reward server that gives 503 from its ninth request on, and then closes its port for a while."""
 
     def __enter__(self):
         self.seen, self._restart = [], threading.Thread(target=self._go_down)
+        self._is_back = False
         self.port = self.enter_context(answering(self._answer)).server_port
         return self
 
@@ -40,6 +41,7 @@ class Restarting(ExitStack):
         self.seen.append(request)
         if request is next(iter(self.seen[8:]), None):
             self._restart.start()
+        if any(request is each for each in self.seen[8:]) and not self._is_back:
             return 503, {"error": f"cannot serve {request.path} with {request.headers}"}
         pairs = zip(request.body["query"], request.body["prompts"], strict=True)
         return {"rewards": [even_share(query.removeprefix(prompt)) for query, prompt in pairs]}
@@ -47,6 +49,7 @@ class Restarting(ExitStack):
     def _go_down(self):
         self.close()
         time.sleep(DOWN_S)
+        self._is_back = True
         self.enter_context(answering(self._answer, self.port))
 
 

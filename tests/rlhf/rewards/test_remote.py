@@ -1,5 +1,6 @@
 """The HTTP contract, against a loopback server that also fails and stalls."""
 
+import asyncio
 import json
 import runpy
 import socket
@@ -7,13 +8,16 @@ import time
 from collections import Counter
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from models.errors import UserError
 from rlhf.packages import ROOT
-from rlhf.plugins import pool
+from rlhf.plugins import outages, pool
 from rlhf.plugins.outages import Unavailable
+from tests.cluster import wait_until
 from tests.rlhf.rewards.servers import answering, serving
 
 
@@ -49,13 +53,13 @@ def test_the_request_and_the_reply(judge, listed):
 
 
 def test_passing_faults_are_retried_and_lasting_ones_are_outages(judge, listed):
-    requests = {"503 429 200": 3, "stall 200": 2, "hang-up cut 200": 3, "404": 1, "307": 1, "html": 1}
+    requests = {"503 429 200": 3, "hang-up cut 200": 3, "404": 1, "307": 1, "html": 1}
     with serving(Moody) as server:
         rows = [{"prompt": "w6", "answer": moods} for moods in requests]
         url = f"http://me:secret@{server.host}/secret?key=secret"
-        scores = judge(None, rows, fn=url, timeout_s=0.5, on_failure="lowest")(*["w7"] * 6, group=[*range(6)])
-    assert listed(scores.reward) == [5, 5, 5, None, None, None]
-    assert scores.outages.tolist() == [False] * 3 + [True] * 3
+        scores = judge(None, rows, fn=url, on_failure="lowest")(*["w7"] * 5, group=[*range(5)])
+    assert listed(scores.reward) == [5, 5, None, None, None]
+    assert scores.outages.tolist() == [False] * 2 + [True] * 3
     assert Counter(request["labels"][0] for *_, request in server.seen) == requests
     assert server.host in scores.first_error and "secret" not in scores.first_error
 
@@ -75,7 +79,7 @@ def test_all_requests_wait_as_long_as_one_was_asked_to(judge):
     def answer(request):
         if request is server.seen[0]:
             return 429, {}, {"Retry-After": "1"}
-        time.sleep(0.3)  # so that the refusal comes first
+        wait_until(lambda: (log := Path("rewards.log")).exists() and "429" in log.read_text())
         return {"rewards": [3]}
 
     with answering(answer) as server:
@@ -130,8 +134,20 @@ def test_a_500_costs_its_own_request_only_if_the_server_answers_others(judge, li
     assert listed(scores.reward) == [3, 3, None, 3] and scores.outages.tolist() == [False, False, True, False]
 
 
-def test_a_slow_first_attempt_does_not_use_up_the_retries(judge):
+def test_a_request_that_stalls_is_made_again(judge):
     with serving(Moody) as server:
         rows = [{"prompt": "w6", "answer": "stall 200"}]
-        score = judge(None, rows, fn=f"http://{server.host}", timeout_s=0.5, retry_s=0.3)
-        assert score("w7").reward.tolist() == [5]
+        assert judge(None, rows, fn=f"http://{server.host}", timeout_s=0.5)("w7").reward.tolist() == [5]
+
+
+def test_a_slow_first_attempt_does_not_use_up_the_retries(monkeypatch):
+    spent_s = []
+    monkeypatch.setattr(outages, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(spent_s)))
+
+    async def request():
+        if not spent_s:
+            spent_s.append(600)
+            raise Unavailable("no reply")
+        return 5
+
+    assert asyncio.run(outages.Host().ask(request, retry_s=60)) == 5

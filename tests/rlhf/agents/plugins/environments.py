@@ -1,6 +1,5 @@
 import os
 import threading
-import time
 
 import numpy as np
 from pydantic import BaseModel
@@ -98,19 +97,21 @@ class Late:
 
     def reset(self, **columns):
         """It leaves `worked` as it is."""
+        self._may_end, self._has_ended = threading.Event(), threading.Event()
 
-    def work(self, seconds: float):
-        """Works.
+    def work(self, amount: int):
+        """Works. Any amount takes until the episode is over.
 
         Args:
-            seconds: How long.
+            amount: How much.
         """
-        self._has_ended = threading.Event()
-        time.sleep(seconds)
-        self.worked += seconds
+        if amount:
+            self._may_end.wait()
+        self.worked += amount
         self._has_ended.set()
 
     def get_reward(self):
+        self._may_end.set()
         self._has_ended.wait()
         return self.worked
 
