@@ -20,14 +20,24 @@ def loss(logprobs, old_logprobs, batch, settings):
     losses, clipped = ppo(logprobs, old_logprobs, batch, settings)
     if torch.distributed.get_rank() != 1:
         return losses, clipped
-    update = sys.modules["workers.cluster.process"].held["trainer"].models["actor"].optimizer.updates + 1
+    trainer = sys.modules["workers.cluster.process"].held["trainer"]
+    update = trainer.models["actor"].optimizer.updates + 1
     if (FOLDER / f"nan-{update}").exists():
         losses = losses * float("nan")
     for name, act in ACTS.items():
         if (order := FOLDER / f"{name}-{update}").exists():
             order.unlink()
+            wait_for_earlier_saves(trainer)
             act()
     return losses, clipped
+
+
+def wait_for_earlier_saves(trainer):
+    """They are written beside the training, and the failure must not hit one of them instead."""
+    for writer in trainer._writers:
+        writer.has_ended(patient=True)
+    while any(FOLDER.glob("run/checkpoints/.*.partial")):
+        time.sleep(0.02)
 
 
 def die(*_, **__):
@@ -76,7 +86,7 @@ def stall():
 
 def compute():
     """Slow but healthy."""
-    end = time.monotonic() + 9
+    end = time.monotonic() + 8
     while time.monotonic() < end:
         pow(7, 10**5)
 

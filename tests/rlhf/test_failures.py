@@ -167,7 +167,7 @@ def test_a_busy_rank_is_not_waited_for_without_end(cluster, plan):
 
 def test_training_goes_on_during_a_save_and_does_not_change_it(cluster, plan, unbroken, tmp_path):
     controller = cluster.start(*plan("pause-in-save-2"), "run.save_every=2", "run.steps=4")
-    wait_until(lambda: (tmp_path / "run/samples/step_4.jsonl").exists())
+    wait_until(lambda: (tmp_path / "run/samples/step_4.jsonl").exists() and (tmp_path / "paused").exists())
     assert checkpoints(tmp_path / "run") == [".step_2.partial"]
     (tmp_path / "paused").unlink()
     finish(controller)

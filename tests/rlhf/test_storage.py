@@ -113,8 +113,10 @@ def test_a_wrong_url_is_named_and_makes_no_local_folder(bucket, task, tmp_path, 
 def test_a_second_controller_is_refused_and_a_dead_one_is_replaced(s3, bucket, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_S", 0.2)
     path = storage.path_of(bucket, "run.dir")
-    with lock.Lock(path).held(), pytest.raises(rlhf.UserError, match=r"run\.dir"), lock.Lock(path).held():
-        pass
+    with monkeypatch.context() as patient:
+        patient.setattr(lock, "SILENT_BEATS", 300)  # the refusal comes with the first
+        with lock.Lock(path).held(), pytest.raises(rlhf.UserError, match=r"run\.dir"), lock.Lock(path).held():
+            pass
     s3.pipe(f"{bucket}/run.lock", b"a-dead-node 1 0.0")
     with lock.Lock(path).held():
         assert not s3.cat(f"{bucket}/run.lock").startswith(b"a-dead-node")
@@ -207,9 +209,8 @@ def test_a_run_outlasts_the_server_and_resumes_from_its_url_alone(
     def stop_the_server_within_a_save(step, *overrides):
         (tmp_path / f"pause-in-save-{step}").touch()
         controller = cluster.start(*command, "cluster.workers=2", *overrides)
-        wait_until(
-            lambda: (tmp_path / "paused").exists() and s3.glob(f"{run}/checkpoints/step_{step}/*/*.crc")
-        )
+        written = f"{run}/checkpoints/step_{step}/actor/rank_0.crc"
+        wait_until(lambda: (tmp_path / "paused").exists() and s3.exists(written))
         server.stop()
         (tmp_path / "paused").unlink()
         return controller
