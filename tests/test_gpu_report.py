@@ -43,8 +43,10 @@ def test_it_goes_on_past_a_failure_and_resumes_with_what_has_not_passed(tmp_path
 @pytest.mark.slow
 def test_a_stage_that_overruns_is_ended_with_its_children(tmp_path):
     code = "import os; os.system('sleep 600 & echo $!; wait')"
-    result = gpu_report.run(Stage("slow", ["-S", "-c", code]), tmp_path, limit_s=2)
-    assert (result["status"], result["reason"]) == ("failed", "it took more than 2 s")
+    for limit_s in 0.5, 5, 50:  # the first in which it gets as far as starting the child
+        if (result := gpu_report.run(Stage("slow", ["-S", "-c", code]), tmp_path, limit_s))["log"]:
+            break
+    assert (result["status"], result["reason"]) == ("failed", f"it took more than {limit_s} s")
 
     def has_ended():
         try:
@@ -52,7 +54,7 @@ def test_a_stage_that_overruns_is_ended_with_its_children(tmp_path):
         except psutil.NoSuchProcess:
             return True
 
-    wait_until(has_ended, 10)
+    wait_until(has_ended)
 
 
 def test_a_stage_is_offline_and_its_log_holds_no_token(tmp_path, monkeypatch):

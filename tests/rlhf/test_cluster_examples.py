@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import psutil
 import pytest
 import yaml
 
@@ -58,18 +59,23 @@ def sbatch(tmp_path):
                 os.killpg(each.pid, signal.SIGKILL)
 
 
+def once_it_waits(job, folder):
+    """The script sets its traps after it has started the controller, and sleeps only after that."""
+    wait_until((folder / "started").exists)
+    wait_until(lambda: psutil.Process(job.pid).status() == psutil.STATUS_SLEEPING)
+    return job
+
+
 def test_the_time_limits_warning_saves_and_then_requeues(sbatch, tmp_path):
     text = (EXAMPLES / "clusters/slurm.sh").read_text()
     assert "\n#SBATCH --time=" in text and "\n#SBATCH --signal=B:USR1@" in text
-    job = sbatch("run.steps=9")
-    wait_until((tmp_path / "started").exists)
+    job = once_it_waits(sbatch("run.steps=9"), tmp_path)
     job.send_signal(signal.SIGUSR1)
     assert finish(job, 143) == "saved\nrequeue 7\n"
 
 
 def test_a_cancelled_job_is_signalled_only_once_and_is_not_requeued(sbatch, tmp_path):
-    job = sbatch("run.steps=9")
-    wait_until((tmp_path / "started").exists)
+    job = once_it_waits(sbatch("run.steps=9"), tmp_path)
     os.killpg(job.pid, signal.SIGTERM)
     assert finish(job, 143) == "saved\n"
 

@@ -13,19 +13,31 @@ from tests.rlhf.agents.playing import PLUGINS, played
 from tests.rlhf.agents.scripts import END
 from tests.runs import assert_same_steps, assert_same_weights, metrics
 
+WAITING = """
+import pathlib, time
+
+class Waiting:
+    def on_batch(self, step, prompts, batch):
+        while step.number == 2 and not pathlib.Path("go").exists():
+            pathlib.Path("waits").touch()
+            time.sleep(0.05)
+"""
+
 
 def test_rewards_on_other_nodes_give_the_local_run_though_the_workers_restart(
     cluster, task, unbroken, tmp_path
 ):
-    keys = ["reward.resources.CPU=1", "reward.processes=2", "run.steps=3", f"run.dir={tmp_path}"]
-    process = cluster.start("train", *task, *keys)
-    wait_until(lambda: process.poll() is not None or (tmp_path / "samples/step_1.jsonl").exists())
+    (tmp_path / "waiting.py").write_text(WAITING)
+    keys = ["reward.resources.CPU=1", "reward.processes=2", "run.steps=3", "run.callbacks=waiting.py:Waiting"]
+    process = cluster.start("train", *task, *keys, f"run.dir={(run := tmp_path / 'run')}", cwd=tmp_path)
+    wait_until(lambda: process.poll() is not None or (tmp_path / "waits").exists())
     for worker in cluster.workers():
         worker.kill()
+    (tmp_path / "go").touch()
     assert "Restart 1" in finish(process)
-    assert [row["reward/failed"] for row in metrics(tmp_path)] == [0, 0, 0]
-    assert_same_steps(tmp_path, unbroken, 3)
-    assert_same_weights(tmp_path / "model", unbroken / "exports/step_3")
+    assert [row["reward/failed"] for row in metrics(run)] == [0, 0, 0]
+    assert_same_steps(run, unbroken, 3)
+    assert_same_weights(run / "model", unbroken / "exports/step_3")
 
 
 def test_episodes_on_a_lost_node_are_played_again_without_blame(cluster, tmp_path, monkeypatch):

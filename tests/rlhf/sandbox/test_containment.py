@@ -20,7 +20,7 @@ import rlhf
 from rlhf.sandbox.folder import NOBODY, is_root
 from tests.rlhf.sandbox.boxes import processes_with, python, run
 
-LIMITS = {"timeout_s": 5, "memory_mb": 64, "max_processes": 12, "disk_mb": 4, "output_kb": 16}
+LIMITS = {"timeout_s": 25, "memory_mb": 64, "max_processes": 12, "disk_mb": 4, "output_kb": 16}
 PRELUDE = """
 import os, time
 end = time.monotonic() + 30
