@@ -44,6 +44,20 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: ("cluster" not in item.fixturenames, item.path not in slow))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Weights that a test leaves to torch are the same each time, whichever tests came before."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """A search through all that earlier files have imported would hold up this one's threads and servers."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(head, **config)` is the folder of a tiny model, written once."""

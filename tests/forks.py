@@ -107,6 +107,7 @@ def _preload(folder):
         importlib.import_module(name)
     # The cores are all busy, and on tiny tensors a second thread costs more than it computes.
     sys.modules["torch"].set_num_threads = lambda _: None
+    sys.modules["torch"].default_generator.manual_seed(0)
     importlib.import_module("tests.collectives").record_where_asked()
     fork_rays_workers(folder)
     # Hydra finds its plugins and builds its parser on first use.
