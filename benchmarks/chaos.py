@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -44,11 +45,12 @@ class Attempt:
     """One start of the command, and every process that it has had."""
 
     controller: subprocess.Popen
+    pid: int  # which leads a process group. The tests' `controller` only stands in for that process
     family: set[psutil.Process] = field(default_factory=set)
 
     def look(self) -> None:
         with suppress(psutil.Error):
-            self.family.update(psutil.Process(self.controller.pid).children(recursive=True))
+            self.family.update(psutil.Process(self.pid).children(recursive=True))
 
     def signal_one(self, name: str, number: int) -> None:
         """Signal the newest of its processes whose name begins so."""
@@ -78,8 +80,8 @@ class Attempt:
 # Each way, and the exit status that it must bring; None where the run must go on by itself.
 WAYS: dict[str, tuple[Callable[[Attempt], None], int | None]] = {
     "SIGTERM": (lambda run: run.controller.terminate(), 143),
-    "Ctrl-C": (lambda run: os.killpg(run.controller.pid, signal.SIGINT), 130),
-    "a closed terminal": (lambda run: os.killpg(run.controller.pid, signal.SIGHUP), 129),
+    "Ctrl-C": (lambda run: os.killpg(run.pid, signal.SIGINT), 130),
+    "a closed terminal": (lambda run: os.killpg(run.pid, signal.SIGHUP), 129),
     "SIGUSR1 to all": (lambda run: run.signal_all(signal.SIGUSR1), 138),
     "SIGTERM to all": (lambda run: run.signal_all(signal.SIGTERM), 143),
     "SIGKILL": (lambda run: run.controller.kill(), -9),
@@ -91,18 +93,16 @@ WAYS: dict[str, tuple[Callable[[Attempt], None], int | None]] = {
 }
 
 
-def chaos(command: list[str], run: Path, ways: list[str], seed: int, **options: object) -> None:
-    """Run the command to its end, with these endings on the way. Raises if one is handled wrongly."""
-    draw, attempt, metrics = random.Random(seed), None, run / "metrics.jsonl"
+def launch(command: list[str]) -> Attempt:
+    """Under nohup the run would otherwise ignore a closed terminal."""
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    controller = subprocess.Popen(["env", "--default-signal", *command], start_new_session=True, **streams)
+    return Attempt(controller, controller.pid)
 
-    def start() -> Attempt:
-        """Under nohup the run would otherwise ignore a closed terminal."""
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return Attempt(
-            subprocess.Popen(
-                ["env", "--default-signal", *command], start_new_session=True, **streams, **options
-            )
-        )
+
+def chaos(start: Callable[[], Attempt], run: Path, ways: list[str], seed: int) -> None:
+    """Bring a run to its end, with these endings on the way. Raises if one is handled wrongly."""
+    draw, attempt, metrics = random.Random(seed), None, run / "metrics.jsonl"
 
     def wait_for_a_new_step(attempt: Attempt) -> None:
         """After a restart, the metrics are first cut back, and then grow."""
@@ -173,7 +173,7 @@ def main() -> None:
         (folder / "reward.py").write_text(REWARD)
         command = [sys.executable, "-m", "rlhf", "train", *workload.overrides(folder), *settings(steps)]
         for name, own in {"broken": ways, "unbroken": []}.items():
-            chaos([*command, f"run.dir={folder / name}"], folder / name, own, options.seed)
+            chaos(partial(launch, [*command, f"run.dir={folder / name}"]), folder / name, own, options.seed)
         ours, theirs = (
             load_file(folder / name / "model/model.safetensors") for name in ("broken", "unbroken")
         )

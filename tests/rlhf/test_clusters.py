@@ -111,15 +111,24 @@ def test_a_private_ray_stays_on_loopback_and_is_gone_afterwards(task, unbroken, 
 
 
 def test_a_private_ray_is_started_again_when_its_own_processes_die(cluster, task, tmp_path):
-    """The chaos benchmark in short. Its controller is a new interpreter, and only the workers are forks."""
+    """The chaos benchmark in short, on forks. Only the third launch is short enough to finish."""
     (tmp_path / "reward.py").write_text(chaos.REWARD)
-    settings = ["train", *task, f"reward.fn={tmp_path}/reward.py", *chaos.settings(steps=20)]
-    program = f"import tests.forks; tests.forks.fork_rays_workers({str(forks.server().folder)!r})\n"
-    command = [sys.executable, "-c", f"{program}import rlhf.__main__", *settings, f"run.dir={tmp_path}/run"]
-    ways = ["a killed GCS", "a killed raylet", "a closed terminal", "SIGKILL"]
-    chaos.chaos(command, tmp_path / "run", ways, seed=0, env=cluster.environment)
-    cluster.run(*settings, "cluster.address=null", f"run.dir={tmp_path}/unbroken")
-    assert_same_weights(tmp_path / "run/model", tmp_path / "unbroken/model")
+    run, command, lengths = tmp_path / "run", ["train", *task, f"reward.fn={tmp_path}/reward.py"], []
+    program = "import os; os.setsid(); print(os.getpid(), flush=True); import rlhf.__main__"
+
+    def start():
+        lengths.append(10_000 if len(lengths) < 2 else (run / "metrics.jsonl").read_text().count("\n") + 1)
+        controller = subprocess.Popen(
+            [*forks.server().python, "-c", program, *command, *chaos.settings(lengths[-1]), f"run.dir={run}"],
+            env=cluster.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        return chaos.Attempt(controller, int(controller.stdout.readline()))
+
+    chaos.chaos(start, run, ["a killed GCS", "a killed raylet", "a closed terminal", "SIGKILL"], seed=0)
+    cluster.run(*command, f"run.steps={lengths[-1]}", f"run.dir={tmp_path}/unbroken")
+    assert_same_weights(run / "model", tmp_path / "unbroken/model")
 
 
 def test_a_driver_starts_one_private_ray_after_another_under_uv_run_and_outlives_its_raylet_under_nohup():
