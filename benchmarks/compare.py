@@ -12,16 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import psutil
-import torch
 from rich.console import Console
 from rich.table import Table
 
@@ -110,12 +107,8 @@ def show(title: str, results: dict[str, dict[str, Any]]) -> None:
 
 def _prepare(name: str, folder: Path) -> str:
     """In a process of its own, which takes its GPU memory with it. Returns the device's name."""
-    WORKLOADS[name].write(folder)
-    return (
-        torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else f"{len(os.sched_getaffinity(0))} CPU cores"
-    )
+    command = [sys.executable, "-m", "benchmarks.prepare", name, folder]
+    return subprocess.check_output(command, text=True).splitlines()[-1]
 
 
 def main() -> None:
@@ -144,8 +137,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary) / "workload").resolve()
         folder.mkdir(parents=True)
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            device = process.submit(_prepare, options.workload, folder).result()
+        device = _prepare(options.workload, folder)
         options.peak_tflops = options.peak_tflops or next(
             (x for card, x in PEAK_TFLOPS.items() if card in device), None
         )
