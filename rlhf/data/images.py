@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -49,17 +50,18 @@ class RowImages(ImageReader):
 
         If they mark none, the images go in front of the first user's message.
         """
-        conversations = [_messages(prompt) + _messages(each) for each in responses or [""]]
-        said = "".join(x["content"] for each in conversations for x in each if x["role"] != "assistant")
+        messages = chain(_messages(prompt), *map(_messages, responses))
+        said = "".join([each["content"] for each in messages if each["role"] != "assistant"])
         if "<video>" in said and find(self.row, "videos", None):
             raise UserError("the column 'videos' has a video, and only images can be shown; remove the row")
         place = _TRLS_PLACE if _TRLS_PLACE in said else _VERLS_PLACE
         images = self._of_column(is_expected=place in said)
-        for lost in (tag for tag in TAG.finditer(said) if tag[1] not in self.images):
-            raise UserError(
-                f"a message has {lost[0]}, as in a run's saved samples, and the row lacks that image. "
-                f"Write {_VERLS_PLACE} there, and give the image in the column 'images'"
-            )
+        for tag in TAG.finditer(said):
+            if tag[1] not in self.images:
+                raise UserError(
+                    f"a message has {tag[0]}, as in a run's saved samples, and the row lacks that image. "
+                    f"Write {_VERLS_PLACE} there, and give the image in the column 'images'"
+                )
         if not images and place == _VERLS_PLACE:
             return prompt, list(responses)
         if isinstance(prompt, str):
@@ -72,9 +74,10 @@ class RowImages(ImageReader):
                 raise UserError(
                     f"the prompt has no user's message for its images. Mark their places by {place}"
                 )
-            tags = "".join(tag for tag in map(tag_of, images) if tag not in said)
+            tags = "".join(each for each in map(tag_of, images) if each not in said)
             opening = prompt[first] | {"content": tags + prompt[first]["content"]}
             return [*prompt[:first], opening, *prompt[first + 1 :]], list(responses)
+        conversations = [_messages(prompt) + _messages(each) for each in responses or [""]]
         filled = [_filled(each, place, images) for each in conversations]
         start = len(prompt)
         rests = [x if isinstance(x, str) else own[start:] for x, own in zip(responses, filled, strict=False)]

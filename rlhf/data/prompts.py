@@ -68,7 +68,7 @@ class Prompts:
             if prompt is None:
                 self.dropped += 1
                 continue
-            self._spool.append(prompt, prompt.message_images)
+            self._spool.append(vars(prompt), prompt.message_images)  # pickle is slower with the object
             lengths.append(len(prompt.ids))
             digest.update(array("i", prompt.ids))
             digest.update(_canonical(self._fingerprinted(prompt)).encode())
@@ -112,7 +112,7 @@ class Prompts:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Prompt:
-        return self._spool[range(len(self))[index]]
+        return Prompt(**self._spool[range(len(self))[index]])
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
@@ -273,7 +273,10 @@ def _prompt(
 def _answer(row: Row, column: str | None) -> Any:
     if column:
         return require(row, column, "data.answer_key")
-    return next((value for name in _ANSWER_COLUMNS if (value := find(row, name, None)) is not None), None)
+    for name in _ANSWER_COLUMNS:
+        if (value := find(row, name, None)) is not None:
+            return value
+    return None
 
 
 def _tokenised(prompts: Iterator[Prompt], renderer: Renderer) -> Iterator[Prompt]:
