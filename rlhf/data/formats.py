@@ -61,7 +61,7 @@ def read_json(path: Path, columns: Sequence[str]) -> Rows:
 
 
 def _json_rows(stream: TextIO, column: str) -> Rows:
-    """Each object with its first line, from a buffer that grows only until it holds a whole row."""
+    """Each object with its first line, from a buffer that grows until it holds a row or is at the limit."""
     decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
     text, at, line, ended = "", 0, 1, False
     bracket = "["  # of the array around the rows: the one that may come next
@@ -81,9 +81,10 @@ def _json_rows(stream: TextIO, column: str) -> Rows:
                 fault = "the file ends too early" if error.pos == len(text) else error.msg
                 seen = text[max(at, error.pos - 20) : error.pos + 20]
                 raise UserError(f"line {line}: this row is not JSON: {fault}, near {seen!r}") from None
-            if len(text) - at > MAX_ROW_CHARACTERS:
+            held = len(text) - at
+            if held == MAX_ROW_CHARACTERS:
                 raise UserError(f"line {line}: {TOO_LONG}") from None
-            more = stream.read(max(_CHUNK, len(text) - at))
+            more = stream.read(min(max(_CHUNK, held), MAX_ROW_CHARACTERS - held))
             text, at, ended = valid(text[at:] + more, line), 0, not more
             continue
         except RecursionError:
@@ -92,8 +93,6 @@ def _json_rows(stream: TextIO, column: str) -> Rows:
             raise UserError(f"line {line}: {error}") from None
         if not isinstance(row, dict):
             raise UserError(f'line {line}: a row must be an object, such as {{"{column}": "..."}}')
-        if end - at > MAX_ROW_CHARACTERS:
-            raise UserError(f"line {line}: {TOO_LONG}")
         if text.count("[", at, end) + text.count("{", at, end) > MAX_DEPTH and nested_deeper(row, MAX_DEPTH):
             raise UserError(f"line {line}: {_TOO_DEEP}")
         yield f"line {line}", row

@@ -213,6 +213,16 @@ def test_an_endless_row_is_refused_before_its_end(tmp_path, ending):
         rows_of(written(tmp_path / f"a.{ending}.gz", content))
 
 
+@pytest.mark.parametrize("chunk", [1, 7, 1000])
+def test_a_json_row_may_have_exactly_the_limit(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(formats, "_CHUNK", chunk)
+    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", len('{"prompt": "four"}'))
+    rows = [{"prompt": text} for text in ("a", "four", "four")]
+    assert rows_of(write_jsonl(tmp_path / "a.jsonl", rows)) == rows
+    with pytest.raises(UserError, match=r"line 4: .*characters"):
+        rows_of(write_jsonl(tmp_path / "a.jsonl", [*rows, {"prompt": "seven"}]))
+
+
 def test_a_table_inside_a_code_fence_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"line 1: .*Markdown code fence"):
         rows_of(written(tmp_path / "a.csv", "```csv\nprompt\na\n```\n"))
