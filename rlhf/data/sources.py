@@ -25,7 +25,6 @@ _DESCRIPTIONS = ("state.json", "dataset_info.json", "dataset_infos.json", "datas
 _SHARD = re.compile(r"(?P<series>.*)-(?P<index>\d+)-of-(?P<count>\d+)\b")
 _CACHE = re.compile(r"cache-.*\.arrow")
 _LEFTOVER = "no part of the saved data set"
-_CURE = "Name those to read, or give a glob"
 
 type Selection = dict[Path, str]  # all that was found, each with the reason if it is left out
 
@@ -74,15 +73,16 @@ def _from_folder(folder: Path, split: str) -> Selection:
     found = [path.relative_to(folder) for path, reason in selection.items() if not reason]
     if not found:
         raise UserError(f"the folder {folder} holds no file ending in {listed(READERS)}")
-    chosen = _of_split(found, split, folder)
-    _refuse_splits_within(chosen, folder)
-    # Reading them all would train on a README, or on a converted copy.
-    formats = sorted({format_of(path) for path in chosen})
-    if len(formats) > 1:
-        raise UserError(
-            f"the folder {folder} mixes {' and '.join(formats)} files ({listed(chosen)}). {_CURE}"
-        )
-    _check_shards(chosen, folder)
+    try:
+        chosen = _of_split(found, split)
+        _refuse_splits_within(chosen)
+        # Reading them all would train on a README, or on a converted copy.
+        formats = sorted({format_of(path) for path in chosen})
+        if len(formats) > 1:
+            raise UserError(f"it mixes {' and '.join(formats)} files ({listed(chosen)})")
+        _check_shards(chosen, folder)
+    except UserError as error:
+        raise UserError(f"the folder {folder}: {error}. Name the files to read, or give a glob") from None
     return selection | {folder / path: "another split" for path in set(found) - set(chosen)}
 
 
@@ -148,7 +148,7 @@ def _named_part(path: Path) -> Path:
     return next((part for part in [*reversed(path.parents), path] if _splits_in(part.name)), Path())
 
 
-def _of_split(files: list[Path], split: str, folder: Path) -> list[Path]:
+def _of_split(files: list[Path], split: str) -> list[Path]:
     """All the files if their names tell no splits apart, and otherwise those of this split."""
     by_splits = defaultdict(list)
     for path in files:
@@ -158,26 +158,21 @@ def _of_split(files: list[Path], split: str, folder: Path) -> list[Path]:
     if len(by_splits) == 1 or (wanted and len(named) == 1):
         return files
     if not wanted or any(len(splits) != 1 for splits in by_splits):
-        raise UserError(
-            f"cannot tell which files in {folder} are its {_SPLITS_FOR[split][0]} split ({listed(files)}). "
-            f"{_CURE}"
-        )
+        raise UserError(f"cannot tell which files are its {_SPLITS_FOR[split][0]} split ({listed(files)})")
     chosen = by_splits[wanted[0]]
     if len(set(map(_subset, chosen))) > 1:
-        raise UserError(
-            f"the folder {folder} has several {min(wanted[0])} splits ({listed(chosen)}). {_CURE}"
-        )
+        raise UserError(f"it has several {min(wanted[0])} splits ({listed(chosen)})")
     return chosen
 
 
-def _refuse_splits_within(files: list[Path], folder: Path) -> None:
+def _refuse_splits_within(files: list[Path]) -> None:
     """`training_data/test.jsonl` is no training file, though `train/unit_tests.jsonl` may be one."""
     inner = {path: str(path.relative_to(_named_part(path))) for path in files}
     named = {path: _splits_in(rest) for path, rest in inner.items() if _splits_in(rest)}
     for path, splits in named.items():
         leads = any(_splits_in(re.split(r"[\W_]", part)[0]) for part in Path(inner[path]).parts)
         if splits != _splits_in(_named_part(path).name) and (leads or len(set(named.values())) > 1):
-            raise UserError(f"{path} in {folder} is named after two splits. {_CURE}")
+            raise UserError(f"{path} is named after two splits")
 
 
 def _subset(path: Path) -> tuple[Path, str]:
@@ -197,6 +192,6 @@ def _check_shards(files: list[Path], folder: Path) -> None:
     for series, shards in by_series.items():
         paths, indices, counts = zip(*shards, strict=True)
         if len(set(counts)) > 1 or len(set(indices)) < len(paths):
-            raise UserError(f"{listed(paths)} in {folder} look like two versions of the same data. {_CURE}")
+            raise UserError(f"{listed(paths)} look like two versions of the same data")
         if len(paths) < int(counts[0]):
             console.warn(f"{folder} has only {len(paths)} of the {int(counts[0])} shards of {series}")

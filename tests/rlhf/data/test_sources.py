@@ -92,7 +92,7 @@ def test_a_folder_of_one_split_is_read_whole(tmp_path, names):
     ],
 )
 def test_an_ambiguous_folder_is_refused(tmp_path, names, message):
-    with pytest.raises(UserError, match=f"data.train: .*{message}"):
+    with pytest.raises(UserError, match=f"data.train: .*{tmp_path}.*{message}"):
         prompts(fill(tmp_path, *names))
 
 
