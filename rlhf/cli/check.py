@@ -53,8 +53,9 @@ def check(config: Config | SupervisedConfig) -> None:
     for key, prompts in ("data.train", job.prompts), ("data.val", job.val_prompts):
         if prompts:
             dropped = f", and {prompts.dropped:,} more that are too long and left out" * bool(prompts.dropped)
-            noun, tokens = ("prompts", _lengths) if isinstance(job, Job) else ("rows", _counts)
-            console.say(f"{key}: {len(prompts):,} {noun}{dropped}. {tokens(prompts)}")
+            noun = "prompts" if isinstance(job, Job) else "rows"
+            tokens = f"Tokens: {_spread(prompts.lengths)}" if isinstance(job, Job) else _counts(prompts)
+            console.say(f"{key}: {len(prompts):,} {noun}{dropped}. {tokens}.")
             if prompts.with_images:
                 console.say(f"{key}: {prompts.with_images:,} of them have images, whose tokens are counted.")
     if isinstance(job, Job):
@@ -124,10 +125,10 @@ def _show_an_episode(job: Job) -> None:
     show_scores([prompt.where], [episode])
 
 
-def _lengths(prompts: Prompts) -> str:
+def _spread(lengths: np.ndarray) -> str:
     marks = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
-    tokens = np.percentile(prompts.lengths, list(marks.values()), method="higher")
-    return f"Tokens: {', '.join(f'{name} {count}' for name, count in zip(marks, tokens, strict=True))}."
+    tokens = np.percentile(lengths, list(marks.values()), method="higher")
+    return ", ".join(f"{name} {count}" for name, count in zip(marks, tokens, strict=True))
 
 
 def _step_in_words(job: Job, workers: int) -> str:
@@ -167,11 +168,7 @@ def _counts(examples: Prompts) -> str:
         total += len(example.ids) + sum(lengths)
         trained += sum(sum(each.mask) for each in sequences)
     share = f", of which {trained:,} are trained" if trained else ""
-    median = np.percentile(longest, 50, method="higher")
-    return (
-        f"{total:,} tokens{share}. "
-        f"Tokens in a sequence: shortest {longest.min()}, median {median}, longest {longest.max()}."
-    )
+    return f"{total:,} tokens{share}. Tokens in a sequence: {_spread(longest)}"
 
 
 def _show_example(job: SupervisedJob) -> None:
