@@ -63,6 +63,12 @@ def printable(text: str) -> str:
     return redacted(text).translate(_CONTROLS).encode(errors="backslashreplace").decode()
 
 
+def shortened(text: str, limit: int) -> str:
+    """The text, with a mark in the place of its middle if it has more than so many characters."""
+    half, surplus = limit // 2, len(text) - limit
+    return text if surplus <= 0 else f"{text[:half]}\n[{surplus:,} characters left out]\n{text[-half:]}"
+
+
 def say(text: str, style: str = "") -> None:
     _console.print(Text(printable(text), style))
 

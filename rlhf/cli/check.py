@@ -72,7 +72,7 @@ def check(config: Config | SupervisedConfig) -> None:
 def _show_prompt_and_rewards(job: Job) -> None:
     first = job.prompts[0]
     console.say(f"\nThe prompt of {first.where}, as the model reads it:", "bold")
-    console.say(_shortened(first.text, 2000))
+    console.say(console.shortened(first.text, 2000))
     _show_images(first.images)
     if first.answer is not None:
         console.say(f"Its answer: {first.answer!r:.300}")
@@ -198,14 +198,10 @@ def _bracketed(ids: list[int], mask: list[bool], tokenizer: Any, limit: int) -> 
         stop += len(list(stretch))
         # Decoded alone, a stretch would lose the space before its first word.
         text = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
-        piece, shown = _shortened(_REPEATED.sub(_counted, text[shown:]), limit), len(text)
+        piece, shown = console.shortened(_REPEATED.sub(_counted, text[shown:]), limit), len(text)
         pieces.append(f"⟦{piece}⟧" if trained else piece)
     return "".join(pieces)
 
 
 def _counted(repeated: re.Match[str]) -> str:
     return f"[{len(repeated[0]) // len(repeated[1])} x {repeated[1]}]"
-
-
-def _shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rlhf.cli.report.curves import Rows, finite
+from rlhf.console import shortened
 from rlhf.runs.files import by_step, read_lines
 
 MAX_STEPS, FAILING_STEPS = 20, 5
@@ -75,15 +76,15 @@ def _images(row: dict[str, Any]) -> list[dict[str, Any]]:
 def _shown(row: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
     prompt, is_agents = row["prompt"], "after" in row
     tokenizer = None if row.get("masked") else tokenizer  # its ids spell a secret
-    tokens: list[Token] = [(_shortened(row["response"]), None)]
+    tokens: list[Token] = [(shortened(row["response"], MAX_CHARACTERS), None)]
     if is_agents and not any(row["mask"]):  # an episode that called no model has one token, as a filler
         tokens = []
     elif tokenizer and ("advantages" in row or is_agents):
         tokens = _tokens(row, tokenizer)
     if tokenizer and is_agents and row["prompt_ids"]:  # whose first call may hold more than the row's prompt
         prompt = tokenizer.decode(row["prompt_ids"], skip_special_tokens=False)
-    shown: dict[str, Any] = {"prompt": _shortened(prompt), "tokens": tokens}
-    shown["error"] = _shortened(row.get("error") or "")
+    shown: dict[str, Any] = {"prompt": shortened(prompt, MAX_CHARACTERS), "tokens": tokens}
+    shown["error"] = shortened(row.get("error") or "", MAX_CHARACTERS)
     if is_agents:
         start = row.get("prompt_messages", 0)
         shown |= {"opening": _lines(row["messages"][:start]), "turns": _lines(row["messages"][start:])}
@@ -122,7 +123,7 @@ def _text_of(message: dict[str, Any]) -> str:
     calls = [each.get("function", each) for each in message.get("tool_calls") or ()]
     parts = filter(None, [message.get("reasoning_content"), message.get("content"), *calls])
     texts = (each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in parts)
-    return _shortened(_TAG.sub(r"[image \1]", "\n".join(texts)))
+    return shortened(_TAG.sub(r"[image \1]", "\n".join(texts)), MAX_CHARACTERS)
 
 
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
@@ -132,8 +133,3 @@ def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     if texts:  # a response may be cut off within a character
         texts[-1] += tokenizer.decode(ids, skip_special_tokens=False)[sum(map(len, texts)) :]
     return texts
-
-
-def _shortened(text: str) -> str:
-    half, surplus = MAX_CHARACTERS // 2, len(text) - MAX_CHARACTERS
-    return text if surplus <= 0 else f"{text[:half]}\n[{surplus:,} characters left out]\n{text[-half:]}"
