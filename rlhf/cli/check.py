@@ -15,6 +15,7 @@ from models.images import ImageSpan
 from models.trees import runs_of
 from rlhf import console
 from rlhf.algorithms.algorithm import Algorithm
+from rlhf.chat.decoding import continuation
 from rlhf.config.schemas import Config
 from rlhf.config.supervised import SupervisedConfig
 from rlhf.data.prompts import Prompts
@@ -193,12 +194,11 @@ def _show_example(job: SupervisedJob) -> None:
 
 def _bracketed(ids: list[int], mask: list[bool], tokenizer: Any, limit: int) -> str:
     """The text, with what is trained between brackets. A stretch shows at most `limit` characters."""
-    pieces, stop, shown = [], 0, 0
+    pieces, stop = [], 0
     for trained, stretch in groupby(mask):
-        stop += len(list(stretch))
-        # Decoded alone, a stretch would lose the space before its first word.
-        text = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
-        piece, shown = console.shortened(_REPEATED.sub(_counted, text[shown:]), limit), len(text)
+        start, stop = stop, stop + len(list(stretch))
+        text = continuation(tokenizer, ids[:start], ids[start:stop], special=True)
+        piece = console.shortened(_REPEATED.sub(_counted, text), limit)
         pieces.append(f"⟦{piece}⟧" if trained else piece)
     return "".join(pieces)
 
