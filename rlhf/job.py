@@ -70,7 +70,7 @@ class Job(BaseJob):
         if not (config.agent.is_set or any(each.with_images for each in data_sets)):
             policy = policy.without_images()
 
-        longest = max(each.longest for each in data_sets)
+        longest = max(int(each.lengths.max()) for each in data_sets)
         if config.agent.is_set:
             longest = min(max(longest, config.data.max_prompt_tokens or longest + AGENT_ALLOWANCE), room)
         spec = worker_spec(config, policy, weights, longest + limit, training)

@@ -82,7 +82,6 @@ class Prompts:
                 self.unanswered.setdefault(prompt.source, prompt.where)
         self._spool.flush()
         self.lengths = np.asarray(lengths)
-        self.longest = int(self.lengths.max(initial=0))
         self.fingerprint = digest.hexdigest()
         self._mix: list[tuple[float, Sequence[int]]] = [(1, range(len(self)))]  # each weight and its rows
 

@@ -188,7 +188,7 @@ def test_a_tokenizer_that_was_saved_to_truncate_and_pad_does_neither(load, token
 def test_overlong_prompts(load):
     rows = {"prompt": "w6 w7"}, {"prompt": "w6 w7 w8 w9"}
     dropped = load(*rows, room=3)
-    assert (dropped.lengths.tolist(), dropped.longest, dropped.dropped) == ([3], 3, 1)
+    assert (dropped.lengths.tolist(), dropped.dropped) == ([3], 1)
     cut = load(*rows, max_prompt_tokens=3, overlong="truncate")
     assert (cut[1].ids, cut[1].text, cut.dropped) == ([BOS, 8, 9], "w8 w9", 0)
 
