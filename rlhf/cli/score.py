@@ -50,7 +50,10 @@ def score(file: str, config: ScoreConfig) -> None:
         data = [read(split) for split in ("train", "val") if getattr(config.data, split)]
         prompts = _looked_up(rows, data)
     else:
-        data = [read(config.data.model_copy(update={"train": file, "weights": None}), "train")]
+        every_row = {"train": file, "weights": None, "max_train_rows": None}
+        if config.data.overlong == "drop":
+            every_row["max_prompt_tokens"] = None
+        data = [read(config.data.model_copy(update=every_row), "train")]
         prompts = list(data[0])
 
     episodes = [

@@ -70,6 +70,13 @@ def test_score_grades_handwritten_rows_without_a_model(rlhf, tmp_path):
     assert "reward/mean 9.333" in output
 
 
+@pytest.mark.parametrize("limit", ["data.max_train_rows=1", "data.max_prompt_tokens=3"])
+def test_score_grades_every_row_of_a_file_that_has_its_own_answers(rlhf, tmp_path, limit):
+    rows = [{"prompt": text, "answer": "42", "response": "#### 42"} for text in ("6x7", "Six sevens?")]
+    output = rlhf("score", write_jsonl(tmp_path / "rows.jsonl", rows), "reward.fn=gsm8k", limit)
+    assert re.findall(r"line \d+: reward (\S+)", output) == ["1", "1"]
+
+
 @torch.no_grad()
 def test_score_runs_a_reward_model_on_the_text(rlhf, tiny, tmp_path):
     file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "w6 w7", "response": " w8"}])
