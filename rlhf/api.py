@@ -125,7 +125,8 @@ class Workers:
         if not step or self._first_row is None:
             raise UserError("call workers.rollout() once for each step, inside `for step in workers.steps()`")
         step.cursor, self._first_row = self._first_row, None  # the stream counts the rows that it uses
-        batch = self._callbacks.on_batch(step, with_token_rewards(batch_of(self._rollouts.take(step))))
+        batch = batch_of(self._rollouts.take(step), self._job.rewards.normalised)
+        batch = self._callbacks.on_batch(step, with_token_rewards(batch))
         step.samples = sample_rows(batch, self.tokenizer, self._config.run.logged_samples)
         self._sampling_ahead.enter_context(self._rollouts.sampling_ahead(step))
         return batch

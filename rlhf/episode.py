@@ -65,7 +65,6 @@ class Score(NamedTuple):
     unshaped: float  # before the length penalty and the score for truncation
     parts: Mapping[str, float] = {}  # of each function and the reward model, unweighted
     failure: Failure | None = None
-    normalised: float | None = None  # the reward after `reward.normalise`, once a step has taken the episode
     token_rewards: np.ndarray | None = None  # the part of the reward that is earned at each of its `ids`
 
 

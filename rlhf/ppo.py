@@ -62,7 +62,7 @@ def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
     rollouts = RolloutStream(job, workers, run.callbacks.keeps)  # which asks each `keep_prompt`
     for step in run.steps(validate=partial(validate, job, workers)):
         groups: list[Group] = rollouts.take(step)  # sampled and scored
-        batch: Batch = run.callbacks.on_batch(step, batch_of(groups))
+        batch: Batch = run.callbacks.on_batch(step, batch_of(groups, job.rewards.normalised))
         run.keep(step, batch)  # on disk, for rlhf replay
         with rollouts.sampling_ahead(step):  # under rollout.lag, this samples the next step's groups
             if len(batch):  # dynamic sampling may have found nothing to learn from

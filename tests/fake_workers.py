@@ -59,7 +59,7 @@ def steps(job, workers, count, progress=Progress(), during=lambda: None):  # noq
     stream, done = RolloutStream(job, workers), []
     for _ in range(count):
         workers.version, step, before = progress.step, Step(progress), len(workers.requests)
-        batch = batch_of(groups := stream.take(step))
+        batch = batch_of(groups := stream.take(step), job.rewards.normalised)
         with stream.sampling_ahead(step):
             during()
         progress = Progress(step.number, step.cursor, carried=step.carried)

@@ -1,19 +1,20 @@
 """From groups of episodes to a `Batch`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from models.images import ImageSpans, identities, spans_within
 from rlhf.agents.tree import shared_length
-from rlhf.episode import Episode, Group, Score, episodes_of
+from rlhf.episode import Episode, Group, episodes_of
 from workers.batch import Batch
 from workers.completion import NO_IDS
 
 
-def batch_of(groups: Sequence[Group]) -> Batch:
+def batch_of(groups: Sequence[Group], normalised: Callable[[Tensor], Tensor] = lambda x: x) -> Batch:
     """The groups' episodes in this order, with all their columns, and with their rewards if they are scored.
 
     Agents' episodes bring `after`, `mask` and `sampled`. The algorithm narrows `mask` to the tokens that
@@ -35,7 +36,7 @@ def batch_of(groups: Sequence[Group]) -> Batch:
     if any(each.after is not None for each in episodes):
         batch = _with_trees(batch, [len(head) for head in heads])
     truncated = torch.tensor([each.truncated for each in episodes], dtype=torch.bool)
-    return _with_rewards(batch.with_per_response(truncated=truncated), groups)
+    return _with_rewards(batch.with_per_response(truncated=truncated), groups, normalised)
 
 
 def shared_context(episodes: Sequence[Episode]) -> np.ndarray:
@@ -99,16 +100,19 @@ def _with_trees(batch: Batch, heads: Sequence[int]) -> Batch:
     return batch.with_per_token(mask=_flat(masks), sampled=_flat(masks), after=_flat(afters))
 
 
-def _with_rewards(batch: Batch, groups: Sequence[Group]) -> Batch:
-    """`raw_reward` is `reward` before `reward.normalise`, and `unshaped_reward` before any shaping too.
+def _with_rewards(batch: Batch, groups: Sequence[Group], normalised: Callable[[Tensor], Tensor]) -> Batch:
+    """`raw_reward` is `reward` before it is `normalised`, and `unshaped_reward` before any shaping too.
 
     Both include any `token_rewards`. `reward` does not: it is what is earned at the end.
     """
     scores = [each.score for each in batch.episodes]
     if not all(scores):
         return batch
+    # A greedy response is the baseline of each of its group's samples, so it counts once for each.
+    greedy = [group.greedy.episodes[0].score for group in groups if group.greedy for _ in group.episodes]
+    rewards = normalised(torch.tensor([each.reward for each in scores + greedy if each])).tolist()
     columns = {
-        "reward": list(map(_reward, scores)),
+        "reward": rewards[: len(scores)],
         "raw_reward": [each.reward for each in scores],
         "unshaped_reward": [each.unshaped for each in scores],
     }
@@ -118,16 +122,12 @@ def _with_rewards(batch: Batch, groups: Sequence[Group]) -> Batch:
             if score.token_rewards is not None:
                 own.numpy()[len(own) - len(score.token_rewards) :] = score.token_rewards
                 columns["reward"][row] -= float(score.token_rewards.sum())
-    if greedy := [group.greedy.episodes[0].score for group in groups if group.greedy for _ in group.episodes]:
-        columns["greedy_reward"] = [_reward(each) for each in greedy if each]
+    if greedy:
+        columns["greedy_reward"] = rewards[len(scores) :]
     return batch.with_per_response(
         **{name: torch.tensor(x, dtype=torch.float32) for name, x in columns.items()}
     )
 
 
-def _reward(score: Score) -> float:
-    return score.reward if score.normalised is None else score.normalised
-
-
-def _flat(parts: Sequence[np.ndarray]) -> torch.Tensor:
+def _flat(parts: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))

@@ -1,10 +1,8 @@
 """The scored groups that each step trains on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-
-import torch
 
 from models.errors import RunStopped
 from rlhf import console
@@ -60,8 +58,6 @@ class RolloutStream:
                 f"after algorithm.resample={retries} further rounds only {len(kept)} of {wanted} prompts "
                 "have rewards that differ; the step trains on those"
             )
-        if self._config.reward.normalise:
-            self._normalise(kept)
         if self._config.rollout.lag or self._config.rollout.segments > 1:
             step.metrics |= staleness_metrics(episodes_of(kept), step.number)
         return kept
@@ -125,14 +121,6 @@ class RolloutStream:
         while not self._backlog.is_ready:
             self._backlog.admit(step, cursor)
             run_segment(self._job, engines, self._backlog.groups, tokens)
-
-    def _normalise(self, groups: Sequence[Group]) -> None:
-        """A greedy response is the baseline of each of its group's samples, so it counts once for each."""
-        baselines = [group.greedy.episodes[0] for group in groups if group.greedy for _ in group.episodes]
-        scored = [(each, each.score) for each in episodes_of(groups) + baselines if each.score]
-        rewards = self._job.rewards.normalised(torch.tensor([score.reward for _, score in scored]))
-        for (episode, score), reward in zip(scored, rewards.tolist(), strict=True):
-            episode.score = score._replace(normalised=reward)
 
     def _flow_metrics(self, step: Step) -> dict[str, float]:
         """How busy each side was, and how many samples wait."""
