@@ -29,17 +29,15 @@ class RolloutStream:
     ) -> None:
         self._job, self._config, self._workers, self._keeps = job, job.config, workers, keeps
         self._backlog = Backlog(job, keeps)
-        self._has_begun = False
         if job.agents:
             job.agents.give_up()  # the episodes that were paused when earlier workers were lost
 
     def take(self, step: Step) -> list[Group]:
         """The step's scored groups. Under dynamic sampling, more rounds replace those with equal rewards."""
-        if step.carried and not self._has_begun:
+        if step.carried and not self._backlog.groups:  # the run has resumed
             self._backlog.restore(step.carried())
             ended = [(group, x) for group in self._backlog.groups for x in group.episodes if x.has_ended]
             self._job.rewards.begin(ended)  # since scores are not stored
-        self._has_begun = True
         self._workers.engines.usage()  # a validation's does not count
         wanted, retries = self._config.batch.prompts, self._config.algorithm.resample
         kept: list[Group] = []
