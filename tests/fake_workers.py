@@ -48,6 +48,10 @@ class FakeWorkers:
         return Completions({request.number + at: completion}, self._loaded, steps=len(ids))
 
 
+def keep_all(prompt):
+    return True
+
+
 def with_rollout(job, **rollout):
     """The job under other `rollout.*` settings. It keeps its processes."""
     settings = job.config.rollout.model_copy(update=rollout)
@@ -56,7 +60,7 @@ def with_rollout(job, **rollout):
 
 def steps(job, workers, count, progress=Progress(), during=lambda: None):  # noqa: B008
     """For each step: its groups, its batch, its rows of `samples/`, its metrics and the progress after it."""
-    stream, done = RolloutStream(job, workers), []
+    stream, done = RolloutStream(job, workers, keep_all), []
     for _ in range(count):
         workers.version, step, before = progress.step, Step(progress), len(workers.requests)
         batch = batch_of(groups := stream.take(step), job.rewards.normalised)

@@ -22,7 +22,7 @@ class Backlog:
     `rollout.segments` of them. So no more than so many segments' groups wait, which bounds the staleness.
     """
 
-    def __init__(self, job: Job, keeps: Callable[[Prompt], bool] = lambda _: True) -> None:
+    def __init__(self, job: Job, keeps: Callable[[Prompt], bool]) -> None:
         self._config, self._prompts, self._keeps = job.config, job.prompts, keeps
         greedy = [replace(job.sampling, samples=1, temperature=0)] * job.config.algorithm.needs_greedy
         self._samplings = [job.sampling, *greedy]

@@ -24,9 +24,7 @@ from workers.launch import Deployment
 class RolloutStream:
     """A step calls `take`, and then trains within `sampling_ahead`. `keeps` may refuse a prompt."""
 
-    def __init__(
-        self, job: Job, workers: Deployment, keeps: Callable[[Prompt], bool] = lambda _: True
-    ) -> None:
+    def __init__(self, job: Job, workers: Deployment, keeps: Callable[[Prompt], bool]) -> None:
         self._job, self._config, self._workers, self._keeps = job, job.config, workers, keeps
         self._backlog = Backlog(job, keeps)
         if job.agents:

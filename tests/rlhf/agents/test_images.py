@@ -26,7 +26,7 @@ from rlhf.rollout.evaluation import evaluate
 from rlhf.rollout.scheduler import run_segment
 from rlhf.runs import thumbnails
 from rlhf.runs.samples import sample_rows
-from tests.fake_workers import FakeWorkers
+from tests.fake_workers import FakeWorkers, keep_all
 from tests.rlhf.agents.playing import PLUGINS, play_in_this_process
 from tests.rlhf.agents.plugins.pictures import encoded, grey_of, picture
 from tests.rlhf.agents.scripts import CHATML, END, byte_tokenizer, call_of
@@ -228,13 +228,13 @@ def test_a_checkpoint_keeps_the_images_of_its_episodes(model, tmp_path):
     ]
     given += ["batch.samples_per_prompt=2"]
     with running(model, tmp_path, scripts, *given) as (job, workers):
-        (backlog := Backlog(job)).admit(1, 0)
+        (backlog := Backlog(job, keep_all)).admit(1, 0)
         run_segment(job, workers.engines, backlog.groups, 300)
         stored = backlog.snapshot()()
         job.agents.give_up()
     assert len(json.loads(stored)["images"]) == 1  # the tool's, once. The data has its own
     with running(model, tmp_path, scripts, *given) as (job, workers):
-        (resumed := Backlog(job)).restore(stored)
+        (resumed := Backlog(job, keep_all)).restore(stored)
         ended, waiting = (group.episodes[0] for group in resumed.groups)
         assert ended.images == backlog.groups[0].episodes[0].images and greys(ended.images) == [7, 1]
         assert greys(waiting.turns[-1].images) == [7, 1] and len(ended.message_images) == 2

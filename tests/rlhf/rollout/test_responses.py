@@ -18,7 +18,7 @@ from rlhf.rollout.evaluation import generate, validate
 from rlhf.rollout.stream import RolloutStream
 from rlhf.runs.step import Progress, Step
 from tests.cluster import wait_until
-from tests.fake_workers import FakeWorkers, steps, with_rollout
+from tests.fake_workers import FakeWorkers, keep_all, steps, with_rollout
 from tests.tiny import EOS, write_jsonl
 from workers.rollout.group import divided
 from workers.spec import Request, Sampling
@@ -198,7 +198,7 @@ def test_remax_has_a_greedy_response_for_each_prompt_which_is_normalised_with_th
 def test_too_many_failures_stop_the_step_with_its_samples(job):
     step = Step(Progress())
     with pytest.raises(RunStopped, match=r"reward\.max_failed"):
-        RolloutStream(job, FakeWorkers(lambda *_: [59])).take(step)
+        RolloutStream(job, FakeWorkers(lambda *_: [59]), keep_all).take(step)
     assert [row["failure"] for row in step.samples] == ["code"] * 6
 
 

@@ -15,6 +15,7 @@ from rlhf.plugins.runner import Failure
 from rlhf.rollout.backlog import Backlog
 from rlhf.rollout.stored import as_json, from_json, restore_group, stored_group
 from tests.episodes import PROMPT, group_of, turn_of
+from tests.fake_workers import keep_all
 from workers.completion import Completion
 
 
@@ -51,10 +52,10 @@ def test_an_agents_episode_comes_back_as_it_was():
     ],
 )
 def test_a_resume_plays_those_episodes_again_that_would_stop_it(job, grade, others, again):
-    backlog = Backlog(job)
+    backlog = Backlog(job, keep_all)
     backlog.admit(1, 0)
     backlog.groups[0].episodes = [Episode.left_out(PROMPT, each) for each in (grade, others)]
-    (resumed := Backlog(job)).restore(backlog.snapshot()())
+    (resumed := Backlog(job, keep_all)).restore(backlog.snapshot()())
     assert [not each.has_ended for each in resumed.groups[0].episodes] == again
 
 
