@@ -36,7 +36,6 @@ class Job(BaseJob):
     """Making one starts no process and loads no weights. Users' code runs only within `running`."""
 
     config: Config
-    longest_prompt: int  # in tokens
     sampling: Sampling
     val_sampling: Sampling
     rewards: Rewards
@@ -85,7 +84,6 @@ class Job(BaseJob):
             prompts,
             val_prompts,
             spec,
-            longest,
             *_samplings(config, policy),
             rewards,
             agents,
