@@ -13,11 +13,6 @@ from rlhf.algorithms.losses import SURROGATES, PolicyLoss, Surrogate, ValueLoss,
 from rlhf.config.schemas import Config
 from workers.batch import Batch, Columns, Loss
 
-_NEEDS = {  # for each role: the batch's column, the role, and its output that fills the column
-    "reference": ("ref_logprobs", "reference", "logprobs"),
-    "critic": ("values", "critic", "values"),
-    "actor": ("old_logprobs", "actor", "logprobs"),
-}
 _WHERE_PRESENT = ("old_logprobs", "teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs")
 
 
@@ -58,18 +53,20 @@ class Algorithm:
         self.estimator = ESTIMATORS.get(advantage) or plugins.load_estimator(advantage, config.user)
         self.own_loss = None if loss in SURROGATES else plugins.load_loss(loss, config.user)
 
-    def needs(self, batch: Batch, step: int) -> list[tuple[str, str, str]]:
-        """The forward passes that must come before the advantages."""
+    def needs(self, batch: Batch, step: int) -> Iterator[tuple[str, str, str]]:
+        """The forward passes before the advantages: a column, a role, and its output that fills it."""
         settings, sizes = self.settings, self.sizes
-        roles = [role for role in settings.roles if role != "actor"]
+        if settings.kl_coef:
+            yield "ref_logprobs", "reference", "logprobs"
+        if settings.needs_critic:
+            yield "values", "critic", "values"
         # With one update the old policy is the current one, so the training pass gives its log-probs.
         one_update = sizes.passes == 1 and len(batch.prompt_lengths) <= sizes.mini_batch_prompts
         measures_kl = settings.kl_coef and (settings.kl_in == "reward" or settings.kl_target)
         for_kl = measures_kl and not self._sampled_the_policy(batch)
         for_loss = not one_update and settings.old_policy == "trainer"
         if for_kl or for_loss or settings.advantage == "otb" or not self._trains_actor(step):
-            roles.append("actor")
-        return [_NEEDS[role] for role in roles]
+            yield "old_logprobs", "actor", "logprobs"
 
     def updates(self, batch: Batch, kl_coef: float, step: int) -> Iterator[tuple[str, Batch, Loss]]:
         """Each optimizer step's role, mini-batch and loss, over all of `batch.passes`."""

@@ -150,12 +150,6 @@ class AlgorithmSettings(Settings):
         return self.sampler_cap is not None and not has_ratio
 
     @property
-    def roles(self) -> list[str]:
-        """The models that the workers must hold for this algorithm."""
-        needed = {"actor": True, "reference": self.kl_coef > 0, "critic": self.needs_critic}
-        return [role for role, is_needed in needed.items() if is_needed]
-
-    @property
     def needs_critic(self) -> bool:
         return "critic" in self._needs
 

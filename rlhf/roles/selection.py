@@ -43,9 +43,9 @@ def worker_spec(
 
 def _training_roles(config: Config, policy: Policy, weights: bool) -> dict[str, Role]:
     roles = {"actor": policy.actor("language", config.actor)}
-    if "reference" in config.algorithm.roles:
+    if config.algorithm.kl_coef:
         roles["reference"] = reference_role(config.reference, policy, weights)
-    if "critic" in config.algorithm.roles:
+    if config.algorithm.needs_critic:
         roles["critic"] = with_layout(_critic(config, policy, weights), "critic", config.critic.parallel)
     for path, (name, key) in config.teacher.models.items():
         teacher = _reading_the_policy(key, path, policy, weights)
