@@ -148,9 +148,9 @@ class Batch:
         """Each of its images once, by hash."""
         return distinct_images([*self.prompt_images, *self.response_images])
 
-    def bare(self) -> "Batch":
-        """The token ids and images, with no columns but those on which a log-prob depends."""
-        names = ("routes", "kept_ids", *(("after", "mask") if "after" in self else ()))
+    def bare(self, *kept: str) -> "Batch":
+        """The ids and images, with no columns but those on which a log-prob depends and any of `kept`."""
+        names = ("routes", "kept_ids", *(("after", "mask") if "after" in self else ()), *kept)
         return replace(self, per_token={name: self[name] for name in names if name in self}, per_response={})
 
     def without_routes(self) -> "Batch":

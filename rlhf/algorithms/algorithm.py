@@ -13,7 +13,7 @@ from rlhf.algorithms.losses import SURROGATES, PolicyLoss, Surrogate, ValueLoss,
 from rlhf.config.schemas import Config
 from workers.batch import Batch, Columns, Loss
 
-_WHERE_PRESENT = ("old_logprobs", "teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs")
+_OF_TEACHERS = ("teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs")
 
 
 def _spreads(batch: Batch, advantages: Tensor, returns: Tensor | None = None) -> dict[str, float]:
@@ -125,20 +125,17 @@ class Algorithm:
 
     def policy_loss(self, update: Batch, kl_coef: float) -> tuple[Batch, Loss]:
         """What the workers need for one optimizer step of the actor."""
-        names = ["advantages", "sampler_logprobs"]
-        names += [name for name in _WHERE_PRESENT if name in update]
-        if self.settings.old_policy == "sampler":  # the gap is then that of the weights being trained
-            names = [name for name in names if name != "old_logprobs"]
+        names = ["mask", "advantages", "sampler_logprobs", *_OF_TEACHERS]
+        if self.settings.old_policy == "trainer":  # otherwise the gap is that of the weights being trained
+            names.append("old_logprobs")
         names += ["sampler_top_ids", "sampler_top_logprobs"] * (self.settings.loss == "score_centering")
         names += ["ref_logprobs"] if kl_coef else []
-        batch, tokens = self._weighted(update, names)
         surrogate: Surrogate
         if self.own_loss:  # it may read any column, a callback's too
-            batch, surrogate = plugins.as_surrogate(
-                self.own_loss, update.with_per_response(weight=batch["weight"])
-            )
+            batch, surrogate = plugins.as_surrogate(self.own_loss, update)
         else:
-            surrogate = SURROGATES[self.settings.loss]
+            batch, surrogate = update.bare(*names), SURROGATES[self.settings.loss]
+        batch, tokens = self._weighted(batch)
         return batch, PolicyLoss(surrogate, self.settings, kl_coef, tokens, self._gap_name(update))
 
     def as_trained(self, batch: Batch) -> Batch:
@@ -151,7 +148,8 @@ class Algorithm:
     def value_loss(self, update: Batch) -> tuple[Batch, Loss]:
         """What the workers need for one optimizer step of the critic."""
         clip = self.settings.value_clip
-        batch, tokens = self._weighted(update, ["returns"] if clip is None else ["returns", "values"])
+        names = ["returns"] if clip is None else ["returns", "values"]
+        batch, tokens = self._weighted(update.bare("mask", *names))
         return batch, ValueLoss(clip, tokens)
 
     def next_kl_coef(self, kl_coef: float, batch: Batch) -> float:
@@ -200,8 +198,8 @@ class Algorithm:
             piece.copy_(KL_ESTIMATORS[self.settings.kl_estimator](sampler - reference))
         return kl
 
-    def _weighted(self, update: Batch, names: list[str]) -> tuple[Batch, int]:
-        """These columns, the mask and the `weight` of each response's tokens; and how many tokens count."""
+    def _weighted(self, update: Batch) -> tuple[Batch, int]:
+        """The batch with the `weight` of each response's tokens, and how many tokens count."""
         lengths = ragged.count(update, update["mask"])
         tokens, responses = max(int(lengths.sum()), 1), max(int(lengths.count_nonzero()), 1)
         divisor = {
@@ -209,5 +207,4 @@ class Algorithm:
             "sequence": responses * lengths.clamp(min=1),
             "constant": torch.full_like(lengths, responses * self.rollout.max_response_tokens),
         }[self.settings.average]
-        batch = update.bare().with_per_token(**{name: update[name] for name in ["mask", *names]})
-        return batch.with_per_response(weight=1 / divisor), tokens
+        return update.with_per_response(weight=1 / divisor), tokens

@@ -12,7 +12,7 @@ from workers.batch import Batch, Columns, Loss
 def sft_loss(batch: Batch) -> tuple[Batch, Loss]:
     """Cross-entropy, averaged over the tokens of `mask`."""
     tokens = max(int(batch["mask"].count_nonzero()), 1)
-    return batch.bare().with_per_token(mask=batch["mask"]), partial(_sft, tokens=tokens)
+    return batch.bare("mask"), partial(_sft, tokens=tokens)
 
 
 def reward_model_loss(batch: Batch) -> tuple[Batch, Loss]:
@@ -22,9 +22,7 @@ def reward_model_loss(batch: Batch) -> tuple[Batch, Loss]:
 
 def dpo_loss(batch: Batch, beta: float) -> tuple[Batch, Loss]:
     """DPO on such pairs, against `ref_logprobs`, over the tokens of `mask` if there is one."""
-    names = ["ref_logprobs", "mask"] if "mask" in batch else ["ref_logprobs"]
-    columns = {name: batch[name] for name in names}
-    return batch.bare().with_per_token(**columns), partial(_dpo, beta=beta, pairs=len(batch) // 2)
+    return batch.bare("ref_logprobs", "mask"), partial(_dpo, beta=beta, pairs=len(batch) // 2)
 
 
 def _sft(outputs: Mapping[str, Tensor], batch: Batch, tokens: int) -> tuple[Tensor, Columns]:
