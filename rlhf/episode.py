@@ -138,11 +138,6 @@ class Episode:
         return self.ids if self.messages is None else np.asarray(self.transcript, np.int32)
 
     @property
-    def last_reply(self) -> str:
-        replies = (each["content"] for each in reversed(self.messages or ()) if each["role"] == "assistant")
-        return next(replies, "")
-
-    @property
     def agent_failures(self) -> list[Failure]:
         """Those of the agent, and of the reward functions that ran beside it."""
         return [each for each in (self.grade, *self.live_grades.values()) if isinstance(each, Failure)]

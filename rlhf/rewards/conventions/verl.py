@@ -55,7 +55,8 @@ class BuiltIn(Verl):
         answer, before = episode.text, episode.prompt.messages or episode.prompt.text
         if episode.messages is not None:  # a tool's result must not pass for the answer
             replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
-            answer, before = episode.last_reply, episode.messages[: max(replies, default=None)]
+            answer = episode.messages[replies[-1]]["content"] if replies else ""
+            before = episode.messages[: max(replies, default=None)]
         elif self.name in ("math", "code") and episode.prompt.text.rstrip().endswith("<think>"):
             answer = f"<think>{answer}"  # the template wrote it. If it is never closed, all is reasoning
         if not isinstance(before, str):
