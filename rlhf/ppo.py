@@ -86,7 +86,7 @@ def learn(job: BaseJob, algorithm: Algorithm, trainers: Trainers, step: Step, ba
         top_k = algorithm.settings.teacher_top_k or 0
         batch = batch.with_per_token(**job.teachers.grade(trainers.forward, batch, top_k))
     with step.timed("advantages"):
-        batch = algorithm.with_advantages(batch, kl_coef, step.log)
+        batch = algorithm.with_advantages(batch, kl_coef, log=step.metrics.update)
 
     with console.progress("Training", trainers.share_done):
         for role, mini_batch, loss in algorithm.updates(batch, kl_coef, step.number):

@@ -17,7 +17,7 @@ from rlhf.algorithms.ragged import discount_, spread, zeros
 from rlhf.config.algorithm import AlgorithmSettings
 from workers.batch import Batch
 
-type Log = Callable[[str, float], None]  # takes one of the step's metrics
+type Log = Callable[[dict[str, float]], None]  # adds to the step's metrics
 type Estimator = Callable[..., Tensor | tuple[Tensor, Tensor]]  # of the batch, the settings and `log=`
 
 

@@ -103,7 +103,7 @@ class Algorithm:
     def _trains_actor(self, step: int) -> bool:
         return step > self.settings.critic_warmup
 
-    def with_advantages(self, batch: Batch, kl_coef: float, log: Log = lambda *_: None) -> Batch:
+    def with_advantages(self, batch: Batch, kl_coef: float, log: Log = lambda _: None) -> Batch:
         """Adds `advantages`, the `mask` of tokens that count in the losses and, with a critic, `returns`."""
         settings = self.settings
         scored = batch["reward"].isfinite()
@@ -169,8 +169,7 @@ class Algorithm:
             name: ragged.spread(batch, column) if len(column) == len(batch) else column
             for name, column in zip(names, columns, strict=True)
         }
-        for name, value in _spreads(batch, **estimates).items():
-            log(name, value)
+        log(_spreads(batch, **estimates))
         return estimates
 
     def _with_rewards(self, batch: Batch, kl_coef: float) -> Batch:

@@ -53,7 +53,7 @@ def load_estimator(spec: str, user: dict[str, Any]) -> Estimator:
 
     def estimator(batch: Batch, settings: AlgorithmSettings, log: Log) -> Tensor | tuple[Tensor, Tensor]:
         def log_mean(name: str, value: Any) -> None:
-            log(name, float(torch.as_tensor(value).double().mean()))
+            log({name: float(torch.as_tensor(value).double().mean())})
 
         def checked(value: Any, what: str) -> Tensor:
             if (

@@ -52,9 +52,6 @@ class Step:
         starts = tuple(f"time/{phase}" for phase in phases)
         return sum(seconds for name, seconds in self.metrics.items() if name.startswith(starts))
 
-    def log(self, name: str, value: float) -> None:
-        self.metrics[name] = value
-
     def advance(self, rows: int) -> int:
         """Claim the next rows of the data; returns where they begin."""
         self.cursor += rows

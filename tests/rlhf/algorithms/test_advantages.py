@@ -139,10 +139,10 @@ def test_the_kl_coefficient_stays_when_nothing_was_measured():
 def test_the_spread_of_the_advantages_and_the_explained_variance():
     """The returns are 1 1 4, with a variance of 2. The errors are 0 -1 1, with one of 2 / 3."""
     batch, logged = batch_of([2, 1, 1], reward=[1, 4, NAN], values=[1, 2, 3, 99]), {}
-    algorithm().with_advantages(batch, 0.0, logged.__setitem__)
+    algorithm().with_advantages(batch, 0.0, logged.update)
     spread = {"advantage/mean": 0, "advantage/std": (2 / 3) ** 0.5, "advantage/min": -1, "advantage/max": 1}
     assert logged == pytest.approx(spread | {"critic/explained_variance": 2 / 3}, abs=1e-6)
-    algorithm().with_advantages(batch.select([0]), 0.0, (logged := {}).__setitem__)
+    algorithm().with_advantages(batch.select([0]), 0.0, (logged := {}).update)
     assert "critic/explained_variance" not in logged
 
 

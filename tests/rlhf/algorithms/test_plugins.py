@@ -84,7 +84,7 @@ def test_plugins_read_the_datas_columns_and_the_users_keys_and_log(tmp_path):
     episodes, logged = tuple(Episode(Prompt([], "", columns={"level": x})) for x in (1.0, 5.0, 3.0)), {}
     batch = Batch.of([[0]] * 3, [[0]] * 3, [0, 1, 2]).with_per_response(reward=torch.tensor([0, NAN, 0]))
     batch = batch.with_per_token(sampler_logprobs=-torch.ones(3), extra=torch.ones(3))
-    batch = ours.with_advantages(replace(batch, episodes=episodes), 0.0, logged.__setitem__)
+    batch = ours.with_advantages(replace(batch, episodes=episodes), 0.0, logged.update)
     assert_close(batch["advantages"], [1, 0, 3])
     assert logged["level"] == 2
     result = run(ours.policy_loss(batch.select([2]), 0.0), logprobs=[-1])
