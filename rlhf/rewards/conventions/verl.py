@@ -22,12 +22,9 @@ class Verl(Reward):
     can_include_prompt = True
 
     def arguments(self, episode: Episode, context: Context) -> Arguments:
-        return {
-            "data_source": episode.prompt.source,
-            "solution_str": context.with_prompt(episode) if context.include_prompt else episode.text,
-            "ground_truth": episode.prompt.answer,
-            "extra_info": _extra_info(episode, context),
-        }
+        solution = context.with_prompt(episode) if context.include_prompt else episode.text
+        values = episode.prompt.source, solution, episode.prompt.answer, _extra_info(episode, context)
+        return dict(zip(self.given, values, strict=True))
 
     def call(self, function: Callable, arguments: Arguments, count: int) -> Any:
         return outcome_of(function(**arguments), lambda value: [grade_of(value)])
@@ -38,9 +35,6 @@ class BatchedVerl(Verl):
     markers = ("solution_strs",)
     given = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
     batched = True
-
-    def arguments(self, episode: Episode, context: Context) -> Arguments:
-        return {f"{name}s": value for name, value in super().arguments(episode, context).items()}
 
     def call(self, function: Callable, arguments: Arguments, count: int) -> Any:
         return outcome_of(function(**arguments), lambda value: [*map(grade_of, one_for_each(value, count))])
