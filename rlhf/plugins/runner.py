@@ -151,7 +151,6 @@ class Runner:
         self._start, self._loop = start, asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._plain_calls: list[Call] = []
-        self._tasks: set[asyncio.Task] = set()
         with _ending_forks():
             self.plugins = [source.load() for source in start.sources]
 
@@ -169,8 +168,7 @@ class Runner:
             self._loop.stop()
             return
         for call in calls:
-            self._tasks.add(task := self._loop.create_task(self._answer(call)))
-            task.add_done_callback(self._tasks.discard)
+            self._loop.create_task(self._answer(call))  # the timer of its limit keeps it from being collected
 
     def _answer_plainly(self, call: Call) -> None:
         try:
