@@ -42,8 +42,7 @@ def failure_metrics(episodes: Sequence[Episode], prefix: str = "reward/") -> dic
 def source_metrics(episodes: Sequence[Episode], with_rewards: bool = True) -> dict[str, float]:
     """For each source among a step's prompts, its share of the episodes and their mean reward."""
     metrics: dict[str, float] = {}
-    for source in _sources(episodes):
-        own = [each for each in episodes if each.prompt.source == source]
+    for source, own in _by_source(episodes).items():
         metrics[f"source/{source}/share"] = len(own) / len(episodes)
         if with_rewards and (mean := _means(own, "mean").get("mean")) is not None:
             metrics[f"source/{source}/reward"] = mean
@@ -52,9 +51,7 @@ def source_metrics(episodes: Sequence[Episode], with_rewards: bool = True) -> di
 
 def validation_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """Over all rows as `val/...`, and for each data_source as `val/<source>/...`."""
-    subsets = {"val": groups}
-    for source in _sources(episodes_of(groups)):
-        subsets[f"val/{source}"] = [group for group in groups if group.prompt.source == source]
+    subsets = {"val": groups} | {f"val/{source}": own for source, own in _by_source(groups).items()}
     metrics: dict[str, float] = {}
     for prefix, subset in subsets.items():
         episodes = episodes_of(subset)
@@ -75,8 +72,9 @@ def show_scores(places: Sequence[str], episodes: Sequence[Episode]) -> None:
         console.warn(f"{len(failures)} failed. The first: {failures[0].text}")
 
 
-def _sources(episodes: Sequence[Episode]) -> list[str]:
-    return sorted({each.prompt.source for each in episodes if each.prompt.source})
+def _by_source[Item: (Episode, Group)](items: Sequence[Item]) -> dict[str, Sequence[Item]]:
+    sources = sorted({each.prompt.source for each in items if each.prompt.source})
+    return {source: [each for each in items if each.prompt.source == source] for source in sources}
 
 
 def _means(episodes: Sequence[Episode], whole: str) -> dict[str, float]:
