@@ -59,9 +59,7 @@ class Reward(ABC):
     def scores(self, source: str | None) -> bool:
         return not self.sources or source in self.sources
 
-    def question(
-        self, episodes: Sequence[Episode], context: Context, picture: Callable[[bytes], Any] = Picture
-    ) -> Arguments:
+    def question(self, episodes: Sequence[Episode], context: Context) -> Arguments:
         """All that the function takes of what its convention offers, with its `columns` and `kwargs`.
 
         Any function with a parameter `images` gets those of the whole episode, unless a column has that name.
@@ -74,7 +72,7 @@ class Reward(ABC):
         ]
         offered = {name: [each[name] for each in own] for name in own[0]} if self.batched else own[0]
         taken = self.taken(offered | self.shared_arguments(context))
-        return context.with_pictures(taken, episodes, picture) | self.kwargs
+        return context.with_pictures(taken, episodes, Picture) | self.kwargs
 
     @abstractmethod
     def arguments(self, episode: Episode, context: Context) -> Arguments:

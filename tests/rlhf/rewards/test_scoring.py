@@ -286,16 +286,32 @@ def takes_environments(completions, environments):
     return [3]
 
 
-def test_a_function_that_takes_environments_is_waited_for():
-    settings = RewardSettings(fn=f"{__name__}:takes_environments")
-    live = LiveRewards(settings, {0: recognise(takes_environments, "f")})
+def empties_its_completion(completions, environments):
+    length = len(completions[0][0].pop("content"))
+    if environments[0].pop():
+        raise KeyError("once")
+    return [length]
+
+
+def live_grades(function, played, environment):
+    settings = RewardSettings(fn=f"{__name__}:{function.__name__}")
+    live = LiveRewards(settings, {0: recognise(function, "f")})
 
     async def call(function, question):
         return function(question)
 
-    played = episode(Prompt([6], "w6"), [7])
-    asyncio.run(live.grade(played, [False, True], Context(None, 1, 1), call))
-    assert played.live_grades == {0: Grade(3)}
+    asyncio.run(live.grade(played, environment, Context(None, 1, 1), call))
+    return played.live_grades
+
+
+def test_a_function_that_takes_environments_is_waited_for():
+    assert live_grades(takes_environments, episode(Prompt([6], "w6"), [7]), [False, True]) == {0: Grade(3)}
+
+
+def test_a_function_that_takes_environments_changes_neither_the_episode_nor_its_next_attempt():
+    played = episode(Prompt([6], "w6"), [7], messages=[{"role": "assistant", "content": "w7"}])
+    assert live_grades(empties_its_completion, played, [False, True]) == {0: Grade(2)}
+    assert played.messages == [{"role": "assistant", "content": "w7"}]
 
 
 def test_environments_among_the_kwargs_are_a_failure_and_never_none(tmp_path):
