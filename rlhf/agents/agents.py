@@ -46,7 +46,7 @@ class _Playing:
     calls: list[tuple[TurnRequest, Turn]] = field(default_factory=list)  # of the last attempt that made any
     context: np.ndarray = field(default_factory=NO_IDS.copy)  # of the last of those
     images: ImageSpans = ()  # in that
-    attempts: int = 0  # that have called the model
+    is_retried: bool = False  # after it was blamed for a lost process
 
     def turn_for(self, call: TurnRequest) -> Turn:
         """The recorded turn that this call asks for, or else a new one."""
@@ -57,7 +57,7 @@ class _Playing:
         elif not turn.has_ended:
             turn.context, turn.images, turn.spent = asked.context, asked.images, asked.spent
         if call.is_first:
-            self.calls, self.attempts = [], self.attempts + 1
+            self.calls = []
         self.calls.append((call, turn))
         return turn
 
@@ -165,8 +165,8 @@ class Agents:
         if isinstance(outcome, FailedEpisode):
             outcome = outcome.episode
         elif isinstance(outcome, Failure):
-            if not outcome.outage and playing.attempts < 2:  # its process was lost, perhaps by chance
-                playing.attempts = 2
+            if not (outcome.outage or playing.is_retried):  # its process was lost, perhaps by chance
+                playing.is_retried = True
                 self._start(playing.task)
                 return False
             outcome = playing.failed(outcome)

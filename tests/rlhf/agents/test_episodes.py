@@ -14,8 +14,10 @@ import psutil
 import pytest
 
 import rlhf
+from rlhf.agents.player import Player
 from rlhf.agents.tools.mcp_config import servers_in
 from rlhf.cli import main
+from rlhf.plugins.runner import Failure
 from tests.rlhf.agents.playing import KEY, PLUGINS, error, play_in_this_process, played, settings
 from tests.rlhf.agents.scripts import END, call_of
 from tests.rlhf.agents.tool_server import ToolServer
@@ -336,6 +338,21 @@ def test_an_agent_that_crashes_its_process_is_blamed_and_no_other(tmp_path):
         crashed = run.crashes
         assert "signal 9" in crashed.error and (run.beside.error, run.beside.requests) == (None, 1)
         assert (crashed.trained, crashed.reward, crashed.outage, crashed.requests) == (f"x{END}", 2, False, 1)
+
+
+@pytest.mark.parametrize(("crashes", "blamed_for", "reward"), [(1, None, 3), (2, "lost", 2)])
+def test_an_episode_that_had_an_outage_is_blamed_only_for_its_second_crash(
+    tmp_path, monkeypatch, crashes, blamed_for, reward
+):
+    play, losses = Player.play, [Failure("lost")] * crashes
+
+    async def play_and_crash(player, task):
+        outcome = await play(player, task)
+        return losses.pop() if losses and task.prompt.columns["case"] == "cut_off" else outcome
+
+    monkeypatch.setattr(Player, "play", play_and_crash)
+    with played(tmp_path, {"cut_off": ["x"], "scores": ["y"]}, f"agent.fn={PLUGINS}/loops.py") as run:
+        assert (run.cut_off.error, run.cut_off.reward, run.cut_off.requests) == (blamed_for, reward, 1)
 
 
 def test_a_failure_that_passes_costs_nothing_and_samples_nothing_again(own):
