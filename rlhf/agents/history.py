@@ -16,7 +16,7 @@ import numpy as np
 from models.errors import UserError
 from models.images import ImageSpans, spans_within
 from rlhf.agents.tree import shared_length
-from rlhf.chat.formats import MalformedCall, Schemas
+from rlhf.chat.formats import Schemas
 from rlhf.chat.images import ImageReader
 from rlhf.chat.messages import REASONING_TAGS, Message, Messages, normalised, with_tool_names
 from rlhf.chat.plain import json_text
@@ -131,10 +131,7 @@ class History:
     def record(self, context: Context, turn: Turn, stops: Sequence[str]) -> Call:
         """Add a turn that has been sampled. The text of its reply ends before any of `stops`."""
         text, stop = self._read(context, turn, stops)
-        try:
-            reply, malformed = self._renderer.format.parse(context.text, text, context.tools), None
-        except MalformedCall as error:
-            reply, malformed = {"role": "assistant", "content": text}, str(error)
+        reply, malformed = self._renderer.format.parse(context.text, text, context.tools)
         for index, call in enumerate(reply.get("tool_calls", ())):
             # Templates may print the id, so it follows from the seed. Mistral's wants nine characters.
             call.setdefault("id", hashlib.sha256(f"{turn.seed} {index}".encode()).hexdigest()[:9])

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -81,10 +80,6 @@ _PROBE_PARAMETERS = {"type": "object", "properties": {"what": {"type": "string",
 _PROBE_SCHEMA = function_schema("probe", "?", _PROBE_PARAMETERS)
 
 
-class MalformedCall(Exception):
-    """A reply holds a tool call that cannot be read."""
-
-
 class Format:
     def __init__(self, template: ChatTemplate, name: str | None, stops: list[str]) -> None:
         """`name` is `agent.format`, and `stops` has the texts of the model's stop tokens."""
@@ -124,11 +119,14 @@ class Format:
         text = self._template.tried([{"role": role, "content": said} for role, said in roles.items()])
         return "tool" if "probe" in text else "user"
 
-    def parse(self, context: str, reply: str, tools: Schemas) -> Message:
-        """The assistant's message. Without reasoning or calls, its content is the reply as it stands."""
+    def parse(self, context: str, reply: str, tools: Schemas) -> tuple[Message, str | None]:
+        """The assistant's message, and why a tool call in the reply cannot be read, if one cannot.
+
+        Without reasoning or calls, or with such a call, its content is the reply as it stands.
+        """
         if self._parser is None:
-            return {"role": "assistant", "content": reply}
-        return _message(self._parser, context, reply, tools)
+            return {"role": "assistant", "content": reply}, None
+        return _parse(self._parser, context, reply, tools)
 
     def written(self, call: dict[str, Any], tools: Schemas, variables: Variables) -> tuple[str, str] | None:
         """A context, and the reply that makes this call there, if the template writes calls."""
@@ -154,30 +152,28 @@ class Format:
         if not self._probed:
             return None
         for parser in (_built_in(name, self._template) for name in _FORMATS):
-            with suppress(MalformedCall):
-                calls = _message(parser, *self._probed, [_PROBE_SCHEMA]).get("tool_calls", ())
-                if [call["function"] for call in calls] == [_PROBE["function"]]:
-                    return parser
+            message, _ = _parse(parser, *self._probed, [_PROBE_SCHEMA])
+            if [call["function"] for call in message.get("tool_calls", ())] == [_PROBE["function"]]:
+                return parser
         return None
 
 
-def _message(parser: Parser, context: str, reply: str, tools: Schemas) -> Message:
+def _parse(parser: Parser, context: str, reply: str, tools: Schemas) -> tuple[Message, str | None]:
     plain = {"role": "assistant", "content": reply}
     try:
         parsed = parser(context, reply, tools)
         calls = [_checked(each, tools) for each in parsed.get("tool_calls") or ()]
     except Exception as error:  # the parsers' errors share no base
-        if tools:
-            raise MalformedCall(str(error.__cause__ or error).partition("\n")[0][:200]) from None
-        return plain
+        reason = str(error.__cause__ or error).partition("\n")[0][:200]
+        return plain, reason if tools else None
     reasoning = next((parsed[name] for name in REASONING if parsed.get(name)), None)
     content = parsed.get("content") or ""
     has_reasoned = reasoning or any(tag in reply and tag not in content for tag in REASONING_TAGS.values())
     if (calls and not tools) or not (calls or has_reasoned or reply.startswith(_FINAL_CHANNEL)):
-        return plain
+        return plain, None
     parts = {"reasoning_content": reasoning, "tool_calls": calls}
     message = plain | {"content": content.removeprefix(_FINAL_CHANNEL)}
-    return message | {name: part for name, part in parts.items() if part}
+    return message | {name: part for name, part in parts.items() if part}, None
 
 
 def _checked(given: dict[str, Any], tools: Schemas) -> dict[str, Any]:
