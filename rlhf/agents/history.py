@@ -21,11 +21,9 @@ from rlhf.chat.images import ImageReader
 from rlhf.chat.messages import REASONING_TAGS, Message, Messages, normalised, with_tool_names
 from rlhf.chat.plain import json_text
 from rlhf.chat.renderer import Renderer
-from rlhf.chat.template import Text, Variables
+from rlhf.chat.template import PLACEHOLDER, Text, Variables
 from rlhf.episode import Turn
 from workers.completion import NO_IDS
-
-_MARK = "m7c1e09a4"  # stands for a reply's end, and survives any escaping
 
 
 class Context(NamedTuple):
@@ -222,11 +220,11 @@ class History:
         """The text from the end of the reply at `place` on. It is empty if that end cannot be told."""
         marked = list(context.messages)
         if calls := marked[place].get("tool_calls"):
-            last = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"end": _MARK}}}
+            last = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"end": PLACEHOLDER}}}
             marked[place] = marked[place] | {"tool_calls": [*calls[:-1], last]}
         else:
-            marked[place] = {"role": "assistant", "content": _MARK}
-        text = self.render(marked, context.variables).text.partition(_MARK)[2]
+            marked[place] = {"role": "assistant", "content": PLACEHOLDER}
+        text = self.render(marked, context.variables).text.partition(PLACEHOLDER)[2]
         # The template's end of the call comes first.
         return text.removeprefix(self._renderer.format.up_to_stop(text)) if calls else text
 

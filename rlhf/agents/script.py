@@ -28,7 +28,7 @@ class Script:
                 name: parameters["properties"][name].get("type") for name in parameters.get("required", ())
             }
             arguments = {name: _EXAMPLES.get(str(kind), "1") for name, kind in kinds.items()}
-            call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+            call = {"name": function["name"], "arguments": arguments}
             text = (self._renderer.format.written(call, tools, self._prompt.variables or {}) or ("", text))[1]
         tokenizer, stop_ids = self._renderer.tokenizer, self._renderer.stop_ids
         end = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stop_ids else list(stop_ids[:1])

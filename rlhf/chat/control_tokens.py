@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from tokenizers import Tokenizer, pre_tokenizers
 
 from rlhf.chat.messages import SYSTEM_ROLES, Message
-from rlhf.chat.template import ChatTemplate
+from rlhf.chat.template import ANSWER, QUESTION, ChatTemplate
 
 # A noncharacter. Within a control token's text it keeps the tokenizer from matching that token.
 BREAK = "\ufdd0"
@@ -30,7 +30,7 @@ class Guard:
     @cached_property
     def reply(self) -> Callable[[str], str]:
         """As `text`, but only for tokens that begin or end turns: a reply may use tags such as `</think>`."""
-        dialogue = self._template.tried([{"role": x, "content": "?"} for x in ("user", "assistant", "user")])
+        dialogue = self._template.tried([QUESTION, ANSWER, QUESTION])
         return _breaker(token for token, is_special in self.tokens.items() if is_special or token in dialogue)
 
     def message(self, message: Message, trusted: Sequence[str]) -> Message:

@@ -12,7 +12,7 @@ from rlhf.chat.arguments import typed
 from rlhf.chat.messages import REASONING, REASONING_TAGS, Message, function_schema
 from rlhf.chat.plain import nested_deeper
 from rlhf.chat.replies import reply_text
-from rlhf.chat.template import ChatTemplate, Variables
+from rlhf.chat.template import ANSWER, QUESTION, ChatTemplate, Variables, calling
 from workers.rollout.tool_parser import vllm_parser, vllm_parser_names
 
 type Schemas = list[dict[str, Any]]  # OpenAI's, one for each tool
@@ -75,7 +75,7 @@ _OTHER_REASONING = {
 _FINAL_CHANNEL = "<|channel|>final<|message|>"  # what precedes gpt-oss's answer
 _COMMENTARY = re.compile(r"<\|channel\|>commentary<\|message\|>|<\|end\|>|<\|start\|>assistant")
 _MISTRAL_ID = "[a-zA-Z0-9]{9}"  # its templates refuse any other
-_PROBE = {"type": "function", "function": {"name": "probe", "arguments": {"what": "a b"}}}
+_PROBE = {"name": "probe", "arguments": {"what": "a b"}}
 _PROBE_PARAMETERS = {"type": "object", "properties": {"what": {"type": "string", "description": "?"}}}
 _PROBE_SCHEMA = function_schema("probe", "?", _PROBE_PARAMETERS)
 
@@ -115,8 +115,7 @@ class Format:
     @cached_property
     def error_role(self) -> str:
         """Who answers a malformed call. Some templates refuse or drop a result that follows no call."""
-        roles = {"user": "?", "assistant": "?", "tool": "probe"}
-        text = self._template.tried([{"role": role, "content": said} for role, said in roles.items()])
+        text = self._template.tried([QUESTION, ANSWER, {"role": "tool", "content": "probe"}])
         return "tool" if "probe" in text else "user"
 
     def parse(self, context: str, reply: str, tools: Schemas) -> tuple[Message, str | None]:
@@ -129,16 +128,16 @@ class Format:
         return _parse(self._parser, context, reply, tools)
 
     def written(self, call: dict[str, Any], tools: Schemas, variables: Variables) -> tuple[str, str] | None:
-        """A context, and the reply that makes this call there, if the template writes calls."""
-        asked, variables = [{"role": "user", "content": "?"}], {**variables, "tools": tools}
-        reply = {"role": "assistant", "content": "", "tool_calls": [{"id": "a" * 9, **call}]}
+        """A context, and the reply that calls a `name` with `arguments`, if the template writes calls."""
+        messages = [QUESTION, calling(call["name"], arguments=call["arguments"])]
+        variables = {**variables, "tools": tools}
         try:
-            context = self._template.prompt(asked, variables)
-            whole = self._template.render([*asked, reply], variables)
-            text = self.up_to_stop(reply_text([*asked, reply], context, whole, self._template, variables))
+            context = self._template.prompt([QUESTION], variables)
+            whole = self._template.render(messages, variables)
+            text = self.up_to_stop(reply_text(messages, context, whole, self._template, variables))
         except UserError:
             return None
-        return (context, text) if call["function"]["name"] in text else None
+        return (context, text) if call["name"] in text else None
 
     def up_to_stop(self, text: str) -> str:
         """The text before the first of the model's stop tokens."""
@@ -153,7 +152,7 @@ class Format:
             return None
         for parser in (_built_in(name, self._template) for name in _FORMATS):
             message, _ = _parse(parser, *self._probed, [_PROBE_SCHEMA])
-            if [call["function"] for call in message.get("tool_calls", ())] == [_PROBE["function"]]:
+            if [call["function"] for call in message.get("tool_calls", ())] == [_PROBE]:
                 return parser
         return None
 

@@ -10,8 +10,7 @@ from functools import partial
 
 from models.errors import UserError
 from rlhf.chat.messages import REASONING, REASONING_TAGS, Message, Messages
-from rlhf.chat.template import ChatTemplate, Variables
-from rlhf.chat.turn_ends import PLACEHOLDER
+from rlhf.chat.template import PLACEHOLDER, QUESTION, ChatTemplate, Variables
 from workers.prefixes import common_length
 
 type Render = Callable[[Message], str]  # the template's text for the conversation that ends in this message
@@ -53,9 +52,8 @@ def reply_text(
     if own := _with_reasoning(forms, context, render):
         return own
     # gpt-oss's cuts the reasoning of earlier calls once there is an answer, so try the reply by itself.
-    asked = [{"role": "user", "content": "?"}]
-    cue = template.prompt(asked, variables)
-    if own := _with_reasoning(forms, cue, partial(render, before=asked)):
+    cue = template.prompt([QUESTION], variables)
+    if own := _with_reasoning(forms, cue, partial(render, before=[QUESTION])):
         return own
 
     written = message["content"]

@@ -16,7 +16,10 @@ from rlhf.chat.plain import MAX_CHARACTERS, each_text, from_json
 
 type Variables = Mapping[str, Any]
 
-_QUESTION = {"role": "user", "content": "?"}
+# What made-up conversations consist of, which show how a template behaves.
+QUESTION = {"role": "user", "content": "?"}
+ANSWER = {"role": "assistant", "content": "?"}
+PLACEHOLDER = "m7c1e09a4"  # stands for a text, to see where a template puts it. It survives any escaping
 _CALL_ID = "123456789"
 _HIDDEN = "m4b9d7e21"  # stands for a marker in a message's text, and survives any escaping
 
@@ -104,13 +107,12 @@ class ChatTemplate:
     def _probe_role(self, role: str, is_later: bool) -> bool:
         """Whether the template has no place for a message with this role, as the first or a later one."""
         if role in SYSTEM_ROLES and is_later:  # Qwen3.5's template refuses it, and gpt-oss's drops it
-            earlier = [_QUESTION, {"role": "assistant", "content": "?"}]
-            return "probe" not in self.tried([*earlier, {"role": role, "content": "probe"}, _QUESTION])
+            return "probe" not in self.tried([QUESTION, ANSWER, {"role": role, "content": "probe"}, QUESTION])
         names = [role] if role in ("system", "tool") else [f"'{role}'", f'"{role}"']
         if role in ("user", "assistant") or any(name in self.source for name in names):
             return False
         # A template that raises here will refuse the real conversation too, with its own reason.
-        return "probe" not in (self.tried([{"role": role, "content": "probe"}, _QUESTION]) or "probe")
+        return "probe" not in (self.tried([{"role": role, "content": "probe"}, QUESTION]) or "probe")
 
     def _apply(self, messages: Messages, variables: Variables) -> str:
         """Each image's tag comes to stand after the marker that the template writes for it."""
@@ -181,41 +183,41 @@ class ChatTemplate:
 
     @cached_property
     def _drops_later_calls(self) -> bool:
-        text = self.tried([_QUESTION, _calling("first_probe", "second_probe")])
+        text = self.tried([QUESTION, calling("first_probe", "second_probe")])
         return "first_probe" in text and "second_probe" not in text
 
     @cached_property
     def _takes_one_text_beside_calls(self) -> bool:
         """gpt-oss's refuses a call with both reasoning and a sentence for the user."""
-        reply = _calling("f") | {"thinking": "?"}
-        return bool(self.tried([_QUESTION, reply])) and not self.tried([_QUESTION, reply | {"content": "?"}])
+        reply = calling("f") | {"thinking": "?"}
+        return bool(self.tried([QUESTION, reply])) and not self.tried([QUESTION, reply | {"content": "?"}])
 
     @cached_property
     def _needs_call_ids(self) -> bool:
         call = {"type": "function", "function": {"name": "f", "arguments": {}}}
-        reply = _calling() | {"tool_calls": [call]}
-        bare: Messages = [_QUESTION, reply, {"role": "tool", "content": "probe"}]
+        reply = calling() | {"tool_calls": [call]}
+        bare: Messages = [QUESTION, reply, {"role": "tool", "content": "probe"}]
         return "probe" not in self.tried(bare) and "probe" in self.tried(_with_call_ids(bare))
 
     @cached_property
     def _names_calls_by_id(self) -> bool:
         """Kimi's writes a call's id in place of its name."""
-        text = self.tried([_QUESTION, _calling("probe")])
+        text = self.tried([QUESTION, calling("probe")])
         return _CALL_ID in text and "probe" not in text
 
     @cached_property
     def _takes_bare_schemas(self) -> bool:
         """As ShareGPT's data has them, without OpenAI's `{"type": "function", "function": ...}`."""
         schema = {"name": "probe", "description": "?", "parameters": {"type": "object", "properties": {}}}
-        return "probe" in self.tried([_QUESTION], tools=[schema])
+        return "probe" in self.tried([QUESTION], tools=[schema])
 
     @cached_property
     def _writes_text_arguments(self) -> bool:
-        return '{"probe": 1}' in self.tried([_QUESTION, _calling("f", arguments='{"probe": 1}')])
+        return '{"probe": 1}' in self.tried([QUESTION, calling("f", arguments='{"probe": 1}')])
 
     @cached_property
     def _writes_mapped_arguments(self) -> bool:
-        text = self.tried([_QUESTION, _calling("f", arguments={"probe": 1})])
+        text = self.tried([QUESTION, calling("f", arguments={"probe": 1})])
         return "probe" in text and "{'probe': 1}" not in text
 
     def tried(self, messages: Messages, **variables: Any) -> str:
@@ -230,7 +232,8 @@ def _shows_images(message: Message) -> bool:
     return message["role"] != "assistant" and bool(TAG.search(message["content"]))
 
 
-def _calling(*names: str, arguments: object = None) -> Message:
+def calling(*names: str, arguments: object = None) -> Message:
+    """A made-up reply that calls these functions."""
     functions = [{"name": name, "arguments": arguments or {}} for name in names]
     calls = [{"id": _CALL_ID, "type": "function", "function": function} for function in functions]
     return {"role": "assistant", "content": "", "tool_calls": calls}

@@ -5,9 +5,8 @@ from functools import cache, cached_property
 
 from models.errors import UserError
 from rlhf.chat.messages import Messages
-from rlhf.chat.template import ChatTemplate
+from rlhf.chat.template import ANSWER, PLACEHOLDER, QUESTION, ChatTemplate
 
-PLACEHOLDER = "\u2063placeholder\u2063"  # stands for a text, to see where a template puts it
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
@@ -50,9 +49,8 @@ class TurnEnds:
     @cached_property
     def _unasked_prompt(self) -> str:
         """The generation prompt of a template that writes one after every conversation, as some do."""
-        question = [{"role": "user", "content": "?"}]
-        asked = self._template.render(question, {}, add_generation_prompt=True)
-        if asked != self._template.render(question, {}):
+        asked = self._template.render([QUESTION], {}, add_generation_prompt=True)
+        if asked != self._template.render([QUESTION], {}):
             return ""
         after = self._after_reply([]).strip()
         rest = after.removeprefix(self._first_marker(after))
@@ -70,7 +68,7 @@ class TurnEnds:
         return self._eos
 
     def _after_reply(self, following: Messages) -> str:
-        probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
+        probe = [QUESTION, ANSWER | {"content": PLACEHOLDER}]
         return self._template.render(probe + following, {}).rpartition(PLACEHOLDER)[2]
 
     def _first_marker(self, text: str) -> str:

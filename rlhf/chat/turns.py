@@ -8,7 +8,7 @@ turns, as those that drop old reasoning do, the turn begins a text of its own.
 from models.errors import UserError, naming
 from rlhf.chat.messages import Content, Message, Messages, joined, name_of
 from rlhf.chat.replies import reply_text
-from rlhf.chat.template import ChatTemplate, Text, Variables
+from rlhf.chat.template import PLACEHOLDER, ChatTemplate, Text, Variables
 from rlhf.chat.turn_ends import TurnEnds
 
 # False or 0 for a turn that is only context, as OpenAI, ms-swift, Axolotl and slime write it.
@@ -78,8 +78,8 @@ def _require_shown(context: Messages, variables: Variables, template: ChatTempla
     for index in reversed(range(1, len(context))):
         if (role := context[index]["role"]) == "assistant":
             return
-        marked = [*context[:index], context[index] | {"content": "probe7c1e"}, *context[index + 1 :]]
-        if role != "user" and "probe7c1e" not in template.prompt(marked, variables):
+        marked = [*context[:index], context[index] | {"content": PLACEHOLDER}, *context[index + 1 :]]
+        if role != "user" and PLACEHOLDER not in template.prompt(marked, variables):
             raise UserError(f"the chat template leaves out message {index + 1}, whose role is {role!r}")
 
 
