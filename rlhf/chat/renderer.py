@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +16,9 @@ from rlhf.chat.decoding import continuation
 from rlhf.chat.expansion import Expanded, expanded
 from rlhf.chat.formats import Format
 from rlhf.chat.messages import Content, joined
-from rlhf.chat.template import ChatTemplate, Text, Variables
+from rlhf.chat.template import ChatTemplate, Text
 from rlhf.chat.turn_ends import TurnEnds
 from rlhf.chat.turns import trained_texts
-
-_NO_VARIABLES: Variables = MappingProxyType({})
-_NO_IMAGES: Mapping[str, Image] = MappingProxyType({})
 
 
 class Tokens(NamedTuple):
@@ -46,7 +42,7 @@ class Renderer:
     def __init__(
         self,
         tokenizer: Any,
-        variables: Variables = _NO_VARIABLES,
+        variables: Mapping[str, Any] = {},
         now: datetime | None = None,
         format: str | None = None,
         stop_ids: Sequence[int] = (),
@@ -63,13 +59,13 @@ class Renderer:
     def guard(self) -> Guard:
         return Guard(self.template)
 
-    def prompt(self, prompt: Content, variables: Variables = _NO_VARIABLES) -> Text:
+    def prompt(self, prompt: Content, variables: Mapping[str, Any] = {}) -> Text:
         """What the model continues."""
         if isinstance(prompt, str):
             return Text(prompt, is_plain=True)
         return Text(self.template.prompt(prompt, variables))
 
-    def trained(self, prompt: Content, response: Content, variables: Variables = _NO_VARIABLES) -> list[Text]:
+    def trained(self, prompt: Content, response: Content, variables: Mapping[str, Any] = {}) -> list[Text]:
         """The texts that teach a model this response: one, or several if the template rewrites turns."""
         if not isinstance(prompt, str):
             return trained_texts(prompt, response, variables, self.template, self.ends)
@@ -78,7 +74,7 @@ class Renderer:
         text = f"{prompt}{response}"
         return [Text(text, [(len(prompt), len(text))], is_plain=True)]
 
-    def scored(self, prompt: Content, response: Content, variables: Variables = _NO_VARIABLES) -> Text:
+    def scored(self, prompt: Content, response: Content, variables: Mapping[str, Any] = {}) -> Text:
         """What a reward model reads. Plain text reaches it without an end token."""
         if isinstance(prompt, str):
             return Text(f"{prompt}{response}", is_plain=True)
@@ -88,7 +84,7 @@ class Renderer:
         """The text with the tokens of these images in the place of their tags."""
         return expanded(text, images, self.processor, self.tokenizer)
 
-    def encode(self, texts: Sequence[Text], images: Mapping[str, Image] = _NO_IMAGES) -> list[Tokens]:
+    def encode(self, texts: Sequence[Text], images: Mapping[str, Image] = {}) -> list[Tokens]:
         """Each text is tokenised as a whole, and a token is trained if any of its characters is."""
         if images:
             whole = [self.expand(each, images) for each in texts]
