@@ -1,17 +1,13 @@
 """A layout for a script that has none. FSDP shards a model over all GPUs, which here takes TP, PP or EP."""
 
 import io
-import os
 import shlex
-import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from models.errors import UserError
 from models.files.source import locate
-from rlhf import console
 from rlhf.cli.from_verl.translation import Translation
 from rlhf.config.loading import load, within
 from rlhf.config.schemas import PlanConfig
@@ -63,11 +59,7 @@ def plan(verl: Translation, overrides: dict[str, str]) -> None:
     try:
         locate(str(verl.ours["model.path"]), "model.path", weights=False)  # before the slow imports
         # What the planner or its libraries print would become part of the script.
-        with (
-            console.noise_to(Path(os.devnull)),
-            warnings.catch_warnings(action="ignore"),
-            redirect_stdout(io.StringIO()),
-        ):
+        with redirect_stdout(io.StringIO()):
             best = _best(verl, question)
     except UserError as error:
         verl.notes.append(f"No layout was planned ({str(error).splitlines()[0].rstrip('.')}). {advice}")
