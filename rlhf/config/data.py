@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PositiveFloat, field_validator
+from pydantic import AfterValidator, Field, InstanceOf, PlainSerializer, PositiveFloat, field_validator
 
 from models.settings import Settings
 from rlhf.config.python_object import PythonObject
 
 type Name = Annotated[str, Field(min_length=1)]
-type Entry = Name | PythonObject
+type Entry = Name | Annotated[InstanceOf[PythonObject], PlainSerializer(str, return_type=str)]
 type Sources = Name | Annotated[list[Entry], Field(min_length=1)]
 
 # Not str.format: prompts are full of braces, as in \boxed{} and JSON, which must stay as they are.

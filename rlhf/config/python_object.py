@@ -4,8 +4,6 @@ import pickle
 from functools import cached_property
 from typing import Any
 
-from pydantic_core import CoreSchema, core_schema
-
 PREFIX = "python:"
 
 
@@ -31,8 +29,3 @@ class PythonObject:
     def value(self) -> Any:
         """In another process it is unpickled only now, when that has the script's import path."""
         return pickle.loads(self._pickled)
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:
-        as_text = core_schema.to_string_ser_schema(when_used="always")
-        return core_schema.is_instance_schema(cls, serialization=as_text)
