@@ -96,7 +96,7 @@ def load[Schema: BaseConfig](
 
     `beneath` is given the user's settings, and returns others that lie beneath them.
     """
-    typed = {_key_of(override): override for override in overrides}
+    typed = {parse_override(override).key_or_group: override for override in overrides}
     for key in typed:
         _require_known(key, schema)
     for key in typed.keys() & _PROSE_KEYS:
@@ -226,23 +226,19 @@ def _literal(value: Any, key: str) -> str:
             "rlhf.train, as reward=, data= and callbacks="
         )
     value = fspath(value)
-    is_plain = re.fullmatch(r"[\w/.:@+-]+", value, re.ASCII) and parse_override(f"_={value}")[1] == value
+    is_plain = re.fullmatch(r"[\w/.:@+-]+", value, re.ASCII) and parse_override(f"_={value}").value() == value
     return value if is_plain else QuotedString(value, Quote.double).with_quotes()
 
 
 @cache  # Hydra's parser takes a millisecond
-def _key_of(override: str) -> str:
-    return parse_override(override)[0]
-
-
-def parse_override(override: str) -> tuple[str, Any]:
-    """Its key and its value."""
+def parse_override(override: str) -> Override:
+    """An override that has one value."""
     if (parsed := parse_sweep(override)).is_sweep_override():
         raise UserError(
             f"{_shown(override)}: write a list as [a,b], and quote a text that holds commas. "
             "For a run with each value, add --multirun"
         )
-    return parsed.key_or_group, parsed.value()
+    return parsed
 
 
 def parse_sweep(override: str) -> Override:
@@ -307,9 +303,10 @@ def _compose_file(overrides: Sequence[str], file: Path, home: Path, folders: lis
     search = format_override("hydra.searchpath", [f"file://{x}" for x in dict.fromkeys([home, *folders])])
 
     # The schema, not the file, says which keys exist, so Hydra may add any.
-    choices = [each.lstrip("+") for each in overrides if _key_of(each) == _GROUP]
+    presets = [each for each in overrides if parse_override(each).key_or_group == _GROUP]
+    choices = [each.lstrip("+") for each in presets]
     values = [
-        each if each[0] == "~" else "++" + each.lstrip("+") for each in overrides if _key_of(each) != _GROUP
+        each if each[0] == "~" else "++" + each.lstrip("+") for each in overrides if each not in presets
     ]
     with TemporaryDirectory() as links, initialize_config_dir(links, version_base="1.3"):
         link = Path(links, f"{stem}.yaml")  # Hydra 1.3 reads no other ending

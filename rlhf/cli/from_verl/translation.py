@@ -35,9 +35,8 @@ class Translation:
         sft = self.command == "sft"
         self.given: dict[str, Any] = {}
         self.spelling: dict[str, str] = {}  # as the user had each key
-        for override in _overrides(_without_launcher(arguments)):
-            typed, value = parse_override(override)
-            for key, each in flatten({typed: value}).items():
+        for override in map(parse_override, _overrides(_without_launcher(arguments))):
+            for key, each in flatten({override.key_or_group: override.value()}).items():
                 self.given[current_spelling(key, sft)], self.spelling[current_spelling(key, sft)] = each, key
         self.defaults = {key: default for key, (_, default) in KNOWN.items()} | (SFT_DEFAULTS if sft else {})
         if sft and self.given.get("optim") == "automodel":
