@@ -93,7 +93,7 @@ def _best(verl: Translation, question: list[str]) -> "Choice":
     workers, capacity = verl.ours["cluster.workers"], config.cluster.gpu_bytes
     counter = ByteCounter(2)  # bfloat16
     if verl.command == "train":
-        if not (ranked := Search(config, counter).ranked(spec, workers, capacity)):
+        if not (ranked := Search(config, workers, capacity, counter).ranked(spec)):
             raise UserError("none suits both the model and the number of GPUs")
         return ranked[0]
     spec = replace(

@@ -34,8 +34,8 @@ def plan(config: PlanConfig) -> None:
         raise UserError("cluster.gpu is required where there is no GPU: a name such as h100, or its GiB")
     spec, source = planned_spec(config)
     counter = ByteCounter(getattr(torch, spec.dtype_on(gpu=True)).itemsize)
-    search = Search(config, counter)
-    choices = search.ranked(spec, workers, capacity, _SHOWN)
+    search = Search(config, workers, capacity, counter)
+    choices = search.ranked(spec, _SHOWN)
     if not choices:
         check_layout(spec, workers)
         raise UserError(f"no layout of {workers} workers has the given parallel.* and rollout.tp")
@@ -45,7 +45,7 @@ def plan(config: PlanConfig) -> None:
     best, fitting = choices[0], [choice for choice in choices if choice.fits]
     if not fitting:
         _show_memory(f"the smallest layout, {_overrides(best.spec)}", best, counter)
-        remedies = list(search.remedies(spec, workers, capacity)) or ["a smaller model, or shorter sequences"]
+        remedies = list(search.remedies(spec)) or ["a smaller model, or shorter sequences"]
         raise UserError("\n  ".join(["no layout fits. Each of these would do:", *remedies]))
 
     console.say("\nThe cheapest layouts that fit, by relative time:", "bold")
@@ -58,7 +58,7 @@ def plan(config: PlanConfig) -> None:
     if chosen := chosen_keys(spec, with_engine_share(best, capacity)):
         console.say("It chooses these by itself, from the real GPU and data:")
         console.say("  " + " ".join(format_override(key, value) for key, value in chosen.items()))
-    if not spec.engine_workers and (apart := proposed_split(search, spec, best, workers, capacity, counter)):
+    if not spec.engine_workers and (apart := proposed_split(search, spec, best)):
         console.say("\nOr, to generate while training, with samples that are a step old:", "bold")
         console.say(f"  cluster.workers={workers} {_overrides(apart.spec)} rollout.lag=1")
 

@@ -1,7 +1,7 @@
 """The layouts that fit, and what would have to change for one to."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle
 
 from models.errors import UserError
@@ -19,82 +19,82 @@ _MOST_WORKERS = 4096
 _LORA_RANK = 16
 
 
+@dataclass(frozen=True)
 class Search:
     """Only over what the user has left open. Without a `config`, that is every size."""
 
-    def __init__(self, config: PlanConfig | None, counter: ByteCounter) -> None:
-        self._config, self._counter = config, counter
+    config: PlanConfig | None
+    workers: int
+    capacity: int  # of a GPU, in bytes
+    counter: ByteCounter
 
-    def ranked(self, spec: WorkerSpec, workers: int, capacity: int, count: int = 1) -> list[Choice]:
+    def ranked(self, spec: WorkerSpec, count: int = 1) -> list[Choice]:
         """The best layouts, each with its best engine: by cost those that fit, and then by their peaks.
 
         In all but the first, the roles share their layout as far as the settings let them.
         """
-        layouts = Layouts(spec, workers, capacity, self._counter, self._config)
-        choices = self._best(layouts.shared(), workers, capacity, count)
-        choices = choices or self._best(layouts.narrowest(), workers, capacity, 1)
+        layouts = Layouts(spec, self.workers, self.capacity, self.counter, self.config)
+        choices = self._best(layouts.shared(), count)
+        choices = choices or self._best(layouts.narrowest(), 1)
         if not choices:
             return []
         # One section after another takes its best layout beside the others', until none changes.
         # All their combinations would be millions on a large cluster.
         best, moves, unchanged = choices[0], layouts.moves(), 0
         for moving in cycle(moves):
-            (found,) = self._best(layouts.neighbours(best.spec, moving), workers, capacity, 1, best)
+            (found,) = self._best(layouts.neighbours(best.spec, moving), 1, best)
             best, unchanged = found, unchanged + 1 if found is best else 1
             if unchanged == len(moves):
                 break
         return choices if best is choices[0] else [best, *choices][:count]
 
-    def _best(
-        self,
-        specs: Iterable[WorkerSpec],
-        workers: int,
-        capacity: int,
-        count: int,
-        known: Choice | None = None,
-    ) -> list[Choice]:
+    def _best(self, specs: Iterable[WorkerSpec], count: int, known: Choice | None = None) -> list[Choice]:
         """The memory settings are worked out only for those whose bound leaves them a chance."""
         best = [known] if known else []
-        for bound in sorted((at_best(each, workers, capacity, self._counter) for each in specs), key=_rank):
+        for bound in sorted(map(self._bound, specs), key=_rank):
             # If nothing fits, only the smallest is shown.
             if best and _rank(bound)[:2] > _rank(best[-1])[:2] and (len(best) == count or not bound.fits):
                 break
             same = [each for each in best if _sizes(each) == _sizes(bound)]
             if same and _rank(bound)[:2] > _rank(same[0])[:2]:
                 continue
-            choice = choose(bound.spec, workers, capacity, self._counter)
+            choice = choose(bound.spec, self.workers, self.capacity, self.counter)
             others = [each for each in best if _sizes(each) != _sizes(bound)]
             ranked = sorted([*others, min([*same, choice], key=_rank)], key=_rank)[:count]
-            if any(each is choice for each in ranked) and _can_run(bound.spec, workers):
+            if any(each is choice for each in ranked) and _can_run(bound.spec, self.workers):
                 best = ranked
         return best
 
-    def remedies(self, spec: WorkerSpec, workers: int, capacity: int) -> Iterator[str]:
+    def _bound(self, spec: WorkerSpec) -> Choice:
+        return at_best(spec, self.workers, self.capacity, self.counter)
+
+    def remedies(self, spec: WorkerSpec) -> Iterator[str]:
         """Changes of which each alone makes a layout fit."""
-        powers = range((workers - spec.engine_workers).bit_length(), _MOST_WORKERS.bit_length())
+        powers = range((self.workers - spec.engine_workers).bit_length(), _MOST_WORKERS.bit_length())
         counts = (spec.engine_workers + 2**power for power in powers)
-        if more := next((count for count in counts if self.fits(spec, count, capacity)), None):
+        if more := next((count for count in counts if replace(self, workers=count).fits(spec)), None):
             yield f"cluster.workers={more}"
-        larger = (name for name in sorted(GPU_GIB, key=GPU_GIB.__getitem__) if GPU_GIB[name] * GIB > capacity)
-        if gpu := next((name for name in larger if self.fits(spec, workers, GPU_GIB[name] * GIB)), None):
+        sizes = {name: GPU_GIB[name] * GIB for name in sorted(GPU_GIB, key=GPU_GIB.__getitem__)}
+        larger = (name for name, size in sizes.items() if size > self.capacity)
+        if gpu := next((name for name in larger if replace(self, capacity=sizes[name]).fits(spec)), None):
             yield f"cluster.gpu={gpu}"
         for change, lighter in _lighter(spec).items():
-            if lighter != spec and self.fits(lighter, workers, capacity):
+            if lighter != spec and self.fits(lighter):
                 yield change
-        if Search(None, self._counter).fits(spec, workers, capacity):
+        if replace(self, config=None).fits(spec):
             yield "leaving the parallel sizes and rollout.tp to the plan"
 
-    def fits(self, spec: WorkerSpec, workers: int, capacity: int) -> bool:
+    def fits(self, spec: WorkerSpec) -> bool:
         """Whether some layout does, which is much quicker to find than the best."""
-        layouts = Layouts(spec, workers, capacity, self._counter, self._config)
-        if not all(at_best(each, workers, capacity, self._counter).fits for each in layouts.thinnest()):
+        layouts = Layouts(spec, self.workers, self.capacity, self.counter, self.config)
+        if not all(self._bound(each).fits for each in layouts.thinnest()):
             return False
-        hopeful = [each for each in layouts.shared() if at_best(each, workers, capacity, self._counter).fits]
-        if any(choose(each, workers, capacity, self._counter).fits for each in reversed(hopeful)):
+        hopeful = [each for each in layouts.shared() if self._bound(each).fits]
+        if any(choose(each, self.workers, self.capacity, self.counter).fits for each in reversed(hopeful)):
             return True
         # Layouts of their own seldom save copies of one model, and the search would take much longer.
         are_unlike = any(role.config is not spec.roles["actor"].config for role in spec.roles.values())
-        return are_unlike and any(each.fits for each in self.ranked(spec, workers, capacity))
+        return are_unlike and any(each.fits for each in self.ranked(spec))
 
 
 def _rank(choice: Choice) -> tuple[bool, float, list[int]]:

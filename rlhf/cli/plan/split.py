@@ -14,18 +14,17 @@ _FLOPS_PER_BYTE = 160  # that a GPU computes in the time in which it reads one
 _SPLITS_TRIED = 4
 
 
-def proposed_split(
-    search: Search, spec: WorkerSpec, shared: Choice, workers: int, capacity: int, counter: ByteCounter
-) -> Choice | None:
+def proposed_split(search: Search, spec: WorkerSpec, shared: Choice) -> Choice | None:
     """Of the splits that fit, the one whose slower side is fastest. `shared` is the best without one."""
     assert spec.rollout
-    generating, training = _costs_per_token(shared, workers, counter)
+    workers = search.workers
+    generating, training = _costs_per_token(shared, workers, search.counter)
     unit = 1 if workers <= 2 * NODE_GPUS else max(NODE_GPUS, workers // 16)
     splits = sorted(range(unit, workers, unit), key=lambda n: max(generating / n, training / (workers - n)))
     for engines in splits[:_SPLITS_TRIED]:
         apart = replace(spec, rollout=spec.rollout.model_copy(update={"workers": engines}))
-        if search.fits(apart, workers, capacity):
-            return search.ranked(apart, workers, capacity)[0]
+        if search.fits(apart):
+            return search.ranked(apart)[0]
     return None
 
 
