@@ -138,10 +138,8 @@ class RewardSettings(Settings):
         if self.model is None:
             idle["model_label"] = "there is no reward.model"
         elif self.fn is None:
-            idle |= dict.fromkeys(
-                ("kwargs", "include_prompt", "timeout_s", "processes", "concurrency"), "there is no reward.fn"
-            )
-            idle |= dict.fromkeys(("python", "resources"), "there is no reward.fn")
+            pool = ("timeout_s", "processes", "concurrency", "python", "resources")
+            idle |= dict.fromkeys(("kwargs", "include_prompt", *pool), "there is no reward.fn")
         if self.functions == ["code"]:
             idle["timeout_s"] = "the grader code keeps sandbox.timeout_s"
         if "judge" not in self.functions:
