@@ -42,8 +42,8 @@ SCHEMAS: dict[str, type[BaseConfig]] = {  # by command
     "dpo": DPOConfig,
 }
 _GROUP = "algorithm"
-# Whether these have an effect shows only once a script has given its reward and its validation rows.
-_AWAITING_OBJECTS = ("reward", *NEED_VALIDATION)
+# Whether these have an effect shows only once a script has given its reward, validation rows and callbacks.
+_AWAITING_OBJECTS = ("reward", "sandbox", "data.max_val_rows", *NEED_VALIDATION)
 _PROSE_KEYS = ("data.prompt_template", "data.system_prompt", "teacher.prompt_template")
 _LATEX_WITH_N = "ne|neq|neg|nu|ni|not|notin|nabla|nmid|nleq|ngeq|nexists|newline|nonumber|nsubseteq|norm"
 _BACKSLASH_N = re.compile(rf"\\(?!({_LATEX_WITH_N})(?![A-Za-z]))n")

@@ -13,6 +13,7 @@ import rlhf
 from rlhf import console
 from rlhf.cli import main
 from rlhf.config.loading import BUNDLED, as_written, flatten, format_override
+from rlhf.config.objects import with_objects
 from rlhf.config.schemas import ActorSettings
 from tests.cluster import ROOT
 from tests.rlhf.agents.scripts import CHATML
@@ -100,6 +101,17 @@ def test_a_users_file_chooses_a_preset_and_overrides_come_last(tmp_path):
     config = rlhf.load_config([*REQUIRED, "algorithm.clip_low=0.1"], name="mine", folder=str(tmp_path))
     algorithm = config.algorithm
     assert (algorithm.resample, algorithm.clip_high, algorithm.clip_low) == (7, 0.28, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("key", "objects"),
+    [("data.max_val_rows", {"val": ["w7"]}), ("sandbox.timeout_s", {"callbacks": [object()]})],
+)
+def test_a_scripts_objects_may_give_a_key_its_effect(key, objects):
+    config = rlhf.load_config([*REQUIRED, "reward.fn=gsm8k", f"{key}=3"])
+    assert flatten(as_written(with_objects(config, **objects)))[key] == 3
+    with pytest.raises(rlhf.UserError, match=key):
+        with_objects(config)
 
 
 def test_a_value_from_the_environment_is_used_and_not_stored(monkeypatch):
