@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,7 +17,9 @@ pytestmark = pytest.mark.slow
 
 GIB = 2**30
 STUCK = "torch keeps unused memory from the engine"
-LARGEST = "235b-moe"  # only `make sweep` plays it
+LARGEST = "235b-moe"
+DEEP = [["70b-first", "70b-last"], [LARGEST]]  # each layout's fullest ranks; only `make sweep` plays them
+CUT = ["70b-cut-first", "70b-cut-last"]  # to 16 layers
 TURNS = ["8-turns", "16-turns", "32-turns"]
 EIGHT_LAYERS = {"num_hidden_layers": 8, "layer_types": None}
 
@@ -71,14 +74,15 @@ def play_all(largest):
 
     rehearsal, tiny = Rehearsal(), WORKLOADS["tiny"]
     odd, one_token = with_config(tiny, head_dim=12), replace(tiny, prompts=1, samples=1, response_tokens=1)
+    dense = Layout(tp=8, pp=4)
+    cut_70b = Scene(with_config(WORKLOADS["70b"], num_hidden_layers=16), dense)
     scenes = {
         "1b": Scene(WORKLOADS["yardstick-ppo"], reward_model=True, fullest=2),
         "3b-offloaded": Scene(WORKLOADS["3b-ppo"], fullest=1),
         # The first of four stages has four micro-batches under way.
-        "70b-first": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=0, fullest=5),
-        "70b-last": Scene(WORKLOADS["70b"], Layout(tp=8, pp=4), rank=31, fullest=2),
+        "70b-cut-first": replace(cut_70b, fullest=5),
+        "70b-cut-last": replace(cut_70b, rank=31, fullest=2),
         "30b-moe": Scene(WORKLOADS["30b-moe"], Layout(tp=2, pp=4, ep=2), engine_tp=2, workers=16, fullest=5),
-        LARGEST: Scene(WORKLOADS["235b-moe"], Layout(tp=8, pp=8, ep=16), engine_tp=8, workers=256, fullest=9),
         "1b-replicas": Scene(WORKLOADS["yardstick"], workers=8, fullest=1),
         "1b-kept": Scene(
             WORKLOADS["yardstick"], Layout(offload="optimizer", recompute=5), updates=2, fullest=1
@@ -93,9 +97,14 @@ def play_all(largest):
             replace(one_token, config=with_config(tiny, num_hidden_layers=4).config), Layout(pp=2, vpp=2), 1
         ),
     }
-    if not largest:
-        del scenes[LARGEST]
-    else:
+    if largest:
+        scenes |= {
+            "70b-first": Scene(WORKLOADS["70b"], dense, fullest=5),
+            "70b-last": Scene(WORKLOADS["70b"], dense, rank=31, fullest=2),
+            LARGEST: Scene(
+                WORKLOADS[LARGEST], Layout(tp=8, pp=8, ep=16), engine_tp=8, workers=256, fullest=9
+            ),
+        }
         scenes |= {name: Scene(REHEARSED[name], Layout(recompute=False), fullest=2) for name in HYBRIDS}
 
     def play(scene):
@@ -127,8 +136,8 @@ def outcomes(request, tmp_path_factory):
     return pickle.loads(file.read_bytes())
 
 
-FULL_SIZE = ["1b", "1b-replicas", "1b-kept", "3b-offloaded", "70b-first", "70b-last", "30b-moe"]
-FULL_SIZE += [pytest.param(LARGEST, marks=pytest.mark.sweep)]
+FULL_SIZE = ["1b", "1b-replicas", "1b-kept", "3b-offloaded", *CUT, "30b-moe"]
+FULL_SIZE += [pytest.param(each, marks=pytest.mark.sweep) for each in chain(*DEEP)]
 
 
 @pytest.mark.parametrize("scene", [*FULL_SIZE, "odd-heads", "wide-heads", "float32", "fillers"])
@@ -165,9 +174,9 @@ def test_a_planted_fault_is_found(fault, outcomes):
     [
         ["1b"],
         ["3b-offloaded"],
-        ["70b-first", "70b-last"],
+        CUT,
         ["30b-moe"],
-        pytest.param([LARGEST], marks=pytest.mark.sweep),
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in DEEP),
     ],
     ids=str,
 )

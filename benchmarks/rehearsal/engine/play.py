@@ -38,7 +38,7 @@ _PRELOADED = (
     *("workers.rollout.engine", "workers.rollout.gpu_worker", "vllm.model_executor.models.llama"),
     *("vllm.model_executor.models.qwen3_5", "vllm.model_executor.layers.quantization.fp8"),
     *("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"),
-    *("vllm.entrypoints.openai.cli_args", "vllm.v1.core.sched.async_scheduler"),
+    *("vllm.entrypoints.openai.cli_args", "vllm.v1.core.sched.async_scheduler", "tilelang"),
 )
 _GRAPH_SIZES = [4, 512]  # all of vLLM's 51 would run the same code
 _LIMIT_S = 120
