@@ -7,11 +7,14 @@ import sys
 import pytest
 
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a cluster that they did not start
-# Their runs mostly wait, so they go beside the first other files, whose many ranks can use both cores.
+# Their runs mostly wait, so they go early, beside the files whose many ranks can use both cores.
 WAITING = ("test_clusters.py", "test_failures.py", "test_storage.py")
+# These need no forks, so they go first in the other process. Its server then finds the bytecode compiled.
+LIGHT = ("test_pool.py", "test_remote.py")
 
 
 def pytest_configure(config):
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # or each new process reads every package's metadata
     if config.option.markexpr != "gpu":  # the others are in float32 on the CPU, on any machine
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["OMP_NUM_THREADS"] = "1"  # on tiny tensors a second thread costs more than it computes
@@ -41,6 +44,7 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):  # quick files come last, so that both processes end together
         slow = {item.path for item in items if item.get_closest_marker("slow")}
         items.sort(key=lambda item: not ("cluster" in item.fixturenames and item.path.name in WAITING))
+        items.sort(key=lambda item: item.path.name not in LIGHT)
         items.sort(key=lambda item: ("cluster" not in item.fixturenames, item.path not in slow))
 
 

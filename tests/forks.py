@@ -37,7 +37,8 @@ _PRELOADED = (
     *("vllm.entrypoints.openai.cli_args", "vllm.model_executor.models.llama", "vllm.v1.core.sched.scheduler"),
     *("vllm.v1.attention.backends.cpu_attn", "vllm.v1.worker.cpu_model_runner"),
     *("vllm.distributed.elastic_ep.elastic_execute", "vllm.model_executor.models.qwen3_5"),
-    "transformers.models.qwen3_5.modeling_qwen3_5",
+    *("transformers.models.qwen3_5.modeling_qwen3_5", "ray._common.pydantic_compat"),
+    *("vllm.plugins.lora_resolvers.filesystem_resolver", "vllm.plugins.lora_resolvers.hf_hub_resolver"),
 )
 
 
@@ -107,6 +108,7 @@ def _preload(folder):
         importlib.import_module(name)
     # The cores are all busy, and on tiny tensors a second thread costs more than it computes.
     sys.modules["torch"].set_num_threads = lambda _: None
+    sys.modules["torch.xpu"].manual_seed_all = lambda _: None  # it would format its stack, for later
     sys.modules["torch"].default_generator.manual_seed(0)
     importlib.import_module("tests.collectives").record_where_asked()
     fork_rays_workers(folder)
@@ -147,6 +149,10 @@ def _become(caller):
     tempfile.tempdir = None
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also where the tests run under nohup
     sys.path[:1] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    private = sys.modules["ray._private"]  # Ray reads the visible GPUs on import
+    private.worker.global_worker.original_visible_accelerator_ids = (
+        private.utils.get_visible_accelerator_ids()
+    )
     sys.executable = environment.get(EXECUTABLE, sys.executable)
     caller.sendall(b"%d\n" % os.getpid())
     descriptor = caller.detach()  # stays open to the very end, which is what the stand-in waits for

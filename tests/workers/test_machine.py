@@ -3,13 +3,13 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from models.errors import UserError
+from tests import forks
 from tests.ranks import on_ranks
 from workers import machine
 from workers.cluster import environment
@@ -93,8 +93,8 @@ def test_ranks_get_a_gpu_each_and_refuse_one_that_only_ray_counts(tmp_path):
     """No machine has these two GPUs. A run without an engine is that of `sft`, `rm` or `dpo`."""
     given = {"CUDA_VISIBLE_DEVICES": "70,71", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
     output = subprocess.check_output(
-        [sys.executable, "-c", ON_COUNTED_GPUS, tmp_path],
-        env=os.environ | given,
+        [*forks.server().python, "-c", ON_COUNTED_GPUS, tmp_path],
+        env=forks.server().environment | given,
         cwd=Path(__file__).parents[2],
         text=True,
     )
