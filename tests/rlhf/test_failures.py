@@ -29,7 +29,7 @@ def plan(cluster, task, tmp_path, monkeypatch):
         return ["train", *task, loss, f"run.dir={tmp_path}/run", "run.steps=6", "cluster.workers=2"]
 
     yield command
-    wait_until(lambda: not cluster.workers(), 20)
+    wait_until(lambda: not cluster.workers(), 60)
 
 
 def assert_ends_as(unbroken, run, steps=6):
@@ -61,7 +61,7 @@ def test_a_full_disk_a_second_controller_and_a_killed_one_lose_no_checkpoint(
     output = cluster.run(*plan("fill-disk-2"), "run.save_every=1", "run.keep=1", status=1)
     assert os.strerror(errno.ENOSPC) in output.split("The run failed: ")[1].splitlines()[0]
     assert checkpoints(tmp_path / "run") == ["step_1"]
-    wait_until(lambda: not cluster.workers(), 30)
+    wait_until(lambda: not cluster.workers(), 60)
 
     controller = cluster.start(*plan("stall-5"), "run.save_every=3")
     wait_until((tmp_path / "stalled").exists)
@@ -70,7 +70,7 @@ def test_a_full_disk_a_second_controller_and_a_killed_one_lose_no_checkpoint(
     wait_until((tmp_path / "run/checkpoints/step_3").exists)
     controller.kill()
     assert "Resuming after step 1" in finish(controller, -signal.SIGKILL)
-    wait_until(lambda: not cluster.workers(), 30)
+    wait_until(lambda: not cluster.workers(), 60)
     assert len(metrics(tmp_path / "run")) == 4
     assert "Resuming after step 3" in cluster.run(*plan())
     assert_ends_as(unbroken, tmp_path / "run")

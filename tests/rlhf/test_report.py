@@ -262,8 +262,10 @@ def test_a_long_run_is_smoothed_over_a_band_and_a_zoom_shows_its_true_values(lon
     page.wait_for_function("() => document.querySelector('.plot').data[0].x.length === 7")
     assert traces(page, "Reward")[0] == [list(range(3999, 4006)), rewards[3998:4005]]
     assert f"first {rewards[3999]:.4g}" in chart.locator(".values").text_content()
+    page.clock.set_fixed_time(10**9)  # Plotly itself allows 0.3 s between the two clicks
     chart.locator(".nsewdrag").dblclick(force=True)
     page.wait_for_function("() => document.querySelector('.plot').data.length === 4")
+    page.clock.set_system_time(2 * 10**9)
 
     page.locator("#time .bars .point").first.hover(force=True)
     page.wait_for_selector("#time .hoverlayer .legendtext")

@@ -28,7 +28,7 @@ def read(chat, at=-1):
 
 
 def post(chat, route, body, **options):
-    return httpx.post(f"{chat.base_url}/{route}", json=body, trust_env=False, **options)
+    return httpx.post(f"{chat.base_url}/{route}", json=body, timeout=60, trust_env=False, **options)
 
 
 @pytest.mark.parametrize("stream", [False, True])

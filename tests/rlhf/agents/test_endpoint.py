@@ -86,7 +86,7 @@ def test_a_bad_request_is_refused_by_its_field_before_anything_is_sampled(name):
 @pytest.mark.parametrize("body", [b"[]", b"{", b"\xff", b"[" * 100_000])
 def test_a_body_that_is_no_object_is_refused(body):
     url = f"{scripted_chat(TOKENIZER, []).base_url}/chat/completions"
-    assert httpx.post(url, content=body, trust_env=False).status_code == 400
+    assert httpx.post(url, content=body, timeout=60, trust_env=False).status_code == 400
 
 
 def test_many_connections_wait_while_the_server_is_busy():

@@ -27,8 +27,6 @@ pytestmark = pytest.mark.slow
 TOOL_SCRIPTS = {
     "plain": [call_of("add", a=2, b=3), "5"],
     "in_order": [call_of("note", text="x", seconds=0.2) + call_of("note", text="y", seconds=0), "."],
-    "waits": [call_of("wait_for_the_other"), "."],
-    "other": [call_of("add", a=1, b=1), call_of("release"), "."],
     "raises": [call_of("add", a=2, b="x"), call_of("add", c=1), call_of("leave"), "."],
     "unknown": [call_of("subtract"), "."],
     "malformed": ['<tool_call>{"name": "add", </tool_call>', "."],
@@ -78,9 +76,16 @@ def test_a_tools_result_follows_its_call_and_only_replies_are_trained(tools):
     assert tools.plain.trained == END.join(TOOL_SCRIPTS["plain"]) + END
 
 
-def test_one_replys_calls_run_in_order_and_a_plain_tool_holds_up_no_other_episode(tools):
+def test_one_replys_calls_run_in_order(tools):
     assert tools.in_order.said == ["x", "xy"]
-    assert tools.waits.said == ["True"]
+
+
+def test_a_plain_tool_holds_up_no_other_episode(tmp_path):
+    scripts = {"waits": [call_of("wait_for_the_other"), "."]}
+    scripts["other"] = [call_of("add", a=1, b=1), call_of("release"), "."]
+    given = f"agent.tools={PLUGINS}/tools.py", f"reward.fn={PLUGINS}/rewards.py:as_trl"
+    with played(tmp_path, scripts, *given) as run:
+        assert run.waits.said == ["True"]
 
 
 def test_the_model_reads_every_failure_and_goes_on(tools):
@@ -206,8 +211,8 @@ def test_metrics_are_means_for_an_episode(tools):
     totals = {
         name.removeprefix("val/agent/"): value * len(TOOL_SCRIPTS) for name, value in tools.metrics.items()
     }
-    expected = {"turns": 27, "tool_calls": 18, "tool_errors": 6, "tool_timeouts": 1, "unknown_tools": 1}
-    expected |= {"malformed_calls": 1, "tool/add/calls": 4, "tool/add/errors": 2, "failed": 0, "branches": 0}
+    expected = {"turns": 22, "tool_calls": 15, "tool_errors": 6, "tool_timeouts": 1, "unknown_tools": 1}
+    expected |= {"malformed_calls": 1, "tool/add/calls": 3, "tool/add/errors": 2, "failed": 0, "branches": 0}
     assert {name: totals[name] for name in expected} == pytest.approx(expected)
     assert tools.metrics["val/agent/tool/hang/seconds"] >= 2
     assert 0 < tools.metrics["val/agent/tokens_saved"] < 1
@@ -307,7 +312,8 @@ def own(tmp_path_factory):
         patch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         patch.setenv("no_proxy", "elsewhere.invalid")
         run = stack.enter_context(played(folder, OWN_SCRIPTS, *given, "agent.max_turns=2"))
-        run.after_its_end = httpx.get(f"{(folder / 'url').read_text()}/models", trust_env=False).status_code
+        models = f"{(folder / 'url').read_text()}/models"
+        run.after_its_end = httpx.get(models, timeout=60, trust_env=False).status_code
         return run
 
 

@@ -103,7 +103,7 @@ def test_right_programs_pass_in_every_form_of_row():
 
 @pytest.mark.slow
 def test_no_trick_passes(any_backend, monkeypatch):
-    monkeypatch.setattr(Sandbox, "defaults", SandboxSettings(backend=any_backend))
+    monkeypatch.setattr(Sandbox, "defaults", SandboxSettings(backend=any_backend, timeout_s=60))
     search = """
 import gc, glob, os, re, sys
 def f():

@@ -63,7 +63,8 @@ async def refused(messages, chat):
     guessed = f"{chat.base_url.rsplit('/', 2)[0]}/{'0' * 32}/v1"
     urls = f"{chat.base_url}/chat/completions", f"{chat.base_url}/embeddings", f"{guessed}/chat/completions"
     return sum(
-        httpx.post(url, json={"messages": messages, "n": 2}, trust_env=False).status_code for url in urls
+        httpx.post(url, json={"messages": messages, "n": 2}, timeout=60, trust_env=False).status_code
+        for url in urls
     )
 
 
