@@ -92,10 +92,10 @@ def run_to_end(
                 if isinstance(error, ClusterLost) and address_of(config.cluster):
                     raise ClusterLost(
                         f"{error} Once the cluster is up again, repeat the command with "
-                        f"run.dir={folder.home}. It resumes after step {saver.saved_step}."
+                        f"run.dir={folder.home}. It resumes after step {folder.saved_step}."
                     ) from None
-                restarts[saver.saved_step] += 1
-                count, limit = restarts[saver.saved_step], config.run.max_restarts
+                restarts[folder.saved_step] += 1
+                count, limit = restarts[folder.saved_step], config.run.max_restarts
                 if count > limit:
                     raise WorkerLost(f"{error}\nGiving up after run.max_restarts={limit} restarts.") from None
                 console.warn(f"{str(error).splitlines()[0]} Restart {count} of {limit}.")

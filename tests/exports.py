@@ -38,7 +38,7 @@ def export_checkpoint(role, out, name="from_checkpoint"):
     if not ((folder := out / "checkpoint") / checkpoints.STATE).exists():
         sums = {name: checkpoints.checksum(path) for name, path in files_in(folder).items()}
         identity = {"model.path": f"sha256:{fingerprint(role.folder)}"}
-        checkpoints.seal(folder, Progress(), identity, datetime.now(), sums)
+        checkpoints.Checkpoint(folder, Progress(), identity, sums, datetime.now()).seal()
     checkpoints.export(folder, out / name)
     return load_file(out / name / "model.safetensors")
 

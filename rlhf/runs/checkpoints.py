@@ -74,6 +74,13 @@ class Checkpoint:
                 raise  # the storage has failed, and not the checkpoint
             raise Damaged(f"{path} is no whole checkpoint: cannot read {STATE}: {error}") from None
 
+    def seal(self) -> None:
+        """Write its state, which makes a checkpoint of a folder that holds everything else."""
+        counts = {name: value for name, value in vars(self.progress).items() if name != "carried"}
+        state = {"format": FORMAT_VERSION, "progress": counts, "identity": self.identity}
+        state |= {"files": self.checksums, "started": self.started.isoformat()}
+        (self.path / STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
+
     def verify(self, spread: Map = map, only: tuple[str, ...] = ("",)) -> None:
         """Compare the files whose names begin with one of `only` with their checksums."""
         names = [name for name in self.checksums if name.startswith(only)]
@@ -93,16 +100,6 @@ class Checkpoint:
 
     def has(self, role: str) -> bool:
         return any(name.startswith(f"{role}/") for name in self.checksums)
-
-
-def seal(
-    folder: Path, progress: Progress, identity: dict[str, Any], started: datetime, sums: Checksums
-) -> None:
-    """Make a checkpoint of a folder that holds everything else."""
-    counts = {name: value for name, value in vars(progress).items() if name != "carried"}
-    state = {"format": FORMAT_VERSION, "progress": counts, "identity": identity, "files": sums}
-    state["started"] = started.isoformat()
-    (folder / STATE).write_text(json.dumps(state | {"crc32": _crc_of(state)}, indent=1))
 
 
 def checksum(path: Path) -> list[int] | None:

@@ -16,7 +16,7 @@ from rlhf import console
 from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
-from rlhf.runs import files
+from rlhf.runs import checkpoints, files
 from rlhf.runs.batches import BatchFolder, StoredStep
 from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock, is_run_folder
@@ -59,6 +59,7 @@ class RunFolder:
             self._mirror = Mirror(self.path, self.home, _ONLY_AT_HOME, self._before_push)
         self.lock = Lock(self.home)
         self.logs, self.checkpoints = self.path / "logs", self.home / "checkpoints"
+        self.saved_step = 0  # of the newest whole checkpoint, which may be another run's
         self._metrics, self.settings = self.path / "metrics.jsonl", settings
         self._scrubbed: dict[Path, int] = {}  # how far each log has been searched for secrets
         if not self._mirror and is_temporary(self.path):
@@ -139,6 +140,7 @@ class RunFolder:
 
         The next step is the first under the `changes`.
         """
+        self.saved_step = step
         self._record_changes(step + 1, changes)
         for folder in (self.path, self.checkpoints, self.home / "exports"):
             files.recover(folder)
@@ -157,6 +159,14 @@ class RunFolder:
             rows.append({"step": step, "key": each.key, **file, "before": each.before, "after": each.after})
         if rows or path.exists():
             files.write_lines(path, rows)
+
+    def rotate(self, step: int) -> None:
+        """Note that this step's checkpoint is whole. Older checkpoints go only now."""
+        self.saved_step = step
+        kept = checkpoints.saved_in(self.checkpoints)[-self.settings.keep :]
+        for path in files.by_step(self.checkpoints).values():
+            if path not in kept:
+                files.remove(path, checkpoints.STATE)
 
     def keep_batch(self, step: int, stored: StoredStep) -> None:
         assert self._batches

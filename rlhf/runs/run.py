@@ -91,14 +91,14 @@ class Run:
             try:
                 self._save_what_is_done()
             except (WorkerError, OSError) as error:
-                console.warn(f"the steps after step {self._saver.saved_step} could not be saved: {error}")
+                console.warn(f"the steps after step {self._folder.saved_step} could not be saved: {error}")
             raise
         self._saver.save(self._workers, self._progress, is_finished=True)
 
     def _save_what_is_done(self) -> None:
         """An update cannot be undone, so saving the finished steps may mean saving a part of the next."""
         self._saver.wait()
-        step, is_unsaved = self._step, self._saver.saved_step < self._progress.step
+        step, is_unsaved = self._step, self._folder.saved_step < self._progress.step
         if step and step.has_changed_weights and is_unsaved:
             console.warn(
                 f"step {step.number} had begun to update, so it is saved as it stands, and not repeated"

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
@@ -18,7 +17,7 @@ from rlhf.config.schemas import BaseConfig, Config
 from rlhf.roles.policy import Policy
 from rlhf.runs import checkpoints, files
 from rlhf.runs.best import Criterion, usual_metric
-from rlhf.runs.checkpoints import STATE, Checkpoint, Checksums, Damaged
+from rlhf.runs.checkpoints import STATE, Checkpoint, Damaged
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import Change, Identity
 from rlhf.runs.step import Progress
@@ -47,7 +46,6 @@ class Saver:
         self._only_distills = isinstance(config, Config) and config.only_distills
         self._usual = Criterion.of(usual_metric(config))
         self._criterion = Criterion.of(settings.best_metric or self._usual.metric, settings.best_mode)
-        self.saved_step = 0  # of the newest whole checkpoint
         self.origin: int | None = None  # the step of another run's checkpoint, if one has been restored
         self._saved_at = time.monotonic()
         self._failing_since: float | None = None
@@ -58,7 +56,7 @@ class Saver:
                 f"run.dir: {folder.home} has a finished model and no checkpoint, so a new run would "
                 "replace it. Choose another run.dir"
             )
-        self._resume_from: Checkpoint | None = None  # until this folder has a checkpoint of its own
+        self._resume_from: Checkpoint | None = None  # for use while this folder has none of its own
         began_with = files.read_settings(folder.path).get("run.resume_from")
         if settings.resume_from and newest is None:
             newest = self._resume_from = checkpoints.find(settings.resume_from, "run.resume_from")
@@ -99,7 +97,7 @@ class Saver:
         is_anothers = checkpoint is self._resume_from or checkpoint is self._fork
         self.origin = checkpoint.progress.step if checkpoint and is_anothers else None
         self.folder.rewind(progress.step, changes)
-        self.saved_step, self._saved_at = progress.step, time.monotonic()
+        self._saved_at = time.monotonic()
         return progress
 
     def _resumed(self, checkpoint: Checkpoint, changes: list[Change]) -> Progress:
@@ -151,7 +149,9 @@ class Saver:
         A run that `is_finished` needs one in its own folder, even if it has taken no step beyond another's.
         """
         self.wait()
-        while self.saved_step != progress.step or (is_finished and self._resume_from):
+        if is_finished and self._resume_from and progress.step == self.origin:
+            self.folder.saved_step = 0  # the other run's checkpoint does not count
+        while self.folder.saved_step != progress.step:
             time.sleep(_RETRY_S if self._failing_since else 0)
             self._begin(workers, progress)
             self.wait()
@@ -170,28 +170,11 @@ class Saver:
 
     def _begin(self, workers: Deployment, progress: Progress) -> None:
         target, self._saved_at = self.folder.checkpoints / f"step_{progress.step}", time.monotonic()
-        seal, rotate = partial(self._seal, progress), partial(self._rotate, progress.step)
-        contents = {f"{checkpoints.DESCRIPTION}/{name}": each for name, each in self._description.items()}
-        contents |= {checkpoints.CARRIED: progress.carried()} if progress.carried else {}
+        planned = Checkpoint(target, progress, self._identity.stored, {}, self._policy.started)
         try:
-            with storage.client_errors_as_os_errors():
-                self.folder.lock.confirm()
-                self._unfinished = UnfinishedCheckpoint(workers, target, contents, seal, rotate)
+            self._unfinished = UnfinishedCheckpoint(workers, self.folder, planned, self._description)
         except OSError as error:
             self._failed(target, error)
-
-    def _seal(self, progress: Progress, folder: Path, checksums: Checksums) -> None:
-        self.folder.push()  # a checkpoint's step must be on record
-        self.folder.lock.confirm()
-        checkpoints.seal(folder, progress, self._identity.stored, self._policy.started, checksums)
-
-    def _rotate(self, step: int) -> None:
-        """Older checkpoints go only once the new one is whole."""
-        self.saved_step, self._resume_from = step, None
-        kept = checkpoints.saved_in(self.folder.checkpoints)[-self.folder.settings.keep :]
-        for path in files.by_step(self.folder.checkpoints).values():
-            if path not in kept:
-                files.remove(path, STATE)
 
     def _look_at_unfinished(self, patient: bool) -> None:
         if unfinished := self._unfinished:

@@ -3,14 +3,15 @@
 import json
 import threading
 import zlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from models.files import storage
-from rlhf.runs import checkpoints, files
-from rlhf.runs.checkpoints import Checksums
+from rlhf.runs import files
+from rlhf.runs.checkpoints import CARRIED, DESCRIPTION, STATE, Checkpoint
+from rlhf.runs.folder import RunFolder
 from workers.launch import Deployment
 from workers.training.checkpoint_files import checksum_file, data_file
 
@@ -20,26 +21,21 @@ _SEALING_S = 600  # the longest wait for the thread, once every rank has written
 
 class UnfinishedCheckpoint:
     def __init__(
-        self,
-        workers: Deployment,
-        target: Path,
-        contents: dict[str, bytes],
-        seal: Callable[[Path, Checksums], None],
-        afterwards: Callable[[], None],
+        self, workers: Deployment, run: RunFolder, planned: Checkpoint, description: dict[str, bytes]
     ) -> None:
-        """Returns once the ranks have begun. `seal` gets the full folder; `afterwards`, it is `target`.
-
-        `contents` has the files that the controller adds.
-        """
-        self.target, self._trainers, self._given_up = target, workers.trainers, threading.Event()
+        """Returns once the ranks have begun. `planned` is the checkpoint to be, without its checksums."""
+        self.target, self._trainers, self._given_up = planned.path, workers.trainers, threading.Event()
         roles = workers.trainers.saved_roles
-        if storage.is_remote(target):  # an earlier attempt's checksums would pass for this one's
-            storage.delete(target, first=checkpoints.STATE)
-        with ExitStack() as stack:
-            folder = stack.enter_context(files.publishing(target))
+        contents = {f"{DESCRIPTION}/{name}": each for name, each in description.items()}
+        contents |= {CARRIED: planned.progress.carried()} if planned.progress.carried else {}
+        with storage.client_errors_as_os_errors(), ExitStack() as stack:
+            run.lock.confirm()
+            if storage.is_remote(self.target):  # an earlier attempt's checksums would pass for this one's
+                storage.delete(self.target, first=STATE)
+            folder = stack.enter_context(files.publishing(self.target))
             for role in roles:
                 index = workers.trainers.begin_save(role, folder / role).result()
-                contents = contents | {f"{role}/{name}": each for name, each in index.items()}
+                contents |= {f"{role}/{name}": each for name, each in index.items()}
             publishing = stack.pop_all()
 
         def finish() -> None:
@@ -51,8 +47,10 @@ class UnfinishedCheckpoint:
                         for rank in range(workers.trainers.size):
                             checksum = self._wait_for(folder / role / checksum_file(rank))
                             checksums[f"{role}/{data_file(rank)}"] = checksum
-                    seal(folder, checksums)
-                afterwards()
+                    run.push()  # a checkpoint's step must be on record
+                    run.lock.confirm()
+                    replace(planned, path=folder, checksums=checksums).seal()
+                run.rotate(planned.progress.step)
 
         thread = ThreadPoolExecutor(1)
         self._finished = thread.submit(finish)

@@ -23,7 +23,7 @@ from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Score
 from rlhf.plugins.runner import Failure
 from rlhf.runs.batches import BatchFolder, StoredStep, read_step, stored_steps
-from rlhf.runs.checkpoints import seal
+from rlhf.runs.checkpoints import Checkpoint
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.identity import DEFAULT
 from rlhf.runs.step import Progress
@@ -243,7 +243,7 @@ def settings_at(run, step, *overrides):
 def test_a_replay_starts_where_its_run_did_although_the_other_run_has_gone_on(key, done, tmp_path):
     for step in 2, 3:
         (folder := tmp_path / f"other/checkpoints/step_{step}").mkdir(parents=True)
-        seal(folder, Progress(step), {}, datetime.now(), {})
+        Checkpoint(folder, Progress(step), {}, {}, datetime.now()).seal()
     run = stored_run(tmp_path / "run", f"{key}={tmp_path}/other", steps=range(done + 1, 5), origin=2)
     checkpoint, after = command._start(run, 4, settings_at(run, 4))
     assert (checkpoint.progress.step, after) == (2, done)

@@ -18,7 +18,7 @@ import rlhf
 from models.files import hub as client
 from rlhf.config.objects import with_objects
 from rlhf.job import Job
-from rlhf.runs.checkpoints import seal
+from rlhf.runs.checkpoints import Checkpoint
 from rlhf.runs.identity import Identity, with_earlier_defaults
 from rlhf.runs.step import Progress
 from rlhf.supervised.methods import SupervisedJob
@@ -162,7 +162,7 @@ def test_every_kind_of_run_keeps_the_defaults_that_it_began_with(command, kind, 
     of_the_release = {name: each for name, each in new.identity({}).stored.items() if name != key}
     assert [each.key for each in new.identity({}).changes(of_the_release)] == [key]
     (checkpoint := tmp_path / "run/checkpoints/step_1").mkdir(parents=True)
-    seal(checkpoint, Progress(1), of_the_release, new.policy.started, {})
+    Checkpoint(checkpoint, Progress(1), of_the_release, {}, new.policy.started).seal()
     assert kind.of(config).identity({}).changes(of_the_release) == []
 
 
@@ -178,7 +178,7 @@ def job_of(model, rows, folder, *overrides):
 def test_a_resume_has_the_runs_commit_after_the_branch_has_moved(hub, tmp_path):  # noqa: F811
     first = job_of(NAME, [{"prompt": "w7"}], tmp_path)
     (checkpoint := tmp_path / "run/checkpoints/step_1").mkdir(parents=True)
-    seal(checkpoint, Progress(1), first.identity({}).stored, first.policy.started, {})
+    Checkpoint(checkpoint, Progress(1), first.identity({}).stored, {}, first.policy.started).seal()
     hub.branches["main"] = SECOND
     for overrides, commit in ([], SECOND), ([f"run.dir={tmp_path}/run"], FIRST):
         client.COMMITS.clear()  # as in a new process

@@ -14,7 +14,7 @@ from rlhf.config.data import DataSettings
 from rlhf.config.loading import load_config
 from rlhf.data.prompts import load_prompts
 from rlhf.job import Job
-from rlhf.runs.checkpoints import seal
+from rlhf.runs.checkpoints import Checkpoint
 from rlhf.runs.step import Progress
 from rlhf.supervised.methods import SupervisedJob
 from tests.tiny import TEMPLATE, tiny_tokenizer, write_jsonl
@@ -192,7 +192,7 @@ def test_a_resumed_run_keeps_its_date_and_a_new_one_has_todays(tiny, tmp_path, c
     assert told in (before, after)
     for step, started in enumerate([datetime(2020, 2, 3, 23, 59), datetime(2020, 2, 4)], 1):
         (folder := tmp_path / f"run/checkpoints/step_{step}").mkdir(parents=True)
-        seal(folder, Progress(step), {}, started, {})
+        Checkpoint(folder, Progress(step), {}, {}, started).seal()
         assert day() == started.day
 
 
