@@ -1,7 +1,5 @@
 """The run folder."""
 
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -25,16 +23,6 @@ from rlhf.secrets import scrub
 from workers.cluster.connection import is_temporary
 
 _WRITTEN = ("config.yaml", "metrics.jsonl", "samples", "batches", "checkpoints", "exports", "model", "best")
-_ONLY_AT_HOME = (
-    "batches/",
-    "checkpoints/",
-    "exports/",
-    "model/",
-    "best/",
-    "run.lock",
-    "report.html",
-    "trace_step_",
-)
 _RETENTION = {
     "keep",
     "samples_mb",
@@ -52,11 +40,8 @@ class RunFolder:
         self._mirror = None
         self._batches: BatchFolder | None = None  # from `rewind` on
         if storage.is_remote(self.home):
-            # Each launch has a copy of its own, since the one that it replaces may still be running.
-            self.path = (
-                storage.cache_for("runs", self.home) / secrets.token_hex(4) / (self.home.name or "run")
-            )
-            self._mirror = Mirror(self.path, self.home, _ONLY_AT_HOME, self._before_push)
+            self._mirror = Mirror(self.home, self._before_push)
+            self.path = self._mirror.local
         self.lock = Lock(self.home)
         self.logs, self.checkpoints = self.path / "logs", self.home / "checkpoints"
         self.saved_step = 0  # of the newest whole checkpoint, which may be another run's
@@ -82,7 +67,6 @@ class RunFolder:
                 storage.make_folder(self.home)
                 stack.enter_context(self.lock.held())
                 if self._mirror:
-                    shutil.rmtree(storage.cache_for("runs", self.home), ignore_errors=True)
                     stack.enter_context(self._mirror.kept())
                 self.logs.mkdir(exist_ok=True)
             stack.callback(self._scrub_logs)
