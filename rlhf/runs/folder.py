@@ -15,7 +15,6 @@ from rlhf.config.loading import as_written
 from rlhf.config.run import RunSettings
 from rlhf.config.schemas import BaseConfig
 from rlhf.runs import checkpoints, files
-from rlhf.runs.batches import BatchFolder, StoredStep
 from rlhf.runs.identity import Change, hub_commits
 from rlhf.runs.lock import Lock, is_run_folder
 from rlhf.runs.mirror import Mirror
@@ -38,7 +37,6 @@ class RunFolder:
     def __init__(self, settings: RunSettings) -> None:
         self.path = self.home = storage.path_of(settings.dir or files.new_run_dir(), "run.dir")
         self._mirror = None
-        self._batches: BatchFolder | None = None  # from `rewind` on
         if storage.is_remote(self.home):
             self._mirror = Mirror(self.home, self._before_push)
             self.path = self._mirror.local
@@ -131,9 +129,6 @@ class RunFolder:
         kept = [row for row in files.read_metrics(self.path) if step and row["step"] <= step]
         files.write_lines(self._metrics, kept)
         self._samples = files.StepFiles(self.path / "samples", ".jsonl", step, Path.write_bytes)
-        if self._batches:  # before a restart
-            self._batches.wait()
-        self._batches = BatchFolder(self.home, self.settings, step)
 
     def _record_changes(self, step: int, changes: Iterable[Change]) -> None:
         path = self.path / files.CHANGES
@@ -152,11 +147,6 @@ class RunFolder:
             if path not in kept:
                 files.remove(path, checkpoints.STATE)
 
-    def keep_batch(self, step: int, stored: StoredStep) -> None:
-        assert self._batches
-        self.lock.raise_if_lost()
-        self._batches.begin(step, stored)
-
     def record_samples(self, step: int, samples: list[dict[str, Any]]) -> None:
         self.lock.raise_if_lost() if self._mirror else self.lock.confirm()  # the copy is this launch's own
         if samples:
@@ -164,8 +154,6 @@ class RunFolder:
             sizes, cap = self._samples.sizes, self.settings.samples_mb * 2**20
             while sum(sizes.values()) > cap and len(sizes) > 2:
                 self._samples.delete([sorted(sizes)[1]])  # the first and the newest stay
-        if self._batches:
-            self._batches.wait()
 
     def record(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
         self.record_samples(step, samples)

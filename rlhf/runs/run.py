@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 from models.errors import RunStopped
 from rlhf import console
 from rlhf.runs.base_job import BaseJob
-from rlhf.runs.batches import StoredStep
+from rlhf.runs.batches import BatchFolder, StoredStep
 from rlhf.runs.callbacks import Callbacks
 from rlhf.runs.files import read_metrics
 from rlhf.runs.lock import LockLost
@@ -37,6 +36,7 @@ class Run:
         self.callbacks, self._job, self._settings = callbacks, job, job.config.run
         self._saver, self._folder, self._workers = saver, saver.folder, workers
         self.start = self._progress = saver.restore(workers)  # `start` is where this launch began
+        self._batches = BatchFolder(self._folder.home, self._folder.settings, self.start.step)
         workers.weights.publish(self.start.step)
         callbacks.restore(self.start.states)
         self.length = self._length()  # in steps
@@ -76,6 +76,7 @@ class Run:
                 raise
             finally:
                 self._saver.give_up()
+                self._batches.wait()
 
     @contextmanager
     def _saving_at_the_end(self) -> Iterator[None]:
@@ -104,7 +105,7 @@ class Run:
                 f"step {step.number} had begun to update, so it is saved as it stands, and not repeated"
             )
             self._progress = replace(step.finish(self._workers), carried=None)
-            self._record(step.metrics, step.samples)
+            self._record(step)
         elif step:
             self._folder.record_samples(step.number, step.samples)  # they may show why it has failed
         self._saver.save(self._workers, self._progress)
@@ -128,7 +129,7 @@ class Run:
                 self._end(step, validate)
                 self._export_if_due()
             finally:  # whatever ends the run here, this step is saved
-                self._record(step.metrics, step.samples)
+                self._record(step)
             self._require_finite(step.applied)
             self._saver.after_step(self._workers, self._progress)
         if self._progress.stopped_by in self.callbacks:
@@ -138,10 +139,9 @@ class Run:
 
     def keep(self, step: Step, batch: Batch) -> None:
         """Store the batch that the step is about to train on."""
-        job = self._job
-        self._folder.keep_batch(
-            step.number, StoredStep(batch, self._saver.origin, job.spec.context, bool(job.policy.vision))
-        )
+        stored = StoredStep(batch, self._saver.origin, self._job.spec.context, bool(self._job.policy.vision))
+        self._folder.lock.raise_if_lost()
+        self._batches.begin(step.number, stored)
 
     def _end(self, step: Step, validate: Validate) -> None:
         """A step's validation and its callbacks, as far as those are still to come."""
@@ -188,9 +188,10 @@ class Run:
             stop_if_asked()
             self._saver.export(self._workers, f"exports/step_{self._progress.step}")
 
-    def _record(self, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
-        self._folder.record(self._progress.step, metrics, samples)
-        self._show(metrics)
+    def _record(self, step: Step) -> None:
+        self._batches.wait()
+        self._folder.record(step.number, step.metrics, step.samples)
+        self._show(step.metrics)
 
     def _show(self, metrics: dict[str, float]) -> None:
         console.show_step(self._progress.step, self.length, metrics)
