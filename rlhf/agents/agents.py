@@ -165,8 +165,8 @@ class Agents:
         if isinstance(outcome, FailedEpisode):
             outcome = outcome.episode
         elif isinstance(outcome, Failure):
-            if not (outcome.outage or playing.is_retried):  # its process was lost, perhaps by chance
-                playing.is_retried = True
+            if not (outcome.outage or outcome.is_second_loss or playing.is_retried):
+                playing.is_retried = True  # its process may have been lost by chance
                 self._start(playing.task)
                 return False
             outcome = playing.failed(outcome)

@@ -257,7 +257,7 @@ class Pool:
         elif slot.lane.is_async and len(jobs) > 1:  # it may be any of them
             blamed, jobs = 0, [replace(job, alone=True) for job in jobs]
         for job in jobs[:blamed]:
-            slot.lane.finish(job, failure)
+            slot.lane.finish(job, replace(failure, is_second_loss=job.alone))
         slot.lane.queue.extend(jobs[blamed:])
 
     def _remove(self, slot: _Slot) -> list[_Job]:

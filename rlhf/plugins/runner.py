@@ -46,6 +46,7 @@ class Failure:
     text: str
     timed_out: bool = False
     outage: bool = False  # something outside has failed, and not the user's code on this input
+    is_second_loss: bool = False  # the call has lost a process that it shared, and then one of its own
 
     @staticmethod
     def of(error: BaseException) -> "Failure":

@@ -344,6 +344,7 @@ def test_an_agent_that_crashes_its_process_is_blamed_and_no_other(tmp_path):
         crashed = run.crashes
         assert "signal 9" in crashed.error and (run.beside.error, run.beside.requests) == (None, 1)
         assert (crashed.trained, crashed.reward, crashed.outage, crashed.requests) == (f"x{END}", 2, False, 1)
+    assert len(list(tmp_path.glob("crash_*"))) == 2
 
 
 @pytest.mark.parametrize(("crashes", "blamed_for", "reward"), [(1, None, 3), (2, "lost", 2)])
