@@ -1,6 +1,5 @@
 """What an RL run is made of: the policy, the data, the rewards, and an agent if it has one."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -103,9 +102,6 @@ class Job(BaseJob):
         cluster = self.config.cluster if logs else None
         with sandbox_defaults(self.config.sandbox), ExitStack() as stack:
             stack.enter_context(self.rewards.running(logs and logs / "rewards.log", cluster))
-            # A step's episodes would set off a full collection, which visits every object of the libraries.
-            stack.callback(gc.set_threshold, *gc.get_threshold())
-            gc.set_threshold(*gc.get_threshold()[:2], 1000)
             if self.agents:
                 live = {at: each.reward for at, each in enumerate(self.rewards.functions) if each.is_live}
                 stack.enter_context(self.agents.running(logs and logs / "agents.log", live, cluster))

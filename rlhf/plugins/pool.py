@@ -3,6 +3,7 @@
 import math
 import os
 import pickle
+import select
 import threading
 import time
 from collections import deque
@@ -12,7 +13,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from workers.cluster.nodes import Nodes
 IMPORT_LIMIT_S = 600
 GIVE_UP_AFTER = 32  # timeouts of a plugin that has not answered once in this step, or outages in a row
 _GRACE_S = 1.0  # for an async function's own timeout to come first
+_LONGEST_WAIT_S = 3600  # of one poll, whose milliseconds must fit 32 bits
 _MAX_CHUNK = 64  # calls of a plain function that are sent at once
 _MAX_LOST_NODES = 3  # for one call, which may be what brings them down
 _ONE_LOSS_S = 30  # a node's processes are not all found lost at once, and a call may meet several
@@ -158,13 +159,15 @@ class Pool:
         try:
             while not self._closed:
                 deadlines = [slot.deadline - time.monotonic() for slot in self._slots if slot.jobs]
-                connections = [slot.process.connection for slot in self._slots]
-                speaking = wait([self._bell, *connections], max(0, min(deadlines)) if deadlines else None)
+                poll = select.poll()  # `multiprocessing`'s own wait takes as long as a quick grader's call
+                for each in self._bell, *(slot.process.connection for slot in self._slots):
+                    poll.register(each, select.POLLIN)
+                speaking = dict(poll.poll(1000 * max(0, min([*deadlines, _LONGEST_WAIT_S]))))
                 if self._bell in speaking:
                     os.eventfd_read(self._bell)
                 with self._lock:
                     for slot in list(self._slots):
-                        self._listen(slot, slot.process.connection in speaking)
+                        self._listen(slot, slot.process.connection.fileno() in speaking)
                     # Async plugins come first, so that their waiting overlaps the others' work.
                     for lane in sorted(self._lanes, key=lambda lane: not lane.is_async):
                         if lane.strikes >= GIVE_UP_AFTER:

@@ -90,8 +90,9 @@ def _may_pass(outcome: Outcome) -> bool:
 
 def _awaited(calls: Sequence[Call]) -> dict[Call, Outcome]:
     """The outcomes. Whatever fails at a server is an outage, for which its client has waited already."""
-    while wait([call.future for call in calls], timeout=0.5).not_done:
-        stop_if_asked()
+    for call in reversed(calls):  # by the time that the last one ends, most others have
+        while not call.future.done() and wait([call.future], timeout=0.5).not_done:
+            stop_if_asked()
     outcomes = {call: call.future.result() for call in calls}
     for call, outcome in outcomes.items():
         if isinstance(outcome, Failure) and is_server(call.function.entry):

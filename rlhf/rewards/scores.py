@@ -52,7 +52,8 @@ def set_scores(
         reward, unshaped = (_punished(x, blamed, sources, settings.on_failure) for x in (reward, unshaped))
     scores = map(Score, reward.tolist(), unshaped.tolist(), logged, failures)
     for episode, score in zip(episodes, scores, strict=True):
-        episode.score = score if score.failure else score._replace(token_rewards=_by_token(parts, episode))
+        by_token = None if score.failure else _by_token(parts, episode)
+        episode.score = score if by_token is None else score._replace(token_rewards=by_token)
 
 
 def _weighted_sum(parts: Sequence[Part], episode: Episode) -> float | Failure:

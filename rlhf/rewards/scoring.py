@@ -1,5 +1,6 @@
 """The rewards of a run: functions that grade each episode as it ends, and a reward model."""
 
+import gc
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -52,9 +53,12 @@ class Rewards:
         # An agent or an environment may give the whole reward.
         needs_graders = not self.absent and (not (agent.fn or agent.env) or has_graders(self._data))
         placement = Placement("reward", settings.python, debug=debug).on(cluster, settings.resources)
-        with ExitStack() as pools:
+        with ExitStack() as stack:
+            # A step's episodes would set off a full collection, which visits every object of the libraries.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(*gc.get_threshold()[:2], 1000)
             if settings.fn or (needs_graders and not settings.model):
-                self.functions = start_functions(self._config, self._data, log, placement, pools)
+                self.functions = start_functions(self._config, self._data, log, placement, stack)
             yield self
 
     def begin(self, ended: Sequence[tuple[Group, Episode]]) -> None:

@@ -53,7 +53,7 @@ class BuiltIn(Verl):
             before = episode.messages[: max(replies, default=None)]
         elif self.name in ("math", "code") and episode.prompt.text.rstrip().endswith("<think>"):
             answer = f"<think>{answer}"  # the template wrote it. If it is never closed, all is reasoning
-        if not isinstance(before, str):
+        if not isinstance(before, str) and (episode.message_images or episode.prompt.message_images):
             before = [own for each in before for own in context.with_parts([each], episode)]
         return super().arguments(episode, context) | {"solution_str": answer, "prompt": before}
 
