@@ -160,7 +160,7 @@ class Pool:
             while not self._closed:
                 deadlines = [slot.deadline - time.monotonic() for slot in self._slots if slot.jobs]
                 poll = select.poll()  # `multiprocessing`'s own wait takes as long as a quick grader's call
-                for each in self._bell, *(slot.process.connection for slot in self._slots):
+                for each in self._bell, *(slot.process.connection.fileno() for slot in self._slots):
                     poll.register(each, select.POLLIN)
                 speaking = dict(poll.poll(1000 * max(0, min([*deadlines, _LONGEST_WAIT_S]))))
                 if self._bell in speaking:
