@@ -24,7 +24,7 @@ class Unavailable(Outage):
     def __init__(self, text: str, retry_after: str = "", status: int | None = None) -> None:
         """`retry_after` is the HTTP header of that name, and `status` is HTTP's, if there was an answer."""
         super().__init__(text)
-        self.retry_after_s, self.status = _seconds(retry_after), status
+        self.retry_after, self.status = retry_after, status
 
 
 def outage_in(error: BaseException) -> Outage | None:
@@ -34,7 +34,7 @@ def outage_in(error: BaseException) -> Outage | None:
     return error if isinstance(error, Outage) else None
 
 
-def _seconds(retry_after: str) -> float:
+def seconds_in(retry_after: str) -> float:
     """The pause that a `Retry-After` asks for, in seconds or as a date; 0 if it is neither."""
     with suppress(ValueError, OverflowError):
         if retry_after[:1].isdigit():
@@ -77,7 +77,7 @@ class Host:
                 return reply
 
     def _pause(self, error: Unavailable, longest_s: float) -> None:
-        now, pause_s = time.monotonic(), error.retry_after_s
+        now, pause_s = time.monotonic(), seconds_in(error.retry_after)
         if now >= self._paused_until:  # requests that fail together double the pause only once
             pause_s = max(pause_s, self._next_pause_s)
             self._next_pause_s = min(2 * self._next_pause_s, LONGEST_PAUSE_S)

@@ -72,7 +72,7 @@ class Server:
                 reply, self._answered = await self._exchange(body), body
                 return reply
             except Unavailable as error:
-                if error.status != 500 or error.retry_after_s or self._answered in (b"", body):
+                if error.status != 500 or error.retry_after or self._answered in (b"", body):
                     raise
                 fault = error
             await self._exchange(self._answered)

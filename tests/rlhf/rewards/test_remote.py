@@ -91,7 +91,7 @@ def test_all_requests_wait_as_long_as_one_was_asked_to(judge):
 
 def test_retry_after_may_be_a_date():
     headers = [formatdate(time.time() + 60, usegmt=True), "7", "soon", ""]
-    assert [Unavailable("", each).retry_after_s for each in headers] == pytest.approx([60, 7, 0, 0], abs=2)
+    assert list(map(outages.seconds_in, headers)) == pytest.approx([60, 7, 0, 0], abs=2)
 
 
 def test_each_server_gets_its_own_headers(judge):
@@ -132,6 +132,16 @@ def test_a_500_costs_its_own_request_only_if_the_server_answers_others(judge, li
         score = judge(None, [{"prompt": "w6"}] * 4, fn=f"http://{server.host}", concurrency=1, retry_s=600)
         scores = score("w7", "w8", "w9", "w10", group=[0, 1, 2, 3])
     assert listed(scores.reward) == [3, 3, None, 3] and scores.outages.tolist() == [False, False, True, False]
+
+
+def test_a_500_that_asks_for_a_retry_is_the_servers_fault(judge):
+    def answer(request):
+        return (500, {}, {"Retry-After": "0"}) if len(server.seen) == 2 else {"rewards": [3]}
+
+    with answering(answer) as server:
+        score = judge(None, [{"prompt": "w6"}] * 2, fn=f"http://{server.host}", concurrency=1, retry_s=600)
+        assert score("w7", "w8", group=[0, 1]).reward.tolist() == [3, 3]
+    assert [request.body["query"][0][-2:] for request in server.seen] == ["w7", "w8", "w8"]
 
 
 def test_a_request_that_stalls_is_made_again(judge):
