@@ -4,10 +4,11 @@ Every object here lives in the controller, which holds no model. The models are 
 reached through the `Deployment`.
 
 Job            what the run is made of: the settings, the policy's config and tokenizer, the data, the rewards
+BaseJob        the part of a `Job` that training needs. `rlhf replay` makes one without data or rewards
 Run            hands out the steps. It resumes before the first, resets the reference before one if that is
                due, and validates, logs and saves after each
 Step           all that a step changes on the controller, which the `Run` then logs or saves: its metrics, its
-               place in the data, the KL scale, and the samples that it leaves to later steps
+               place in the data, the KL scale, the groups it carries over, and the `samples` for the log
 Deployment     the running workers: Megatron `trainers`, vLLM `engines`, and the `weights` sync between them
 RolloutStream  draws prompts, has them sampled and scored, and keeps the groups that a step does not take
 Group          one prompt's episodes. An episode is one sample: a response, or all the turns of an agent
@@ -63,7 +64,7 @@ def loop(job: Job, algorithm: Algorithm, run: Run, workers: Deployment) -> None:
     for step in run.steps(validate=partial(validate, job, workers)):
         groups: list[Group] = rollouts.take(step)  # sampled and scored
         batch: Batch = run.callbacks.on_batch(step, batch_of(groups, job.rewards.normalised))
-        run.keep(step, batch)  # on disk, for rlhf replay
+        run.keep(step, batch)  # written in the background, for rlhf replay
         with rollouts.sampling_ahead(step):  # under rollout.lag, this samples the next step's groups
             if len(batch):  # dynamic sampling may have found nothing to learn from
                 trainers = Trainers(workers.trainers, step, job.sampling.temperature)
