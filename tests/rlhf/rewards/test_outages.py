@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from rlhf.cli import main
+from tests.cluster import wait_until
 from tests.rlhf.rewards.servers import RateLimit, answering, completion, response_in
 from tests.runs import assert_same_steps, assert_same_weights, metrics
 from tests.tiny import read_jsonl, write_jsonl
@@ -31,9 +32,12 @@ def even_share(text):
 class Restarting(ExitStack):
     """A reward server that gives 503 from its ninth request on, and then closes its port for a while."""
 
-    def __enter__(self):
+    def __init__(self, log):
+        super().__init__()
         self.seen, self._restart = [], threading.Thread(target=self._go_down)
-        self._is_back = False
+        self._log, self._is_back = log, False
+
+    def __enter__(self):
         self.port = self.enter_context(answering(self._answer)).server_port
         return self
 
@@ -47,6 +51,8 @@ class Restarting(ExitStack):
         return {"rewards": [even_share(query.removeprefix(prompt)) for query, prompt in pairs]}
 
     def _go_down(self):
+        # Only the first failure of a pause is logged, and a reset connection could overtake the 503.
+        wait_until(lambda: self._log.exists() and b"cannot serve" in self._log.read_bytes())
         self.close()
         time.sleep(DOWN_S)
         self._is_back = True
@@ -60,7 +66,7 @@ def troubled(cluster, task, tmp_path_factory):
     limit = RateLimit(lambda request: completion(f"Score: {even_share(response_in(request))}"), 20, burst=2)
     with (
         answering(limit) as judge,
-        Restarting() as server,
+        Restarting(run / "logs/rewards.log") as server,
         answering(lambda _: (502, {})) as proxy,
         pytest.MonkeyPatch.context() as patch,
     ):
